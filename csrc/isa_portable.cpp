@@ -1,0 +1,57 @@
+// No intrinsics: the compiler makes of these what the baseline has (SSE2, NEON).
+// This file also says what each operation means.
+#include <cstring>
+
+#include "walk.h"
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the digest reads rows as little-endian words");
+
+namespace kvguard {
+namespace {
+
+constexpr int kBytes = kPieceBytes;
+typedef uint64_t Lanes __attribute__((vector_size(kBytes)));
+
+// The full product of the low halves of each lane.
+inline Lanes multiply(Lanes a, Lanes b) {
+    return Lanes{(a[0] & 0xFFFFFFFF) * (b[0] & 0xFFFFFFFF), (a[1] & 0xFFFFFFFF) * (b[1] & 0xFFFFFFFF)};
+}
+
+// Touches nothing past `bytes`, and fills up with zeros.
+inline Lanes load_partial(const void* at, size_t bytes) {
+    Lanes lanes{};
+    std::memcpy(&lanes, at, bytes);
+    return lanes;
+}
+
+// Piece i of the vector comes from base + offsets[i * step].
+inline Lanes load_pieces(const uint8_t* base, const int64_t* offsets, size_t) {
+    return load_partial(base + offsets[0], kPieceBytes);
+}
+
+inline Lanes repeat_piece(const uint64_t* at) { return load_partial(at, kPieceBytes); }
+
+// Within each piece, alternates the units of the two: their low halves to out[0], their high halves to
+// out[1].
+template <int Unit>
+inline void zip(Lanes first, Lanes second, Lanes* out) {
+    for (int at = 0; at < kPieceBytes; at += Unit) {
+        std::memcpy((char*)out + 2 * at, (const char*)&first + at, Unit);
+        std::memcpy((char*)out + 2 * at + Unit, (const char*)&second + at, Unit);
+    }
+}
+
+// The sum of each vector's lanes.
+inline void sum_each(const Lanes (&sums)[kStreams], void* out) {
+    uint64_t each[kStreams];
+    for (int s = 0; s < kStreams; ++s) each[s] = sums[s][0] + sums[s][1];
+    std::memcpy(out, each, sizeof each);
+}
+
+}  // namespace
+}  // namespace kvguard
+
+#include "pass_one.h"
+#include "plain_read.h"
+
+const kvguard::Isa kvguard::kPortable = {"portable", pass_one, plain_read};

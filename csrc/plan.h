@@ -1,0 +1,48 @@
+// A pool as the CPU sees it, and the two passes over it. A Plan is immutable, so any number of
+// threads may use one at once. Its caller vouches that the fields lie inside live memory.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "geometry.h"
+
+namespace kvguard {
+
+struct Job {
+    std::vector<int64_t> blocks;  // the request's block table
+    std::vector<int64_t> bounds;  // start, stop, start, stop, ...: the token ranges to read, ascending
+    std::vector<int64_t> layers;
+};
+
+struct FirstPass {
+    std::vector<int64_t> suspects;   // layers, among which is every one that holds a NaN or an Inf
+    std::vector<uint64_t> by_range;  // [head][range]
+    std::vector<uint64_t> by_layer;  // [job's layer][head]
+};
+
+// Layer, field, place in the block table, NaNs, Infs, first bad token, its first bad head.
+using Hit = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>;
+
+class Plan {
+public:
+    Plan(std::vector<LayerSpec> layers, int64_t num_blocks, const Isa& isa);
+
+    FirstPass scan(const Job& job, bool digest, int max_threads) const;
+    std::vector<Hit> locate(const Job& job) const;
+
+private:
+    struct Batch;
+    class Worker;
+
+    void check(const Job& job) const;
+
+    std::vector<LayerSpec> layers_;
+    std::vector<std::shared_ptr<const Geometry>> geometries_;  // per layer
+    std::vector<uint32_t> word_keys_, tile_keys_;
+    int64_t num_blocks_, block_rows_;
+    size_t heads_ = 0;
+    const Isa& isa_;
+};
+
+}  // namespace kvguard

@@ -1,0 +1,22 @@
+"""The integrity layer for KV caches in disaggregated LLM serving.
+
+Names load on first use, so that `import kvguard` brings in neither torch nor NIXL.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kvguard.agents import Receiver, Seal, Sender, Verdict, Watch
+    from kvguard.events import Identity
+    from kvguard.pool import KVPool, Report
+
+__all__ = ["Identity", "KVPool", "Receiver", "Report", "Seal", "Sender", "Verdict", "Watch"]
+
+_ROOMS = {"Identity": "events", "KVPool": "pool", "Report": "pool"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'kvguard' has no attribute {name!r}")
+    return getattr(import_module(f"kvguard.{_ROOMS.get(name, 'agents')}"), name)

@@ -1,0 +1,55 @@
+"""The native loops of `csrc`."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import torch
+
+from kvguard.kernels import _native
+from kvguard.kernels.backend import FirstPass, Hit, Job
+from kvguard.kernels.keys import seeds_of
+from kvguard.layout import Field, Layer, Layout
+
+# Memory bandwidth, not cores, is the limit beyond this.
+_MAX_DEFAULT_THREADS = 8
+
+
+def chosen_isa() -> str:
+    isas = _native.isas()
+    isa = os.environ.get("KVGUARD_CPU_ISA", "").strip().lower() or isas[0]
+    if isa not in isas:
+        raise ValueError(f"KVGUARD_CPU_ISA is {isa!r}, but this processor runs only {', '.join(isas)}")
+    return isa
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self, layout: Layout, buffers: Sequence[torch.UntypedStorage], threads: int | None) -> None:
+        self._buffers = buffers  # the plan has only their addresses
+        self._threads = threads
+        layers = [[self._field(layout, layer, field) for field in layer.fields] for layer in layout.layers]
+        self._plan = _native.Plan(layers, layout.num_blocks, chosen_isa())
+
+    def start(self, jobs: Sequence[Job], background: bool) -> Callable[[], list[FirstPass]]:
+        # A caller that waits has left torch's threads idle, so as many of ours take no core from the
+        # engine. In the background they would.
+        threads = self._threads or (1 if background else min(torch.get_num_threads(), _MAX_DEFAULT_THREADS))
+        return lambda: [FirstPass(*self._plan.scan(*job, threads)) for job in jobs]
+
+    def locate(self, job: Job) -> list[Hit]:
+        return [Hit(*hit) for hit in self._plan.locate(job.blocks, job.bounds, job.layers)]
+
+    def _field(self, layout: Layout, layer: Layer, field: Field) -> _native.Field:
+        kind = field.kind
+        width = kind.width if kind.scanned else 0
+        return _native.Field(
+            self._buffers[field.buffer].data_ptr() + field.offset,
+            field.block_stride,
+            _native.Kind(width, kind.mask, kind.nan_first, kind.nan_last, kind.inf, field.allow_neg_inf),
+            field.head_offset - layout.heads.start,
+            field.along("head"),
+            field.along("row"),
+            field.along("element"),
+            seeds_of(layer, field),
+        )

@@ -1,0 +1,108 @@
+"""Both passes in plain torch: slow, on any device, and the standard that the others are tested against."""
+
+from collections.abc import Callable, Iterator, Sequence
+from struct import pack
+
+import torch
+from torch import Tensor
+
+from kvguard.kernels.backend import FirstPass, Hit, Job
+from kvguard.kernels.keys import WORD_KEY_STEP, seeds_of
+from kvguard.kernels.views import bytes_of
+from kvguard.layout import Field, Layout
+
+_WORD = 0xFFFFFFFF
+_CHUNK_BYTES = 1 << 18
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def __init__(self, layout: Layout, buffers: Sequence[torch.UntypedStorage]) -> None:
+        self._layout = layout
+        self._buffers = buffers
+
+    def start(self, jobs: Sequence[Job], background: bool) -> Callable[[], list[FirstPass]]:
+        return lambda: [self._first_pass(job) for job in jobs]
+
+    def locate(self, job: Job) -> list[Hit]:
+        hits: dict[tuple[int, int, int], Hit] = {}
+        for index in job.layers:
+            for number, field in enumerate(self._layout.layers[index].fields):
+                for tokens, _, rows in self._rows(job, field):
+                    nan, inf = (bad.sum(-1) for bad in _judge(rows, field))
+                    places = tokens // self._layout.block_size
+                    for place in places[(nan + inf).any(-1)].unique().tolist():
+                        nans, infs = nan[places == place], inf[places == place]
+                        row, head = (nans + infs).nonzero()[0].tolist()
+                        first = Hit(index, number, place, 0, 0, int(tokens[places == place][row]), head)
+                        hit = hits.get(first[:3], first)
+                        hits[first[:3]] = hit._replace(
+                            nan=hit.nan + int(nans.sum()), inf=hit.inf + int(infs.sum())
+                        )
+        return list(hits.values())
+
+    def _first_pass(self, job: Job) -> FirstPass:
+        heads = self._layout.heads
+        by_range = torch.zeros(len(heads), len(job.bounds) // 2, dtype=torch.int64, device="cpu")
+        by_layer = torch.zeros(len(job.layers), len(heads), dtype=torch.int64, device="cpu")
+        suspects = set()
+        for place, index in enumerate(job.layers):
+            layer = self._layout.layers[index]
+            for field in layer.fields:
+                own = slice(field.heads.start - heads.start, field.heads.stop - heads.start)
+                for tokens, ranges, rows in self._rows(job, field):
+                    if any(bad.any() for bad in _judge(rows, field)):
+                        suspects.add(index)
+                    if job.digest:
+                        sums = _digest(rows, tokens, seeds_of(layer, field))
+                        by_range[own].index_add_(1, ranges, sums.T)
+                        by_layer[place, own] += sums.sum(0)
+        tables = (table.flatten().tolist() if job.digest else [] for table in (by_range, by_layer))
+        return FirstPass(sorted(suspects), *(pack(f"<{len(sums)}q", *sums) for sums in tables))
+
+    def _rows(self, job: Job, field: Field) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Chunks of: tokens, the range of each, and their bytes as [token, head, byte]."""
+        view = bytes_of(field, self._buffers[field.buffer], self._layout.num_blocks)
+        blocks, bounds = (torch.tensor(each, dtype=torch.int64, device="cpu") for each in job[:2])
+        step = max(1, _CHUNK_BYTES // (len(field.heads) * field.row_bytes))
+        digits = [size for size, _ in field.along("row")]
+        for start in range(job.bounds[0], job.bounds[-1], step) if job.bounds else ():
+            tokens = torch.arange(start, min(start + step, job.bounds[-1]), device="cpu")
+            passed = torch.bucketize(tokens, bounds, right=True)
+            tokens, ranges = tokens[passed % 2 == 1], passed[passed % 2 == 1] // 2
+            row = torch.unravel_index(tokens % self._layout.block_size, digits) if digits else ()
+            rows = view[(blocks[tokens // self._layout.block_size], *row)].cpu()
+            yield tokens, ranges, rows.reshape(len(tokens), len(field.heads), field.row_bytes)
+
+
+def _integers(rows: Tensor, width: int) -> Tensor:
+    """Little-endian and unsigned."""
+    groups = rows.unflatten(-1, (-1, width)).long()
+    return sum((groups[..., byte] << 8 * byte for byte in range(1, width)), groups[..., 0])
+
+
+def _judge(rows: Tensor, field: Field) -> tuple[Tensor, Tensor]:
+    """Which elements are NaN, and which are an Inf that is not allowed."""
+    kind = field.kind
+    bits = _integers(rows, kind.width)
+    magnitude = bits & kind.mask
+    nan = (magnitude >= kind.nan_first) & (magnitude <= kind.nan_last) & kind.scanned
+    return nan, ((bits if field.allow_neg_inf else magnitude) == kind.inf) & (kind.inf != 0)
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = x & _WORD
+    x = (x ^ x >> 16) * 0x85EBCA6B & _WORD
+    x = (x ^ x >> 13) * 0xC2B2AE35 & _WORD
+    return x ^ x >> 16
+
+
+def _digest(rows: Tensor, tokens: Tensor, seeds: list[int]) -> Tensor:
+    """One sum for each token and head. int64 arithmetic wraps just as arithmetic mod 2**64 does."""
+    words = _integers(torch.nn.functional.pad(rows, (0, -rows.shape[-1] % 8)), 4).unflatten(-1, (-1, 2))
+    halves = torch.tensor([[seed & _WORD, seed >> 32] for seed in seeds], device="cpu")
+    row_keys = _mix(halves + tokens[:, None, None]) | 1
+    word_keys = _mix(torch.arange(1, 2 * words.shape[-2] + 1, device="cpu") * WORD_KEY_STEP).view(-1, 2) | 1
+    low, high = (words + row_keys[:, :, None] * word_keys & _WORD).unbind(-1)
+    return (low * high + low + (high << 32)).sum(-1)

@@ -1,0 +1,142 @@
+"""Seeded property tests: each kernel against the reference, over random fields, strides and ranges."""
+
+import random
+from math import prod
+
+import pytest
+import torch
+
+from kvguard import KVPool
+from kvguard.kernels import Job
+from kvguard.layout import KINDS, Axis, Field, Layer, Layout
+from tests.caches import DIMS, DTYPES, Paged, request
+
+
+def split(rng, role, size):
+    """One axis, or two digits as in a tiled layout."""
+    inner = rng.choice([digit for digit in (1, 2, 4, 8, 16) if size % digit == 0])
+    return [(role, size // inner), (role, inner)] if rng.random() < 0.4 else [(role, size)]
+
+
+def random_field(rng, rows):
+    """Its kind, its axes and the bytes that a block of it spans."""
+    kind = rng.choice(list(KINDS.values()))
+    elements = rng.choice([1, 2, 3, 4, 7, 8, 16, 24, 40, 51, 64, 80, 128, 300])
+    digits = [
+        *split(rng, "head", rng.choice([1, 2, 3])),
+        *split(rng, "row", rows),
+        *split(rng, "element", elements),
+    ]
+    order = list(range(len(digits)))
+    rng.shuffle(order)
+    innermost = rng.choice(["element", "element", "row", None])
+    last = [max(i for i, (role, _) in enumerate(digits) if role == innermost)] if innermost else []
+    if innermost == "element" and rng.random() < 0.5:  # rows right behind the elements' last digit
+        last.append(max(i for i, (role, _) in enumerate(digits) if role == "row"))
+    strides, span = {}, kind.width
+    for index in last + [i for i in order if i not in last]:
+        strides[index] = span
+        span = span * digits[index][1] + rng.choice([0] * 7 + [1, 6])
+    return kind, tuple(Axis(role, size, strides[i]) for i, (role, size) in enumerate(digits)), span
+
+
+def random_layout(rng):
+    rows, blocks = rng.choice([1, 3, 16, 16, 32, 48, 160]), rng.randint(1, 5)
+    shapes = [[random_field(rng, rows) for _ in range(rng.randint(1, 3))] for _ in range(rng.randint(1, 2))]
+    layers, sizes = [], []
+    for number in range(rng.choice([1, 2, 4, 5, 9])):
+        shape = shapes[0] if rng.random() < 0.8 else rng.choice(shapes)
+        page, offset, fields = sum(span for *_, span in shape), rng.choice([0, 0, 1, 2]), []
+        for part, (kind, axes, span) in enumerate(shape):
+            fields.append(
+                Field(f"part{part}", kind, number, offset, page, axes, 2 + part, allow_neg_inf=part == 2)
+            )
+            offset += span
+        layers.append(Layer(f"layers.{number}", tuple(fields)))
+        # Not a byte to spare, so that a sanitizer sees any read past the end.
+        sizes.append(max(field.end(blocks) for field in fields))
+    return Layout(tuple(layers), blocks), sizes
+
+
+def random_job(rng, layout):
+    blocks = [rng.randrange(layout.num_blocks) for _ in range(rng.randint(1, 4))]
+    room = len(blocks) * layout.block_size
+    cuts = sorted(
+        {0, rng.choice([room, rng.randint(1, room)]), *rng.sample(range(room), min(room, rng.randint(0, 3)))}
+    )
+    bounds = [edge for i in range(len(cuts) - 1) if rng.random() < 0.85 for edge in cuts[i : i + 2]]
+    layers = [index for index in range(len(layout.layers)) if rng.random() < 0.9]
+    return Job(blocks, bounds, layers, rng.random() < 0.7)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_kernels_agree_with_the_reference_on_any_field(kernel_device, monkeypatch, seed):
+    rng, source = random.Random(seed), torch.Generator().manual_seed(seed)
+    outcomes = set()
+    for _ in range(12):
+        layout, sizes = random_layout(rng)
+        # Finite in every format at any alignment; then a few bytes that are not.
+        memory = [torch.randint(1, 0x7C, (size,), dtype=torch.uint8, generator=source) for size in sizes]
+        for _ in range(rng.choice([0, 3, 30])):
+            each = rng.choice(memory)
+            at = rng.randrange(len(each))
+            each[at : at + rng.randint(1, 4)] = rng.choice([0xFF, 0x80, 0x7C, 0xFC])
+        buffers = [each.to(kernel_device).untyped_storage() for each in memory]
+        jobs = [random_job(rng, layout) for _ in range(2)]
+        reports = KVPool(layout, buffers).start(jobs)()
+        with monkeypatch.context() as patch:
+            patch.setenv("KVGUARD_BACKEND", "reference")
+            assert reports == KVPool(layout, buffers).start(jobs)(), (layout, jobs)
+        outcomes |= {report.clean for report in reports}
+    assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("format", DTYPES)
+def test_findings_are_where_the_faults_were_put_in_any_axis_order(device, format):
+    rng = random.Random(format)
+    for _ in range(6):
+        block_size, heads, dim = rng.choice([1, 5, 16, 32]), rng.randint(1, 3), rng.choice([1, 8, 33, 64])
+        tokens = rng.randint(1, 3 * block_size)
+        order = " ".join(rng.sample(DIMS.split(), 5))
+        kv = request(tokens, 5, heads, dim, format)
+        cache = Paged(kv, rng.sample(range(6), 3), block_size, order, device=device, head_offset=4)
+        assert cache.scan().clean, "slots past the last token hold NaN, and are no finding"
+
+        layer, token, head, side = (
+            rng.randrange(5),
+            rng.randrange(tokens),
+            rng.randrange(heads),
+            rng.randrange(2),
+        )
+        cache.put(torch.nan, layer, token, head, side, rng.randrange(dim))
+        (found,) = cache.scan().findings
+        assert (found.layer, found.block) == (f"layers.{layer}", cache.blocks[token // block_size])
+        assert (found.nan, found.inf, found.token, found.head, found.parts) == (
+            1,
+            0,
+            token,
+            4 + head,
+            ("KV"[side],),
+        )
+
+
+@pytest.mark.parametrize("order", ["block token dim", "block dim token"])
+@pytest.mark.parametrize("shape", [(16, 24), (2, 7), (3, 4)])
+@pytest.mark.parametrize("format", ["bf16", "fp8_e4m3"])
+def test_no_element_is_overlooked(device, format, shape, order):
+    cells = prod(shape)
+    blocks = torch.zeros(cells, cells).fill_diagonal_(torch.nan).view(cells, *shape).to(DTYPES[format])
+    blocks = (blocks if order.endswith("dim") else blocks.transpose(1, 2)).contiguous().to(device)
+    pool = KVPool.from_tensors({"layer": blocks}, order)
+    reports = pool.start([Job((block,), (0, shape[0]), (0,), block % 2 == 0) for block in range(cells)])()
+    assert [report.findings[0].token for report in reports] == [cell // shape[1] for cell in range(cells)]
+
+
+def test_counts_and_first_place_cover_both_k_and_v(device):
+    cache = Paged(request(), [7, 3, 9], device=device)
+    cache.put(torch.nan, 1, token=20, head=0, kv=0)
+    cache.put(torch.inf, 1, token=18, head=3, kv=0)
+    cache.put(-torch.inf, 1, token=18, head=2, kv=1)
+    cache.put(torch.nan, 3, token=39)
+    found = [(f.layer, f.block, f.nan, f.inf, f.token, f.head, f.parts) for f in cache.scan().findings]
+    assert found == [("layers.1", 3, 1, 2, 18, 2, ("K", "V")), ("layers.3", 9, 1, 0, 39, 0, ("K",))]

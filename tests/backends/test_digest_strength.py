@@ -1,0 +1,35 @@
+"""Faults that are built to cancel, by the hundred thousand."""
+
+import pytest
+import torch
+
+from kvguard import KVPool
+from kvguard.kernels import Job
+
+
+def row_sums(rows):
+    """The digest of each row of [token, byte]."""
+    pool = KVPool.from_tensors({"layer": rows[None]}, "block token dim", "opaque")
+    bounds = [edge for token in range(len(rows)) for edge in (token, token + 1)]
+    (report,) = pool.start([Job((0,), bounds, (0,), True)])()
+    return torch.frombuffer(bytearray(report.digest.by_range), dtype=torch.int64)
+
+
+@pytest.mark.parametrize("bit", [0, 15, 31, 32, 63])
+@pytest.mark.parametrize("fill", [0x00, 0x3C])
+def test_one_bit_flipped_in_two_lanes_of_two_rows_of_constant_data_does_not_cancel(fill, bit):
+    """A row key that is only XORed with a lane key lets about one such fault in 13,000 through."""
+    rows = torch.full((128, 64), fill, dtype=torch.uint8)
+    changes = []
+    for lane in range(8):
+        flipped = rows.clone()
+        flipped[:, 8 * lane + bit // 8] ^= 1 << bit % 8
+        changes.append(row_sums(flipped) - row_sums(rows))
+    lanes, pairs = torch.combinations(torch.arange(8)), torch.combinations(torch.arange(128))
+    one, other = torch.stack(changes)[lanes.T]
+    # A bit that was set where its partner was clear changes the sum the other way, so try every sign.
+    for in_row in (one + other, one - other):
+        first, second = in_row[:, pairs[:, 0]], in_row[:, pairs[:, 1]]
+        assert first.numel() > 200_000
+        assert (first + second != 0).all()
+        assert (first - second != 0).all()

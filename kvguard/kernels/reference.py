@@ -95,7 +95,7 @@ def _mix(x: Tensor) -> Tensor:
     x = x & _WORD
     x = (x ^ x >> 16) * 0x85EBCA6B & _WORD
     x = (x ^ x >> 13) * 0xC2B2AE35 & _WORD
-    return x ^ x >> 16
+    return x.bitwise_xor(x >> 16)
 
 
 def _digest(rows: Tensor, tokens: Tensor, seeds: list[int]) -> Tensor:

@@ -74,7 +74,7 @@ class KVPool:
         return lambda: list(map(self._report, jobs, wait()))
 
     def _report(self, job: Job, first: FirstPass) -> Report:
-        findings: tuple[Finding, ...] = ()
+        findings: list[Finding] = []
         if first.suspects:
             hits = self._backend.locate(job._replace(layers=first.suspects))
             if not hits:

@@ -39,7 +39,7 @@ class Digest(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    findings: tuple[Finding, ...]
+    findings: list[Finding]
     digest: Digest | None
     scanned_bytes: int  # tested for NaN and Inf
     unscanned_bytes: int  # in opaque parts, which only a digest covers
@@ -51,7 +51,7 @@ class Report:
         return not self.findings
 
 
-def findings_of(hits: Sequence[Hit], layout: Layout, blocks: Sequence[int]) -> tuple[Finding, ...]:
+def findings_of(hits: Sequence[Hit], layout: Layout, blocks: Sequence[int]) -> list[Finding]:
     findings = []
     ordered = sorted(hits, key=lambda hit: (hit.layer, hit.place, hit.field))
     for (index, place), group in groupby(ordered, key=lambda hit: (hit.layer, hit.place)):
@@ -60,4 +60,4 @@ def findings_of(hits: Sequence[Hit], layout: Layout, blocks: Sequence[int]) -> t
         nan, inf = sum(hit.nan for hit in each), sum(hit.inf for hit in each)
         parts = tuple(layer.fields[hit.field].part for hit in each)
         findings.append(Finding(layer.name, blocks[place], nan, inf, token, head, parts))
-    return tuple(findings)
+    return findings

@@ -1,0 +1,9 @@
+"""The checks that an engine calls, and what they answer."""
+
+from kvguard.agents.receiver import Receiver
+from kvguard.agents.seal import Seal
+from kvguard.agents.sender import Sender
+from kvguard.agents.verdict import Verdict
+from kvguard.agents.watch import Watch
+
+__all__ = ["Receiver", "Seal", "Sender", "Verdict", "Watch"]

@@ -1,0 +1,113 @@
+"""A seal's header: what was sealed, and how to read its digests. docs/formats.md defines it."""
+
+from functools import cached_property
+from itertools import pairwise
+from typing import Annotated, NamedTuple
+
+from pydantic import Field, model_validator
+
+from kvguard.agents.meaning import MAX_SCALES
+from kvguard.agents.ranges import Run, bounds_of
+from kvguard.events import Identity
+from kvguard.events.record import Count, Label, Record
+from kvguard.layout import Layer
+from kvguard.layout.model import MAX_FIELDS, MAX_HEADS, MAX_LAYERS
+from kvguard.pool.arguments import MAX_TOKENS
+
+MAX_GROUPS = 256
+MAX_RANGES = 1 << 14
+
+
+class Part(NamedTuple):
+    """A field, less everything about where it lies in memory."""
+
+    name: Label
+    format: Label
+    row_bytes: Count
+    first_head: Count
+    num_heads: Count
+
+    @property
+    def heads(self) -> range:
+        return range(self.first_head, self.first_head + self.num_heads)
+
+
+Shape = Annotated[tuple[Part, ...], Field(min_length=1, max_length=MAX_FIELDS)]
+
+
+def shape_of(layer: Layer) -> Shape:
+    parts = (Part(f.part, f.kind.name, f.row_bytes, f.head_offset, len(f.heads)) for f in layer.fields)
+    return tuple(sorted(parts))
+
+
+class NonFinite(Record):
+    """The sender's own scan: its counts, its first bad place, and every range that holds one."""
+
+    nan: Count
+    inf: Count
+    layer: Label
+    token: Count
+    head: Count
+    ranges: Annotated[tuple[Count, ...], Field(max_length=MAX_RANGES)]
+
+
+class Group(Record):
+    """The layers of one cache group."""
+
+    group: Count
+    block_size: Count
+    layers: Annotated[tuple[Label, ...], Field(min_length=1, max_length=MAX_LAYERS)]
+    shapes: Annotated[tuple[Shape, ...], Field(min_length=1, max_length=MAX_LAYERS)]
+    layer_shapes: tuple[Count, ...]
+    ranges: Annotated[tuple[Run, ...], Field(max_length=MAX_RANGES)]
+    scales: tuple[Annotated[str, Field(pattern=rf"^([0-9a-f]{{8}}){{0,{MAX_SCALES}}}$")], ...] = ()
+    non_finite: NonFinite | None = None
+
+    @cached_property
+    def heads(self) -> range:
+        parts = [part for shape in self.shapes for part in shape]
+        return range(min(part.first_head for part in parts), max(part.heads.stop for part in parts))
+
+    @cached_property
+    def num_ranges(self) -> int:
+        return sum(run.repeat for run in self.ranges)
+
+    @property
+    def bounds(self) -> tuple[int, ...]:
+        return bounds_of(self.ranges)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Group":
+        count = len(self.layers)
+        if len(set(self.layers)) < count:
+            raise ValueError("a layer is named twice")
+        if len(self.layer_shapes) != count or max(self.layer_shapes) >= len(self.shapes):
+            raise ValueError("the layers and their shapes do not correspond")
+        if len(self.scales) not in (0, count):
+            raise ValueError("the layers and their scales do not correspond")
+        if self.heads.stop > MAX_HEADS or self.num_ranges > MAX_RANGES:
+            raise ValueError(f"it is past the limit of {MAX_HEADS} heads or {MAX_RANGES} ranges")
+        if any(run.start == run.stop for run in self.ranges):
+            raise ValueError("a token range is empty")
+        if any(before.stop > after.start for before, after in pairwise(self.ranges)):
+            raise ValueError("the token ranges overlap, or are out of order")
+        return self
+
+
+class Manifest(Record):
+    id: Label
+    sender: Identity
+    num_tokens: Annotated[int, Field(ge=0, le=MAX_TOKENS)]
+    digest_version: Count
+    groups: Annotated[tuple[Group, ...], Field(max_length=MAX_GROUPS)] = ()
+    model: Label | None = None
+    token_hash: Label | None = None
+    failure: Label | None = None  # why the sender could not seal
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Manifest":
+        if len({group.group for group in self.groups}) < len(self.groups):
+            raise ValueError("a cache group is listed twice")
+        if any(group.ranges and group.ranges[-1].stop > self.num_tokens for group in self.groups):
+            raise ValueError("a token range ends after the last token")
+        return self

@@ -1,0 +1,71 @@
+"""What gives a cache's bytes their meaning, besides its layout: the model, the KV scales and the tokens."""
+
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from hashlib import blake2b
+from typing import Any
+
+from kvguard.events.record import MAX_LABEL_LENGTH
+from kvguard.layout import Layout
+from kvguard.pool.arguments import whole_numbers
+
+MAX_SCALES = 64  # of one layer
+
+Scales = Mapping[str, float | Sequence[float]]
+
+
+class Meaning:
+    def __init__(
+        self, layout: Layout, model: str | None, kv_scales: Scales | Callable[[], Scales] | None
+    ) -> None:
+        if model is not None and not (isinstance(model, str) and 1 <= len(model) <= MAX_LABEL_LENGTH):
+            raise ValueError(f"model must be text of 1 to {MAX_LABEL_LENGTH} characters, not {model!r}")
+        self.model = model
+        self._layers = {layer.name for layer in layout.layers}
+        self._scales = kv_scales
+        self.scales()
+
+    def scales(self) -> dict[str, str]:
+        """By layer, as float32 in hexadecimal. Read anew each time, since an engine may calibrate late."""
+        scales = self._scales() if callable(self._scales) else self._scales
+        if scales is None:
+            return {}
+        if not isinstance(scales, Mapping):
+            raise ValueError("kv_scales must map a layer's name to its scales")
+        if unknown := scales.keys() - self._layers:
+            raise ValueError(f"kv_scales names {min(unknown, key=str)!r}, which is no layer of the pool")
+        return {layer: _packed(layer, values) for layer, values in scales.items()}
+
+
+def _packed(layer: str, values: Any) -> str:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    try:
+        floats = array("f", values if isinstance(values, list | tuple) else [values])
+    except TypeError as error:
+        raise ValueError(f"the KV scales of layer {layer!r} must be numbers: {error}") from None
+    if not 1 <= len(floats) <= MAX_SCALES:
+        raise ValueError(f"layer {layer!r} needs 1 to {MAX_SCALES} KV scales, not {len(floats)}")
+    return floats.tobytes().hex()
+
+
+def readable_scales(packed: str) -> str:
+    return ", ".join(f"{scale:.9g}" for scale in array("f", bytes.fromhex(packed)))
+
+
+def checked_token_ids(token_ids: Sequence[int] | None, num_tokens: int) -> "array[int] | None":
+    """There may be more ids than tokens in the cache."""
+    if token_ids is None:
+        return None
+    try:
+        ids = array("q", whole_numbers(token_ids, "token_ids"))
+    except OverflowError:
+        raise ValueError("token_ids holds a number that does not fit in 64 bits") from None
+    if len(ids) < num_tokens:
+        raise ValueError(f"token_ids has {len(ids)} ids for {num_tokens} tokens")
+    return ids
+
+
+def token_hash(ids: "array[int] | None", num_tokens: int) -> str | None:
+    if ids is None or len(ids) < num_tokens:
+        return None
+    return blake2b(ids[:num_tokens], digest_size=16).hexdigest()

@@ -1,0 +1,89 @@
+"""What a check answers, and what a policy makes of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from kvguard.events import Identity
+from kvguard.pool import Finding, Report
+
+Status = Literal["ok", "corrupt", "unverified"]
+Blame = Literal["sender", "transit", "receiver", "config", "worker", "unknown"]
+Action = Literal["continue", "recompute", "fail"]
+
+_ACTIONS: dict[str, Action] = {"observe": "continue", "recompute": "recompute", "fail": "fail"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """About one request, never its batch. docs/agents.md lists the kinds and the reasons."""
+
+    status: Status
+    detail: str = ""  # a sentence for people
+    action: Action = "continue"  # what the policy asks of the engine
+    reason: str | None = None  # when unverified
+
+    # When corrupt.
+    kind: str | None = None
+    blame: Blame | None = None
+    bad_blocks: list[int] = field(default_factory=list)
+    layer: str | None = None  # these three are the first bad place, as far as it is known
+    token: int | None = None
+    head: int | None = None
+    differs: str | None = None  # what the two sides disagree on, when the blame is config
+    sender: Identity | None = None
+    seal_ids: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list, repr=False)
+
+    # What was read, as in a Report.
+    scanned_bytes: int = 0
+    unscanned_bytes: int = 0
+    unscanned: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)
+
+
+def action_on_corrupt(policy: str) -> Action:
+    if (action := _ACTIONS.get(str(policy).strip().lower())) is None:
+        raise ValueError(f"unknown policy {policy!r}: use one of {', '.join(_ACTIONS)}")
+    return action
+
+
+def coverage_of(reports: Sequence[Report]) -> dict[str, Any]:
+    return {
+        "scanned_bytes": sum(report.scanned_bytes for report in reports),
+        "unscanned_bytes": sum(report.unscanned_bytes for report in reports),
+        "unscanned": {layer: parts for report in reports for layer, parts in report.unscanned.items()},
+    }
+
+
+def place_of(findings: list[Finding]) -> dict[str, Any]:
+    """A NaN spreads to later layers and later tokens, so the first finding is the nearest to its origin."""
+    first = findings[0]
+    nan, inf = sum(each.nan for each in findings), sum(each.inf for each in findings)
+    detail = (
+        f"{nan} NaN and {inf} Inf, first in layer {first.layer!r} at token {first.token}, head {first.head}"
+    )
+    return {
+        "findings": findings,
+        "layer": first.layer,
+        "token": first.token,
+        "head": first.head,
+        "detail": detail,
+    }
+
+
+def verdict_of_scan(report: Report, kind: str, blame: Blame) -> Verdict:
+    """For a check that has nothing but its own scan to go by."""
+    coverage = coverage_of([report])
+    if report.findings:
+        blocks = list(
+            dict.fromkeys(each.block for each in sorted(report.findings, key=lambda each: each.token))
+        )
+        place = place_of(report.findings)
+        return Verdict(status="corrupt", kind=kind, blame=blame, bad_blocks=blocks, **place, **coverage)
+    if report.scanned_bytes:
+        return Verdict(status="ok", **coverage)
+    if report.unscanned_bytes:
+        return Verdict(
+            status="unverified", reason="opaque", detail="opaque bytes cannot be scanned", **coverage
+        )
+    return Verdict(status="unverified", reason="empty", detail="there was nothing to check")

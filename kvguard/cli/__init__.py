@@ -1,0 +1,39 @@
+"""The `kvguard` command. Each subcommand imports what it needs when it runs: the collector needs no torch."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from kvguard.cli.bench import bench
+from kvguard.cli.collector import collector
+from kvguard.cli.demo import demo
+from kvguard.cli.scan import scan
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (demo, scan, collector, bench):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"kvguard {version('kvguard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """The integrity layer for KV caches in disaggregated LLM serving."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="kvguard")
+    except Exception as error:
+        # Never 1, which `scan` keeps for findings.
+        cause = str(error) if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: {error}"
+        print(f"kvguard: {cause}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,40 @@
+"""Opening a safetensors dump of a cache."""
+
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+
+def tensors_in(file: Path, pattern: str) -> dict[str, torch.Tensor]:
+    """Mapped, not read, and in the order of their numbers."""
+    if not file.is_file():
+        raise ValueError(f"cannot read {str(file)!r}: {'it is not a file' if file.exists() else 'no such file'}")
+    try:
+        with safe_open(file, framework="pt") as dump:
+            stored = dump.keys()
+            names = [name for name in stored if name == pattern or fnmatchcase(name, pattern)]
+            tensors = {name: dump.get_tensor(name) for name in sorted(names, key=_numbers_padded)}
+    except SafetensorError as error:
+        raise ValueError(f"cannot read {str(file)!r}: it is cut short, or is not safetensors ({error})") from None
+    if not tensors:
+        raise ValueError(f"{str(file)!r} holds no tensor" + f" whose name matches {pattern!r}" * bool(stored))
+    return tensors
+
+
+def _numbers_padded(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
+
+
+def block_list(text: str, num_blocks: int) -> list[int]:
+    blocks: list[int] = []
+    for item in re.sub(r"\s*-\s*", "-", text).strip("[] ").replace(",", " ").split() or [text]:
+        match = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", item)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError(f"--blocks has {item!r}: give ids and rising ranges, such as 7,3,10-15")
+        if (last := int(match[2] or match[1])) >= num_blocks:
+            raise ValueError(f"block id {last} is out of range: the dump has blocks 0 to {num_blocks - 1}")
+        blocks += range(int(match[1]), last + 1)
+    return blocks

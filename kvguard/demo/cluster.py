@@ -1,0 +1,72 @@
+"""Starts the demo's processes, and plays the router between them."""
+
+import os
+import time
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
+from importlib.util import find_spec
+from typing import Any
+
+from kvguard.demo.process import Process
+from kvguard.demo.scenes import PROMPT, Fault
+
+_SHOWN = ("checks", "findings", "link_findings", "layer_findings", "scanned_bytes")
+_ENVIRONMENT = {
+    "UCX_NET_DEVICES": "lo",
+    "UCX_TLS": "tcp",
+    "NIXL_LOG_LEVEL": "ERROR",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # The workers take turns, and one that has finished must not spin on the other's cores.
+    "OMP_NUM_THREADS": str(min(4, os.cpu_count() or 1)),
+    "GOMP_SPINCOUNT": "10000",
+}
+
+
+class Demo(ExitStack):
+    def __init__(self, model: str, kv_dtype: str) -> None:
+        super().__init__()
+        self._model, self._kv_dtype = model, kv_dtype
+        self._runs: list[dict[str, Any]] = []
+
+    def start(self) -> str:
+        """Returns the prompt."""
+        if find_spec("transformers") is None:
+            raise ValueError('the demo needs transformers: install kvguard with its extra, as in ".[demo]"')
+        events, self._http = self._process("collector", {}).call("addresses")
+        self._prefill, self._decode = (self._worker(role, events) for role in ("prefill", "decode"))
+        self._decode.send(None)  # so that both load at once
+        metadata = self._prefill.call("metadata")
+        self._decode.receive()
+        self._decode.call("connect", metadata)
+        return PROMPT
+
+    def run(self, fault: Fault) -> dict[str, Any]:
+        """The healthy run must come first."""
+        request_id = f"demo-{fault.name}"
+        offer = self._prefill.call("offer", request_id, fault.name)
+        run = {"fault": fault.name, **self._decode.call("answer", request_id, fault.name, offer)}
+        self._runs.append(run)
+        run["recovered"] = run["text"] == self._runs[0]["text"]
+        run["as_expected"] = (run["status"], run["blame"]) == ("corrupt" if fault.blame else "ok", fault.blame)
+        return run
+
+    def metrics(self) -> list[str]:
+        """Waits for the heartbeats that count the last run."""
+        deadline, names = time.monotonic() + 10, tuple(f"kvguard_{name}_total" for name in _SHOWN)
+        while True:
+            with closing(HTTPConnection(self._http.removeprefix("http://"), timeout=10)) as connection:
+                connection.request("GET", "/metrics")
+                lines = connection.getresponse().read().decode().splitlines()
+            values = {line: float(line.rpartition(" ")[2]) for line in lines if line.startswith(names)}
+            checks = sum(value for line, value in values.items() if line.startswith(names[0]))
+            if checks == 3 * len(self._runs) or time.monotonic() > deadline:
+                return [line for line, value in values.items() if value]
+            time.sleep(0.1)
+
+    def _worker(self, role: str, events: str) -> Process:
+        labels = {"COLLECTOR": events, "ROLE": role, "WORKER": f"{role}-0", "MODEL_NAME": "demo"}
+        environment = {**_ENVIRONMENT, **{f"KVGUARD_{name}": value for name, value in labels.items()}}
+        return self._process(role, environment, self._model, self._kv_dtype)
+
+    def _process(self, role: str, environment: dict[str, str], *arguments: str) -> Process:
+        return self.enter_context(closing(Process(role, *arguments, environment=environment)))

@@ -1,0 +1,48 @@
+"""How the demo's faults are made."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from kvguard.demo.model import BLOCK_SIZE, PagedModel
+
+_TOKEN = 37
+
+
+@contextmanager
+def forward_pass(model: PagedModel, fault: str) -> Iterator[None]:
+    """One activation of one token turns to NaN, halfway up the model."""
+
+    def spoil(_: Any, args: tuple[torch.Tensor, ...], kwargs: dict[str, Any]) -> None:
+        if fault == "nan_at_source":
+            args[0][kwargs["position_ids"] == _TOKEN, 0] = torch.nan
+
+    layers = model.network.model.layers
+    with layers[len(layers) // 2].register_forward_pre_hook(spoil, with_kwargs=True):
+        yield
+
+
+def route(fault: str, source: Sequence[int], into: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The blocks that NIXL is really asked to move."""
+    source, into = list(source), list(into)
+    if fault == "short_transfer":
+        return source[:2], into[:2]
+    if fault == "swapped_blocks":
+        # Attention does not care for the order of whole blocks. It does for the last, which is partly filled.
+        source[2], source[-1] = source[-1], source[2]
+    return source, into
+
+
+def arrival(model: PagedModel, fault: str, blocks: Sequence[int]) -> None:
+    values = model.cache[len(model.cache) // 4][blocks[_TOKEN // BLOCK_SIZE], 1, _TOKEN % BLOCK_SIZE, -1]
+    if fault == "nan_in_transit":
+        values[0] = torch.nan
+    if fault == "bit_flip":
+        # The top bit of the exponent, in the value that grows most by it and stays finite.
+        width = values.element_size()
+        flipped = values.clone()
+        flipped.view(torch.uint8)[width - 1 :: width] ^= 0x40
+        chosen = int(flipped.float().abs().nan_to_num(0, 0).argmax())
+        values[chosen] = flipped[chosen]

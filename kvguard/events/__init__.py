@@ -1,0 +1,18 @@
+"""What agents tell the collector, and how. Nothing here imports torch."""
+
+from kvguard.events.identity import Identity
+from kvguard.events.messages import FindingEvent, Heartbeat, Incident, Place, decode
+from kvguard.events.publisher import Publisher, publisher_for
+from kvguard.events.settings import Settings
+
+__all__ = [
+    "FindingEvent",
+    "Heartbeat",
+    "Identity",
+    "Incident",
+    "Place",
+    "Publisher",
+    "Settings",
+    "decode",
+    "publisher_for",
+]

@@ -1,0 +1,18 @@
+"""Who an agent is."""
+
+import socket
+
+from pydantic import Field
+
+from kvguard.events.record import Count, Label, Record
+
+
+class Identity(Record):
+    """The labels of an agent's metrics, named as vLLM and Dynamo name them. They are never compared."""
+
+    model_name: Label = ""
+    role: Label = ""
+    worker: Label = Field(default_factory=socket.gethostname)
+    tp_rank: Count = 0
+    pp_rank: Count = 0
+    dp_rank: Count = 0

@@ -1,0 +1,86 @@
+"""The wire format of events, as docs/formats.md defines it: one JSON object a ZeroMQ message."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from kvguard.events.identity import Identity
+from kvguard.events.record import Count, Label, Record, first_problem
+
+SCHEMA_VERSION = 1
+MAX_MESSAGE_BYTES = 1 << 20
+MAX_SERIES = 1024  # of one metric, from one agent
+MAX_LISTED = 256  # blocks, places or seals in one event
+MAX_DETAIL_LENGTH = 2048
+
+Amount = Annotated[float, Field(ge=0, le=1e30)]
+Series = Annotated[list[tuple[tuple[Label, ...], Amount]], Field(max_length=MAX_SERIES)]
+
+
+class NewerSchema(ValueError):
+    pass
+
+
+class Place(Record):
+    layer: Label
+    block: Count
+    nan: Count
+    inf: Count
+
+
+class Incident(Record):
+    """One corrupt check. It holds no KV values and no token ids, which are user content."""
+
+    check: Label
+    kind: Label
+    blame: Label
+    action: Label
+    request_id: Label
+    detail: Annotated[str, Field(max_length=MAX_DETAIL_LENGTH)]
+    sender: Identity | None = None
+    seal_ids: Annotated[list[Label], Field(max_length=MAX_LISTED)]
+    differs: Label | None = None
+    layer: Label | None = None
+    token: Count | None = None
+    head: Count | None = None
+    num_bad_blocks: Count
+    bad_blocks: Annotated[list[Count], Field(max_length=MAX_LISTED)]
+    places: Annotated[list[Place], Field(max_length=MAX_LISTED)]
+
+
+class _Versioned(Record):
+    version: Annotated[int, Field(ge=1)]
+
+
+class _Envelope(_Versioned):
+    boot: Label  # new each time that a process starts counting from zero
+    sequence: Count  # rises with every message of a boot
+    time: Amount
+    agent: Identity
+
+
+class Heartbeat(_Envelope):
+    """Totals since the boot, so that a lost message loses no count."""
+
+    type: Literal["heartbeat"] = "heartbeat"
+    series: Annotated[dict[Label, Series], Field(max_length=MAX_LISTED)]
+    closing: bool = False
+
+
+class FindingEvent(_Envelope):
+    type: Literal["finding"] = "finding"
+    incident: Incident
+
+
+_MESSAGE: TypeAdapter[Heartbeat | FindingEvent] = TypeAdapter(
+    Annotated[Heartbeat | FindingEvent, Field(discriminator="type")]
+)
+
+
+def decode(data: bytes) -> Heartbeat | FindingEvent:
+    try:
+        if (version := _Versioned.model_validate_json(data).version) > SCHEMA_VERSION:
+            raise NewerSchema(f"its schema is version {version}, not {SCHEMA_VERSION}: upgrade the collector")
+        return _MESSAGE.validate_json(data)
+    except ValidationError as error:
+        raise ValueError(first_problem(error)) from None

@@ -1,0 +1,79 @@
+"""The one table of metrics. Agents count by it, the collector exposes it, and the docs list it."""
+
+from typing import Literal, NamedTuple
+
+DURATION_BOUNDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+
+
+class Metric(NamedTuple):
+    name: str
+    type: Literal["counter", "gauge", "histogram"]
+    labels: tuple[str, ...]  # besides the agent's identity
+    help: str
+
+
+CHECKS = Metric("kvguard_checks_total", "counter", ("check", "status"), "Checks, by outcome.")
+UNVERIFIED = Metric(
+    "kvguard_unverified_total", "counter", ("check", "reason"), "Checks that ended as unverified, by reason."
+)
+FINDINGS = Metric(
+    "kvguard_findings_total", "counter", ("check", "kind", "blame"), "Checks that ended as corrupt."
+)
+LAST_FINDING = Metric(
+    "kvguard_last_finding_timestamp_seconds",
+    "gauge",
+    ("check", "kind", "blame"),
+    "Unix time of the latest finding by the agent's clock, or 0.",
+)
+LINK_FINDINGS = Metric(
+    "kvguard_link_findings_total",
+    "counter",
+    ("sender", "blame"),
+    "Findings in transfers, by sending worker. A series exists only after a finding.",
+)
+LAYER_FINDINGS = Metric(
+    "kvguard_layer_findings_total",
+    "counter",
+    ("layer",),
+    "Findings, by first bad layer. A series exists only after a finding.",
+)
+SCANNED_BYTES = Metric("kvguard_scanned_bytes_total", "counter", ("check",), "Bytes tested for NaN and Inf.")
+UNSCANNED_BYTES = Metric(
+    "kvguard_unscanned_bytes_total",
+    "counter",
+    ("check",),
+    "Bytes in opaque parts, which only a digest covers.",
+)
+DURATION = Metric(
+    "kvguard_check_duration_seconds", "histogram", ("check",), "Time from a check's call to its result."
+)
+DROPPED_EVENTS = Metric(
+    "kvguard_events_dropped_total",
+    "counter",
+    (),
+    "Finding events that the agent could not deliver. Their findings are still counted.",
+)
+AGENT_UP = Metric(
+    "kvguard_agent_up", "gauge", (), "1 while heartbeats arrive, 0 once they stop, absent after a clean exit."
+)
+REFUSED = Metric(
+    "kvguard_collector_refused_messages_total", "counter", ("reason",), "Messages that the collector refused."
+)
+
+FROM_AGENTS = (
+    CHECKS,
+    UNVERIFIED,
+    FINDINGS,
+    LAST_FINDING,
+    LINK_FINDINGS,
+    LAYER_FINDINGS,
+    SCANNED_BYTES,
+    UNSCANNED_BYTES,
+    DURATION,
+    DROPPED_EVENTS,
+)
+METRICS = (*FROM_AGENTS, AGENT_UP, REFUSED)
+
+# On the wire, a histogram's series have one more label: a bucket's own count, not cumulative, or the sum.
+BUCKETS = (*map(str, DURATION_BOUNDS), "+Inf")
+SUM = "sum"

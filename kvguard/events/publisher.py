@@ -1,0 +1,148 @@
+"""Sends heartbeats and findings from a thread of its own, so that no agent call waits for the network."""
+
+import logging
+import os
+import threading
+import time
+import uuid
+from collections import deque
+from itertools import count
+from multiprocessing.util import Finalize
+from typing import Any
+
+import zmq
+
+from kvguard.events.identity import Identity
+from kvguard.events.messages import SCHEMA_VERSION, FindingEvent, Heartbeat, Incident
+from kvguard.events.metrics import DROPPED_EVENTS
+from kvguard.events.tally import CheckType, Outcome, Tally
+
+HEARTBEAT_SECONDS = 1.0
+MAX_QUEUED_FINDINGS = 1024
+FLUSH_SECONDS = 0.5
+# In a storm of findings, this is what keeps the thread from competing with the engine for the GIL.
+_PAUSE_SECONDS = 0.05
+# Messages inside ZeroMQ are lost uncounted if the collector dies, so few are let in.
+_SOCKET_QUEUE = 64
+
+_log = logging.getLogger("kvguard")
+
+
+class Publisher:
+    def __init__(self, endpoint: str, identity: Identity) -> None:
+        self._endpoint = endpoint
+        self._identity = identity
+        self._checks: set[CheckType] = set()
+        self._reboot()
+        os.register_at_fork(after_in_child=self._reboot)
+
+    def declare(self, check: CheckType) -> None:
+        with self._lock:
+            self._checks.add(check)
+            self._tally.declare(check)
+            self._start()
+
+    def record(self, outcome: Outcome, incident: Incident | None) -> None:
+        with self._lock:
+            self._tally.count_check(outcome)
+            if incident:
+                now = time.time()
+                self._tally.count_finding(incident, now)
+                if len(self._findings) == MAX_QUEUED_FINDINGS:
+                    self._tally.add(DROPPED_EVENTS, ())
+                self._findings.append((now, incident))
+                self._wake.set()
+            self._start()
+
+    def close(self) -> None:
+        """Sends what is left and says goodbye. Runs at exit."""
+        with _registry_lock:
+            if _publishers.get((self._endpoint, self._identity)) is self:
+                del _publishers[self._endpoint, self._identity]
+        self._closing.set()
+        self._wake.set()
+        if self._thread:
+            self._thread.join(2 * FLUSH_SECONDS)
+
+    def _reboot(self) -> None:
+        """A forked child has no thread, and must not repeat its parent's counts."""
+        self._boot, self._sequence = uuid.uuid4().hex, count()
+        self._lock, self._wake, self._closing = threading.Lock(), threading.Event(), threading.Event()
+        self._findings: deque[tuple[float, Incident]] = deque(maxlen=MAX_QUEUED_FINDINGS)
+        self._thread: threading.Thread | None = None
+        self._tally = Tally()
+        for check in self._checks:
+            self._tally.declare(check)
+
+    def _start(self) -> None:
+        if self._thread is None:
+            thread = threading.Thread(target=self._run, name="kvguard-events", daemon=True)
+            thread.start()
+            self._thread = thread
+            # Unlike atexit, this also runs in multiprocessing's children, which is what engines' workers are.
+            Finalize(None, self.close, exitpriority=0)
+
+    def _run(self) -> None:
+        try:
+            with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
+                # IMMEDIATE: with no collector there is nowhere to queue, so findings wait here, counted.
+                socket.immediate, socket.ipv6, socket.sndhwm = True, "[" in self._endpoint, _SOCKET_QUEUE
+                socket.linger = round(FLUSH_SECONDS * 1000)
+                # A collector whose machine vanished closes no connection.
+                socket.heartbeat_ivl, socket.heartbeat_timeout = 5_000, 15_000
+                socket.connect(self._endpoint)
+                while not self._closing.is_set():
+                    self._wake.clear()
+                    if self._send(socket, time.monotonic() + 2 * _PAUSE_SECONDS, closing=False):
+                        self._closing.wait(_PAUSE_SECONDS)
+                        if not self._closing.is_set():
+                            self._wake.wait(HEARTBEAT_SECONDS - _PAUSE_SECONDS)
+                self._send(socket, time.monotonic() + FLUSH_SECONDS, closing=True)
+        except Exception:
+            _log.exception("events to %s have stopped", self._endpoint)
+
+    def _send(self, socket: "zmq.Socket[bytes]", deadline: float, closing: bool) -> bool:
+        """The counts first, which matter most. True once all is sent."""
+
+        def sent(message: Heartbeat | FindingEvent) -> bool:
+            try:
+                socket.send(message.model_dump_json().encode(), zmq.NOBLOCK)
+            except zmq.Again:
+                return False
+            return True
+
+        def ready() -> bool:
+            left = deadline - time.monotonic()
+            return left > 0 and bool(socket.poll(round(left * 1000), zmq.POLLOUT))
+
+        if not ready():
+            return False
+        with self._lock:
+            series, waiting = self._tally.series(), len(self._findings)
+        if not sent(Heartbeat(**self._envelope(time.time()), series=series, closing=closing)):
+            return False
+        for _ in range(waiting):
+            if not ready():
+                return False
+            with self._lock:
+                when, incident = self._findings.popleft()
+            if not sent(FindingEvent(**self._envelope(when), incident=incident)):
+                with self._lock:
+                    self._tally.add(DROPPED_EVENTS, ())
+        return True
+
+    def _envelope(self, when: float) -> dict[str, Any]:
+        own = {"boot": self._boot, "sequence": next(self._sequence), "agent": self._identity}
+        return {"version": SCHEMA_VERSION, "time": when, **own}
+
+
+_publishers: dict[tuple[str, Identity], Publisher] = {}
+_registry_lock = threading.Lock()
+
+
+def publisher_for(endpoint: str, identity: Identity) -> Publisher:
+    """The agents of one process share a socket and a thread."""
+    with _registry_lock:
+        if (endpoint, identity) not in _publishers:
+            _publishers[endpoint, identity] = Publisher(endpoint, identity)
+        return _publishers[endpoint, identity]

@@ -1,0 +1,60 @@
+"""The agents' KVGUARD_* variables."""
+
+import re
+
+from pydantic import ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from kvguard.events.identity import Identity
+from kvguard.events.record import first_problem
+
+_HOST_AND_PORT = re.compile(r"(?P<host>[\w*][\w.-]*|\[[\w:.%]+\]):(?P<port>\d{1,5})", re.ASCII)
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    match = _HOST_AND_PORT.fullmatch(address.strip())
+    if not match or int(match["port"]) > 65535:
+        raise ValueError(f"{address!r} is not HOST:PORT")
+    return match["host"], int(match["port"])
+
+
+def zmq_endpoint(address: str) -> str:
+    scheme, _, rest = address.strip().rpartition("://")
+    if scheme.lower() == "ipc" and rest:
+        return f"ipc://{rest}"
+    if scheme.lower() not in ("tcp", ""):
+        raise ValueError(f"{address!r} is neither tcp://HOST:PORT nor ipc://PATH")
+    return "tcp://{}:{}".format(*host_and_port(rest))
+
+
+def collector_endpoint(address: str) -> str:
+    """Where agents connect. Empty for nowhere."""
+    if address.endswith(":0") or "*" in address:
+        raise ValueError(f"{address!r} is an address to listen on: give the collector's host and port")
+    return address and zmq_endpoint(address)
+
+
+class Settings(BaseSettings, Identity):
+    model_config = SettingsConfigDict(
+        env_prefix="KVGUARD_", env_ignore_empty=True, str_strip_whitespace=True, protected_namespaces=()
+    )
+
+    collector: str = ""
+    policy: str = "observe"
+
+    @field_validator("collector")
+    @classmethod
+    def _endpoint(cls, address: str) -> str:
+        return collector_endpoint(address)
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        try:
+            return cls()
+        except ValidationError as error:
+            name, _, problem = first_problem(error).partition(":")
+            raise ValueError(f"KVGUARD_{name.upper()}:{problem}") from None
+
+    @property
+    def identity(self) -> Identity:
+        return Identity.model_validate(self.model_dump())

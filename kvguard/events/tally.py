@@ -1,0 +1,81 @@
+"""An agent's cumulative counts."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from kvguard.events import metrics
+from kvguard.events.messages import Incident, Series
+from kvguard.events.metrics import Metric
+
+# Series per link and per layer come from outside text. Past this many, they share one.
+MAX_OPEN_SERIES = 256
+OTHER = "(other)"
+
+
+class CheckType(NamedTuple):
+    """Every way in which a check can end, so that its series can exist, at zero, before it ever has."""
+
+    name: str
+    findings: tuple[tuple[str, str], ...]  # kind, blame
+    reasons: tuple[str, ...]
+
+
+class Outcome(NamedTuple):
+    check: str
+    status: str
+    reason: str | None
+    scanned_bytes: int
+    unscanned_bytes: int
+    seconds: float
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._values: dict[str, dict[tuple[str, ...], float]] = {m.name: {} for m in metrics.FROM_AGENTS}
+        self.add(metrics.DROPPED_EVENTS, (), 0)
+
+    def declare(self, check: CheckType) -> None:
+        zeros: dict[Metric, list[tuple[str, ...]]] = {
+            metrics.CHECKS: [("ok",), ("corrupt",), ("unverified",)],
+            metrics.UNVERIFIED: [(reason,) for reason in check.reasons],
+            metrics.FINDINGS: list(check.findings),
+            metrics.LAST_FINDING: list(check.findings),
+            metrics.SCANNED_BYTES: [()],
+            metrics.UNSCANNED_BYTES: [()],
+            metrics.DURATION: [(bucket,) for bucket in (*metrics.BUCKETS, metrics.SUM)],
+        }
+        for metric, each in zeros.items():
+            for labels in each:
+                self.add(metric, (check.name, *labels), 0)
+
+    def count_check(self, outcome: Outcome) -> None:
+        check, bucket = outcome.check, metrics.BUCKETS[bisect_left(metrics.DURATION_BOUNDS, outcome.seconds)]
+        self.add(metrics.CHECKS, (check, outcome.status))
+        self.add(metrics.SCANNED_BYTES, (check,), outcome.scanned_bytes)
+        self.add(metrics.UNSCANNED_BYTES, (check,), outcome.unscanned_bytes)
+        self.add(metrics.DURATION, (check, bucket))
+        self.add(metrics.DURATION, (check, metrics.SUM), outcome.seconds)
+        if outcome.reason:
+            self.add(metrics.UNVERIFIED, (check, outcome.reason))
+
+    def count_finding(self, incident: Incident, time: float) -> None:
+        labels = (incident.check, incident.kind, incident.blame)
+        self.add(metrics.FINDINGS, labels)
+        self._values[metrics.LAST_FINDING.name][labels] = time
+        if incident.sender:
+            self._add_open(metrics.LINK_FINDINGS, (incident.sender.worker, incident.blame))
+        if incident.layer:
+            self._add_open(metrics.LAYER_FINDINGS, (incident.layer,))
+
+    def add(self, metric: Metric, labels: tuple[str, ...], amount: float = 1) -> None:
+        values = self._values[metric.name]
+        values[labels] = values.get(labels, 0) + amount
+
+    def series(self) -> dict[str, Series]:
+        return {name: list(values.items()) for name, values in self._values.items()}
+
+    def _add_open(self, metric: Metric, labels: tuple[str, ...]) -> None:
+        values = self._values[metric.name]
+        self.add(
+            metric, labels if labels in values or len(values) < MAX_OPEN_SERIES else (OTHER, *labels[1:])
+        )

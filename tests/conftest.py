@@ -8,3 +8,16 @@ def _own_settings(monkeypatch):
     """The developer's own KVGUARD_* must not reach a test."""
     for name in [name for name in os.environ if name.startswith("KVGUARD_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def collector(monkeypatch):
+    """A real `kvguard collector`, to which the test's agents publish."""
+    from kvguard.events import publisher
+    from tests.servers import collector_at
+
+    with collector_at() as running:
+        monkeypatch.setenv("KVGUARD_COLLECTOR", running.events)
+        yield running
+        for each in list(publisher._publishers.values()):
+            each.close()

@@ -9,7 +9,9 @@ def collector(
     events: Annotated[
         str, typer.Option(help="Where agents send events: their KVGUARD_COLLECTOR.")
     ] = "tcp://127.0.0.1:9741",
-    http: Annotated[str, typer.Option(help="HOST:PORT of /metrics, /incidents and /healthz.")] = "127.0.0.1:9742",
+    http: Annotated[
+        str, typer.Option(help="HOST:PORT of /metrics, /incidents and /healthz.")
+    ] = "127.0.0.1:9742",
 ) -> None:
     """Turn agents' events into Prometheus metrics and incidents."""
     from kvguard.collector import Collector

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import sys
 from contextlib import AbstractContextManager, nullcontext
@@ -7,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 from rich.table import Table
+from rich.text import Text
 
 from kvguard.cli.terminal import console, plain
 
@@ -19,7 +21,9 @@ class KvDtype(str, Enum):
 
 
 def demo(
-    kv_dtype: Annotated[KvDtype, typer.Option(case_sensitive=False, help="The cache's format.")] = KvDtype.bf16,
+    kv_dtype: Annotated[
+        KvDtype, typer.Option(case_sensitive=False, help="The cache's format.")
+    ] = KvDtype.bf16,
     model: Annotated[
         str, typer.Option(help="A Llama-style chat model: its name on Hugging Face, or a folder.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -57,18 +61,25 @@ def demo(
     raise typer.Exit(0 if all(run["recovered"] and run["as_expected"] for run in runs) else 1)
 
 
+def _quoted(text: str) -> Text:
+    stuck = re.fullmatch(r"(.+?)\1{4,}", text)
+    return plain(f"{stuck[1]!r}, {len(text) // len(stuck[1])} times" if stuck else repr(text))
+
+
 def _table(run: dict[str, Any]) -> Table:
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
     table.add_column(style="dim", min_width=9)
     table.add_column(overflow="fold")
+    if run["zeroed_blocks"]:
+        table.add_row("before", f"the last request left NaN in blocks {run['zeroed_blocks']}, now zeroed")
     verdict = plain(run["status"], _COLOURS[run["status"]])
     if run["status"] == "ok":
         table.add_row("verdict", verdict)
-        table.add_row("answer", plain(repr(run["text"])))
+        table.add_row("answer", _quoted(run["text"]))
         return table
-    table.add_row("unguarded", plain(repr(run["unguarded_text"])))
+    table.add_row("unguarded", _quoted(run["unguarded_text"]))
     table.add_row("verdict", verdict + plain(f", blame {run['blame']}, blocks {run['bad_blocks']}"))
     table.add_row("", plain(run["detail"]))
     label = plain("recovered", "green") if run["recovered"] else plain("NOT recovered", "red")
-    table.add_row(label, plain(repr(run["text"])))
+    table.add_row(label, _quoted(run["text"]))
     return table

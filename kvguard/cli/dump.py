@@ -11,14 +11,18 @@ from safetensors import SafetensorError, safe_open
 def tensors_in(file: Path, pattern: str) -> dict[str, torch.Tensor]:
     """Mapped, not read, and in the order of their numbers."""
     if not file.is_file():
-        raise ValueError(f"cannot read {str(file)!r}: {'it is not a file' if file.exists() else 'no such file'}")
+        raise ValueError(
+            f"cannot read {str(file)!r}: {'it is not a file' if file.exists() else 'no such file'}"
+        )
     try:
         with safe_open(file, framework="pt") as dump:
             stored = dump.keys()
             names = [name for name in stored if name == pattern or fnmatchcase(name, pattern)]
             tensors = {name: dump.get_tensor(name) for name in sorted(names, key=_numbers_padded)}
     except SafetensorError as error:
-        raise ValueError(f"cannot read {str(file)!r}: it is cut short, or is not safetensors ({error})") from None
+        raise ValueError(
+            f"cannot read {str(file)!r}: it is cut short, or is not safetensors ({error})"
+        ) from None
     if not tensors:
         raise ValueError(f"{str(file)!r} holds no tensor" + f" whose name matches {pattern!r}" * bool(stored))
     return tensors

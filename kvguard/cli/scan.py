@@ -17,8 +17,12 @@ _MAX_ROWS = 40
 def scan(
     file: Annotated[Path, typer.Argument(help="A safetensors file with one tensor a layer.")],
     dims: Annotated[str, typer.Option(help='The axes in order, such as "kv block token head dim".')],
-    format: Annotated[str | None, typer.Option(help="What uint8 and int8 tensors hold, such as fp8_e4m3.")] = None,
-    blocks: Annotated[str | None, typer.Option(help="A block table, such as 7,3,10-15. Default: all.")] = None,
+    format: Annotated[
+        str | None, typer.Option(help="What uint8 and int8 tensors hold, such as fp8_e4m3.")
+    ] = None,
+    blocks: Annotated[
+        str | None, typer.Option(help="A block table, such as 7,3,10-15. Default: all.")
+    ] = None,
     tokens: Annotated[int | None, typer.Option(help="Scan only this many tokens of those blocks.")] = None,
     layers: Annotated[str, typer.Option(help="Scan only the tensors whose names match this glob.")] = "*",
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
@@ -31,7 +35,9 @@ def scan(
     count = pool.layout.num_blocks
     report = pool.scan(range(count) if blocks is None else block_list(blocks, count), tokens)
     if not report.scanned_bytes:
-        raise ValueError(f"nothing was scanned: {'the format is opaque' if report.unscanned else 'no tokens'}")
+        raise ValueError(
+            f"nothing was scanned: {'the format is opaque' if report.unscanned else 'no tokens'}"
+        )
     if as_json:
         fields = {key: value for key, value in asdict(report).items() if key != "digest"}
         print(json.dumps({"clean": report.clean, **fields}))
@@ -45,7 +51,9 @@ def _show(report: "Report", layers: int, block_size: int) -> None:
     if findings:
         table = Table(box=None, pad_edge=False)
         for title in ("layer", "block", "NaN", "Inf", "first slot", "head", "parts"):
-            table.add_column(title, overflow="fold", justify="left" if title in ("layer", "parts") else "right")
+            table.add_column(
+                title, overflow="fold", justify="left" if title in ("layer", "parts") else "right"
+            )
         for each in findings[:_MAX_ROWS]:
             cells = each.layer, each.block, each.nan, each.inf, each.token % block_size, each.head
             table.add_row(*map(plain, (*cells, " ".join(each.parts))))

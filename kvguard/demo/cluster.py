@@ -10,7 +10,7 @@ from typing import Any
 from kvguard.demo.process import Process
 from kvguard.demo.scenes import PROMPT, Fault
 
-_SHOWN = ("checks", "findings", "link_findings", "layer_findings", "scanned_bytes")
+_SHOWN = ("checks", "findings", "link_findings", "scanned_bytes")
 _ENVIRONMENT = {
     "UCX_NET_DEVICES": "lo",
     "UCX_TLS": "tcp",
@@ -47,7 +47,10 @@ class Demo(ExitStack):
         run = {"fault": fault.name, **self._decode.call("answer", request_id, fault.name, offer)}
         self._runs.append(run)
         run["recovered"] = run["text"] == self._runs[0]["text"]
-        run["as_expected"] = (run["status"], run["blame"]) == ("corrupt" if fault.blame else "ok", fault.blame)
+        run["as_expected"] = (run["status"], run["blame"]) == (
+            "corrupt" if fault.blame else "ok",
+            fault.blame,
+        )
         return run
 
     def metrics(self) -> list[str]:

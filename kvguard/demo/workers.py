@@ -48,7 +48,7 @@ class Decode:
         tokens, blocks = len(ids) - 1, _blocks(len(ids) + NEW_TOKENS, first=2, step=3)
         if fault == "short_transfer":
             model.prefill(model.encode(OTHER_USERS_PROMPT), blocks)
-        self._watch.recycled(blocks, request_id)
+        zeroed = self._watch.recycled(blocks, request_id).bad_blocks
 
         try:
             route = damage.route(fault, offer["blocks"], blocks[: len(offer["blocks"])])
@@ -66,4 +66,5 @@ class Decode:
             model.prefill(ids[:-1], blocks, only=verdict.bad_blocks)
             text = model.generate(ids, blocks)
         told = ("status", "blame", "kind", "layer", "token", "head", "bad_blocks", "detail")
-        return {**{name: getattr(verdict, name) for name in told}, "unguarded_text": unguarded, "text": text}
+        own = {"unguarded_text": unguarded, "text": text, "zeroed_blocks": zeroed}
+        return {**{name: getattr(verdict, name) for name in told}, **own}

@@ -21,7 +21,11 @@ class View(NamedTuple):
 
 
 def parse_dims(dims: str | Sequence[str]) -> tuple[str, ...]:
-    names = tuple((dims if isinstance(dims, str) else " ".join(dims)).lower().replace(",", " ").split())
+    if not isinstance(dims, Sequence):
+        raise ValueError(f'dims must name the axes, as in "kv block token head dim", not {dims!r}')
+    names = tuple(
+        (dims if isinstance(dims, str) else " ".join(map(str, dims))).lower().replace(",", " ").split()
+    )
     for name in names:
         if name not in _NAMES:
             raise ValueError(f"dims has an unknown axis {name!r}: the axes are {', '.join(_NAMES)}")

@@ -1,15 +1,14 @@
 """A NIXL agent with one pool registered."""
 
 import json
-import uuid
 from collections.abc import Mapping, Sequence
 from operator import index
 from typing import Any, Protocol
 
-from nixl import nixl_agent, nixl_agent_config
 from pydantic import ValidationError
 
 from kvguard.layout import Layout
+from kvguard.transport.agent import ucx_agent
 from kvguard.transport.peer import Memory, Peer, layer_maps
 from kvguard.transport.read import Read, failure
 
@@ -25,9 +24,7 @@ class Transport:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool  # NIXL keeps addresses, not references
         self._reads: list[Read] = []
-        self._agent = nixl_agent(f"kvguard-{uuid.uuid4().hex}", nixl_agent_config(backends=["UCX"]))
-        if "UCX" not in self._agent.backends:
-            raise RuntimeError("NIXL has no UCX plugin here: reinstall nixl, or set NIXL_PLUGIN_DIR")
+        self._agent = ucx_agent()
         device = pool.buffers[0].device
         memory: Memory = "DRAM" if device.type == "cpu" else "VRAM"
         regions = [(buffer.data_ptr(), buffer.nbytes(), device.index or 0, "") for buffer in pool.buffers]

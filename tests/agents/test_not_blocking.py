@@ -1,0 +1,72 @@
+"""The forms that do not block, and what becomes of a check when kvguard itself fails."""
+
+import multiprocessing
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from kvguard import Receiver, Sender, Watch
+from kvguard.agents import background
+from tests.agents.transfers import outcome, pair, seal, verify
+
+
+@contextmanager
+def held_up():
+    """No background check can finish inside this."""
+    started, release = threading.Event(), threading.Event()
+    background.background.submit(lambda: (started.set(), release.wait()))
+    started.wait()
+    try:
+        yield
+    finally:
+        release.set()
+
+
+def test_a_call_returns_before_its_work_and_keeps_its_own_block_table():
+    source, target = pair()
+    target.flip(layer=0, token=39)
+    blocks, sealed = list(target.blocks), seal(source)
+    with held_up():
+        sealing = Sender(source.pool).seal_async("r", source.blocks, 40)
+        verifying = Receiver(target.pool).verify_async("r", blocks, 40, [sealed])
+        blocks.reverse()
+        assert not sealing.done()
+        assert not verifying.done()
+    assert (
+        outcome(verifying.result())
+        == outcome(verify(target, [sealing.result()]))
+        == ("corrupt", "transit", [5])
+    )
+
+
+def test_past_the_queues_limit_a_check_is_unverified_at_once(monkeypatch):
+    monkeypatch.setattr(background, "MAX_WAITING", 2)
+    watch = Watch(pair()[0].pool)
+    with held_up():
+        futures = [watch.recycled_async([7]) for _ in range(3)]
+        assert futures[2].result(timeout=0).reason == "overloaded"
+    assert [future.result().status for future in futures[:2]] == ["ok", "ok"]
+    assert watch.recycled_async([7]).result().status == "ok"
+
+
+def test_a_failure_inside_is_logged_and_unverified_on_both_sides(caplog):
+    source, target = pair()
+    sender, receiver = Sender(source.pool), Receiver(source.pool)
+    source.tensors["layers.1"].untyped_storage().resize_(0)
+    for sealed in (sender.seal("r", [7], 16), sender.seal_async("r", [7], 16).result()):
+        assert (sealed.status, sealed.reason) == ("unverified", "internal_error")
+        assert outcome(verify(target, [sealed], 16)) == ("unverified", "sender_unverified", [])
+    assert receiver.verify("r", [7], 16).reason == "internal_error"
+    assert "its memory holds 0" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_checks_go_on_in_a_forked_child():
+    watch, context = Watch(pair()[0].pool), multiprocessing.get_context("fork")
+    watch.recycled_async([7]).result()
+    answers = context.SimpleQueue()
+    child = context.Process(target=lambda: answers.put(watch.recycled_async([7]).result(timeout=30).status))
+    child.start()
+    child.join()
+    assert (child.exitcode, answers.get()) == (0, "ok")

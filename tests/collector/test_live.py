@@ -1,0 +1,174 @@
+"""Real agents, real sockets, a real collector process and real Prometheus."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from urllib.error import HTTPError, URLError
+
+import pytest
+import torch
+import zmq
+
+from kvguard import Identity, Receiver, Sender, Watch
+from kvguard.events import publisher
+from tests.agents.transfers import pair, seal
+from tests.servers import KVGUARD, collector_at, eventually, free_port, get, running, samples
+
+
+def test_checks_findings_and_incidents_reach_the_collector(collector):
+    source, target = pair()
+    sender = Sender(source.pool, identity=Identity(role="prefill", worker="p0"))
+    receiver = Receiver(target.pool, policy="fail", identity=Identity(role="decode", worker="d0"))
+    sealed = sender.seal("a", source.blocks, 40)
+    receiver.verify("a", target.blocks, 40, [sealed])
+    receiver.verify("b", target.blocks, 40)
+    target.put(torch.nan, layer=2, token=20)
+    receiver.verify('<b>"\n\ud800', target.blocks, 40, [sealed])
+
+    (incident,) = eventually(collector.incidents)
+    assert (incident["request_id"], incident["action"]) == ('<b>"\n\\ud800', "fail")
+    assert (incident["sender"]["worker"], incident["agent"]["worker"]) == ("p0", "d0")
+    assert (incident["seal_ids"], incident["layer"], incident["bad_blocks"]) == ([sealed.id], "layers.2", [2])
+    eventually(lambda: collector.total("kvguard_checks_total") == 4)
+    for name, labels, value in [
+        ("kvguard_checks_total", {"check": "seal", "status": "ok", "worker": "p0"}, 1),
+        ("kvguard_checks_total", {"check": "verify", "status": "corrupt", "role": "decode"}, 1),
+        ("kvguard_unverified_total", {"reason": "no_seal"}, 1),
+        ("kvguard_findings_total", {"check": "verify", "kind": "non_finite", "blame": "transit"}, 1),
+        ("kvguard_link_findings_total", {"sender": "p0", "worker": "d0"}, 1),
+        ("kvguard_layer_findings_total", {"layer": "layers.2"}, 1),
+        ("kvguard_scanned_bytes_total", {"check": "verify"}, 3 * 81920),
+        ("kvguard_check_duration_seconds_bucket", {"check": "verify", "le": "+Inf"}, 3),
+        ("kvguard_agent_up", {}, 2),
+    ]:
+        assert collector.total(name, **labels) == value, name
+    assert collector.total("kvguard_last_finding_timestamp_seconds") == pytest.approx(
+        incident["time"], abs=1e-3
+    )
+    assert get(f"{collector.http}/healthz") == "ok\n"
+    with pytest.raises(HTTPError, match="404"):
+        get(f"{collector.http}/nothing")
+
+
+def test_no_series_is_born_at_one_but_those_of_links_and_layers(collector):
+    def series():
+        lines = get(f"{collector.http}/metrics").splitlines()
+        return {line.rpartition(" ")[0] for line in lines if line.startswith("kvguard")}
+
+    source, target = pair()
+    sender, receiver, watch = Sender(source.pool), Receiver(target.pool, model="a"), Watch(source.pool)
+    before = eventually(lambda: any('check="recycle"' in name for name in series()) and series())
+    target.flip(layer=0, token=0)
+    for seals in ([], [seal(source, collector="")], [seal(source, model="b", collector="")]):
+        receiver.verify("r", target.blocks, 40, seals)
+    receiver.abandon("r", "peer_lost")
+    sender.seal("r", [0], 16)
+    watch.recycled([0])
+    eventually(lambda: collector.total("kvguard_checks_total") == 6)
+    born = {name.partition("{")[0] for name in series() - before}
+    assert born == {"kvguard_link_findings_total", "kvguard_layer_findings_total"}
+
+
+def test_a_late_or_restarted_collector_shows_the_full_counts(monkeypatch, caplog):
+    """Far more findings than any queue holds are made with nobody listening: a call that waited would hang."""
+    caplog.set_level("ERROR", "kvguard")
+    events, count = f"tcp://127.0.0.1:{free_port()}", 3 * publisher.MAX_QUEUED_FINDINGS
+    callers, send = set(), zmq.Socket.send
+    monkeypatch.setattr(
+        zmq.Socket, "send", lambda *args: callers.add(threading.current_thread()) or send(*args)
+    )
+    watch = Watch(pair(layers=1)[0].pool, collector=events)
+    for number in range(count):
+        watch.recycled([0], f"request-{number}")
+    times = []
+    for _ in range(2):
+        with collector_at(events) as collector:
+            eventually(lambda: collector.total("kvguard_findings_total") == count)
+            assert collector.total("kvguard_events_dropped_total") == count - publisher.MAX_QUEUED_FINDINGS
+            if not times:
+                last = f"request-{count - 1}"
+                eventually(
+                    lambda last=last: [each["request_id"] for each in collector.incidents()[:1]] == [last]
+                )
+            times.append(collector.total("kvguard_last_finding_timestamp_seconds"))
+    assert 0 < times[0] == times[1]
+    assert [thread.name for thread in callers] == ["kvguard-events"]
+    publisher.publisher_for(events, Identity()).close()
+
+
+SHORT_LIVED = """
+import multiprocessing, torch, kvguard
+watch = kvguard.Watch(kvguard.KVPool.from_tensors({"a": torch.full((1, 4, 4), torch.nan)}, "block token dim"))
+watch.recycled([0], "parent")
+child = multiprocessing.get_context("fork").Process(target=lambda: watch.recycled([0], "child"))
+child.start()
+child.join()
+watch.recycled_async([0], "last")
+"""
+
+
+def test_a_process_and_its_forked_child_each_flush_their_own_counts_at_exit(collector):
+    subprocess.run([sys.executable, "-c", SHORT_LIVED], check=True, timeout=120)
+    eventually(lambda: len(collector.incidents()) == 3)
+    assert {incident["request_id"] for incident in collector.incidents()} == {"parent", "child", "last"}
+    eventually(lambda: not samples(get(f"{collector.http}/metrics"), "kvguard_agent_up"))
+    assert collector.total("kvguard_checks_total") == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("COLLECTOR", "collector", "not HOST:PORT"),
+        ("COLLECTOR", "tcp://*:1", "to listen on"),
+        ("TP_RANK", "x", "integer"),
+    ],
+)
+def test_a_bad_variable_is_named(monkeypatch, name, value, cause):
+    monkeypatch.setenv(f"KVGUARD_{name}", value)
+    with pytest.raises(ValueError, match=f"KVGUARD_{name}: .*{cause}"):
+        Sender(pair()[0].pool)
+
+
+def test_the_command_names_a_taken_port_and_stops_cleanly(collector):
+    taken = collector.http.removeprefix("http://")
+    for events, http in [(collector.events, "127.0.0.1:0"), ("tcp://127.0.0.1:0", taken)]:
+        second = subprocess.run(
+            [*KVGUARD, "collector", "--events", events, "--http", http], capture_output=True
+        )
+        assert second.returncode == 2
+        assert second.stderr.endswith(b": Address already in use\n")
+    collector.process.send_signal(signal.SIGTERM)
+    assert collector.process.wait(30) == 0
+
+
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="Prometheus is not installed")
+def test_prometheus_accepts_the_metrics_and_sees_the_first_finding_as_an_increase(collector, tmp_path):
+    watch, port = Watch(pair()[0].pool, identity=Identity(worker='a"\\\n')), free_port()
+    scrape = {
+        "job_name": "kvguard",
+        "static_configs": [{"targets": [collector.http.removeprefix("http://")]}],
+    }
+    (tmp_path / "config").write_text(
+        json.dumps({"global": {"scrape_interval": "200ms"}, "scrape_configs": [scrape]})
+    )
+
+    def query(expression):
+        try:
+            found = json.loads(get(f"http://127.0.0.1:{port}/api/v1/query?query={expression}"))["data"][
+                "result"
+            ]
+        except URLError:
+            return None
+        return [(each["metric"]["worker"], float(each["value"][1]) > 0) for each in found]
+
+    flags = ["--config.file=config", "--storage.tsdb.path=data", f"--web.listen-address=127.0.0.1:{port}"]
+    with running(["prometheus", *flags], cwd=tmp_path, stderr=subprocess.DEVNULL):
+        assert eventually(lambda: query("kvguard_findings_total")) == [('a"\\\n', False)]
+        watch.recycled([0])
+        eventually(lambda: query("increase(kvguard_findings_total[5m])") == [('a"\\\n', True)])
+    subprocess.run(
+        ["promtool", "check", "metrics"], input=get(f"{collector.http}/metrics").encode(), check=True
+    )

@@ -1,0 +1,58 @@
+"""The demo as a user runs it, with the real model."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.servers import KVGUARD, eventually, running
+
+
+def test_every_fault_is_caught_and_recovered_from_in_fp8():
+    runs = json.loads(subprocess.check_output([*KVGUARD, "demo", "--kv-dtype", "fp8", "--json"]))
+    assert [(run["fault"], run["status"], run["blame"], run["recovered"]) for run in runs] == [
+        ("none", "ok", None, True),
+        ("nan_at_source", "corrupt", "sender", True),
+        ("nan_in_transit", "corrupt", "transit", True),
+        ("bit_flip", "corrupt", "transit", True),
+        ("short_transfer", "corrupt", "transit", True),
+        ("swapped_blocks", "corrupt", "transit", True),
+    ]
+    assert "Lisbon" in runs[0]["text"]
+    assert all(run["text"] == runs[0]["text"] for run in runs)
+    harmed = {run["fault"] for run in runs if run["unguarded_text"] != run["text"]}
+    assert {"nan_at_source", "nan_in_transit", "short_transfer"} <= harmed
+
+
+def test_the_story_ends_with_the_collectors_metrics():
+    lines = subprocess.check_output([*KVGUARD, "demo"], text=True).splitlines()
+    assert sum(line.startswith("  recovered") for line in lines) == 5
+    (corrupt,) = (line for line in lines if 'checks_total{check="verify"' in line and "corrupt" in line)
+    assert corrupt.endswith(" 5.0")
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_no_process_is_left_behind(number):
+    with running([*KVGUARD, "demo"], stderr=subprocess.PIPE, start_new_session=True) as demo:
+        listing = Path(f"/proc/{demo.pid}/task/{demo.pid}/children")
+        children = eventually(lambda: len(pids := listing.read_text().split()) == 3 and pids)
+        os.killpg(demo.pid, number)
+        assert "Traceback" not in demo.communicate(timeout=60)[1]
+    eventually(lambda: not any(map(alive, children)))
+
+
+def test_a_model_that_cannot_be_loaded_is_one_clear_error(tmp_path):
+    done = subprocess.run([*KVGUARD, "demo", "--model", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "the prefill process failed" in done.stderr
+    assert "Traceback" not in done.stderr

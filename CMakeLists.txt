@@ -5,7 +5,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-set(sources module.cpp plan.cpp geometry.cpp locate.cpp isa.cpp isa_portable.cpp)
+set(sources module.cpp plan.cpp geometry.cpp route.cpp company.cpp locate.cpp isa.cpp isa_portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND sources isa_avx2.cpp isa_avx512.cpp)
   set_source_files_properties(csrc/isa_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2")

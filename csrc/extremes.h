@@ -12,36 +12,44 @@ namespace {
 
 template <class Signed, class Unsigned>
 struct Maxima {
-    Vector<Signed> as_signed{};
-    Vector<Unsigned> as_unsigned{};
+    template <int Bytes>
+    struct Of {
+        Vector<Signed, Bytes> as_signed{};
+        Vector<Unsigned, Bytes> as_unsigned{};
 
-    KVGUARD_INLINE void see(Lanes data) {
-        const auto s = (Vector<Signed>)data;
-        const auto u = (Vector<Unsigned>)data;
-        as_signed = s > as_signed ? s : as_signed;
-        as_unsigned = u > as_unsigned ? u : as_unsigned;
-    }
+        KVGUARD_INLINE void see(Vector<uint64_t, Bytes> data) {
+            const auto s = (Vector<Signed, Bytes>)data;
+            const auto u = (Vector<Unsigned, Bytes>)data;
+            as_signed = s > as_signed ? s : as_signed;
+            as_unsigned = u > as_unsigned ? u : as_unsigned;
+        }
 
-    KVGUARD_INLINE Lanes hits(const FieldLoop& field) const {
-        return (Lanes)(as_signed > (Signed)field.signed_max) |
-               (Lanes)(as_unsigned > (Unsigned)field.unsigned_max);
-    }
+        KVGUARD_INLINE bool hit(const FieldLoop& field) const {
+            return any((as_signed > (Signed)field.signed_max) | (as_unsigned > (Unsigned)field.unsigned_max));
+        }
+    };
 };
 
 struct Minimum {
-    Vector<int8_t> least{};
+    template <int Bytes>
+    struct Of {
+        Vector<int8_t, Bytes> least{};
 
-    KVGUARD_INLINE void see(Lanes data) {
-        const auto s = (Vector<int8_t>)data;
-        least = s < least ? s : least;
-    }
+        KVGUARD_INLINE void see(Vector<uint64_t, Bytes> data) {
+            const auto s = (Vector<int8_t, Bytes>)data;
+            least = s < least ? s : least;
+        }
 
-    KVGUARD_INLINE Lanes hits(const FieldLoop&) const { return (Lanes)(least == INT8_MIN); }
+        KVGUARD_INLINE bool hit(const FieldLoop&) const { return any(least == INT8_MIN); }
+    };
 };
 
 struct Untested {
-    KVGUARD_INLINE void see(Lanes) {}
-    KVGUARD_INLINE Lanes hits(const FieldLoop&) const { return Lanes{}; }
+    template <int Bytes>
+    struct Of {
+        KVGUARD_INLINE void see(Vector<uint64_t, Bytes>) {}
+        KVGUARD_INLINE bool hit(const FieldLoop&) const { return false; }
+    };
 };
 
 }  // namespace

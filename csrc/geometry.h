@@ -2,6 +2,7 @@
 // Layers that differ only in their addresses share one Geometry.
 #pragma once
 
+#include <optional>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -27,7 +28,7 @@ struct FieldSpec {
     Kind kind;
     uint32_t first_head;  // among the pool's heads
     Axes heads, rows, elements;
-    std::vector<uint64_t> seeds;  // per head
+    std::vector<uint64_t> weights;  // per head
 
     auto geometry() const {
         return std::tuple_cat(kind.tied(), std::tie(block_stride, first_head, heads, rows, elements));
@@ -36,10 +37,18 @@ struct FieldSpec {
 
 using LayerSpec = std::vector<FieldSpec>;
 
+// How far `b` lies from `a` if they share a block's page, as interleaved K and V do.
+std::optional<int64_t> distance_in_page(const FieldSpec& a, const FieldSpec& b);
+
 struct Field {
     std::vector<int64_t> heads, rows;  // byte offsets
     std::vector<int64_t> units;        // likewise; empty where a row is contiguous
     uint32_t row_bytes, unit;
+};
+
+struct Route {
+    std::vector<Step> steps;
+    std::vector<Sweep> sweeps;  // points into `steps`
 };
 
 class Geometry {
@@ -49,14 +58,11 @@ public:
 
     std::vector<Field> fields;
     std::vector<FieldLoop> loops;
-    std::vector<Step> steps;
-    int64_t slice_rows;     // rows that `steps` cover; the rest of a long block repeats them
+    Route by_rows;
+    Route by_runs;          // for a whole slice and no digest, where rows do not matter
+    int64_t slice_rows;     // rows that a route covers; the rest of a long block repeats them
+    size_t owners{};        // (field, head) pairs
     int64_t token_bytes{};  // over all fields and heads
-
-private:
-    void add_steps(const LayerSpec& layer);
-    void aim_prefetches(const LayerSpec& layer);
-    int64_t bytes_of(const Step& step) const;
 };
 
 }  // namespace kvguard

@@ -29,7 +29,7 @@ inline Lanes load_pieces(const uint8_t* base, const int64_t* offsets, size_t ste
     return (Lanes)_mm256_set_m128i(piece(base + offsets[step]), piece(base + offsets[0]));
 }
 
-inline Lanes repeat_piece(const uint64_t* at) { return (Lanes)_mm256_broadcastsi128_si256(piece(at)); }
+inline Lanes repeat_piece(const void* at) { return (Lanes)_mm256_broadcastsi128_si256(piece(at)); }
 
 template <int Unit>
 inline void zip(Lanes first, Lanes second, Lanes* out) {
@@ -42,7 +42,7 @@ inline void zip(Lanes first, Lanes second, Lanes* out) {
                                  : _mm256_unpackhi_epi32(a, b));
 }
 
-inline void sum_each(const Lanes (&sums)[kStreams], void* out) {
+inline void sum_each(const Lanes* sums, void* out) {
     const auto pair = [](Lanes a, Lanes b) {
         return _mm256_add_epi64(_mm256_unpacklo_epi64((__m256i)a, (__m256i)b),
                                 _mm256_unpackhi_epi64((__m256i)a, (__m256i)b));
@@ -59,4 +59,4 @@ inline void sum_each(const Lanes (&sums)[kStreams], void* out) {
 #include "pass_one.h"
 #include "plain_read.h"
 
-const kvguard::Isa kvguard::kAvx2 = {"avx2", pass_one, plain_read};
+const kvguard::Isa kvguard::kAvx2 = {"avx2", pass_one, drain, plain_read};

@@ -23,7 +23,7 @@ inline Lanes load_pieces(const uint8_t* base, const int64_t* offsets, size_t ste
     return (Lanes)_mm512_mask_broadcast_i32x4(pieces, 0xF000, piece(base + offsets[3 * step]));
 }
 
-inline Lanes repeat_piece(const uint64_t* at) { return (Lanes)_mm512_broadcast_i32x4(piece(at)); }
+inline Lanes repeat_piece(const void* at) { return (Lanes)_mm512_broadcast_i32x4(piece(at)); }
 
 template <int Unit>
 inline void zip(Lanes first, Lanes second, Lanes* out) {
@@ -36,7 +36,7 @@ inline void zip(Lanes first, Lanes second, Lanes* out) {
                                  : _mm512_unpackhi_epi32(a, b));
 }
 
-inline void sum_each(const Lanes (&sums)[kStreams], void* out) {
+inline void sum_each(const Lanes* sums, void* out) {
     const auto pair = [](Lanes a, Lanes b) {
         const __m512i sum = _mm512_add_epi64(_mm512_unpacklo_epi64((__m512i)a, (__m512i)b),
                                              _mm512_unpackhi_epi64((__m512i)a, (__m512i)b));
@@ -54,4 +54,4 @@ inline void sum_each(const Lanes (&sums)[kStreams], void* out) {
 #include "pass_one.h"
 #include "plain_read.h"
 
-const kvguard::Isa kvguard::kAvx512 = {"avx512", pass_one, plain_read};
+const kvguard::Isa kvguard::kAvx512 = {"avx512", pass_one, drain, plain_read};

@@ -29,7 +29,7 @@ inline Lanes load_pieces(const uint8_t* base, const int64_t* offsets, size_t) {
     return load_partial(base + offsets[0], kPieceBytes);
 }
 
-inline Lanes repeat_piece(const uint64_t* at) { return load_partial(at, kPieceBytes); }
+inline Lanes repeat_piece(const void* at) { return load_partial(at, kPieceBytes); }
 
 // Within each piece, alternates the units of the two: their low halves to out[0], their high halves to
 // out[1].
@@ -41,10 +41,10 @@ inline void zip(Lanes first, Lanes second, Lanes* out) {
     }
 }
 
-// The sum of each vector's lanes.
-inline void sum_each(const Lanes (&sums)[kStreams], void* out) {
-    uint64_t each[kStreams];
-    for (int s = 0; s < kStreams; ++s) each[s] = sums[s][0] + sums[s][1];
+// The sum of the lanes of each of four vectors.
+inline void sum_each(const Lanes* sums, void* out) {
+    uint64_t each[4];
+    for (int s = 0; s < 4; ++s) each[s] = sums[s][0] + sums[s][1];
     std::memcpy(out, each, sizeof each);
 }
 
@@ -54,4 +54,4 @@ inline void sum_each(const Lanes (&sums)[kStreams], void* out) {
 #include "pass_one.h"
 #include "plain_read.h"
 
-const kvguard::Isa kvguard::kPortable = {"portable", pass_one, plain_read};
+const kvguard::Isa kvguard::kPortable = {"portable", pass_one, drain, plain_read};

@@ -8,13 +8,13 @@ namespace {
 
 template <int S, bool Prefetch>
 Lanes read_side_by_side(const uint64_t* addresses, const uint64_t* next, size_t bytes) {
-    constexpr size_t kAhead = 512;
+    const size_t distance = bytes < kPrefetchBytes ? bytes : kPrefetchBytes;
     Lanes seen[S] = {};
     for (size_t at = 0; at < bytes; at += kLineBytes) {
         for (int s = 0; s < S; ++s) {
             if (Prefetch) {
-                const uint64_t ahead = at + kAhead < bytes ? addresses[s] : next[s] - bytes;
-                __builtin_prefetch((const void*)(ahead + at + kAhead));
+                const uint64_t ahead = at + distance < bytes ? addresses[s] : next[s] - bytes;
+                fetch_soon(ahead + at + distance);
             }
             for (int i = 0; i < kLineBytes; i += kBytes)
                 seen[s] ^= load<Lanes>((const void*)(addresses[s] + at + i));

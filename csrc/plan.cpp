@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <atomic>
 #include <future>
+#include <numeric>
 #include <stdexcept>
 #include <system_error>
 
+#include "company.h"
 #include "mix.h"
 
 namespace kvguard {
@@ -14,11 +16,16 @@ namespace {
 // Starting a thread costs as much as reading about half a MiB.
 constexpr int64_t kBytesPerThread = 8 << 20;
 constexpr int64_t kSharesPerThread = 16;
-constexpr uint32_t kWordKeyStep = 0x9E3779B9;
+constexpr uint32_t kWordKeyStep = 0x9E3779B9, kRowKeyStart = 0x6A09E667;
 
 bool alike(const LayerSpec& a, const LayerSpec& b) {
-    return std::equal(a.begin(), a.end(), b.begin(), b.end(),
-                      [](const FieldSpec& x, const FieldSpec& y) { return x.geometry() == y.geometry(); });
+    if (a.size() != b.size()) return false;
+    for (size_t f = 0; f < a.size(); ++f) {
+        if (a[f].geometry() != b[f].geometry()) return false;
+        for (size_t g = 0; g < f; ++g)
+            if (distance_in_page(a[g], a[f]) != distance_in_page(b[g], b[f])) return false;
+    }
+    return true;
 }
 
 }  // namespace
@@ -47,11 +54,11 @@ public:
             const int64_t rows =
                 std::min(batch.geometry->slice_rows, plan_.block_rows_ - first % plan_.block_rows_);
             const int64_t next = next_slice(batch, first + rows);
-            point_at(batch, first, 0);
-            point_at(batch, next < end ? next : first, 1);
+            point_at(batch, first, next < end ? next : first);
             hit |= read_slice(batch, first, rows);
             first = next;
         }
+        drain(batch);
         for (int s = 0; hit && s < batch.streams; ++s)
             result.suspects.push_back(job_.layers[batch.members[s]]);
     }
@@ -64,13 +71,11 @@ private:
     }
 
     void prepare(const Batch& batch) {
-        bases_.resize(2 * batch.geometry->fields.size() * kStreams);
-        slots_.resize(batch.geometry->slice_rows);
-        seeds_.clear();
-        for (size_t f = 0; digest_ && f < batch.geometry->fields.size(); ++f)
-            for (size_t head = 0; head < batch.geometry->fields[f].heads.size(); ++head)
-                for (int s = 0; s < kStreams; ++s)
-                    seeds_.push_back(layer(batch, s % batch.streams)[f].seeds[head]);
+        const Geometry& geometry = *batch.geometry;
+        bases_.resize(geometry.fields.size() * kStreams);
+        to_next_.resize(geometry.fields.size());
+        slots_.resize(geometry.slice_rows);
+        row_keys_.resize(2 * geometry.slice_rows);
     }
 
     // An odd answer means that the token is inside a range; half of it is that range, or the next one.
@@ -86,44 +91,67 @@ private:
         return token - token % plan_.block_rows_ % batch.geometry->slice_rows;
     }
 
-    void point_at(const Batch& batch, int64_t token, size_t which) {
-        const int64_t block = job_.blocks[token / plan_.block_rows_], row = token % plan_.block_rows_;
+    void point_at(const Batch& batch, int64_t token, int64_t next) {
         const auto& fields = batch.geometry->fields;
+        const int64_t rows = plan_.block_rows_, block = job_.blocks[token / rows],
+                      next_block = job_.blocks[next / rows];
         for (size_t f = 0; f < fields.size(); ++f) {
-            for (int s = 0; s < batch.streams; ++s) {
-                const FieldSpec& spec = layer(batch, s)[f];
-                bases_[(which * fields.size() + f) * kStreams + s] =
-                    (const uint8_t*)(spec.address + block * spec.block_stride + fields[f].rows[row]);
-            }
+            const int64_t stride = layer(batch, 0)[f].block_stride,
+                          at = block * stride + fields[f].rows[token % rows];
+            to_next_[f] = next_block * stride + fields[f].rows[next % rows] - at;
+            for (int s = 0; s < batch.streams; ++s)
+                bases_[f * kStreams + s] = (const uint8_t*)(layer(batch, s)[f].address + at);
         }
     }
 
     bool read_slice(const Batch& batch, int64_t first, int64_t rows) {
-        const size_t ranges = job_.bounds.size() / 2, first_range = bounds_up_to(first) / 2,
-                     heads = plan_.heads_;
+        const Geometry& geometry = *batch.geometry;
+        const size_t ranges = job_.bounds.size() / 2, first_range = bounds_up_to(first) / 2;
         std::fill(slots_.begin(), slots_.end(), -1);
         size_t used = 0;
-        for (size_t r = first_range; r < ranges && job_.bounds[2 * r] < first + rows; ++r, ++used)
-            std::fill(slots_.begin() + std::max<int64_t>(job_.bounds[2 * r] - first, 0),
-                      slots_.begin() + std::min(job_.bounds[2 * r + 1] - first, rows), used);
-        if (digest_) sums_.assign(used * heads * kStreams, 0);
+        int64_t rows_read = 0;
+        for (size_t r = first_range; r < ranges && job_.bounds[2 * r] < first + rows; ++r, ++used) {
+            const int64_t begin = std::max<int64_t>(job_.bounds[2 * r] - first, 0);
+            const int64_t end = std::min(job_.bounds[2 * r + 1] - first, rows);
+            std::fill(slots_.begin() + begin, slots_.begin() + end, used * geometry.owners);
+            rows_read += end - begin;
+        }
+        // A scan with no digest goes by rows only in a request's last block, and drops the sums.
+        const bool by_rows = digest_ || rows_read < geometry.slice_rows;
+        if (by_rows) {
+            if (first_range != first_range_) drain(batch);
+            first_range_ = first_range;
+            used_ = std::max(used_, used);
+            if (sums_.size() < used * geometry.owners) sums_.resize(used * geometry.owners);
+            for (uint32_t i = 0; i < 2 * rows; ++i)
+                row_keys_[i] = mix32((uint32_t)(2 * first) + i + kRowKeyStart) | 1;
+        }
+        const Route& route = by_rows ? geometry.by_rows : geometry.by_runs;
+        return plan_.isa_.walk({route.sweeps.data(), route.sweeps.size(), batch.streams, bases_.data(),
+                                to_next_.data(), slots_.data(), row_keys_.data(), plan_.word_keys_.data(),
+                                plan_.tile_keys_.data(), sums_.data()});
+    }
 
-        const Geometry& geometry = *batch.geometry;
-        const bool hit = plan_.isa_.walk({geometry.steps.data(), geometry.steps.size(), geometry.loops.data(),
-                                          bases_.data(), batch.streams, slots_.data(), (uint32_t)first,
-                                          seeds_.data(), plan_.word_keys_.data(), plan_.tile_keys_.data(),
-                                          heads, digest_ ? sums_.data() : nullptr});
-
-        for (size_t slot = 0; digest_ && slot < used; ++slot) {
-            for (size_t head = 0; head < heads; ++head) {
-                for (int s = 0; s < batch.streams; ++s) {
-                    const uint64_t sum = sums_[(slot * heads + head) * kStreams + s];
-                    result.by_range[head * ranges + first_range + slot] += sum;
-                    result.by_layer[batch.members[s] * heads + head] += sum;
+    // Moves the running sums into the result.
+    void drain(const Batch& batch) {
+        const size_t ranges = job_.bounds.size() / 2;
+        Sums* sums = sums_.data();
+        for (size_t slot = 0; digest_ && slot < used_; ++slot) {
+            for (size_t f = 0; f < batch.geometry->fields.size(); ++f) {
+                const FieldSpec& spec = layer(batch, 0)[f];
+                for (size_t h = 0, head = spec.first_head; h < spec.weights.size(); ++h, ++head) {
+                    uint64_t totals[kStreams], all = 0;
+                    plan_.isa_.drain(*sums++, batch.streams, totals);
+                    for (int s = 0; s < batch.streams; ++s) {
+                        const uint64_t weighted = totals[s] * layer(batch, s)[f].weights[h];
+                        result.by_layer[batch.members[s] * plan_.heads_ + head] += weighted;
+                        all += weighted;
+                    }
+                    result.by_range[head * ranges + first_range_ + slot] += all;
                 }
             }
         }
-        return hit;
+        used_ = 0;
     }
 
     const Plan& plan_;
@@ -131,11 +159,14 @@ private:
     const bool digest_;
     std::vector<const uint8_t*> bases_;
     std::vector<int32_t> slots_;
-    std::vector<uint64_t> seeds_, sums_;
+    std::vector<int64_t> to_next_;
+    std::vector<uint32_t> row_keys_;
+    std::vector<Sums> sums_;  // [slot][owner], where slot 0 is `first_range_`
+    size_t first_range_ = 0, used_ = 0;
 };
 
 Plan::Plan(std::vector<LayerSpec> layers, int64_t num_blocks, const Isa& isa)
-    : layers_(std::move(layers)), num_blocks_(num_blocks), isa_(isa) {
+    : layers_(std::move(layers)), ranks_(reading_ranks(layers_)), num_blocks_(num_blocks), isa_(isa) {
     size_t longest_row = 0;
     for (const LayerSpec& layer : layers_) {
         const size_t twin = std::find_if(layers_.begin(), layers_.end(),
@@ -179,7 +210,11 @@ FirstPass Plan::scan(const Job& job, bool digest, int max_threads) const {
 
     std::vector<Batch> batches, filling;
     int64_t token_bytes = 0;
-    for (size_t place = 0; place < job.layers.size(); ++place) {
+    std::vector<size_t> places(job.layers.size());
+    std::iota(places.begin(), places.end(), 0);
+    std::sort(places.begin(), places.end(),
+              [&](size_t a, size_t b) { return ranks_[job.layers[a]] < ranks_[job.layers[b]]; });
+    for (const size_t place : places) {
         const Geometry* geometry = geometries_[job.layers[place]].get();
         token_bytes += geometry->token_bytes;
         auto batch = std::find_if(filling.begin(), filling.end(),
@@ -188,8 +223,14 @@ FirstPass Plan::scan(const Job& job, bool digest, int max_threads) const {
         batch->members[batch->streams++] = place;
         if (batch->streams == kStreams) batches.push_back(*batch), batch->streams = 0;
     }
-    for (const Batch& rest : filling)
-        for (int s = 0; s < rest.streams; ++s) batches.push_back({rest.geometry, 1, {rest.members[s]}});
+    for (Batch& rest : filling) {
+        while (rest.streams) {
+            Batch part{rest.geometry, rest.streams >= 4 ? 4 : 1, {}};
+            rest.streams -= part.streams;
+            std::copy_n(rest.members + rest.streams, part.streams, part.members);
+            batches.push_back(part);
+        }
+    }
 
     const int64_t first = job.bounds.front() / block_rows_,
                   blocks = (job.bounds.back() - 1) / block_rows_ + 1 - first;

@@ -38,7 +38,8 @@ private:
     void check(const Job& job) const;
 
     std::vector<LayerSpec> layers_;
-    std::vector<std::shared_ptr<const Geometry>> geometries_;  // per layer
+    std::vector<size_t> ranks_;                                // per layer
+    std::vector<std::shared_ptr<const Geometry>> geometries_;  // likewise
     std::vector<uint32_t> word_keys_, tile_keys_;
     int64_t num_blocks_, block_rows_;
     size_t heads_ = 0;

@@ -7,6 +7,7 @@
 #include "walk.h"
 
 #define KVGUARD_INLINE inline __attribute__((always_inline))
+#define KVGUARD_LAMBDA __attribute__((always_inline))
 
 namespace kvguard {
 namespace {
@@ -20,8 +21,8 @@ template <class Element, int Bytes = kBytes>
 using Vector = typename VectorOf<Element, Bytes>::Type;
 
 using Words = Vector<uint32_t>;
-using Quad = Vector<uint64_t, 8 * kStreams>;  // one 64-bit value per stream
-using QuadWords = Vector<uint32_t, 8 * kStreams>;
+using Quad = Vector<uint64_t, 32>;
+using QuadWords = Vector<uint32_t, 32>;
 
 template <class T>
 KVGUARD_INLINE T load(const void* at) {
@@ -35,16 +36,38 @@ KVGUARD_INLINE void store(void* at, T value) {
     std::memcpy(at, &value, sizeof value);
 }
 
+// Keeps a loaded vector in a register. GCC would rather load it again for each use, and every
+// load that waits for memory holds a place in the processor's queue.
+KVGUARD_INLINE Lanes held(Lanes data) {
+#ifdef __x86_64__
+    asm("" : "+v"(data));
+#endif
+    return data;
+}
+
+// Into the second-level cache, which can have far more misses outstanding than the first.
+// It takes an integer, since the address may lie past the end of a buffer.
+KVGUARD_INLINE void fetch_soon(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
+
 // Ones in the first `count` lanes.
 KVGUARD_INLINE Lanes first_lanes(size_t count) {
     static constexpr uint64_t kEdge[16] = {~0ull, ~0ull, ~0ull, ~0ull, ~0ull, ~0ull, ~0ull, ~0ull};
     return load<Lanes>(kEdge + 8 - count);
 }
 
-KVGUARD_INLINE bool any(Lanes lanes) {
+template <class Mask>
+KVGUARD_INLINE bool any(Mask mask) {
     uint64_t bits = 0;
-    for (int i = 0; i < kBytes / 8; ++i) bits |= lanes[i];
+    for (size_t i = 0; i < sizeof mask / 8; ++i) bits |= ((Vector<uint64_t, sizeof mask>)mask)[i];
     return bits != 0;
+}
+
+KVGUARD_INLINE Quad multiply_quads(Quad a, Quad b) {
+#ifdef __AVX2__
+    return (Quad)_mm256_mul_epu32((__m256i)a, (__m256i)b);
+#else
+    return (a & 0xFFFFFFFF) * (b & 0xFFFFFFFF);
+#endif
 }
 
 }  // namespace

@@ -7,17 +7,19 @@
 
 namespace kvguard {
 
-// Layers read side by side. One core draws about half as much again from four distant streams
-// as from one, and the four share their bookkeeping.
-constexpr int kStreams = 4;
+// Layers read side by side: 8, 4 or 1. One core draws about half as much again from several distant
+// streams as from one, and they share their keys and their bookkeeping.
+constexpr int kStreams = 8;
 constexpr int kMaxVectorBytes = 64;
 constexpr int kLineBytes = 64;
 constexpr int kPieceBytes = 16;
+constexpr int kPrefetchBytes = 2048;
 
 // How pass one spots NaN and Inf: by the extremes of the elements, read as integers.
 enum class Test : uint8_t { kNone, kMax8, kMax16, kMax32, kMin8 };
 
 enum class Shape : uint8_t {
+    kRun,      // any contiguous bytes, for a scan with no digest
     kRow,      // one row, contiguous
     kShort,    // the same, too short to be worth a vector of its own
     kPieces,   // one row, in runs of 16 bytes
@@ -34,31 +36,41 @@ struct FieldLoop {
     const int64_t* units;  // the offset of each unit in its row, padded with zeros to a whole vector
 };
 
+// Its offsets are from its sweep's anchor.
 struct Step {
     int64_t offset;
-    int64_t ahead;  // what to prefetch meanwhile, from `ahead_base`
-    uint32_t seed;  // index of this (field, head)
-    uint32_t head;
+    int64_t ahead;  // what to prefetch meanwhile
+    uint32_t bytes;
+    uint32_t owner;  // index of this (field, head)
     uint32_t row;
-    uint16_t field;
-    uint16_t ahead_base;
+};
+
+// Successive steps that one loop can take with no decision between them.
+struct Sweep {
+    const FieldLoop* loop;
+    const Step *begin, *end;
+    uint32_t anchor;  // a field
+    bool wraps;       // it prefetches from the next slice
     Shape shape;
 };
 
-// Pass one over one slice of a block, in up to kStreams layers that are laid out alike.
+// Room for the running sums of one owner in one range, in whatever form an instruction set keeps them.
+struct alignas(kMaxVectorBytes) Sums {
+    uint8_t bytes[(kStreams + 1) * kMaxVectorBytes];
+};
+
+// Pass one over one slice of a block, in layers that are laid out alike.
 struct Walk {
-    const Step* steps;
-    size_t num_steps;
-    const FieldLoop* fields;
-    const uint8_t* const* bases;  // [2 * fields][kStreams]: this slice, then the next
-    int streams;                  // 1 or kStreams
-    const int32_t* slots;         // [row]: which of `sums` it joins; negative to leave it unread
-    uint32_t first_token;
-    const uint64_t* seeds;      // [seed][kStreams]
-    const uint32_t* word_keys;  // one per 32-bit word of a row
-    const uint32_t* tile_keys;  // the same, with every 64-bit lane twice
-    size_t heads;
-    uint64_t* sums;  // [slot][head][kStreams]; null for a scan with no digest
+    const Sweep* sweeps;
+    size_t num_sweeps;
+    int streams;
+    const uint8_t* const* bases;  // [field][kStreams]
+    const int64_t* to_next;       // [field]: how far off the next slice is
+    const int32_t* slots;         // [row]: where its range starts in `sums`; negative to leave it unread
+    const uint32_t* row_keys;     // two a row
+    const uint32_t* word_keys;    // one per 32-bit word of a row
+    const uint32_t* tile_keys;    // the same, with every 64-bit lane twice
+    Sums* sums;                   // [range][owner]
 };
 
 // The benchmark's baseline: `count` runs of `bytes` each, `streams` of them side by side.
@@ -72,7 +84,8 @@ struct Read {
 
 struct Isa {
     const char* name;
-    bool (*walk)(const Walk&);  // true if it met a NaN or an Inf
+    bool (*walk)(const Walk&);                                        // true if it met a NaN or an Inf
+    void (*drain)(Sums&, int streams, uint64_t (&totals)[kStreams]);  // and leaves zeros
     uint64_t (*read)(const Read&);
 };
 

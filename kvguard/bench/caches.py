@@ -4,14 +4,18 @@ from dataclasses import dataclass
 
 import torch
 
+from kvguard.layout import KINDS, Axis, Field, Layer, Layout
+from kvguard.layout.model import Role
 from kvguard.pool import KVPool
+from kvguard.pool.tensors import DTYPES
 
-_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
-
-# The order of the axes in memory.
+# K's and V's axes within a block, outermost first, as (role, what its size is).
+_PLAIN = "head:H row:N element:D"
 LAYOUTS = {
-    "token-major": "kv block token head dim",
-    "head-major": "block head token kv dim",
+    "token-major": ("row:N head:H element:D",) * 2,  # K's blocks, then V's: FlashAttention, SGLang
+    "head-major": (_PLAIN,) * 2,  # each row is K, then V: vLLM with NIXL
+    "transposed-k": ("head:H element:D row:N", _PLAIN),  # each head is K, then V: vLLM on a CPU
+    "rocm": ("head:H element:D/x row:N element:x", "head:H element:D row:N"),
 }
 
 
@@ -25,29 +29,58 @@ class Case:
     heads: int = 8
     head_size: int = 128
     block_size: int = 16
+    device: str = "cpu"
+    least_pool_bytes: int = 1 << 30  # far more than any processor caches
 
     @property
-    def bytes(self) -> int:
-        return self.tokens * self.layers * 2 * self.heads * self.head_size * _DTYPES[self.format].itemsize
+    def token_bytes(self) -> int:
+        return self.layers * 2 * self.heads * self.head_size * KINDS[self.format].width
 
 
 class Cache:
-    """Random, healthy values, in a pool twice as large as the request."""
+    """Random, healthy values. `tensors` are for torch, and have the block as their second axis."""
 
     def __init__(self, case: Case) -> None:
         self.case = case
         self._random = torch.Generator().manual_seed(0)
-        self._request_blocks = -(-case.tokens // case.block_size)
-        dims = LAYOUTS[case.layout].split()
-        size = {"kv": 2, "token": case.block_size, "head": case.heads, "dim": case.head_size}
-        size["block"] = 2 * self._request_blocks
-        values = torch.randn([size[dim] for dim in dims], generator=self._random).to(_DTYPES[case.format])
-        self.block_axis = dims.index("block")
-        self.tensors = {f"layers.{layer}": values.clone() for layer in range(case.layers)}
-        self.pool = KVPool.from_tensors(self.tensors, dims, threads=case.threads)
+        blocks = -(-max(case.tokens, case.least_pool_bytes // case.token_bytes) // case.block_size)
+        page = 2 * case.block_size * case.heads * case.head_size
+        planes = 2 if case.layout == "token-major" else 1
+        values = torch.randn(planes, blocks, page // planes, generator=self._random)
+        values = values.to(DTYPES[case.format]).to(case.device)
+        self.tensors = [values.clone() for _ in range(case.layers)]
+        layers = (Layer(f"layers.{i}", _fields(case, i, blocks)) for i in range(case.layers))
+        buffers = [tensor.untyped_storage() for tensor in self.tensors]
+        self.pool = KVPool(Layout(tuple(layers), blocks), buffers, case.threads)
 
-    def scattered_blocks(self) -> list[int]:
-        """A new draw each time, so that no method finds the last one's blocks in the CPU's cache."""
-        return torch.randperm(self.pool.layout.num_blocks, generator=self._random)[
-            : self._request_blocks
-        ].tolist()
+    def scattered_blocks(self, tokens: int) -> list[int]:
+        """A new draw each time, so that no method finds the last one's blocks in the processor's cache."""
+        shuffled = torch.randperm(self.pool.layout.num_blocks, generator=self._random)
+        return shuffled[: -(-tokens // self.case.block_size)].tolist()
+
+
+def _fields(case: Case, buffer: int, blocks: int) -> tuple[Field, ...]:
+    kind = KINDS[case.format]
+    x = 16 // kind.width
+    sizes = {"H": case.heads, "N": case.block_size, "D": case.head_size, "x": x, "D/x": case.head_size // x}
+    row = case.head_size * kind.width
+    half = case.heads * case.block_size * row
+    # V lies this far after K, and every stride of at least as much skips over the other one.
+    apart = {
+        "token-major": blocks * half,
+        "head-major": row,
+        "transposed-k": half // case.heads,
+        "rocm": half,
+    }
+    fields = []
+    for side, axes in enumerate(LAYOUTS[case.layout]):
+        stride, built = kind.width, list[Axis]()
+        for role, size in (axis.split(":") for axis in reversed(axes.split())):
+            built.insert(0, Axis(_ROLES[role], sizes[size], stride * (1 + (stride >= apart[case.layout]))))
+            stride *= sizes[size]
+        block_stride = half if case.layout == "token-major" else 2 * half
+        fields.append(Field("KV"[side], kind, buffer, side * apart[case.layout], block_stride, tuple(built)))
+    return tuple(fields)
+
+
+_ROLES: dict[str, Role] = {"head": "head", "row": "row", "element": "element"}

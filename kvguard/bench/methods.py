@@ -1,34 +1,49 @@
 """The ways to read a request's blocks. Each takes the blocks, does its set-up, and returns what is timed."""
 
+import ctypes
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from kvguard.bench.caches import Cache
-from kvguard.kernels import _native
-from kvguard.kernels.cpu import chosen_isa
 from kvguard.layout.extents import extents_of
 
 Method = Callable[[list[int]], Callable[[], object]]
 
 
+class Runs:
+    """The contiguous runs that make up blocks. In the benchmark's caches they all have one length."""
+
+    def __init__(self, cache: Cache) -> None:
+        pool = cache.pool
+        extents = [extent for layer in pool.layout.layers for extent in extents_of(layer)]
+        self._starts = torch.tensor([pool.buffers[each.buffer].data_ptr() + each.offset for each in extents])
+        self._stride, self.length = extents[0].block_stride, extents[0].length
+
+    def addresses(self, blocks: list[int]) -> torch.Tensor:
+        return (self._starts[:, None] + torch.tensor(blocks) * self._stride).flatten()
+
+
 def plain_reads(cache: Cache) -> dict[str, Method]:
     """The fastest of these is the baseline. Which one that is depends on the processor."""
-    pool, threads, isa = cache.pool, cache.case.threads, chosen_isa()
-    extents = [extent for layer in pool.layout.layers for extent in extents_of(layer)]
-    starts = torch.tensor([pool.buffers[extent.buffer].data_ptr() + extent.offset for extent in extents])
+    from kvguard.kernels import _native
+    from kvguard.kernels.cpu import chosen_isa
+
+    runs, threads, isa = Runs(cache), cache.case.threads, chosen_isa()
     helpers = ThreadPoolExecutor(threads)
 
     def prepare(streams: int, prefetch: bool, blocks: list[int]) -> Callable[[], object]:
-        addresses = (starts[:, None] + torch.tensor(blocks) * extents[0].block_stride).flatten()
-
         def read(share: torch.Tensor) -> int:
-            return _native.plain_read(isa, share.data_ptr(), len(share), extents[0].length, streams, prefetch)
+            return _native.plain_read(isa, share.data_ptr(), len(share), runs.length, streams, prefetch)
 
-        shares = addresses.chunk(threads)
-        return partial(read, addresses) if threads == 1 else lambda: list(helpers.map(read, shares))
+        shares = runs.addresses(blocks).chunk(threads)
+        return partial(read, shares[0]) if threads == 1 else lambda: list(helpers.map(read, shares))
 
     return {
         f"{streams} at a time{', prefetched' * prefetch}": partial(prepare, streams, prefetch)
@@ -38,15 +53,27 @@ def plain_reads(cache: Cache) -> dict[str, Method]:
 
 
 def scans(cache: Cache) -> dict[str, Method]:
-    def usual(blocks: list[int]) -> Callable[[], object]:
-        index = torch.tensor(blocks)
-        layers = cache.tensors.values()
-        return lambda: [
-            bool(torch.isnan(layer.index_select(cache.block_axis, index)).any()) for layer in layers
-        ]
-
     return {
         "scan": lambda blocks: partial(cache.pool.scan, blocks),
         "scan_digest": lambda blocks: partial(cache.pool.scan, blocks, digest=True),
-        "isnan": usual,
     }
+
+
+def usual(tensors: list[torch.Tensor], blocks: list[int]) -> Callable[[], object]:
+    """For each layer: gather, test, and wait for the answer."""
+    index = torch.tensor(blocks, device=tensors[0].device)
+    return lambda: [bool(torch.isnan(layer.index_select(1, index)).any()) for layer in tensors]
+
+
+def checksums(cache: Cache) -> dict[str, Method]:
+    """Host code on one thread, over the blocks in place. Neither looks for NaN."""
+    runs = Runs(cache)
+
+    def prepare(checksum: Callable[[Any], int], blocks: list[int]) -> Callable[[], object]:
+        views = list(map((ctypes.c_char * runs.length).from_address, runs.addresses(blocks).tolist()))
+        return lambda: list(map(checksum, views))
+
+    methods: dict[str, Method] = {"adler32": partial(prepare, zlib.adler32)}
+    if find_spec("xxhash"):
+        methods["xxh3"] = partial(prepare, import_module("xxhash").xxh3_64_intdigest)
+    return methods

@@ -18,7 +18,7 @@ class Field:
         heads: _Axes,
         rows: _Axes,
         elements: _Axes,
-        seeds: Sequence[int],
+        weights: Sequence[int],
         /,
     ) -> None: ...
 

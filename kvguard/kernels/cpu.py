@@ -7,7 +7,7 @@ import torch
 
 from kvguard.kernels import _native
 from kvguard.kernels.backend import FirstPass, Hit, Job
-from kvguard.kernels.keys import seeds_of
+from kvguard.kernels.keys import weights_of
 from kvguard.layout import Field, Layer, Layout
 
 # Memory bandwidth, not cores, is the limit beyond this.
@@ -51,5 +51,5 @@ class CpuBackend:
             field.along("head"),
             field.along("row"),
             field.along("element"),
-            seeds_of(layer, field),
+            weights_of(layer, field),
         )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvguard.kernels.backend import FirstPass, Hit, Job
-from kvguard.kernels.keys import WORD_KEY_STEP, seeds_of
+from kvguard.kernels.keys import ROW_KEY_START, WORD_KEY_STEP, as_int64, weights_of
 from kvguard.kernels.views import bytes_of
 from kvguard.layout import Field, Layout
 
@@ -55,7 +55,7 @@ class ReferenceBackend:
                     if any(bad.any() for bad in _judge(rows, field)):
                         suspects.add(index)
                     if job.digest:
-                        sums = _digest(rows, tokens, seeds_of(layer, field))
+                        sums = _digest(rows, tokens, weights_of(layer, field))
                         by_range[own].index_add_(1, ranges, sums.T)
                         by_layer[place, own] += sums.sum(0)
         tables = (table.flatten().tolist() if job.digest else [] for table in (by_range, by_layer))
@@ -98,11 +98,11 @@ def _mix(x: Tensor) -> Tensor:
     return x.bitwise_xor(x >> 16)
 
 
-def _digest(rows: Tensor, tokens: Tensor, seeds: list[int]) -> Tensor:
+def _digest(rows: Tensor, tokens: Tensor, weights: list[int]) -> Tensor:
     """One sum for each token and head. int64 arithmetic wraps just as arithmetic mod 2**64 does."""
     words = _integers(torch.nn.functional.pad(rows, (0, -rows.shape[-1] % 8)), 4).unflatten(-1, (-1, 2))
-    halves = torch.tensor([[seed & _WORD, seed >> 32] for seed in seeds], device="cpu")
-    row_keys = _mix(halves + tokens[:, None, None]) | 1
+    row_keys = _mix(2 * tokens[:, None] + torch.arange(2, device="cpu") + ROW_KEY_START) | 1
     word_keys = _mix(torch.arange(1, 2 * words.shape[-2] + 1, device="cpu") * WORD_KEY_STEP).view(-1, 2) | 1
-    low, high = (words + row_keys[:, :, None] * word_keys & _WORD).unbind(-1)
-    return (low * high + low + (high << 32)).sum(-1)
+    low, high = (words + row_keys[:, None, None] * word_keys & _WORD).unbind(-1)
+    sums: Tensor = (low * high + low + (high << 32)).sum(-1)
+    return sums * torch.tensor(list(map(as_int64, weights)), device="cpu")

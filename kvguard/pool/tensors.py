@@ -7,14 +7,15 @@ import torch
 from kvguard.layout import KINDS, Kind, Layout, kind_named
 from kvguard.layout.dims import View, layer_of, parse_dims
 
-_KINDS = {
-    torch.float32: KINDS["f32"],
-    torch.float16: KINDS["f16"],
-    torch.bfloat16: KINDS["bf16"],
-    torch.float8_e4m3fn: KINDS["fp8_e4m3"],
-    torch.float8_e4m3fnuz: KINDS["fp8_e4m3fnuz"],
-    torch.float8_e5m2: KINDS["fp8_e5m2"],
+DTYPES = {
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e4m3fnuz": torch.float8_e4m3fnuz,
+    "fp8_e5m2": torch.float8_e5m2,
 }
+_KINDS = {dtype: KINDS[name] for name, dtype in DTYPES.items()}
 _BYTES = (torch.uint8, torch.int8)
 
 

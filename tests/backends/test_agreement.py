@@ -44,7 +44,7 @@ def random_layout(rng):
     rows, blocks = rng.choice([1, 3, 16, 16, 32, 48, 160]), rng.randint(1, 5)
     shapes = [[random_field(rng, rows) for _ in range(rng.randint(1, 3))] for _ in range(rng.randint(1, 2))]
     layers, sizes = [], []
-    for number in range(rng.choice([1, 2, 4, 5, 9])):
+    for number in range(rng.choice([1, 2, 4, 5, 9, 14])):
         shape = shapes[0] if rng.random() < 0.8 else rng.choice(shapes)
         page, offset, fields = sum(span for *_, span in shape), rng.choice([0, 0, 1, 2]), []
         for part, (kind, axes, span) in enumerate(shape):

@@ -25,23 +25,24 @@ def written_from_the_docs(layer, part, head, token, row):
         return number.to_bytes(4, "little")
 
     layer, part = layer.encode(), part.encode()
-    seed = blake2b(u32(len(layer)) + layer + u32(len(part)) + part + u32(head), digest_size=8).digest()
-    row_key = [mix(int.from_bytes(half, "little") + token) | 1 for half in (seed[:4], seed[4:])]
+    label = blake2b(u32(len(layer)) + layer + u32(len(part)) + part + u32(head), digest_size=8).digest()
+    row_key = [mix(2 * token + j + 0x6A09E667) | 1 for j in (0, 1)]
     row += bytes(-len(row) % 8)
     x = [
         (int.from_bytes(row[4 * w : 4 * w + 4], "little") + row_key[w % 2] * (mix((w + 1) * 0x9E3779B9) | 1))
         % 2**32
         for w in range(len(row) // 4)
     ]
-    return sum(low * high + low + high * 2**32 for low, high in zip(x[::2], x[1::2], strict=True))
+    weight = int.from_bytes(label, "little") | 1
+    return weight * sum(low * high + low + high * 2**32 for low, high in zip(x[::2], x[1::2], strict=True))
 
 
 # name, first head, tokens, row bytes, total. These pin a wire format: never change one.
 GOLDEN = [
-    ("layers.0", 0, 1, 8, 0xF0FBEBD6555F3248),
-    ("layers.0", 0, 16, 256, 0x477905B2E5363502),
-    ("model.layers.31.self_attn.attn", 6, 37, 128, 0x8B2FCD9DB6625A7C),
-    ("层.7", 1, 5, 13, 0x901D02654664F4B1),
+    ("layers.0", 0, 1, 8, 0xB5AA6CB9682924AC),
+    ("layers.0", 0, 16, 256, 0x4EEDC3477677680E),
+    ("model.layers.31.self_attn.attn", 6, 37, 128, 0x1D9D5F5420ED4878),
+    ("层.7", 1, 5, 13, 0x3FD2254EF89B7B87),
 ]
 
 

@@ -33,3 +33,21 @@ def test_one_bit_flipped_in_two_lanes_of_two_rows_of_constant_data_does_not_canc
         assert first.numel() > 200_000
         assert (first + second != 0).all()
         assert (first - second != 0).all()
+
+
+@pytest.mark.parametrize("bit", [0, 31, 63])
+def test_the_same_flips_in_two_heads_or_layers_of_constant_data_do_not_cancel(bit):
+    """Heads and layers share their row keys, and only their weights tell them apart."""
+    clean = torch.zeros(1, 1, 32, 8, dtype=torch.uint8)
+    flipped = clean.clone()
+    flipped[..., bit // 8] ^= 1 << bit % 8
+    sums = []
+    for values in (clean, flipped):
+        pool = KVPool.from_tensors(
+            {f"layers.{i}": values for i in range(32)}, "block token head dim", "opaque"
+        )
+        sums.append(
+            torch.frombuffer(bytearray(pool.scan([0], digest=True).digest.by_layer), dtype=torch.int64)
+        )
+    changes = sums[1] - sums[0]
+    assert len(torch.cat([changes, -changes]).unique()) == 2 * 32 * 32

@@ -1,0 +1,10 @@
+// The order in which pass one reads a slice, and what it prefetches on the way.
+#pragma once
+
+#include "geometry.h"
+
+namespace kvguard {
+
+Route route_of(const LayerSpec& layer, const Geometry& geometry, bool by_rows);
+
+}  // namespace kvguard

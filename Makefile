@@ -2,21 +2,38 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpu test-sanitized lint bench
 
 demo: .venv/.has-demo
 	$(BIN)/kvguard demo $(ARGS)
 
-test: .venv/.has-demo .venv/.has-dev
-	$(BIN)/python -m pytest $(ARGS)
+test: .venv/.has-dev
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
-lint: .venv/.has-demo .venv/.has-dev
+# Installs and builds nothing: $(PYTHON) must have torch, triton and pytest.
+test-gpu:
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('test-gpu: torch sees no GPU')"
+	$(PYTHON) -m pytest tests/backends -k "not compile_and" $(ARGS)
+	$(PYTHON) -c "from kvguard.bench import main; main('cuda')"
+
+# -S leaves the editable install out, so that the sanitized build is the one imported.
+# Python leaks at exit by design.
+test-sanitized: .venv/.has-dev
+	rm -rf build/sanitized
+	$(PIP) --no-deps --target build/sanitized -Ccmake.define.KVGUARD_SANITIZE=ON -Cinstall.strip=false .
+	cp -r tests build/sanitized
+	cd build/sanitized && \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(abspath $(wildcard .venv/lib/python*/site-packages))" $(CURDIR)/$(BIN)/python -S -m pytest \
+		--capture=sys tests/backends tests/agents tests/test_pool.py -k "not triton" $(ARGS)
+
+lint: .venv/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.has-demo
+bench: .venv/.has-bench
 	$(BIN)/kvguard bench $(ARGS)
 
 $(BIN)/pip:

@@ -1,5 +1,7 @@
 """Paged caches for tests, built with torch's own indexing and none of kvguard's layout code."""
 
+import os
+
 import torch
 
 from kvguard import KVPool
@@ -15,6 +17,11 @@ DTYPES = {
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 DIMS = "kv block token head dim"
 NAN = float("nan")
+
+
+def interpreted():
+    """Triton's interpreter takes tens of milliseconds a program, so some tests give it less to do."""
+    return os.environ.get("KVGUARD_BACKEND") == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def bits(tensor):

@@ -6,7 +6,7 @@ import torch
 
 import kvguard
 from kvguard import KVPool
-from tests.caches import DIMS, DTYPES, Paged, bits, request
+from tests.caches import DIMS, Paged, request
 
 
 def zeros(*shape, dtype=torch.bfloat16):
@@ -101,16 +101,6 @@ def test_memory_that_shrank_is_an_error_and_no_crash():
     tensors["layers.0"].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="its memory holds 0"):
         pool.scan([9])
-
-
-@pytest.mark.parametrize("format", DTYPES)
-def test_zeroing_touches_only_the_named_blocks(format):
-    cache = Paged(request(format=format), [0, 1, 2], order="head block dim kv token")
-    expected = {name: bits(tensor).clone() for name, tensor in cache.tensors.items()}
-    cache.pool.zero([1, 3])
-    for name, tensor in cache.tensors.items():
-        expected[name][:, [1, 3]] = 0
-        assert torch.equal(bits(tensor), expected[name])
 
 
 @pytest.mark.parametrize("module", ["kvguard", "kvguard.cli", "kvguard.collector"])

@@ -11,12 +11,20 @@ from kvguard.agents.reporter import Reporter, log
 from kvguard.agents.verdict import Verdict
 from kvguard.events import Identity
 from kvguard.events.tally import CheckType
-from kvguard.kernels import Job
-from kvguard.pool import CacheChanged, KVPool, Report
+from kvguard.kernels import CheckSkipped, Job
+from kvguard.pool import KVPool, Report
 
 Answer = TypeVar("Answer", covariant=True)
 
-COMMON_REASONS = ("empty", "overloaded", "cache_changed", "internal_error")
+COMMON_REASONS = (
+    "empty",
+    "overloaded",
+    "cache_changed",
+    "self_test_failed",
+    "graph_capture",
+    "device_timeout",
+    "internal_error",
+)
 
 
 class Check(Protocol[Answer]):
@@ -64,7 +72,7 @@ class Agent(Generic[Answer]):
         try:
             answer, verdict = check.conclude(wait())
         except Exception as error:
-            reason = _REASONS.get(type(error), "internal_error")
+            reason = error.reason if isinstance(error, CheckSkipped) else "internal_error"
             if reason == "internal_error":
                 log.exception("a check failed inside kvguard, and is unverified")
             verdict = Verdict(status="unverified", reason=reason, detail=str(error) or type(error).__name__)
@@ -73,11 +81,8 @@ class Agent(Generic[Answer]):
         return answer
 
 
-class _Overloaded(Exception):
-    pass
-
-
-_REASONS: dict[type, str] = {_Overloaded: "overloaded", CacheChanged: "cache_changed"}
+class _Overloaded(CheckSkipped):
+    reason = "overloaded"
 
 
 def _raise(error: Exception) -> list[Report]:

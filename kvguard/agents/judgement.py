@@ -131,7 +131,7 @@ class Judge:
 
 
 def _faults(witnesses: list[Witness]) -> list[Witness]:
-    """The earliest first. Replicas of a head need not be bit-identical, so one that agrees clears the rest."""
+    """The earliest first. Replicas of a head need not be bit-identical, so one that agrees will do."""
     agreed: dict[int, int] = {}
     for _, _, says in witnesses:
         if not says.bad and says.matched_from < says.matched_to:

@@ -1,5 +1,6 @@
 """A seal's header: what was sealed, and how to read its digests. docs/formats.md defines it."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, NamedTuple
@@ -73,7 +74,7 @@ class Group(Record):
         return sum(run.repeat for run in self.ranges)
 
     @property
-    def bounds(self) -> tuple[int, ...]:
+    def bounds(self) -> Sequence[int]:
         return bounds_of(self.ranges)
 
     @model_validator(mode="after")

@@ -56,10 +56,7 @@ def checked_token_ids(token_ids: Sequence[int] | None, num_tokens: int) -> "arra
     """There may be more ids than tokens in the cache."""
     if token_ids is None:
         return None
-    try:
-        ids = array("q", whole_numbers(token_ids, "token_ids"))
-    except OverflowError:
-        raise ValueError("token_ids holds a number that does not fit in 64 bits") from None
+    ids = whole_numbers(token_ids, "token_ids")
     if len(ids) < num_tokens:
         raise ValueError(f"token_ids has {len(ids)} ids for {num_tokens} tokens")
     return ids

@@ -1,5 +1,6 @@
 """Token ranges. As `bounds` they are start, stop, start, stop, ..., ascending."""
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -37,14 +38,14 @@ def runs_for(num_tokens: int) -> tuple[Run, ...]:
 
 
 @lru_cache(maxsize=64)
-def bounds_of(runs: tuple[Run, ...]) -> tuple[int, ...]:
-    bounds: list[int] = []
+def bounds_of(runs: tuple[Run, ...]) -> Sequence[int]:
+    bounds = array("q")
     for run in runs:
         edges = [0] * (2 * run.repeat)
         edges[::2] = range(run.start, run.stop, run.size)
         edges[1::2] = range(run.start + run.size, run.stop + 1, run.size)
-        bounds += edges
-    return tuple(bounds)
+        bounds.fromlist(edges)
+    return bounds
 
 
 def range_of(bounds: Sequence[int], token: int) -> int | None:

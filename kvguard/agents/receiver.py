@@ -77,7 +77,7 @@ class Receiver(Agent[Verdict]):
         start_token: int = 0,
         token_ids: Sequence[int] | None = None,
     ) -> Verdict:
-        """Scans the tokens from `start_token` on, and compares them with the seals, one from each sending rank.
+        """Scans the tokens from `start_token` on, and compares them with each sending rank's seal.
 
         `blocks` is the request's whole block table, from token 0.
         """

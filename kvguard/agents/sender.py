@@ -25,7 +25,7 @@ SEAL = CheckType("seal", (("non_finite", "sender"),), (*COMMON_REASONS, "opaque"
 
 
 class Sender(Agent[Seal]):
-    """`model` and `kv_scales` say what the bytes mean. They are compared only if the receiver has them too."""
+    """`model` and `kv_scales` say what the bytes mean. They are compared if the receiver has them too."""
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """Watch: the health of a worker's own pool."""
 
+import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -43,7 +44,7 @@ class Watch(Agent[Verdict]):
 
 class _Recycling:
     def __init__(self, pool: KVPool, blocks: Iterable[int], zero: bool) -> None:
-        self._pool, self._zero = pool, zero
+        self._pool, self._zero, self._caller = pool, zero, threading.get_ident()
         self._blocks, self._tokens = checked_request(pool.layout, blocks, None)
 
     def jobs(self) -> list[Job]:
@@ -52,7 +53,7 @@ class _Recycling:
     def conclude(self, reports: list[Report]) -> tuple[Verdict, Verdict]:
         verdict = verdict_of_scan(reports[0], "stale_block", "worker")
         if self._zero and verdict.bad_blocks:
-            self._pool.zero(verdict.bad_blocks)
+            self._pool.zero(verdict.bad_blocks, _background=threading.get_ident() != self._caller)
             verdict = replace(verdict, detail=f"{verdict.detail}; the blocks are now zeroed")
         return verdict, verdict
 

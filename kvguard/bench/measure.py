@@ -1,9 +1,10 @@
-"""Timing. Methods take turns, so that a busy neighbour slows them alike and their ratios hold."""
+"""The benchmark's measurements. Each is a ratio to a baseline that is timed beside it."""
 
-import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -11,54 +12,114 @@ from typing import Any
 
 import torch
 
-from kvguard.bench.caches import Cache, Case
-from kvguard.bench.methods import Method, plain_reads, scans
-from kvguard.kernels.cpu import chosen_isa
+from kvguard.bench import methods
+from kvguard.bench.caches import Cache
+from kvguard.bench.methods import Method
+from kvguard.bench.timing import Prepare, ratio, spread, take_turns
 
-HEADLINE = [Case(format, layout) for format in ("bf16", "fp8") for layout in ("token-major", "head-major")]
-
-# A method this many times slower than the fastest is timed in the first rounds only.
-_SLOW, _SLOW_ROUNDS = 5, 3
+Row = dict[str, Any]
 
 
-def machine() -> dict[str, str]:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return {"cpu": model[1] if model else platform.machine(), "isa": chosen_isa(), "torch": torch.__version__}
+def throughput(cache: Cache, tokens: int, rounds: int, rivals: bool = False) -> Row:
+    case, repeats = cache.case, 1
+    if cache.pool.backend == "triton":
+        from kvguard.bench import gpu
 
-
-def measure(case: Case, rounds: int) -> dict[str, Any]:
-    torch.set_num_threads(case.threads)
-    cache = Cache(case)
-    reads = plain_reads(cache)
-    trial = _take_turns(cache, reads, min(rounds, 5))
+        reads, ours, repeats = gpu.plain_reads(cache), gpu.scans(cache), gpu.IN_FLIGHT
+    else:
+        reads, ours = methods.plain_reads(cache), methods.scans(cache)
+    trial = take_turns(_on_fresh_blocks(cache, tokens, reads), min(rounds, 7))
     best = min(trial, key=lambda name: median(trial[name]))
-    times = _take_turns(cache, {"read": reads[best], **scans(cache)}, rounds)
-
-    def speedup(name: str, over: str) -> float:
-        return median(theirs / ours for ours, theirs in zip(times[name], times[over], strict=False))
-
+    others: dict[str, Method] = {"isnan": partial(methods.usual, cache.tensors)} if rivals else {}
+    if rivals and case.device == "cpu":
+        others |= methods.checksums(cache)
+    times = take_turns(_on_fresh_blocks(cache, tokens, {"read": reads[best], **ours, **others}), rounds)
+    for name in ("read", *ours):
+        times[name] = [seconds / repeats for seconds in times[name]]
+    size = -(-tokens // case.block_size) * case.block_size * case.token_bytes
     return {
         **asdict(case),
+        "tokens": tokens,
         "backend": cache.pool.backend,
-        "bytes": case.bytes,
+        "bytes": size,
         "fastest_read": best,
-        "gb_per_s": {name: case.bytes / median(each) / 1e9 for name, each in times.items()},
-        "of_read": {name: speedup(name, "read") for name in ("scan", "scan_digest")},
-        "times_isnan": speedup("scan_digest", "isnan"),
+        "gb_per_s": {name: size / median(each) / 1e9 for name, each in times.items()},
+        "of_read": {name: ratio(times["read"], times[name]) for name in ours},
+        "of_read_quartiles": {name: spread(times["read"], times[name]) for name in ours},
+        "times_faster_than": {name: ratio(times[name], times["scan_digest"]) for name in others},
     }
 
 
-def _take_turns(cache: Cache, methods: Mapping[str, Method], rounds: int) -> dict[str, list[float]]:
-    def seconds(name: str) -> float:
-        run = methods[name](cache.scattered_blocks())
-        start = perf_counter()
-        run()
-        return perf_counter() - start
+def scaling(cache: Cache, counts: Sequence[int], rounds: int) -> list[Row]:
+    """A scan and digest of each count of tokens against one of the count before."""
 
-    warm_up = {name: seconds(name) for name in methods}
-    times: dict[str, list[float]] = {name: [] for name in methods}
-    for turn in range(rounds):
-        for name in methods:
-            if turn < _SLOW_ROUNDS or warm_up[name] < _SLOW * min(warm_up.values()):
-                times[name].append(seconds(name))
-    return times
+    def prepare(tokens: int) -> Callable[[], object]:
+        return partial(cache.pool.scan, cache.scattered_blocks(tokens), tokens, digest=True)
+
+    times = take_turns({str(tokens): partial(prepare, tokens) for tokens in counts}, rounds)
+    pairs = pairwise(counts)
+    return [
+        {"tokens": [few, many], "times_as_long": ratio(times[str(many)], times[str(few)])}
+        for few, many in pairs
+    ]
+
+
+def fixed_cost(cache: Cache, rounds: int, calls: int = 100) -> Row:
+    """One block in every layer against the usual method on that block in one layer."""
+
+    def repeated(run: Callable[[], object]) -> Prepare:
+        return lambda: lambda: [run() for _ in range(calls)]
+
+    scan, usual = partial(cache.pool.scan, [0]), methods.usual(cache.tensors[:1], [0])
+    times = take_turns({"scan": repeated(scan), "usual": repeated(usual)}, rounds)
+    return {
+        **asdict(cache.case),
+        "microseconds": {name: median(each) / calls * 1e6 for name, each in times.items()},
+        "of_usual": ratio(times["scan"], times["usual"]),
+    }
+
+
+def enqueue_microseconds(cache: Cache, rounds: int) -> float:
+    from kvguard.bench.gpu import enqueue
+
+    times = []
+    for blocks in [cache.scattered_blocks(cache.case.tokens)] * 10 * rounds:
+        start = perf_counter()
+        wait = enqueue(cache, True, blocks)
+        times.append(perf_counter() - start)
+        wait()
+    return median(times) * 1e6
+
+
+def extra_memory(cache: Cache, tokens: int) -> Row:
+    """How far the process's peak resident memory rises during a call."""
+    blocks = cache.scattered_blocks(tokens)
+    runs = {
+        "scan_digest": methods.scans(cache)["scan_digest"](blocks),
+        "isnan": methods.usual(cache.tensors, blocks),
+    }
+    return {
+        "tokens": tokens,
+        "bytes": tokens * cache.case.token_bytes,
+        "extra_bytes": {name: _rise(run) for name, run in runs.items()},
+    }
+
+
+def _rise(run: Callable[[], object]) -> int:
+    def peak() -> int:
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak()
+    run()
+    return max(0, peak() - before)
+
+
+def _on_fresh_blocks(cache: Cache, tokens: int, each: Mapping[str, Method]) -> dict[str, Prepare]:
+    def prepare(method: Method) -> Callable[[], object]:
+        run = method(cache.scattered_blocks(tokens))
+        if cache.case.device != "cpu":
+            torch.cuda.synchronize()
+        return run
+
+    return {name: partial(prepare, method) for name, method in each.items()}

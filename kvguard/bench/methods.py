@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from kvguard.bench.caches import Cache
+from kvguard.kernels.choice import asked_isa
 from kvguard.layout.extents import extents_of
 
 Method = Callable[[list[int]], Callable[[], object]]
@@ -35,7 +36,7 @@ def plain_reads(cache: Cache) -> dict[str, Method]:
     from kvguard.kernels import _native
     from kvguard.kernels.cpu import chosen_isa
 
-    runs, threads, isa = Runs(cache), cache.case.threads, chosen_isa()
+    runs, threads, isa = Runs(cache), cache.case.threads, chosen_isa(asked_isa())
     helpers = ThreadPoolExecutor(threads)
 
     def prepare(streams: int, prefetch: bool, blocks: list[int]) -> Callable[[], object]:

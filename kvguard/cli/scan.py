@@ -27,7 +27,7 @@ def scan(
     layers: Annotated[str, typer.Option(help="Scan only the tensors whose names match this glob.")] = "*",
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Look for NaN and Inf in a dump of a cache. Exits with 0 if clean, 1 on findings, 2 if it cannot read."""
+    """Look for NaN and Inf in a cache dump. Exits with 0 if clean, 1 on findings, 2 if it cannot read."""
     from kvguard.cli.dump import block_list, tensors_in
     from kvguard.pool import KVPool
 

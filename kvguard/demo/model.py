@@ -1,4 +1,4 @@
-"""The smallest engine that has a paged KV cache: a transformers model whose attention reads and writes one."""
+"""The smallest engine with a paged KV cache: a transformers model whose attention reads and writes one."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -4,6 +4,34 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 
+class BadSetting(ValueError):
+    """The environment asks for a backend that cannot run here."""
+
+
+class CheckSkipped(RuntimeError):
+    """A scan gave no answer, for a reason that is no bug. Agents report it as unverified."""
+
+    reason: str
+
+
+class SelfTestFailed(CheckSkipped):
+    reason = "self_test_failed"
+
+
+class GraphCapture(CheckSkipped):
+    reason = "graph_capture"
+
+
+class DeviceTimeout(CheckSkipped):
+    reason = "device_timeout"
+
+
+class CacheChanged(CheckSkipped):
+    """Pass one met a NaN or an Inf that pass two did not: something wrote to the blocks during the scan."""
+
+    reason = "cache_changed"
+
+
 class Job(NamedTuple):
     """One request's share of a pool. The pool has checked it."""
 
@@ -42,3 +70,6 @@ class Backend(Protocol):
 
     def locate(self, job: Job) -> list[Hit]:
         """Pass two."""
+
+    def zero(self, blocks: Sequence[int], background: bool) -> None:
+        """Whole blocks, in every layer. `background` says that the caller is not the engine's thread."""

@@ -1,28 +1,88 @@
 """Which backend serves a pool."""
 
+import logging
 import os
 from collections.abc import Sequence
+from functools import cache, partial
+from typing import NoReturn
 
 import torch
 
-from kvguard.kernels.backend import Backend
+from kvguard.kernels.backend import Backend, BadSetting, GraphCapture, SelfTestFailed
 from kvguard.kernels.reference import ReferenceBackend
+from kvguard.kernels.selftest import self_test
 from kvguard.layout import Layout
 
-BACKENDS = ("reference", "cpu")
+BACKENDS = ("reference", "cpu", "triton")
+_DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
+_WAYS_OUT = {
+    "reference": "install another release of torch",
+    "cpu": "set KVGUARD_CPU_ISA=portable, or reinstall kvguard with another compiler",
+    "triton": "install a C compiler and the triton that torch asks for, or set KVGUARD_BACKEND=reference",
+}
+
+_log = logging.getLogger("kvguard")
+
+
+def backend_name(device: torch.device) -> str:
+    name = os.environ.get("KVGUARD_BACKEND", "").strip().lower() or _DEFAULTS.get(device.type, "reference")
+    if name not in BACKENDS:
+        raise ValueError(f"KVGUARD_BACKEND is {name!r}: use one of {', '.join(BACKENDS)}, or leave it unset")
+    if name == "cpu" and device.type != "cpu":
+        raise ValueError(f"KVGUARD_BACKEND is 'cpu', which cannot read a cache on {device}")
+    return name
+
+
+def asked_isa() -> str:
+    return os.environ.get("KVGUARD_CPU_ISA", "").strip().lower()
 
 
 def bind(layout: Layout, buffers: Sequence[torch.UntypedStorage], threads: int | None) -> Backend:
     device = buffers[0].device
-    name = os.environ.get("KVGUARD_BACKEND", "").strip().lower()
-    name = name or ("cpu" if device.type == "cpu" else "reference")
-    if name not in BACKENDS:
-        raise ValueError(f"KVGUARD_BACKEND is {name!r}: use one of {', '.join(BACKENDS)}, or leave it unset")
-    if name == "reference":
-        return ReferenceBackend(layout, buffers)
-    if device.type != "cpu":
-        raise ValueError(f"KVGUARD_BACKEND is 'cpu', which cannot read a cache on {device}")
-    # Imported here, so that the other backends work from a source tree with nothing built.
-    from kvguard.kernels.cpu import CpuBackend
+    name, isa = backend_name(device), asked_isa()
+    if failure := failure_of(name, device, isa):
+        return _Unusable(name, failure)
+    return _make(name, isa, threads, layout, buffers)
 
-    return CpuBackend(layout, buffers, threads)
+
+@cache
+def failure_of(name: str, device: torch.device, isa: str) -> str | None:
+    """Runs the self-test, once a process. A setting that cannot work is a ValueError instead."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise GraphCapture("a pool cannot be bound while a CUDA graph is being captured")
+    try:
+        problem = self_test(partial(_make, name, isa, 1), device, 13 if name == "cpu" else 1)
+    except BadSetting:
+        raise
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+    if problem is None:
+        return None
+    failure = f"the {name} backend failed its self-test on {device} ({problem}): {_WAYS_OUT[name]}"
+    _log.error("%s. Until then every check there is unverified.", failure)
+    return failure
+
+
+def _make(
+    name: str, isa: str, threads: int | None, layout: Layout, buffers: Sequence[torch.UntypedStorage]
+) -> Backend:
+    # Imported here, so that each works without what the other needs: a build of csrc, or Triton.
+    if name == "cpu":
+        from kvguard.kernels.cpu import CpuBackend
+
+        return CpuBackend(layout, buffers, threads, isa)
+    if name == "triton":
+        from kvguard.kernels.gpu import TritonBackend
+
+        return TritonBackend(layout, buffers)
+    return ReferenceBackend(layout, buffers)
+
+
+class _Unusable:
+    def __init__(self, name: str, failure: str) -> None:
+        self.name, self._failure = name, failure
+
+    def start(self, *_: object) -> NoReturn:
+        raise SelfTestFailed(self._failure)
+
+    locate = zero = start

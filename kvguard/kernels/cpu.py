@@ -1,35 +1,38 @@
 """The native loops of `csrc`."""
 
-import os
 from collections.abc import Callable, Sequence
 
 import torch
 
 from kvguard.kernels import _native
-from kvguard.kernels.backend import FirstPass, Hit, Job
+from kvguard.kernels.backend import BadSetting, FirstPass, Hit, Job
 from kvguard.kernels.keys import weights_of
+from kvguard.kernels.views import zero_blocks
 from kvguard.layout import Field, Layer, Layout
 
 # Memory bandwidth, not cores, is the limit beyond this.
 _MAX_DEFAULT_THREADS = 8
 
 
-def chosen_isa() -> str:
+def chosen_isa(asked: str) -> str:
     isas = _native.isas()
-    isa = os.environ.get("KVGUARD_CPU_ISA", "").strip().lower() or isas[0]
+    isa = asked or isas[0]
     if isa not in isas:
-        raise ValueError(f"KVGUARD_CPU_ISA is {isa!r}, but this processor runs only {', '.join(isas)}")
+        raise BadSetting(f"KVGUARD_CPU_ISA is {isa!r}, but this processor runs only {', '.join(isas)}")
     return isa
 
 
 class CpuBackend:
     name = "cpu"
 
-    def __init__(self, layout: Layout, buffers: Sequence[torch.UntypedStorage], threads: int | None) -> None:
+    def __init__(
+        self, layout: Layout, buffers: Sequence[torch.UntypedStorage], threads: int | None, isa: str
+    ) -> None:
+        self._layout = layout
         self._buffers = buffers  # the plan has only their addresses
         self._threads = threads
         layers = [[self._field(layout, layer, field) for field in layer.fields] for layer in layout.layers]
-        self._plan = _native.Plan(layers, layout.num_blocks, chosen_isa())
+        self._plan = _native.Plan(layers, layout.num_blocks, chosen_isa(isa))
 
     def start(self, jobs: Sequence[Job], background: bool) -> Callable[[], list[FirstPass]]:
         # A caller that waits has left torch's threads idle, so as many of ours take no core from the
@@ -39,6 +42,9 @@ class CpuBackend:
 
     def locate(self, job: Job) -> list[Hit]:
         return [Hit(*hit) for hit in self._plan.locate(job.blocks, job.bounds, job.layers)]
+
+    def zero(self, blocks: Sequence[int], background: bool) -> None:
+        zero_blocks(self._layout, self._buffers, blocks)
 
     def _field(self, layout: Layout, layer: Layer, field: Field) -> _native.Field:
         kind = field.kind

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvguard.kernels.backend import FirstPass, Hit, Job
 from kvguard.kernels.keys import ROW_KEY_START, WORD_KEY_STEP, as_int64, weights_of
-from kvguard.kernels.views import bytes_of
+from kvguard.kernels.views import bytes_of, zero_blocks
 from kvguard.layout import Field, Layout
 
 _WORD = 0xFFFFFFFF
@@ -42,6 +42,9 @@ class ReferenceBackend:
                         )
         return list(hits.values())
 
+    def zero(self, blocks: Sequence[int], background: bool) -> None:
+        zero_blocks(self._layout, self._buffers, blocks)
+
     def _first_pass(self, job: Job) -> FirstPass:
         heads = self._layout.heads
         by_range = torch.zeros(len(heads), len(job.bounds) // 2, dtype=torch.int64, device="cpu")
@@ -64,7 +67,7 @@ class ReferenceBackend:
     def _rows(self, job: Job, field: Field) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Chunks of: tokens, the range of each, and their bytes as [token, head, byte]."""
         view = bytes_of(field, self._buffers[field.buffer], self._layout.num_blocks)
-        blocks, bounds = (torch.tensor(each, dtype=torch.int64, device="cpu") for each in job[:2])
+        blocks, bounds = (torch.tensor(list(each), dtype=torch.int64, device="cpu") for each in job[:2])
         step = max(1, _CHUNK_BYTES // (len(field.heads) * field.row_bytes))
         digits = [size for size, _ in field.along("row")]
         for start in range(job.bounds[0], job.bounds[-1], step) if job.bounds else ():

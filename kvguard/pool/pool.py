@@ -1,21 +1,18 @@
 """KVPool: an engine's cache, read in place."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 
-from kvguard.kernels import FirstPass, Job, bind
-from kvguard.kernels.views import bytes_of
+from kvguard.kernels import Backend, CacheChanged, FirstPass, Job, bind
 from kvguard.layout import Layout
 from kvguard.pool.arguments import checked_request, whole_number
+from kvguard.pool.batch import Batch, OpenBatch
 from kvguard.pool.report import Digest, Finding, Report, findings_of
 from kvguard.pool.tensors import describe
 
 _address_of = torch.UntypedStorage.data_ptr
-
-
-class CacheChanged(RuntimeError):
-    """Pass one met a NaN or an Inf that pass two did not: something wrote to the blocks during the scan."""
 
 
 class KVPool:
@@ -29,6 +26,7 @@ class KVPool:
         self.all_layers = tuple(range(len(layout.layers)))
         self._threads = None if threads is None else whole_number(threads, "threads", least=1)
         self._all_coverage = self._coverage(self.all_layers)
+        self._open = OpenBatch()
         self._bind()
 
     @classmethod
@@ -56,24 +54,41 @@ class KVPool:
     def scan(self, blocks: Iterable[int], num_tokens: int | None = None, digest: bool = False) -> Report:
         """Looks for NaN and Inf in the first `num_tokens` slots of the blocks, or in all, in every layer."""
         table, tokens = checked_request(self.layout, blocks, num_tokens)
-        return self.start([Job(table, (0, tokens) if tokens else (), self.all_layers, bool(digest))])()[0]
+        job = Job(table, (0, tokens) if tokens else (), self.all_layers, bool(digest))
+        return self._report(job, self._current().start((job,), False)()[0], tokens)
 
-    def zero(self, blocks: Iterable[int]) -> None:
-        """Zeroes whole blocks in every layer, as they must be before they are recomputed."""
-        table, _ = checked_request(self.layout, blocks, 0)
-        self._follow_storage()
-        places = torch.tensor(table, dtype=torch.int64, device=self.buffers[0].device)
-        for layer in self.layout.layers:
-            for field in layer.fields:
-                bytes_of(field, self.buffers[field.buffer], self.layout.num_blocks).index_fill_(0, places, 0)
+    def zero(self, blocks: Iterable[int], *, _background: bool = False) -> None:
+        """Zeroes whole blocks in every layer, as they must be before they are recomputed.
+
+        On a GPU this does not wait: it is ordered with the rest of the current stream.
+        """
+        self._current().zero(checked_request(self.layout, blocks, 0)[0], _background)
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """The non-blocking checks that this thread starts inside share one launch, made at the end."""
+        if self._open.batch:
+            yield
+            return
+        self._open.batch = batch = Batch()
+        try:
+            yield
+        finally:
+            self._open.batch = None
+            batch.launch(lambda jobs: self._current().start(jobs, True))
 
     def start(self, jobs: Sequence[Job], background: bool = False) -> Callable[[], list[Report]]:
-        """For the agents. Returns at once; call the result, on any thread, for a report on each job."""
-        self._follow_storage()
-        wait = self._backend.start(jobs, background)
-        return lambda: list(map(self._report, jobs, wait()))
+        """For the agents. Returns at once; call the result, once and on any thread, for each job's report."""
+        if not jobs:
+            return list
+        batch = self._open.batch if background else None
+        wait = batch.join(jobs) if batch else self._current().start(jobs, background)
+        return lambda: [
+            self._report(job, first, sum(job.bounds[1::2]) - sum(job.bounds[::2]))
+            for job, first in zip(jobs, wait(), strict=True)
+        ]
 
-    def _report(self, job: Job, first: FirstPass) -> Report:
+    def _report(self, job: Job, first: FirstPass, tokens: int) -> Report:
         findings: list[Finding] = []
         if first.suspects:
             hits = self._backend.locate(job._replace(layers=first.suspects))
@@ -82,7 +97,6 @@ class KVPool:
             findings = findings_of(hits, self.layout, job.blocks)
         whole = len(job.layers) == len(self.all_layers)
         scanned, opaque, parts = self._all_coverage if whole else self._coverage(job.layers)
-        tokens = sum(job.bounds[1::2]) - sum(job.bounds[::2])
         digest = Digest(first.by_range, first.by_layer) if job.digest else None
         return Report(findings, digest, scanned * tokens, opaque * tokens, parts)
 
@@ -94,10 +108,11 @@ class KVPool:
         opaque = sum(len(field.heads) * field.row_bytes for field in fields if not field.kind.scanned)
         return sum(layer.token_bytes for layer in layers) - opaque, opaque, parts
 
-    def _follow_storage(self) -> None:
+    def _current(self) -> Backend:
         # share_memory_() and resize_() move a tensor's memory, and the kernels hold bare addresses.
         if list(map(_address_of, self.buffers)) != self._addresses:
             self._bind()
+        return self._backend
 
     def _bind(self) -> None:
         if len(devices := {str(buffer.device) for buffer in self.buffers}) > 1:

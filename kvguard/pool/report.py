@@ -37,7 +37,7 @@ class Digest(NamedTuple):
         return f"Digest(total={self.total:#018x})"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Report:
     findings: list[Finding]
     digest: Digest | None

@@ -5,10 +5,12 @@ import threading
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 from kvguard import Receiver, Sender, Watch
 from kvguard.agents import background
 from tests.agents.transfers import outcome, pair, seal, verify
+from tests.caches import Paged, request
 
 
 @contextmanager
@@ -70,3 +72,40 @@ def test_checks_go_on_in_a_forked_child():
     child.start()
     child.join()
     assert (child.exitcode, answers.get()) == (0, "ok")
+
+
+def test_checks_in_a_batch_start_together_and_keep_their_own_answers():
+    source, target = pair()
+    sealed, receiver = seal(source), Receiver(target.pool)
+    with target.pool.batch():
+        futures = [
+            receiver.verify_async("a", target.blocks, 40, [sealed]),
+            Watch(target.pool).recycled_async([0]),
+            receiver.verify_async("b", [2, 1, 5], 40, [sealed], start_token=16),
+        ]
+        assert receiver.verify("blocking", target.blocks, 40, [sealed]).status == "ok"
+        assert not any(future.done() for future in futures)
+    assert [future.result().bad_blocks for future in futures] == [[], [0], [1]]
+
+
+def test_checks_are_unverified_where_the_self_test_failed(monkeypatch):
+    monkeypatch.setattr("kvguard.kernels.choice.failure_of", lambda *_: "it missed a NaN")
+    source, target = pair()
+    with source.pool.batch():
+        sealing = Sender(source.pool).seal_async("r", source.blocks, 40)
+    assert sealing.result().reason == verify(target, []).reason == "self_test_failed"
+
+
+def test_triton_seals_and_the_cpu_verifies(monkeypatch):
+    kv = request(layers=2)
+    target = Paged(kv, [1, 2, 5])
+    monkeypatch.setenv("KVGUARD_BACKEND", "triton")
+    source = Paged(kv, [7, 3, 9], device="cuda" if torch.cuda.is_available() else "cpu")
+    sealed = Sender(source.pool).seal_async("r", source.blocks, 40).result()
+    assert (source.pool.backend, target.pool.backend, verify(target, [sealed]).status) == (
+        "triton",
+        "cpu",
+        "ok",
+    )
+    watch = Watch(source.pool, zero=True)
+    assert [watch.recycled_async([0]).result().status for _ in range(2)] == ["corrupt", "ok"]

@@ -1,19 +1,18 @@
-"""One suite for every backend. It needs nothing but torch and pytest."""
+"""One suite for every backend. It needs nothing but torch, triton and pytest."""
 
 import pytest
+import torch
 
-from kvguard.kernels import _native
-
-KERNELS = ["cpu-portable", "cpu-avx2", "cpu-avx512"]
+KERNELS = ["cpu-portable", "cpu-avx2", "cpu-avx512", "triton"]
 
 
 def select(name, monkeypatch):
     backend, _, isa = name.partition("-")
-    if isa and isa not in _native.isas():
+    if isa and isa not in pytest.importorskip("kvguard.kernels._native", reason="csrc is not built").isas():
         pytest.skip(f"this processor has no {isa}")
     monkeypatch.setenv("KVGUARD_BACKEND", backend)
     monkeypatch.setenv("KVGUARD_CPU_ISA", isa)
-    return "cpu"
+    return "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture(params=["reference", *KERNELS])
@@ -26,3 +25,13 @@ def device(request, monkeypatch):
 def kernel_device(request, monkeypatch):
     """The same, for tests that compare with the reference."""
     return select(request.param, monkeypatch)
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    return select("triton", monkeypatch)
+
+
+@pytest.fixture(params=KERNELS[:-1])
+def cpu_loop(request, monkeypatch):
+    select(request.param, monkeypatch)

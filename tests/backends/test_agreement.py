@@ -9,7 +9,7 @@ import torch
 from kvguard import KVPool
 from kvguard.kernels import Job
 from kvguard.layout import KINDS, Axis, Field, Layer, Layout
-from tests.caches import DIMS, DTYPES, Paged, request
+from tests.caches import DIMS, DTYPES, Paged, bits, interpreted, request
 
 
 def split(rng, role, size):
@@ -41,10 +41,10 @@ def random_field(rng, rows):
 
 
 def random_layout(rng):
-    rows, blocks = rng.choice([1, 3, 16, 16, 32, 48, 160]), rng.randint(1, 5)
+    rows, blocks = rng.choice([1, 3, 16, 16, 32, 48, 160][: 4 if interpreted() else None]), rng.randint(1, 5)
     shapes = [[random_field(rng, rows) for _ in range(rng.randint(1, 3))] for _ in range(rng.randint(1, 2))]
     layers, sizes = [], []
-    for number in range(rng.choice([1, 2, 4, 5, 9, 14])):
+    for number in range(rng.choice([1, 2, 4, 5, 9, 14][: 2 if interpreted() else None])):
         shape = shapes[0] if rng.random() < 0.8 else rng.choice(shapes)
         page, offset, fields = sum(span for *_, span in shape), rng.choice([0, 0, 1, 2]), []
         for part, (kind, axes, span) in enumerate(shape):
@@ -73,7 +73,7 @@ def random_job(rng, layout):
 def test_kernels_agree_with_the_reference_on_any_field(kernel_device, monkeypatch, seed):
     rng, source = random.Random(seed), torch.Generator().manual_seed(seed)
     outcomes = set()
-    for _ in range(12):
+    for _ in range(5 if interpreted() else 12):
         layout, sizes = random_layout(rng)
         # Finite in every format at any alignment; then a few bytes that are not.
         memory = [torch.randint(1, 0x7C, (size,), dtype=torch.uint8, generator=source) for size in sizes]
@@ -94,7 +94,7 @@ def test_kernels_agree_with_the_reference_on_any_field(kernel_device, monkeypatc
 @pytest.mark.parametrize("format", DTYPES)
 def test_findings_are_where_the_faults_were_put_in_any_axis_order(device, format):
     rng = random.Random(format)
-    for _ in range(6):
+    for _ in range(2 if interpreted() else 6):
         block_size, heads, dim = rng.choice([1, 5, 16, 32]), rng.randint(1, 3), rng.choice([1, 8, 33, 64])
         tokens = rng.randint(1, 3 * block_size)
         order = " ".join(rng.sample(DIMS.split(), 5))
@@ -128,8 +128,12 @@ def test_no_element_is_overlooked(device, format, shape, order):
     blocks = torch.zeros(cells, cells).fill_diagonal_(torch.nan).view(cells, *shape).to(DTYPES[format])
     blocks = (blocks if order.endswith("dim") else blocks.transpose(1, 2)).contiguous().to(device)
     pool = KVPool.from_tensors({"layer": blocks}, order)
-    reports = pool.start([Job((block,), (0, shape[0]), (0,), block % 2 == 0) for block in range(cells)])()
-    assert [report.findings[0].token for report in reports] == [cell // shape[1] for cell in range(cells)]
+    jobs = [Job((block,), (0, shape[0]), (0,), block % 2 == 0) for block in range(cells)]
+    assert all(first.suspects for first in pool._backend.start(jobs[:: 7 if interpreted() else 1], False)())
+    some = range(0, cells, 7 if interpreted() else 1)
+    assert [found.token % shape[0] for found in pool.scan(some).findings] == [
+        cell // shape[1] for cell in some
+    ]
 
 
 def test_counts_and_first_place_cover_both_k_and_v(device):
@@ -140,3 +144,25 @@ def test_counts_and_first_place_cover_both_k_and_v(device):
     cache.put(torch.nan, 3, token=39)
     found = [(f.layer, f.block, f.nan, f.inf, f.token, f.head, f.parts) for f in cache.scan().findings]
     assert found == [("layers.1", 3, 1, 2, 18, 2, ("K", "V")), ("layers.3", 9, 1, 0, 39, 0, ("K",))]
+
+
+@pytest.mark.parametrize("order", [DIMS, "head block dim kv token"])
+@pytest.mark.parametrize("format", ["f32", "fp8_e4m3"])
+def test_zeroing_touches_only_the_named_blocks(device, format, order):
+    cache = Paged(request(layers=2, heads=5, dim=19, format=format), [0, 1, 2], order=order, device=device)
+    expected = {name: bits(tensor).clone() for name, tensor in cache.tensors.items()}
+    cache.pool.zero([1, 3])
+    for name, tensor in cache.tensors.items():
+        expected[name][:, [1, 3]] = 0
+        assert torch.equal(bits(tensor), expected[name])
+
+
+def test_addresses_past_4_gib_are_reached(device):
+    """Only the pages that are touched take host memory."""
+    stride = (1 << 31) + 4096
+    memory = torch.empty(2 * stride + 256, dtype=torch.uint8, device=device).as_strided(
+        (3, 4, 64), (stride, 64, 1)
+    )
+    memory.zero_()[2, 3, 63] = 0x7F
+    pool = KVPool.from_tensors({"layer": memory}, "block token dim", "fp8_e4m3")
+    assert [(found.block, found.token) for found in pool.scan([1, 2, 0]).findings] == [(2, 7)]

@@ -6,7 +6,7 @@ import torch
 from kvguard import KVPool
 from kvguard.kernels import Job
 from kvguard.layout import KINDS, Axis, Field, Layer, Layout
-from tests.caches import DTYPES, INTEGERS, bits
+from tests.caches import DTYPES, INTEGERS, bits, interpreted
 
 FORMATS = {**DTYPES, "e8m0": torch.float8_e8m0fnu}
 F32_EDGES = [
@@ -32,6 +32,11 @@ def codes(format):
     return values, values.view(dtype).float()
 
 
+def in_rows(values):
+    """One block, filled up with zeros."""
+    return torch.nn.functional.pad(values, (0, -len(values) % 1024)).view(1, 16, -1)
+
+
 def pool_of(blocks, format, device):
     return KVPool.from_tensors(
         {"layer": blocks.contiguous().to(device).view(torch.uint8)}, "block token dim", format
@@ -39,15 +44,15 @@ def pool_of(blocks, format, device):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_code_is_counted_as_what_it_is(device, format):
+def test_each_bad_code_is_counted_as_what_it_is_and_no_other_code_is(device, format):
     values, floats = codes(format)
-    report = pool_of(values[:, None, None], format, device).scan(range(len(values)))
-    expected = {
-        i: (int(floats[i].isnan()), int(floats[i].isinf()))
-        for i in (~floats.isfinite()).nonzero()[:, 0].tolist()
-    }
+    bad = ~floats.isfinite()
+    report = pool_of(values[bad, None, None], format, device).scan(range(int(bad.sum())))
+    expected = [(int(each.isnan()), int(each.isinf())) for each in floats[bad]]
     assert expected
-    assert {finding.block: (finding.nan, finding.inf) for finding in report.findings} == expected
+    assert [(finding.nan, finding.inf) for finding in report.findings] == expected
+    (whole,) = pool_of(in_rows(values), format, device).scan([0]).findings
+    assert (whole.nan, whole.inf) == (floats.isnan().sum(), floats.isinf().sum())
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -55,17 +60,18 @@ def test_every_code_is_counted_as_what_it_is(device, format):
 def test_no_finite_code_raises_a_flag(device, format, digest):
     values, floats = codes(format)
     # Had pass one flagged anything, the scan would raise CacheChanged when pass two disagreed.
-    assert pool_of(values[floats.isfinite()][None, None], format, device).scan([0], digest=digest).clean
+    assert pool_of(in_rows(values[floats.isfinite()]), format, device).scan([0], digest=digest).clean
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_bad_code_raises_the_flag_on_its_own(device, format):
     values, floats = codes(format)
     bad = values[~floats.isfinite()]
-    rows = values[floats.isfinite()][-1].repeat(len(bad), 1, 83)
-    rows[range(len(bad)), 0, torch.arange(len(bad)) % 83] = bad
+    width = 16 if interpreted() else 83
+    rows = values[floats.isfinite()][-1].repeat(len(bad), 1, width)
+    rows[range(len(bad)), 0, torch.arange(len(bad)) % width] = bad
     jobs = [Job((block,), (0, 1), (0,), False) for block in range(len(bad))]
-    assert not any(report.clean for report in pool_of(rows, format, device).start(jobs)())
+    assert all(first.suspects for first in pool_of(rows, format, device)._backend.start(jobs, False)())
 
 
 @pytest.mark.parametrize("format", ["f32", "f16", "bf16", "fp8_e5m2"])

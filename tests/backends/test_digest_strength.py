@@ -7,6 +7,11 @@ from kvguard import KVPool
 from kvguard.kernels import Job
 
 
+@pytest.fixture(autouse=True)
+def _any_backend(monkeypatch):
+    monkeypatch.setenv("KVGUARD_BACKEND", "reference")
+
+
 def row_sums(rows):
     """The digest of each row of [token, byte]."""
     pool = KVPool.from_tensors({"layer": rows[None]}, "block token dim", "opaque")

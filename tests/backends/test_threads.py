@@ -6,7 +6,7 @@ from tests.caches import DIMS
 
 
 @pytest.mark.parametrize("layers", [1, 9])
-def test_answers_ignore_the_thread_count(layers):
+def test_answers_ignore_the_thread_count(cpu_loop, layers):
     """The pool is large enough for several threads to be started."""
     blocks = 600 // layers
     values = torch.randn(2, blocks, 16, 8, 128, generator=torch.Generator().manual_seed(0)).bfloat16()

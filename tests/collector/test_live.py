@@ -73,7 +73,7 @@ def test_no_series_is_born_at_one_but_those_of_links_and_layers(collector):
 
 
 def test_a_late_or_restarted_collector_shows_the_full_counts(monkeypatch, caplog):
-    """Far more findings than any queue holds are made with nobody listening: a call that waited would hang."""
+    """More findings than any queue holds are made with nobody listening: a call that waited would hang."""
     caplog.set_level("ERROR", "kvguard")
     events, count = f"tcp://127.0.0.1:{free_port()}", 3 * publisher.MAX_QUEUED_FINDINGS
     callers, send = set(), zmq.Socket.send

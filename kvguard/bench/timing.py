@@ -1,0 +1,37 @@
+"""Methods take turns, so that a busy neighbour slows them alike and their ratios hold."""
+
+from collections.abc import Callable, Mapping
+from statistics import median, quantiles
+from time import perf_counter
+
+# Does its set-up, and returns what is timed.
+Prepare = Callable[[], Callable[[], object]]
+
+# A method this many times slower than the fastest is timed in the first rounds only.
+_SLOW, _SLOW_ROUNDS = 30, 3
+
+
+def take_turns(methods: Mapping[str, Prepare], rounds: int) -> dict[str, list[float]]:
+    def seconds(name: str) -> float:
+        run = methods[name]()
+        start = perf_counter()
+        run()
+        return perf_counter() - start
+
+    warm_up = {name: seconds(name) for name in methods}
+    times: dict[str, list[float]] = {name: [] for name in methods}
+    for turn in range(rounds):
+        for name in methods:
+            if turn < _SLOW_ROUNDS or warm_up[name] < max(0.5, _SLOW * min(warm_up.values())):
+                times[name].append(seconds(name))
+    return times
+
+
+def ratio(over: list[float], under: list[float]) -> float:
+    """The median of each round's own."""
+    return median(a / b for a, b in zip(over, under, strict=False))
+
+
+def spread(over: list[float], under: list[float]) -> list[float]:
+    """The quartiles of the same."""
+    return quantiles((a / b for a, b in zip(over, under, strict=False)), n=4)[::2]

@@ -1,0 +1,131 @@
+"""From jobs to a launch's table, and from its results to answers."""
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from kvguard.kernels.backend import FirstPass, Hit, Job
+from kvguard.kernels.gpu import passes
+from kvguard.kernels.gpu import words as at
+from kvguard.kernels.gpu.queue import SCRATCH_WORDS, Parcel, queue_for
+from kvguard.kernels.gpu.units import pool_table
+from kvguard.layout import Layout
+
+_TILE, _JOB_WORDS, _LATEST = at.TILE.value, at.JOB_WORDS.value, at.LATEST.value
+_MAX_PROGRAMS = 2**31 - 1
+
+
+class TritonBackend:
+    name = "triton"
+
+    def __init__(self, layout: Layout, buffers: Sequence[torch.UntypedStorage]) -> None:
+        self._layout, self._buffers, self._heads = layout, buffers, len(layout.heads)
+        self._queue = queue_for(buffers[0].device)
+        words, self._units = pool_table(layout, [buffer.data_ptr() for buffer in buffers])
+        with self._queue.stream.turn(from_engine=True):
+            self._table = torch.frombuffer(words, dtype=torch.int64).to(buffers[0].device)
+        self._pool = (self._table.data_ptr(), self._units, layout.block_size)
+
+    def start(self, jobs: Sequence[Job], background: bool) -> Callable[[], list[FirstPass]]:
+        places, size = [], 0
+        for job in jobs:
+            by_range = size + len(job.layers)
+            by_layer = by_range + self._heads * len(job.bounds) // 2 * job.digest
+            places.append((size, by_range * job.digest, by_layer))
+            size = by_layer + self._heads * len(job.layers) * job.digest
+        with self._queue.stream.turn(from_engine=True):
+            parcel = self._send(passes.pass_one, (self._heads,), jobs, places, size)
+
+        def wait() -> list[FirstPass]:
+            results, answers = self._queue.collect(parcel), []
+            for job, (flags, _, by_layer), (end, *_) in zip(
+                jobs, places, [*places[1:], (size,)], strict=False
+            ):
+                by_range = flags + len(job.layers)
+                suspects = [
+                    layer for layer, flag in zip(job.layers, results[flags:by_range], strict=True) if flag
+                ]
+                tables = results[by_range:by_layer].tobytes(), results[by_layer:end].tobytes()
+                answers.append(FirstPass(sorted(suspects), *tables))
+            return answers
+
+        return wait
+
+    def locate(self, job: Job) -> list[Hit]:
+        """In parts that fit the scratch, because on this thread nothing may be allocated on the device."""
+        fields = max(len(layer.fields) for layer in self._layout.layers)
+        step = SCRATCH_WORDS // (8 * fields)
+        layers = (job.layers[first : first + step] for first in range(0, len(job.layers), step))
+        return [hit for some in layers for hit in self._locate(job._replace(layers=some), fields)]
+
+    def zero(self, blocks: Sequence[int], background: bool) -> None:
+        size, layers = self._layout.block_size, range(len(self._layout.layers))
+        step = SCRATCH_WORDS // 2
+        for some in (blocks[first : first + step] for first in range(0, len(blocks), step)):
+            with self._queue.stream.turn(from_engine=not background):
+                parcel = self._send(
+                    passes.zero, (), [Job(some, (0, len(some) * size), layers, False)], [(0, 0, 0)], 0
+                )
+                if not background:
+                    self._queue.stream.hold_back_engine()
+            (self._queue.collect if background else self._queue.forget)(parcel)
+
+    def _locate(self, job: Job, fields: int) -> Iterator[Hit]:
+        size, place_words = self._layout.block_size, 3 * fields * len(job.layers)
+        step, end = SCRATCH_WORDS // 2 // place_words, -(-job.bounds[-1] // size)
+        for first in range(job.bounds[0] // size, end, step):
+            last = min(first + step, end)
+            pairs = zip(job.bounds[::2], job.bounds[1::2], strict=True)
+            clipped = ((max(start, first * size), min(stop, last * size)) for start, stop in pairs)
+            part = job._replace(bounds=[edge for pair in clipped if pair[0] < pair[1] for edge in pair])
+            places, count = [(-first * place_words, 0, 0)], (last - first) * place_words
+            with self._queue.stream.turn(from_engine=False):
+                parcel = self._send(passes.pass_two, (fields, place_words), [part], places, count)
+            results = self._queue.collect(parcel)
+            for cell, earliest in enumerate(results[2::3]):
+                if earliest:
+                    place, layer = divmod(cell // fields, len(job.layers))
+                    counts, (token, head) = (
+                        results[3 * cell : 3 * cell + 2],
+                        divmod(_LATEST - earliest, 1 << 32),
+                    )
+                    yield Hit(
+                        job.layers[layer], cell % fields, first + place, counts[0], counts[1], token, head
+                    )
+
+    def _send(
+        self,
+        kernel: Any,
+        arguments: tuple[int, ...],
+        jobs: Sequence[Job],
+        places: Sequence[tuple[int, int, int]],
+        results: int,
+    ) -> Parcel:
+        size, tiles = self._layout.block_size, 0
+        work, lists = array("q"), array("q")
+        for job, place in zip(jobs, places, strict=True):
+            start, stop = (job.bounds[0], job.bounds[-1]) if job.bounds else (0, 0)
+            blocks = job.blocks[start // size : -(-stop // size)]
+            blocks_at = len(jobs) * _JOB_WORDS + len(lists)
+            bounds_at = blocks_at + len(blocks)
+            lists_at = blocks_at - start // size, bounds_at, len(job.bounds), bounds_at + len(job.bounds)
+            work.extend((tiles, start // _TILE, *lists_at, *place))
+            lists.extend(blocks)
+            lists.extend(job.bounds)
+            lists.extend(_places_of(tuple(job.layers), len(self._layout.layers)))
+            tiles += -(-stop // _TILE) - start // _TILE
+        if tiles * self._units > _MAX_PROGRAMS:
+            raise ValueError(f"{tiles * _TILE} tokens are too many for one launch: check fewer at a time")
+        arguments = (*self._pool, *arguments, len(jobs))
+        return self._queue.send(kernel, tiles * self._units, arguments, work + lists, results, self)
+
+
+@lru_cache(maxsize=256)
+def _places_of(layers: tuple[int, ...], count: int) -> "array[int]":
+    places = array("q", [-1]) * count
+    for place, layer in enumerate(layers):
+        places[layer] = place
+    return places

@@ -1,0 +1,102 @@
+"""Where kernels run: a GPU's side stream, or Triton's interpreter. Nothing else calls the GPU's runtime."""
+
+import inspect
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import triton
+
+from kvguard.kernels.backend import BadSetting, GraphCapture
+from kvguard.kernels.gpu import ferry, passes
+
+WARPS = ((passes.pass_one, 1), (passes.pass_two, 1), (passes.zero, 1), (ferry.bring, 4), (ferry.deliver, 8))
+
+
+def compiled(kernel: Any, warps: int, target: Any = None) -> Any:
+    """Not through Triton's launcher, which compiles again for each new alignment or size of an argument."""
+    signature = dict.fromkeys(inspect.signature(kernel.fn).parameters, "i64")
+    return triton.compile(
+        triton.compiler.ASTSource(kernel, signature), target, {"num_warps": warps, "enable_fp_fusion": False}
+    )
+
+
+class SideStream:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._lock = device, threading.Lock()
+        self._stream, self._event = torch.cuda.Stream(device), torch.cuda.Event()
+        self._handle = self._stream.cuda_stream
+        with torch.cuda.device(device):
+            self._kernels = {kernel.fn: compiled(kernel, warps) for kernel, warps in WARPS}
+            for kernel in self._kernels.values():
+                _ = kernel[1, 1, 1]  # loads it now, which must not happen during a capture
+
+    @contextmanager
+    def turn(self, from_engine: bool) -> Iterator[None]:
+        """For one caller's launches. Those from the engine's thread come after all that it has enqueued."""
+        with self._lock, torch.cuda.device(self._device):
+            self.from_engine = from_engine
+            if from_engine:
+                _refuse_capture()
+                self._event.record()
+                self._event.wait(self._stream)
+            else:
+                # torch deals out 32 streams in turn, so an engine may be capturing on ours.
+                with torch.cuda.stream(self._stream):
+                    _refuse_capture()
+            yield
+
+    def launch(self, kernel: Any, programs: int, *arguments: int) -> None:
+        self._kernels[kernel.fn][programs, 1, 1](*arguments, stream=self._handle)
+
+    def hold_back_engine(self) -> None:
+        """The engine's later work waits, on the device, for what has been launched."""
+        self._event.record(self._stream)
+        self._event.wait()
+
+    def device_words(self, count: int) -> torch.Tensor:
+        # Allocated as ours, so that torch does not reuse it for the engine while a kernel still needs it.
+        with torch.cuda.stream(self._stream):
+            return torch.empty(count, dtype=torch.int64, device=self._device)
+
+    def host_words(self, count: int) -> torch.Tensor:
+        return torch.empty(count, dtype=torch.int64, device="cpu", pin_memory=True)
+
+
+def _refuse_capture() -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise GraphCapture("a CUDA graph is being captured, and a check must be no part of it")
+
+
+class Interpreter:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # the interpreter's state is global
+
+    @contextmanager
+    def turn(self, from_engine: bool) -> Iterator[None]:
+        with self._lock:
+            self.from_engine = from_engine
+            yield
+
+    def launch(self, kernel: Any, programs: int, *arguments: int) -> None:
+        kernel[programs,](*arguments)
+
+    def hold_back_engine(self) -> None:
+        """Its kernels have finished by the time that they are launched."""
+
+    def device_words(self, count: int) -> torch.Tensor:
+        return torch.empty(count, dtype=torch.int64, device="cpu")
+
+    host_words = device_words
+
+
+def stream_for(device: torch.device) -> SideStream | Interpreter:
+    interpreted = not isinstance(passes.pass_one, triton.JITFunction)
+    if device.type != ("cpu" if interpreted else "cuda"):
+        remedy = "unset TRITON_INTERPRET" if interpreted else "set TRITON_INTERPRET=1 before Python starts"
+        raise BadSetting(
+            f"the triton backend cannot read a cache on {device}: {remedy}, or unset KVGUARD_BACKEND"
+        )
+    return Interpreter() if interpreted else SideStream(device)

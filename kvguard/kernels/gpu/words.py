@@ -1,0 +1,65 @@
+"""Where things are in the two tables of 64-bit words that the host writes and the kernels read.
+
+Every argument of a kernel is a plain 64-bit integer and everything else is in these tables. So each kernel
+is compiled once, whatever the pool or the request, and the self-test runs the very code that checks do.
+"""
+
+import triton.language as tl
+
+TILE = tl.constexpr(16)  # tokens that one program reads
+
+# A unit is a program's share of a token: some bytes of the rows of some heads of one field.
+# A pool's table starts with its units. "At" is an index into the same table.
+(
+    ADDRESS,
+    BLOCK_STRIDE,
+    ROWS_AT,  # the offset of each row of a block
+    HEADS_AT,  # an offset and a weight for each of its heads
+    NUM_HEADS,
+    POOL_HEAD,  # its first head, among the pool's
+    FIELD_HEAD,  # and within its field
+    RUNS_AT,  # the offset of each run of a reordered row, or 0
+    RUN_SHIFT,  # a run has 1 << this bytes
+    BEGIN,  # its bytes of each row
+    END,
+    LOADS,  # one of LOAD_SHAPES
+    LAYER,
+    FIELD,
+    # Pass one's test of all the elements in a 32-bit word: see `passes._suspicious`.
+    FLIP,
+    MAGNITUDE,
+    CARRY,
+    TOP,
+    ANY_SIGN,
+    LENIENT,
+    # Pass two's test of one element: a Kind.
+    BITS,
+    MASK,
+    NAN_FIRST,
+    NAN_LAST,
+    INF,
+    INF_MASK,
+    UNIT_WORDS,
+) = map(tl.constexpr, range(27))
+
+# Bytes a load, and bytes of a row a step. The first that a field's alignment and width allow is used.
+LOAD_SHAPES = ((16, 128), (16, 64), (4, 64), (2, 64), (1, 64))
+
+# A launch's table starts with its jobs.
+(
+    TILES_BEFORE,  # in earlier jobs
+    FIRST_TILE,  # counted from the request's token 0
+    BLOCKS_AT,  # where the block table's place 0 would be
+    BOUNDS_AT,
+    NUM_BOUNDS,
+    LAYERS_AT,  # for each of the pool's layers, its place among the job's, or -1
+    RESULTS_AT,  # into the results
+    # Pass one's results: a flag a layer, and then these two tables, which are at 0 without a digest.
+    BY_RANGE_AT,
+    BY_LAYER_AT,
+    JOB_WORDS,
+) = map(tl.constexpr, range(10))
+
+# Pass two's results are [place in the block table][job's layer][field] of: NaNs, Infs, and this less the
+# first bad (token << 32 | head), so that zero means none.
+LATEST = tl.constexpr(1 << 62)

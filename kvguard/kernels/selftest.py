@@ -1,0 +1,71 @@
+"""Known bytes through a backend, before it is trusted with a cache: compilers do get loops wrong."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from kvguard.kernels.backend import Backend, Hit, Job
+from kvguard.layout import KINDS, Axis, Field, Layer, Layout
+
+Make = Callable[[Layout, Sequence[torch.UntypedStorage]], Backend]
+
+_ROWS, _PAGE, _BLOCKS = 8, 6144, (1, 0)
+
+# One field for each way of loading: kind, offset, the stride of its rows, (size, stride) of its
+# elements, and a fault's bytes, with the NaNs and Infs that they make.
+_FIELDS = (
+    ("bf16", 0, 256, [(128, 2)], b"\x80\xff", (0, 1)),
+    ("fp8_e4m3", 2048, 128, [(128, 1)], b"\x7f", (1, 0)),
+    ("fp8_e4m3fnuz", 3072, 16, [(4, 128), (16, 1)], b"\x80", (1, 0)),
+    ("f16", 3584, 2, [(24, 16)], b"\x01\x7c", (1, 0)),
+    ("f32", 4096, 8, [(2, 4)], b"\x00\x00\xc0\x7f", (1, 0)),
+    ("fp8_e5m2", 4161, 37, [(37, 1)], b"\x7c", (0, 1)),
+)
+
+# By the number of layers. The CPU has a loop each for 8, 4 and 1 at a time.
+_GOLDEN = {1: 0x17F8B3BF3B37BA5F, 13: 0x9C9CCD8B0966DA64}
+
+
+def self_test(make: Make, device: torch.device, num_layers: int) -> str | None:
+    """What went wrong, if anything."""
+    layers = tuple(Layer(f"layers.{index}", _fields(index)) for index in range(num_layers))
+    # No byte is above 0x70, so that all are finite in every format.
+    memory = (torch.arange(num_layers * 2 * _PAGE, device="cpu") * 37 % 113).to(torch.uint8)
+    job = Job(_BLOCKS, (0, _ROWS, _ROWS, _ROWS + 3), range(num_layers), True)
+
+    def bound() -> Backend:
+        return make(Layout(layers, 2), [memory.to(device, copy=True).untyped_storage()])
+
+    (clean,) = bound().start([job], False)()
+    if clean.suspects:
+        return "it found NaN in clean bytes"
+    if {sum(memoryview(table).cast("Q")) % 2**64 for table in clean[1:]} != {_GOLDEN[num_layers]}:
+        return "its digest of known bytes is wrong"
+
+    # Each fault gets a token of its own, so that each must raise the flag by itself.
+    last, jobs, expected = num_layers - 1, [], []
+    for number, (_, offset, row_stride, _, fault, counts) in enumerate(_FIELDS):
+        first = last * 2 * _PAGE + offset + number * row_stride
+        memory[first : first + len(fault)] = torch.tensor(list(fault), device="cpu")
+        jobs.append(job._replace(bounds=(_ROWS + number, _ROWS + number + 1)))
+        expected.append(Hit(last, number, 1, *counts, _ROWS + number, 0))
+    backend, whole = bound(), Job(_BLOCKS, (_ROWS, 2 * _ROWS), job.layers, False)
+    if not all(last in found.suspects for found in backend.start([*jobs, whole], False)()):
+        return "it missed a NaN or an Inf"
+    if sorted(backend.locate(whole)) != expected:
+        return "it placed or counted known faults wrongly"
+    return None
+
+
+def _fields(layer: int) -> tuple[Field, ...]:
+    return tuple(
+        Field(
+            kind,
+            KINDS[kind],
+            0,
+            layer * 2 * _PAGE + offset,
+            _PAGE,
+            (Axis("row", _ROWS, row_stride), *(Axis("element", *axis) for axis in elements)),
+        )
+        for kind, offset, row_stride, elements, *_ in _FIELDS
+    )

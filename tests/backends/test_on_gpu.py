@@ -1,0 +1,73 @@
+"""The promises that only a real device can test."""
+
+import threading
+
+import pytest
+import torch
+
+from kvguard.kernels import CheckSkipped, Job
+from tests.caches import Paged, request
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture
+def cache():
+    return Paged(request(), [7, 3, 9], device="cuda")
+
+
+def start(cache, tokens=40):
+    return cache.pool.start([Job(cache.blocks, (0, tokens), cache.pool.all_layers, True)], background=True)
+
+
+def keep_busy():
+    torch.cuda._sleep(2_000_000_000)
+
+
+def test_a_check_does_not_wait_and_sees_the_writes_before_it(cache):
+    row, stream = cache.row(layer=2, token=17), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        keep_busy()
+        row.fill_(torch.nan)
+        wait = start(cache)
+        assert not stream.query()
+    assert [(found.layer, found.token) for found in wait()[0].findings] == [("layers.2", 17)]
+
+
+def test_zeroing_does_not_wait_and_comes_between_the_writes_around_it(cache):
+    before, after = cache.row(layer=0, token=0), cache.row(layer=0, token=1)
+    keep_busy()
+    before.fill_(1)
+    cache.pool.zero([7])
+    after.fill_(2)
+    assert not torch.cuda.current_stream().query()
+    assert (before.sum(), after.mean()) == (0, 2)
+
+
+def test_once_warm_no_length_syncs_allocates_or_compiles(cache, monkeypatch):
+    cache.put(torch.nan, layer=0, token=0)
+    start(cache)()
+    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+    monkeypatch.setattr("triton.compile", None)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert not any(start(cache, tokens)()[0].clean for tokens in range(1, 41))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+
+
+def test_a_capture_is_neither_joined_nor_broken(cache):
+    cache.put(torch.nan, layer=0, token=0)
+    wait, reports = start(cache), []
+    counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        counter += 1
+        with pytest.raises(CheckSkipped, match="being captured"):
+            start(cache)
+        finisher = threading.Thread(target=lambda: reports.extend(wait()))
+        finisher.start()
+        finisher.join()
+    graph.replay()
+    assert (counter.item(), [report.clean for report in reports]) == (1, [False])

@@ -1,0 +1,140 @@
+"""What is particular to the Triton backend, as far as it can be shown without a GPU."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from kvguard.kernels import CheckSkipped, Job
+from kvguard.kernels.gpu import backend, queue
+from kvguard.kernels.gpu.streams import Interpreter
+from tests.caches import Paged, request
+
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it runs in the interpreter")
+
+COMPILE = """
+import sys
+from triton.backends.compiler import GPUTarget
+from kvguard.kernels.gpu.streams import WARPS, compiled
+
+kind, arch, warp, binary = sys.argv[1:]
+target = GPUTarget(kind, int(arch) if arch.isdigit() else arch, int(warp))
+kernels = [compiled(kernel, warps, target) for kernel, warps in WARPS]
+assert all(kernel.asm[binary] for kernel in kernels)
+print(kernels[0].asm.get("ptx") or kernels[0].asm["amdgcn"])
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "wide_load"),
+    [
+        ("cuda 90 32 cubin", ".v4.b32"),
+        ("cuda 100 32 cubin", ".v4.b32"),
+        ("hip gfx942 64 hsaco", "load_dwordx4"),
+    ],
+    ids=["sm_90", "sm_100", "gfx942"],
+)
+def test_the_kernels_compile_and_pass_one_loads_16_bytes_at_a_time(target, wide_load):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    assert wide_load in subprocess.check_output(
+        [sys.executable, "-c", COMPILE, *target.split()], env=environment, text=True
+    )
+
+
+class SlowDevice(Interpreter):
+    """Runs nothing until it is told to."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches, self.allocations, self.holding = [], 0, False
+
+    def launch(self, *launch):
+        self.launches.append(launch)
+        if not self.holding:
+            super().launch(*launch)
+
+    def device_words(self, count):
+        self.allocations += 1
+        return super().device_words(count)
+
+    host_words = device_words
+
+    @contextmanager
+    def held(self):
+        self.launches, self.holding = [], True
+        yield
+        self.holding = False
+        for launch in self.launches:
+            super().launch(*launch)
+
+
+@pytest.fixture
+def slow(triton_device, monkeypatch):
+    Paged(request(1, 1, 1, 1), [0])  # the self-test runs on the usual queue
+    own = queue.Queue(SlowDevice())
+    monkeypatch.setattr(backend, "queue_for", lambda device: own)
+    return own.stream
+
+
+def small_cache():
+    cache = Paged(request(layers=2, heads=1), [7, 3, 9])
+    cache.put(torch.nan, layer=1, token=20)
+    return cache, [Job([block], (0, 8), (0, 1), True) for block in (7, 3, 9)]
+
+
+@without_gpu
+def test_a_batch_is_one_launch_and_nobody_waits_for_it(slow):
+    cache, jobs = small_cache()
+    with slow.held():
+        with cache.pool.batch():
+            waits = [cache.pool.start([job], background=True) for job in jobs]
+            assert not slow.launches
+        assert [kernel.fn.__name__ for kernel, *_ in slow.launches] == ["bring", "pass_one", "deliver"]
+    assert [wait() for wait in waits] == [[cache.pool.scan(job.blocks, 8, digest=True)] for job in jobs]
+
+
+@without_gpu
+def test_a_late_result_is_a_timeout_and_lands_in_nobody_elses_memory(slow, monkeypatch):
+    cache, jobs = small_cache()
+    expected = cache.pool.start(jobs[:1])()
+    monkeypatch.setattr(queue, "DEADLINE_SECONDS", 0.01)
+    with slow.held():
+        with pytest.raises(CheckSkipped, match="no result in") as late:
+            cache.pool.start(jobs[1:2])()
+        wait = cache.pool.start(jobs[:1])
+    assert (late.value.reason, wait()) == ("device_timeout", expected)
+
+
+@without_gpu
+def test_nothing_is_allocated_once_warm(slow):
+    cache, _ = small_cache()
+    cache.scan()
+    warm = slow.allocations
+    for tokens in (1, 17, 33):
+        cache.pool.scan(cache.blocks, tokens, digest=True)
+        cache.pool.zero([0])
+    assert slow.allocations == warm
+
+
+@without_gpu
+def test_work_larger_than_the_scratch_gives_the_same_answers(slow, monkeypatch):
+    cache = Paged(request(tokens=24, layers=3, heads=1, dim=4), range(12), block_size=2)
+    for layer, token in [(0, 0), (2, 7), (1, 23)]:
+        cache.put(torch.inf, layer, token, kv=1)
+    expected = cache.scan()
+    monkeypatch.setattr(backend, "SCRATCH_WORDS", 32)
+    cache.pool._backend._queue._grow(8)
+    assert cache.scan() == expected
+
+
+@without_gpu
+def test_a_cache_in_host_memory_needs_the_interpreter():
+    code = (
+        "import torch, kvguard; kvguard.KVPool.from_tensors({'a': torch.zeros(1, 1, 1)}, 'block token dim')"
+    )
+    environment = {**os.environ, "KVGUARD_BACKEND": "triton", "TRITON_INTERPRET": "0"}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert "set TRITON_INTERPRET=1" in done.stderr.splitlines()[-1]

@@ -36,18 +36,25 @@ KVGUARD_INLINE void store(void* at, T value) {
     std::memcpy(at, &value, sizeof value);
 }
 
-// Keeps a loaded vector in a register. GCC would rather load it again for each use, and every
-// load that waits for memory holds a place in the processor's queue.
-KVGUARD_INLINE Lanes held(Lanes data) {
-#ifdef __x86_64__
-    asm("" : "+v"(data));
-#endif
-    return data;
-}
-
 // Into the second-level cache, which can have far more misses outstanding than the first.
 // It takes an integer, since the address may lie past the end of a buffer.
 KVGUARD_INLINE void fetch_soon(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
+
+// These two keep their order. Left alone, GCC bunches the prefetches, so that they wait for each other,
+// and loads a vector again for each use.
+#ifdef __x86_64__
+KVGUARD_INLINE void fetch_in_turn(uintptr_t address) {
+    asm volatile("prefetcht1 %0" ::"m"(*(const char*)address));
+}
+
+KVGUARD_INLINE Lanes held(Lanes data) {
+    asm volatile("" : "+v"(data));
+    return data;
+}
+#else
+KVGUARD_INLINE void fetch_in_turn(uintptr_t address) { fetch_soon(address); }
+KVGUARD_INLINE Lanes held(Lanes data) { return data; }
+#endif
 
 // Ones in the first `count` lanes.
 KVGUARD_INLINE Lanes first_lanes(size_t count) {

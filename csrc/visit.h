@@ -55,7 +55,9 @@ struct Visit {
     const uint32_t owner;
     Extremes& extremes;
 
-    KVGUARD_INLINE void prefetch(int s, size_t at) const { fetch_soon((uintptr_t)bases[s] + (ahead + at)); }
+    KVGUARD_INLINE void prefetch(int s, size_t at) const {
+        fetch_in_turn((uintptr_t)bases[s] + (ahead + at));
+    }
 
     KVGUARD_INLINE uint64_t row_key(uint32_t row) const { return load<uint64_t>(walk.row_keys + 2 * row); }
 
@@ -96,7 +98,7 @@ struct Visit {
         for (int s = 0; s < S; ++s) sums[s] = load<Lanes>(kept + s * kBytes);
         vectors(begin, end, whole, partial, [&](size_t at, Lanes in_row, auto read) KVGUARD_LAMBDA {
             const Words keys = keys_of(row_keys, load<Lanes>(walk.word_keys + at / 4));
-            for (int s = 0; s < S; ++s) sums[s] += term(keyed(read(s), keys) & in_row);
+            for (int s = 0; s < S; ++s) sums[s] = held(sums[s] + term(keyed(read(s), keys) & in_row));
         });
         for (int s = 0; s < S; ++s) store(kept + s * kBytes, sums[s]);
     }

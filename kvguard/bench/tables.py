@@ -33,8 +33,8 @@ def _sections(results: dict[str, Any]) -> Iterator[str]:
                 [
                     f"{row['heads']} x {row['head_size']}",
                     *(f"{us:.1f}" for us in row["microseconds"].values()),
+                    f"{row['of_usual']:.2f}",
                 ]
-                + [f"{row['of_usual']:.2f}"]
                 for row in results["fixed_cost"]
             ],
         )

@@ -82,7 +82,7 @@ class ReferenceBackend:
 def _integers(rows: Tensor, width: int) -> Tensor:
     """Little-endian and unsigned."""
     groups = rows.unflatten(-1, (-1, width)).long()
-    return sum((groups[..., byte] << 8 * byte for byte in range(1, width)), groups[..., 0])
+    return groups.bitwise_left_shift(8 * torch.arange(width, device="cpu")).sum(-1)
 
 
 def _judge(rows: Tensor, field: Field) -> tuple[Tensor, Tensor]:

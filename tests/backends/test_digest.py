@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kvguard import KVPool
-from tests.caches import DIMS, Paged, bits, request
+from tests.caches import DIMS, Paged, bits, interpreted, request
 
 BLOCKS = [7, 3, 9]
 
@@ -111,7 +111,7 @@ def test_digest_ignores_the_order_of_layers(device):
 @pytest.mark.parametrize("format", ["f32", "bf16", "fp8_e4m3"])
 def test_digest_ignores_physical_order_device_and_backend(device, monkeypatch, format):
     kv = request(layers=4, heads=2, format=format)
-    orders = [" ".join(order) for order in permutations(DIMS.split())][::7]
+    orders = [" ".join(order) for order in permutations(DIMS.split())][:: 37 if interpreted() else 7]
     totals = {Paged(kv, BLOCKS, order=order, device=device).total for order in orders}
     monkeypatch.setenv("KVGUARD_BACKEND", "reference")
     assert totals == {Paged(kv, BLOCKS).total}

@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 .PHONY: demo test test-gpu test-sanitized lint bench
 
 demo: .venv/.has-demo
-	$(BIN)/kvguard demo $(ARGS)
+	@$(BIN)/kvguard demo $(ARGS)
 
 test: .venv/.has-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
@@ -34,7 +34,7 @@ lint: .venv/.has-dev
 	$(BIN)/lint-imports
 
 bench: .venv/.has-bench
-	$(BIN)/kvguard bench $(ARGS)
+	@$(BIN)/kvguard bench $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -9,11 +9,34 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kvguard.agents import Receiver, Seal, Sender, Verdict, Watch
     from kvguard.events import Identity
-    from kvguard.pool import KVPool, Report
+    from kvguard.layout import Format, Segment
+    from kvguard.layout.formats import known_or_opaque
+    from kvguard.pool import KVPool, Part, Report
 
-__all__ = ["Identity", "KVPool", "Receiver", "Report", "Seal", "Sender", "Verdict", "Watch"]
+__all__ = [
+    "Format",
+    "Identity",
+    "KVPool",
+    "Part",
+    "Receiver",
+    "Report",
+    "Seal",
+    "Segment",
+    "Sender",
+    "Verdict",
+    "Watch",
+    "known_or_opaque",
+]
 
-_ROOMS = {"Identity": "events", "KVPool": "pool", "Report": "pool"}
+_ROOMS = {
+    "Identity": "events",
+    "KVPool": "pool",
+    "Report": "pool",
+    "Part": "pool",
+    "Format": "layout",
+    "Segment": "layout",
+    "known_or_opaque": "layout.formats",
+}
 
 
 def __getattr__(name: str) -> Any:

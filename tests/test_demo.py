@@ -20,18 +20,21 @@ def test_every_fault_is_caught_and_recovered_from_in_fp8():
         ("bit_flip", "corrupt", "transit", True),
         ("short_transfer", "corrupt", "transit", True),
         ("swapped_blocks", "corrupt", "transit", True),
+        ("recycled_block", "corrupt", "worker", True),
+        ("late_write", "corrupt", "receiver", True),
+        ("other_meaning", "corrupt", "config", True),
     ]
     assert "Lisbon" in runs[0]["text"]
     assert all(run["text"] == runs[0]["text"] for run in runs)
     harmed = {run["fault"] for run in runs if run["unguarded_text"] != run["text"]}
-    assert {"nan_at_source", "nan_in_transit", "short_transfer"} <= harmed
+    assert {run["fault"] for run in runs} - {"none", "bit_flip", "swapped_blocks"} <= harmed
 
 
 def test_the_story_ends_with_the_collectors_metrics():
     lines = subprocess.check_output([*KVGUARD, "demo"], text=True).splitlines()
-    assert sum(line.startswith("  recovered") for line in lines) == 5
+    assert sum(line.startswith("  recovered") for line in lines) == 8
     (corrupt,) = (line for line in lines if 'checks_total{check="verify"' in line and "corrupt" in line)
-    assert corrupt.endswith(" 5.0")
+    assert corrupt.endswith(" 6.0")
 
 
 def alive(pid):

@@ -1,8 +1,9 @@
 import re
 from pathlib import Path
 
-from kvguard.agents.receiver import VERIFY
-from kvguard.agents.sender import SEAL
+from kvguard.agents import checks
+from kvguard.layout import KINDS
+from kvguard.layout.formats import FORMATS
 
 ROOT = Path(__file__).parent.parent
 
@@ -15,6 +16,11 @@ def test_the_readmes_example_gives_its_verdict():
 
 def test_every_reason_kind_and_blame_is_explained():
     page = (ROOT / "docs/agents.md").read_text()
-    for check in (SEAL, VERIFY):
-        for word in (*check.reasons, *(word for finding in check.findings for word in finding)):
+    for check in (each for each in vars(checks).values() if isinstance(each, checks.CheckType)):
+        for word in (check.name, *check.reasons, *(word for finding in check.findings for word in finding)):
             assert f"`{word}`" in page
+
+
+def test_every_format_is_listed():
+    page = (ROOT / "docs/cache-formats.md").read_text()
+    assert [name for name in (*KINDS, *FORMATS) if f"`{name}`" not in page] == []

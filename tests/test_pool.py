@@ -19,6 +19,7 @@ def zeros(*shape, dtype=torch.bfloat16):
         ([3, 10], None, "block id 10 is out of range.*0 to 9"),
         ([-1], None, "block id -1 is out of range"),
         ([2**70], None, "out of range"),
+        (torch.ones(10, dtype=torch.bool), None, "mask of booleans"),
         ([1.0], None, "whole numbers"),
         ([[1, 2]], None, "flat sequence"),
         (None, None, "block ids"),

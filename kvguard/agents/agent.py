@@ -1,51 +1,92 @@
 """How every check is run: once its arguments are accepted, it is counted and it never raises."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from time import perf_counter
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from kvguard.agents.background import MAX_WAITING, background
 from kvguard.agents.reporter import Reporter, log
+from kvguard.agents.seal import Seal
 from kvguard.agents.verdict import Verdict
 from kvguard.events import Identity
 from kvguard.events.tally import CheckType
+from kvguard.evidence import Sample
 from kvguard.kernels import CheckSkipped, Job
 from kvguard.pool import KVPool, Report
+from kvguard.pool.arguments import whole_number
+from kvguard.pool.held import Held, held_by
 
-Answer = TypeVar("Answer", covariant=True)
-
-COMMON_REASONS = (
-    "empty",
-    "overloaded",
-    "cache_changed",
-    "self_test_failed",
-    "graph_capture",
-    "device_timeout",
-    "internal_error",
-)
+Answer = TypeVar("Answer")
+Pools = KVPool | Sequence[KVPool]
+Blocks = (
+    Iterable[int] | Sequence[Iterable[int]]
+)  # for an agent that was given a list of pools, a list of tables
+Work = list[tuple[KVPool, list[Job]]]
+Folder = str | os.PathLike[str]
 
 
-class Check(Protocol[Answer]):
-    def jobs(self) -> Sequence[Job]: ...
+class Check(Generic[Answer]):
+    type: CheckType | None  # None for a step that is no check of its own
 
-    def conclude(self, reports: list[Report]) -> tuple[Answer, Verdict]: ...
+    def jobs(self) -> Work:
+        raise NotImplementedError
 
-    def give_up(self, verdict: Verdict) -> Answer: ...
+    def conclude(self, reports: list[list[Report]]) -> tuple[Answer, Verdict]:
+        raise NotImplementedError
+
+    def give_up(self, verdict: Verdict) -> Answer:
+        raise NotImplementedError
+
+    def evidence(self) -> tuple[list[Sample], Sequence[Seal]]:
+        """What was read, and what it was compared with."""
+        raise NotImplementedError
+
+    def repair(self, answer: Answer) -> Answer:
+        """Once the evidence is safe."""
+        return answer
 
 
-class Agent(Generic[Answer]):
+class Agent:
     def __init__(
-        self, pool: KVPool, check: CheckType, identity: Identity | None, collector: str | None
+        self,
+        pools: Pools,
+        checks: Sequence[CheckType],
+        identity: Identity | None,
+        collector: str | None,
+        evidence: Folder | None,
     ) -> None:
-        if not isinstance(pool, KVPool):
-            raise ValueError(f"pool must be a KVPool, not {type(pool).__name__}: see KVPool.from_tensors")
-        self._pool = pool
-        self._reporter = Reporter(check, identity, collector)
+        self._several = isinstance(pools, list | tuple)
+        self._pools: tuple[Any, ...] = tuple(pools) if isinstance(pools, list | tuple) else (pools,)
+        for pool in self._pools or (pools,):
+            if not isinstance(pool, KVPool):
+                raise ValueError(f"pool must be a KVPool, not {type(pool).__name__}: see KVPool.from_tensors")
+        if len({pool.layout.group for pool in self._pools}) < len(self._pools):
+            raise ValueError("two pools are of the same cache group: give each its own group=")
+        self._reporter = Reporter(checks, identity, collector, evidence)
+
+    def save_evidence(self, request_id: str, blocks: Blocks, num_tokens: int) -> Path:
+        """Saves a request's blocks with no finding, as the other side of a `kvguard diff`."""
+        return self._reporter.save(request_id, self._samples(self._held(blocks, num_tokens)), None, (), None)
+
+    def _held(self, blocks: Any, num_tokens: int, start_token: int = 0) -> list[Held]:
+        tokens, start = whole_number(num_tokens, "num_tokens"), whole_number(start_token, "start_token")
+        if self._several and not (hasattr(blocks, "__len__") and len(blocks) == len(self._pools)):
+            raise ValueError(f"blocks must hold {len(self._pools)} block tables, one for each pool")
+        tables = blocks if self._several else (blocks,)
+        return [
+            held_by(pool.layout, table, tokens, start)
+            for pool, table in zip(self._pools, tables, strict=True)
+        ]
+
+    def _samples(self, held: Sequence[Held]) -> list[Sample]:
+        return [Sample(pool, each.blocks, each.bounds) for pool, each in zip(self._pools, held, strict=True)]
 
     def _run(self, request_id: str, check: Check[Answer]) -> Answer:
-        return self._finish(request_id, check, perf_counter(), self._start(check, in_background=False))
+        return self._finish(request_id, check, perf_counter(), _start(check, in_background=False))
 
     def _submit(self, request_id: str, check: Check[Answer]) -> "Future[Answer]":
         began = perf_counter()
@@ -54,35 +95,58 @@ class Agent(Generic[Answer]):
         try:
             if background.full:
                 raise _Overloaded(f"{MAX_WAITING} checks are already waiting")
-            wait = self._start(check, in_background=True)
-            background.submit(lambda: future.set_result(self._finish(request_id, check, began, wait)))
+            waits = _start(check, in_background=True)
+            background.submit(lambda: future.set_result(self._finish(request_id, check, began, waits)))
         except Exception as error:
-            future.set_result(self._finish(request_id, check, began, partial(_raise, error)))
+            future.set_result(self._finish(request_id, check, began, [partial(_raise, error)]))
         return future
 
-    def _start(self, check: Check[Answer], in_background: bool) -> Callable[[], list[Report]]:
+    def _finish(self, request_id: str, check: Check[Answer], began: float, waits: "list[_Wait]") -> Answer:
         try:
-            return self._pool.start(check.jobs(), in_background)
-        except Exception as error:
-            return partial(_raise, error)
-
-    def _finish(
-        self, request_id: str, check: Check[Answer], began: float, wait: Callable[[], list[Report]]
-    ) -> Answer:
-        try:
-            answer, verdict = check.conclude(wait())
+            answer, verdict = check.conclude(_gathered(waits))
         except Exception as error:
             reason = error.reason if isinstance(error, CheckSkipped) else "internal_error"
             if reason == "internal_error":
                 log.exception("a check failed inside kvguard, and is unverified")
             verdict = Verdict(status="unverified", reason=reason, detail=str(error) or type(error).__name__)
             answer = check.give_up(verdict)
-        self._reporter.report(request_id, verdict, perf_counter() - began)
-        return answer
+        if check.type:
+            self._reporter.report(check.type, request_id, verdict, perf_counter() - began, check.evidence)
+        try:
+            return check.repair(answer)
+        except Exception:
+            log.exception("dirty blocks could not be zeroed")
+            return answer
+
+
+_Wait = Callable[[], list[Report]]
 
 
 class _Overloaded(CheckSkipped):
     reason = "overloaded"
+
+
+def _start(check: Check[Any], in_background: bool) -> list[_Wait]:
+    waits: list[_Wait] = []
+    try:
+        for pool, jobs in check.jobs():
+            waits.append(pool.start(jobs, in_background))
+    except Exception as error:
+        waits.append(partial(_raise, error))
+    return waits
+
+
+def _gathered(waits: list[_Wait]) -> list[list[Report]]:
+    """Waits for all even if one fails, so that no launch is left uncollected."""
+    reports, errors = [], []
+    for wait in waits:
+        try:
+            reports.append(wait())
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return reports
 
 
 def _raise(error: Exception) -> list[Report]:

@@ -1,88 +1,84 @@
-"""From a receiver's own scan and its comparisons to a verdict. Blame is given only where they prove it."""
+"""From one pool's own scan and its comparisons to a verdict. Blame is given only where they prove it."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kvguard.agents.manifest import Group
-from kvguard.agents.ranges import blocks_of, range_of
+from kvguard.agents.overlap import masks_of
+from kvguard.agents.ranges import Span, blocks_of, range_of
 from kvguard.agents.reading import Comparison
 from kvguard.agents.seal import Seal
 from kvguard.agents.verdict import Blame, Verdict, coverage_of, place_of
 from kvguard.layout import Layout
 from kvguard.pool import Finding, Report
+from kvguard.pool.held import Held
 
 # A request full of NaN has a finding for every layer and block, and the first few settle the blame.
 _FINDINGS_WEIGHED = 256
 
-_SHORTFALLS = {
-    "tokens_not_sealed": "the seal is for another number of tokens",
-    "prefix_differs": "a digest that includes tokens before start_token differs, which proves nothing",
-}
+Excuse = tuple[str, str]  # a reason and its detail
+_PREFIX_DIFFERS = (
+    "prefix_differs",
+    "a digest that includes tokens that were not sent differs, which proves nothing",
+)
 
 
 class Witness(NamedTuple):
     seal: Seal
     group: Group
     says: Comparison
-
-
-class Request(NamedTuple):
-    blocks: Sequence[int]
-    start: int
-    stop: int
+    shortfall: Excuse | None  # why it has no answer for some rows
 
 
 class Judge:
-    def __init__(self, layout: Layout, needed: Mapping[int, int]) -> None:
-        self._layout, self._needed = layout, needed
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._needed = layout, masks_of(layout)
         self._index = {layer.name: index for index, layer in enumerate(layout.layers)}
 
     def verdict(
-        self,
-        request: Request,
-        reports: list[Report],
-        witnesses: list[Witness],
-        excuse: tuple[str, str] | None,
+        self, held: Held, reports: list[Report], witnesses: list[Witness], excuse: Excuse | None
     ) -> Verdict:
-        """`excuse` is the reason and the detail to give where no witness speaks at all."""
+        """`excuse` is for where no witness speaks at all."""
         found = {finding: None for report in reports for finding in report.findings}
         findings = sorted(found, key=lambda each: (self._index[each.layer], each.token))
         faults = _faults(witnesses)
         if findings or faults:
-            return self._corrupt(request, findings, faults, witnesses, coverage_of(reports))
+            return self._corrupt(held, findings, faults, witnesses, coverage_of(reports))
         if (gap := self._gap(witnesses, excuse)) is None:
             return Verdict(status="ok", **coverage_of(reports))
         return Verdict(status="unverified", reason=gap[0], detail=gap[1], **coverage_of(reports))
 
-    def _gap(self, witnesses: list[Witness], excuse: tuple[str, str] | None) -> tuple[str, str] | None:
+    def _gap(self, witnesses: list[Witness], excuse: Excuse | None) -> Excuse | None:
         missing = dict(self._needed)
-        for _, _, says in witnesses:
-            if not says.shortfall and not says.bad:
+        for _, _, says, shortfall in witnesses:
+            if says.compared and not (shortfall or says.bad or says.unproven):
                 missing[says.head] &= ~says.mask
         head = next((head for head, mask in missing.items() if mask), None)
         if head is None:
             return None
-        for _, _, says in witnesses:
-            if says.shortfall and says.mask & missing[says.head]:
-                return says.shortfall, _SHORTFALLS[says.shortfall]
+        for _, _, says, shortfall in witnesses:
+            if says.mask & missing[says.head] and (shortfall or says.unproven):
+                return shortfall or _PREFIX_DIFFERS
         layer = self._layout.layers[(missing[head] & -missing[head]).bit_length() - 1]
         return excuse or ("part_not_sealed", f"no seal covers head {head} of layer {layer.name!r}")
 
     def _corrupt(
         self,
-        request: Request,
+        held: Held,
         findings: list[Finding],
         faults: list[Witness],
         witnesses: list[Witness],
         coverage: dict[str, Any],
     ) -> Verdict:
-        spans = [(each.token, each.token + 1) for each in findings] + [s for f in faults for s in f.says.bad]
-        blame, seals = self._blame(request, findings[:_FINDINGS_WEIGHED], faults, witnesses)
+        rows = (self._layout.row_of(each.token) for each in findings)
+        spans = [(row, row + 1) for row in rows] + [span for fault in faults for span in fault.says.bad]
+        # Once a transfer is known to be bad, what could not be cleared must be computed again too.
+        spans += (span for witness in witnesses for span in witness.says.unproven)
+        blame, seals = self._blame(held, findings[:_FINDINGS_WEIGHED], faults, witnesses)
         return Verdict(
             status="corrupt",
             kind="non_finite" if findings else "digest_mismatch",
             blame=blame,
-            bad_blocks=blocks_of(spans, request.blocks, self._layout.block_size),
+            bad_blocks=blocks_of(spans, held.blocks, self._layout.block_size),
             sender=seals[0].sender if seals else None,
             seal_ids=list(dict.fromkeys(seal.id for seal in seals)),
             **(place_of(findings) if findings else self._place_of_mismatch(faults[0].says)),
@@ -90,39 +86,40 @@ class Judge:
         )
 
     def _place_of_mismatch(self, says: Comparison) -> dict[str, Any]:
-        (start, stop), head = says.bad[0], says.head
+        start, stop = map(self._layout.token_of, says.bad[0])
         layer = None if says.layer is None else self._layout.layers[says.layer].name
-        detail = f"the bytes differ from the sealed ones, first in tokens {start} to {stop - 1}, head {head}"
+        where = "the state" if self._layout.is_state else f"tokens {start} to {stop - 1}"
+        detail = f"the bytes differ from the sealed ones, first in {where}, head {says.head}"
         return {
             "layer": layer,
             "token": start,
-            "head": head,
+            "head": says.head,
             "detail": detail + f", layer {layer!r}" * bool(layer),
         }
 
     def _blame(
-        self, request: Request, findings: list[Finding], faults: list[Witness], witnesses: list[Witness]
+        self, held: Held, findings: list[Finding], faults: list[Witness], witnesses: list[Witness]
     ) -> tuple[Blame, list[Seal]]:
-        for seal, group, says in witnesses:
+        for seal, group, says, _ in witnesses:
             sent = group.non_finite
             if (
                 sent
                 and self._speaks_of(says, sent.layer, sent.head)
-                and request.start <= sent.token < request.stop
+                and range_of(held.bounds, self._layout.row_of(sent.token)) is not None
             ):
                 return "sender", [seal]
         clean_when_sealed = []
         for finding in findings:
-            for seal, group, says in witnesses:
+            row = self._layout.row_of(finding.token)
+            for seal, group, says, _ in witnesses:
                 if not self._speaks_of(says, finding.layer, finding.head):
                     continue
-                if says.matched_from <= finding.token < says.matched_to and group.non_finite:
-                    differs = any(start <= finding.token < stop for start, stop in says.bad)
-                    if not differs and range_of(group.bounds, finding.token) in group.non_finite.ranges:
-                        return "sender", [seal]
-                sealed = range_of(group.bounds, finding.token)
-                if sealed is not None and not (group.non_finite and sealed in group.non_finite.ranges):
+                if (sealed := range_of(group.bounds, row)) is None:
+                    continue
+                if not (group.non_finite and sealed in group.non_finite.ranges):
                     clean_when_sealed.append(seal)
+                elif _clears(says, (row, row + 1)):
+                    return "sender", [seal]
         seals = [fault.seal for fault in faults] or clean_when_sealed
         return "transit" if seals else "unknown", seals
 
@@ -130,14 +127,30 @@ class Judge:
         return head == says.head and layer in self._index and bool(says.mask >> self._index[layer] & 1)
 
 
+def _clears(says: Comparison, span: Span) -> bool:
+    """Whether these rows are what that seal says."""
+    index = range_of(says.compared, span[0])
+    if index is None or says.compared[2 * index + 1] < span[1]:
+        return False
+    own = says.compared[2 * index], says.compared[2 * index + 1]
+    return own not in says.bad and own not in says.unproven
+
+
 def _faults(witnesses: list[Witness]) -> list[Witness]:
     """The earliest first. Replicas of a head need not be bit-identical, so one that agrees will do."""
-    agreed: dict[int, int] = {}
-    for _, _, says in witnesses:
-        if not says.bad and says.matched_from < says.matched_to:
-            agreed[says.head] = agreed.get(says.head, 0) | says.mask
     nearest: dict[tuple[int, int], Witness] = {}
     for witness in sorted((each for each in witnesses if each.says.bad), key=lambda each: len(each.says.bad)):
-        if witness.says.mask & ~agreed.get(witness.says.head, 0):
-            nearest.setdefault((witness.says.head, witness.says.mask), witness)
-    return sorted(nearest.values(), key=lambda each: (each.says.bad[0], each.says.head))
+        nearest.setdefault((witness.says.head, witness.says.mask), witness)
+    agreeing = [each.says for each in witnesses if not each.says.bad] if nearest else []
+    faults = []
+    for (head, mask), fault in nearest.items():
+        replicas = [says for says in agreeing if says.head == head and says.mask & mask == mask]
+        # A replica that could prove nothing of some rows may still be the one that sent them.
+        bad = [
+            span
+            for span in fault.says.bad
+            if not any(_clears(says, span) or span in says.unproven for says in replicas)
+        ]
+        if bad:
+            faults.append(fault._replace(says=fault.says._replace(bad=bad)))
+    return sorted(faults, key=lambda each: (each.says.bad[0], each.says.head))

@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 from kvguard.agents.meaning import MAX_SCALES
 from kvguard.agents.ranges import Run, bounds_of
 from kvguard.events import Identity
-from kvguard.events.record import Count, Label, Record
-from kvguard.layout import Layer
+from kvguard.events.record import MAX_LABEL_LENGTH, Count, Label, Record
+from kvguard.layout import Layer, Layout
 from kvguard.layout.model import MAX_FIELDS, MAX_HEADS, MAX_LAYERS
 from kvguard.pool.arguments import MAX_TOKENS
 
@@ -41,6 +41,20 @@ def shape_of(layer: Layer) -> Shape:
     return tuple(sorted(parts))
 
 
+class Packing(NamedTuple):
+    block_size: int
+    tokens_per_row: int
+    opaque_order: str | None
+
+
+def packing_of(layout: Layout) -> Packing:
+    """Opaque bytes compare only if their axes lie in the same order, such as "head row element"."""
+    fields = (field for layer in layout.layers for field in layer.fields if field.kind.name == "opaque")
+    by_stride = (sorted(field.axes, key=lambda axis: -axis.stride) for field in fields)
+    orders = sorted({" ".join(axis.role for axis in axes if axis.size > 1) for axes in by_stride})
+    return Packing(layout.block_size, layout.tokens_per_row, ", ".join(orders)[:MAX_LABEL_LENGTH] or None)
+
+
 class NonFinite(Record):
     """The sender's own scan: its counts, its first bad place, and every range that holds one."""
 
@@ -53,10 +67,12 @@ class NonFinite(Record):
 
 
 class Group(Record):
-    """The layers of one cache group."""
+    """Layers of one cache group."""
 
     group: Count
     block_size: Count
+    tokens_per_row: Count = 1
+    opaque_order: Label | None = None
     layers: Annotated[tuple[Label, ...], Field(min_length=1, max_length=MAX_LAYERS)]
     shapes: Annotated[tuple[Shape, ...], Field(min_length=1, max_length=MAX_LAYERS)]
     layer_shapes: tuple[Count, ...]
@@ -72,6 +88,14 @@ class Group(Record):
     @cached_property
     def num_ranges(self) -> int:
         return sum(run.repeat for run in self.ranges)
+
+    @property
+    def packing(self) -> Packing:
+        return Packing(self.block_size, self.tokens_per_row, self.opaque_order)
+
+    @property
+    def is_opaque(self) -> bool:
+        return any(part.format == "opaque" for shape in self.shapes for part in shape)
 
     @property
     def bounds(self) -> Sequence[int]:
@@ -107,8 +131,7 @@ class Manifest(Record):
 
     @model_validator(mode="after")
     def _consistent(self) -> "Manifest":
-        if len({group.group for group in self.groups}) < len(self.groups):
-            raise ValueError("a cache group is listed twice")
-        if any(group.ranges and group.ranges[-1].stop > self.num_tokens for group in self.groups):
+        paged = (group for group in self.groups if group.ranges and group.tokens_per_row)
+        if any(group.ranges[-1].stop * group.tokens_per_row > self.num_tokens for group in paged):
             raise ValueError("a token range ends after the last token")
         return self

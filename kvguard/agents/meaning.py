@@ -16,12 +16,12 @@ Scales = Mapping[str, float | Sequence[float]]
 
 class Meaning:
     def __init__(
-        self, layout: Layout, model: str | None, kv_scales: Scales | Callable[[], Scales] | None
+        self, layouts: Sequence[Layout], model: str | None, kv_scales: Scales | Callable[[], Scales] | None
     ) -> None:
         if model is not None and not (isinstance(model, str) and 1 <= len(model) <= MAX_LABEL_LENGTH):
             raise ValueError(f"model must be text of 1 to {MAX_LABEL_LENGTH} characters, not {model!r}")
         self.model = model
-        self._layers = {layer.name for layer in layout.layers}
+        self._layers = {layer.name for layout in layouts for layer in layout.layers}
         self._scales = kv_scales
         self.scales()
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvguard.agents.manifest import Part, Shape, shape_of
+from kvguard.agents.manifest import Packing, Part, Shape, packing_of, shape_of
 from kvguard.layout import Layout
 
 
@@ -38,19 +38,22 @@ def overlap_of(
     names: Sequence[str],
     shapes: Sequence[Shape],
     layer_shapes: Sequence[int],
-    block_size: int,
+    packing: Packing,
 ) -> Overlap:
     own = {layer.name: index for index, layer in enumerate(layout.layers)}
     layers, places, masks = [], [], dict[int, int]()
-    uneven, unlike = set(), False
+    uneven, unlike, our_packing = set(), False, packing_of(layout)
+    paged_alike = packing.block_size == layout.block_size and packing.opaque_order in (
+        None,
+        our_packing.opaque_order,
+    )
     for place, name in enumerate(names):
         if (index := own.get(name)) is None:
             continue
-        layer = layout.layers[index]
-        theirs, ours = shapes[layer_shapes[place]], shape_of(layer)
-        if mismatch := _mismatch(name, theirs, ours):
+        theirs, ours = shapes[layer_shapes[place]], shape_of(layout.layers[index])
+        if mismatch := _mismatch(name, theirs, ours, packing.tokens_per_row, layout.tokens_per_row):
             return Overlap((), (), {}, False, False, mismatch)
-        if not _comparable(theirs, ours, block_size == layout.block_size):
+        if not _comparable(theirs, ours, paged_alike):
             unlike = True
             continue
         for head in layout.heads:
@@ -72,26 +75,38 @@ def _opaque(shape: Sequence[Part]) -> bool:
     return any(part.format == "opaque" for part in shape)
 
 
-def _mismatch(layer: str, theirs: Shape, ours: Shape) -> Mismatch | None:
+def _mismatch(layer: str, theirs: Shape, ours: Shape, their_tokens: int, our_tokens: int) -> Mismatch | None:
     def differ(differs: str, what: str, there: object, here: object) -> Mismatch:
         return Mismatch(differs, f"{what} {there} on the sender and {here} here", layer)
 
+    if their_tokens != our_tokens:
+        return differ("geometry", f"the tokens in a row of layer {layer!r} are", their_tokens, our_tokens)
+    if _opaque((*theirs, *ours)):
+        return None
     sent = {part.name: part for part in theirs}
-    for part in ours:
-        if (other := sent.get(part.name)) is None or _opaque((part, other)):
-            continue
-        what = f"{part.name!r} of layer {layer!r}"
+    for part in (part for part in ours if part.name in sent):
+        other, what = sent[part.name], f"{part.name!r} of layer {layer!r}"
         if other.format != part.format:
             return differ("format", f"{what} is", repr(other.format), repr(part.format))
-        if other.row_bytes != part.row_bytes:
+        # A side with no head axis has them all in its row, and so has a state that is not split by head.
+        folded = 1 in (other.num_heads, part.num_heads) and (
+            not our_tokens or other.row_bytes * other.num_heads == part.row_bytes * part.num_heads
+        )
+        if other.row_bytes != part.row_bytes and not folded:
             return differ("geometry", f"a row of {what} has", f"{other.row_bytes} bytes", part.row_bytes)
     there, here = (sorted({part.format for part in shape}) for shape in (theirs, ours))
-    if not _opaque((*theirs, *ours)) and not set(there) & set(here):
+    if there != here:
         return differ("format", f"layer {layer!r} is", there, here)
+    names = [part.name for part in ours]
+    if sent.keys() & names and sent.keys() != set(names):
+        return differ("format", f"the parts of layer {layer!r} are", list(sent), names)
     return None
 
 
-def _comparable(theirs: Shape, ours: Shape, same_block_size: bool) -> bool:
-    """Nobody knows that opaque rows are tokens, so those must also be cut into blocks alike."""
-    alike = sorted(part[:3] for part in theirs) == sorted(part[:3] for part in ours)
-    return alike and (same_block_size or not _opaque(ours))
+def _comparable(theirs: Shape, ours: Shape, paged_alike: bool) -> bool:
+    """Nobody knows where an opaque block keeps a token or a head, so those must be laid out just alike."""
+    if sorted(part[:3] for part in theirs) != sorted(part[:3] for part in ours):
+        return False
+    pairs = zip(sorted(theirs), sorted(ours), strict=True)
+    same_heads = all(a.heads == b.heads or not set(a.heads) & set(b.heads) for a, b in pairs)
+    return not _opaque(ours) or (paged_alike and same_heads)

@@ -1,60 +1,112 @@
-"""From a verdict to the log and the collector."""
+"""From a verdict to the log, the collector and the evidence folder."""
 
 import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
+from kvguard.agents.seal import Seal
 from kvguard.agents.verdict import Verdict
 from kvguard.events import Identity, Incident, Place, Settings, publisher_for
 from kvguard.events.messages import MAX_DETAIL_LENGTH, MAX_LISTED
 from kvguard.events.record import MAX_LABEL_LENGTH
 from kvguard.events.settings import collector_endpoint
 from kvguard.events.tally import CheckType, Outcome
+from kvguard.evidence import Sample, Store
 
 log = logging.getLogger("kvguard")
 
+Gather = Callable[[], tuple[list[Sample], Sequence[Seal]]]
+
 
 class Reporter:
-    def __init__(self, check: CheckType, identity: Identity | None, collector: str | None) -> None:
+    def __init__(
+        self,
+        checks: Sequence[CheckType],
+        identity: Identity | None,
+        collector: str | None,
+        evidence: str | os.PathLike[str] | None,
+    ) -> None:
         if identity is not None and not isinstance(identity, Identity):
             raise ValueError(f"identity must be a kvguard.Identity, not {identity!r}")
         settings = Settings.from_environment()
         self.identity = identity or settings.identity
-        self._check = check.name
+        folder = settings.evidence_dir if evidence is None else evidence
+        self._store = Store(folder, settings.evidence_max_bytes) if folder else None
         endpoint = settings.collector if collector is None else collector_endpoint(collector)
         self._publisher = publisher_for(endpoint, self.identity) if endpoint else None
-        if self._publisher:
-            self._publisher.declare(check)
+        for check in checks:
+            if self._publisher:
+                self._publisher.declare(check)
 
-    def report(self, request_id: str, verdict: Verdict, seconds: float) -> None:
+    def report(
+        self,
+        check: CheckType,
+        request_id: str,
+        verdict: Verdict,
+        seconds: float,
+        gather: Gather | None = None,
+    ) -> None:
         try:
-            incident = self._incident(request_id, verdict) if verdict.status == "corrupt" else None
+            incident = _incident(check, request_id, verdict) if verdict.status == "corrupt" else None
             if self._publisher:
                 read = verdict.scanned_bytes, verdict.unscanned_bytes
                 self._publisher.record(
-                    Outcome(self._check, verdict.status, verdict.reason, *read, seconds), incident
+                    Outcome(check.name, verdict.status, verdict.reason, *read, seconds), incident
                 )
             if incident:
                 told = incident.request_id, incident.blame, incident.detail
-                log.warning("%s: request %r is corrupt (blame: %s): %s", self._check, *told)
+                log.warning("%s: request %r is corrupt (blame: %s): %s", check.name, *told)
+            if incident and gather and self._store:
+                samples, seals = gather()
+                log.warning(
+                    "its evidence is in %s",
+                    self.save(request_id, samples, set(verdict.bad_blocks), seals, incident),
+                )
+        except OSError as error:
+            log.warning("its evidence was not saved: %s", error)
         except Exception:
-            log.exception("%s: a verdict could not be reported", self._check)
+            log.exception("%s: a verdict could not be reported", check.name)
 
-    def _incident(self, request_id: str, verdict: Verdict) -> Incident:
-        places = verdict.findings[:MAX_LISTED]
-        return Incident(
-            check=self._check,
-            kind=str(verdict.kind),
-            blame=str(verdict.blame),
-            action=verdict.action,
-            # JSON cannot carry a lone surrogate, which a client can put in a request id.
-            request_id=str(request_id).encode(errors="backslashreplace").decode()[:MAX_LABEL_LENGTH],
-            detail=verdict.detail[:MAX_DETAIL_LENGTH],
-            sender=verdict.sender,
-            seal_ids=verdict.seal_ids[:MAX_LISTED],
-            differs=verdict.differs,
-            layer=verdict.layer,
-            token=verdict.token,
-            head=verdict.head,
-            num_bad_blocks=len(verdict.bad_blocks),
-            bad_blocks=verdict.bad_blocks[:MAX_LISTED],
-            places=[Place(layer=each.layer, block=each.block, nan=each.nan, inf=each.inf) for each in places],
-        )
+    def save(
+        self,
+        request_id: str,
+        samples: list[Sample],
+        blocks: set[int] | None,
+        seals: Sequence[Seal],
+        incident: Incident | None,
+    ) -> Path:
+        if not self._store:
+            raise ValueError(
+                "evidence is off: pass evidence=FOLDER to the agent, or set KVGUARD_EVIDENCE_DIR"
+            )
+        if not any(sample.bounds for sample in samples):
+            raise ValueError("there are no tokens to save")
+        wires = [seal.to_bytes() for seal in seals if not incident or seal.id in incident.seal_ids]
+        return self._store.save(samples, blocks, wires, self.identity, _label(request_id), incident)
+
+
+def _label(request_id: str) -> str:
+    # JSON cannot carry a lone surrogate, which a client can put in a request id.
+    return str(request_id).encode(errors="backslashreplace").decode()[:MAX_LABEL_LENGTH]
+
+
+def _incident(check: CheckType, request_id: str, verdict: Verdict) -> Incident:
+    places = verdict.findings[:MAX_LISTED]
+    return Incident(
+        check=check.name,
+        kind=str(verdict.kind),
+        blame=str(verdict.blame),
+        action=verdict.action,
+        request_id=_label(request_id),
+        detail=verdict.detail[:MAX_DETAIL_LENGTH],
+        sender=verdict.sender,
+        seal_ids=verdict.seal_ids[:MAX_LISTED],
+        differs=verdict.differs,
+        layer=verdict.layer,
+        token=verdict.token,
+        head=verdict.head,
+        num_bad_blocks=len(verdict.bad_blocks),
+        bad_blocks=verdict.bad_blocks[:MAX_LISTED],
+        places=[Place(layer=each.layer, block=each.block, nan=each.nan, inf=each.inf) for each in places],
+    )

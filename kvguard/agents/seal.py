@@ -1,6 +1,8 @@
 """Seal: what a sender says of the blocks that it offers. docs/formats.md defines its bytes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from struct import Struct
 from zlib import crc32
 
@@ -10,10 +12,12 @@ from kvguard.agents.manifest import Manifest
 from kvguard.agents.verdict import Status
 from kvguard.events import Identity
 from kvguard.events.record import first_problem
+from kvguard.layout import KINDS
 from kvguard.pool import Digest
 
 VERSION = 1
 MAX_SEAL_BYTES = 4 << 20
+MAX_SEALS = 1024  # for one request
 _MAGIC = b"KVGS"
 _PREAMBLE = Struct("<4sHII")  # magic, version, length of the seal, length of the manifest
 _CHECKSUM_BYTES = 4
@@ -52,7 +56,7 @@ class Seal:
         if manifest.failure or not manifest.num_tokens:
             return manifest.failure or "empty"
         formats = {part.format for group in manifest.groups for shape in group.shapes for part in shape}
-        return "opaque" if formats <= {"opaque"} else None
+        return None if any(name in KINDS and KINDS[name].scanned for name in formats) else "opaque"
 
     def __repr__(self) -> str:
         return f"Seal(id={self.id!r}, worker={self.sender.worker!r}, tokens={self.num_tokens}, {self.status})"
@@ -86,6 +90,22 @@ class Seal:
         if at != len(tables):
             raise ValueError(f"the seal's manifest calls for {at} bytes of digests, but it has {len(tables)}")
         return cls(manifest, tuple(digests))
+
+
+def checked_seals(seals: Iterable[Seal] | None) -> list[Seal]:
+    if seals is None:
+        return []
+    if not isinstance(seals, Iterable) or isinstance(seals, bytes | str):
+        raise ValueError(
+            f"seals must be a list of Seal, one from each sending rank, not {type(seals).__name__}"
+        )
+    listed = list(islice(seals, MAX_SEALS + 1))
+    if len(listed) > MAX_SEALS:
+        raise ValueError(f"there are more than {MAX_SEALS} seals")
+    for seal in listed:
+        if not isinstance(seal, Seal):
+            raise ValueError(f"{type(seal).__name__} is not a Seal: bytes go through Seal.from_bytes")
+    return listed
 
 
 def _checksum(body: bytes) -> bytes:

@@ -1,7 +1,7 @@
 """What a check answers, and what a policy makes of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from kvguard.events import Identity
@@ -40,6 +40,15 @@ class Verdict:
     unscanned_bytes: int = 0
     unscanned: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)
 
+    _request: Any = field(default=None, repr=False, compare=False)  # what a recheck reads again
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Ranks send each other their verdicts, and a pool cannot go along."""
+        return {**vars(self), "_request": None}
+
+
+EMPTY = Verdict(status="unverified", reason="empty", detail="there was nothing to check")
+
 
 def action_on_corrupt(policy: str) -> Action:
     if (action := _ACTIONS.get(str(policy).strip().lower())) is None:
@@ -47,7 +56,7 @@ def action_on_corrupt(policy: str) -> Action:
     return action
 
 
-def coverage_of(reports: Sequence[Report]) -> dict[str, Any]:
+def coverage_of(reports: Sequence[Report | Verdict]) -> dict[str, Any]:
     return {
         "scanned_bytes": sum(report.scanned_bytes for report in reports),
         "unscanned_bytes": sum(report.unscanned_bytes for report in reports),
@@ -71,19 +80,38 @@ def place_of(findings: list[Finding]) -> dict[str, Any]:
     }
 
 
-def verdict_of_scan(report: Report, kind: str, blame: Blame) -> Verdict:
+def verdict_of_scan(reports: Sequence[Report], kind: str, blame: Blame) -> Verdict:
     """For a check that has nothing but its own scan to go by."""
-    coverage = coverage_of([report])
-    if report.findings:
-        blocks = list(
-            dict.fromkeys(each.block for each in sorted(report.findings, key=lambda each: each.token))
+    coverage = coverage_of(reports)
+    if findings := [finding for report in reports for finding in report.findings]:
+        ordered = (
+            each for report in reports for each in sorted(report.findings, key=lambda each: each.token)
         )
-        place = place_of(report.findings)
-        return Verdict(status="corrupt", kind=kind, blame=blame, bad_blocks=blocks, **place, **coverage)
-    if report.scanned_bytes:
-        return Verdict(status="ok", **coverage)
-    if report.unscanned_bytes:
+        blocks = list(dict.fromkeys(each.block for each in ordered))
         return Verdict(
-            status="unverified", reason="opaque", detail="opaque bytes cannot be scanned", **coverage
+            status="corrupt", kind=kind, blame=blame, bad_blocks=blocks, **place_of(findings), **coverage
         )
-    return Verdict(status="unverified", reason="empty", detail="there was nothing to check")
+    if coverage["scanned_bytes"]:
+        return Verdict(status="ok", **coverage)
+    if coverage["unscanned_bytes"]:
+        return Verdict(
+            status="unverified", reason="opaque", detail="none of the bytes can be scanned", **coverage
+        )
+    return EMPTY
+
+
+def combined(verdicts: Sequence[Verdict]) -> Verdict:
+    """One request's, over its cache groups. The worst speaks for all."""
+    if len(verdicts) < 2:
+        return verdicts[0] if verdicts else EMPTY
+    order = ("sender", "transit", "unknown", "unverified", "ok", "empty")
+    worst = min(
+        verdicts, key=lambda each: order.index(each.blame or ("empty" if each is EMPTY else each.status))
+    )
+    return replace(
+        worst,
+        bad_blocks=list(dict.fromkeys(block for each in verdicts for block in each.bad_blocks)),
+        seal_ids=list(dict.fromkeys(name for each in verdicts for name in each.seal_ids)),
+        findings=[finding for each in verdicts for finding in each.findings],
+        **coverage_of(verdicts),
+    )

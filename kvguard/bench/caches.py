@@ -1,6 +1,8 @@
 """The caches that the benchmark reads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from math import prod
 
 import torch
 
@@ -34,7 +36,18 @@ class Case:
 
     @property
     def token_bytes(self) -> int:
+        if self.format in PACKED:
+            return self.layers * prod(PACKED[self.format](self))
         return self.layers * 2 * self.heads * self.head_size * KINDS[self.format].width
+
+
+# The sizes of a vLLM tensor's head and dim axes.
+PACKED: dict[str, Callable[[Case], tuple[int, int]]] = {
+    "fp8_ds_mla": lambda _: (1, 656),
+    "fp8_ds_mla_v4": lambda _: (1, 584),
+    "nvfp4": lambda case: (2 * case.heads, case.head_size * 9 // 16),
+    "nvfp4_sm100": lambda case: (2 * case.heads, case.head_size * 9 // 16),
+}
 
 
 class Cache:
@@ -44,6 +57,14 @@ class Cache:
         self.case = case
         self._random = torch.Generator().manual_seed(0)
         blocks = -(-max(case.tokens, case.least_pool_bytes // case.token_bytes) // case.block_size)
+        if case.format in PACKED:
+            heads, width = PACKED[case.format](case)
+            shape = (1, blocks, heads, case.block_size, width)
+            values = torch.randint(0x70, shape, dtype=torch.uint8, generator=self._random).to(case.device)
+            self.tensors = [values.clone() for _ in range(case.layers)]
+            named = {f"layers.{i}": tensor[0] for i, tensor in enumerate(self.tensors)}
+            self.pool = KVPool.from_tensors(named, "block head token dim", case.format, threads=case.threads)
+            return
         page = 2 * case.block_size * case.heads * case.head_size
         planes = 2 if case.layout == "token-major" else 1
         values = torch.randn(planes, blocks, page // planes, generator=self._random)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import gcd
 
 import torch
 import triton
@@ -39,7 +40,7 @@ def plain_reads(cache: Cache) -> dict[str, Method]:
 
         return read
 
-    shapes = ((min(runs.length // 4, words), warps) for words, warps in ((1024, 2), (2048, 4), (4096, 8)))
+    shapes = ((gcd(runs.length // 4, words), warps) for words, warps in ((1024, 2), (2048, 4), (4096, 8)))
     return {f"{4 * words} bytes on {warps} warps": partial(prepare, words, warps) for words, warps in shapes}
 
 

@@ -13,22 +13,20 @@ import torch
 
 from kvguard.bench.caches import Cache
 from kvguard.kernels.choice import asked_isa
-from kvguard.layout.extents import extents_of
 
 Method = Callable[[list[int]], Callable[[], object]]
 
 
 class Runs:
-    """The contiguous runs that make up blocks. In the benchmark's caches they all have one length."""
+    """The contiguous runs that make up blocks."""
 
     def __init__(self, cache: Cache) -> None:
-        pool = cache.pool
-        extents = [extent for layer in pool.layout.layers for extent in extents_of(layer)]
-        self._starts = torch.tensor([pool.buffers[each.buffer].data_ptr() + each.offset for each in extents])
-        self._stride, self.length = extents[0].block_stride, extents[0].length
+        planes = [plane for tensor in cache.tensors for plane in tensor]
+        self._starts = torch.tensor([plane.data_ptr() for plane in planes])
+        self.length = planes[0][0].nbytes
 
     def addresses(self, blocks: list[int]) -> torch.Tensor:
-        return (self._starts[:, None] + torch.tensor(blocks) * self._stride).flatten()
+        return (self._starts[:, None] + torch.tensor(blocks) * self.length).flatten()
 
 
 def plain_reads(cache: Cache) -> dict[str, Method]:

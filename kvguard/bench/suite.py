@@ -25,6 +25,11 @@ OTHERS = [
     *(replace(case, layout="rocm") for case in (_BF16, _FP8)),
     *(replace(_FP8, layout="head-major", head_size=size) for size in (64, 32)),
     replace(_BF16, block_size=1),
+    *(
+        Case(format, "head-major", heads=1, head_size=size, block_size=64)
+        for format, size in (("fp8_ds_mla", 576), ("fp8_ds_mla_v4", 512))
+    ),
+    *(Case(format, "head-major") for format in ("nvfp4", "nvfp4_sm100")),
 ]
 # One head a rank, as at a tensor-parallel size of 8, so that the longest request takes 2 GiB and not 16.
 LONG = Case(heads=1, tokens=131_072)

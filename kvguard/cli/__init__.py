@@ -9,11 +9,12 @@ import typer
 from kvguard.cli.bench import bench
 from kvguard.cli.collector import collector
 from kvguard.cli.demo import demo
+from kvguard.cli.diff import diff
 from kvguard.cli.doctor import doctor
 from kvguard.cli.scan import scan
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, scan, collector, doctor, bench):
+for command in (demo, scan, diff, collector, doctor, bench):
     app.command()(command)
 
 

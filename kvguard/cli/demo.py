@@ -70,8 +70,6 @@ def _table(run: dict[str, Any]) -> Table:
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
     table.add_column(style="dim", min_width=9)
     table.add_column(overflow="fold")
-    if run["zeroed_blocks"]:
-        table.add_row("before", f"the last request left NaN in blocks {run['zeroed_blocks']}, now zeroed")
     verdict = plain(run["status"], _COLOURS[run["status"]])
     if run["status"] == "ok":
         table.add_row("verdict", verdict)

@@ -1,28 +1,42 @@
-"""Opening a safetensors dump of a cache."""
+"""Opening a dump of a cache, or evidence."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
+from kvguard.evidence import Evidence
 
-def tensors_in(file: Path, pattern: str) -> dict[str, torch.Tensor]:
-    """Mapped, not read, and in the order of their numbers."""
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
     if not file.is_file():
         raise ValueError(
             f"cannot read {str(file)!r}: {'it is not a file' if file.exists() else 'no such file'}"
         )
     try:
-        with safe_open(file, framework="pt") as dump:
-            stored = dump.keys()
-            names = [name for name in stored if name == pattern or fnmatchcase(name, pattern)]
-            tensors = {name: dump.get_tensor(name) for name in sorted(names, key=_numbers_padded)}
+        yield
     except SafetensorError as error:
         raise ValueError(
             f"cannot read {str(file)!r}: it is cut short, or is not safetensors ({error})"
         ) from None
+
+
+def evidence_in(file: Path) -> Evidence | None:
+    with _reading(file):
+        return Evidence.open(file)
+
+
+def tensors_in(file: Path, pattern: str) -> dict[str, torch.Tensor]:
+    """Mapped, not read, and in the order of their numbers."""
+    with _reading(file), safe_open(file, framework="pt") as dump:
+        stored = dump.keys()
+        names = [name for name in stored if name == pattern or fnmatchcase(name, pattern)]
+        tensors = {name: dump.get_tensor(name) for name in sorted(names, key=_numbers_padded)}
     if not tensors:
         raise ValueError(f"{str(file)!r} holds no tensor" + f" whose name matches {pattern!r}" * bool(stored))
     return tensors

@@ -1,22 +1,33 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 from rich.table import Table
 
+from kvguard.cli.grid import DIFFERS, NON_FINITE, grid
 from kvguard.cli.terminal import console, plain
 
 if TYPE_CHECKING:
+    from kvguard.events import Incident
     from kvguard.pool import Report
 
 _MAX_ROWS = 40
 
 
+class _Scanned(NamedTuple):
+    report: "Report"
+    layers: list[str]
+    blocks: list[int]
+    block_tokens: int
+
+
 def scan(
-    file: Annotated[Path, typer.Argument(help="A safetensors file with one tensor a layer.")],
-    dims: Annotated[str, typer.Option(help='The axes in order, such as "kv block token head dim".')],
+    file: Annotated[Path, typer.Argument(help="Evidence, or a safetensors dump with one tensor a layer.")],
+    dims: Annotated[
+        str | None, typer.Option(help='A dump\'s axes, such as "kv block token head dim".')
+    ] = None,
     format: Annotated[
         str | None, typer.Option(help="What uint8 and int8 tensors hold, such as fp8_e4m3.")
     ] = None,
@@ -28,42 +39,97 @@ def scan(
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Look for NaN and Inf in a cache dump. Exits with 0 if clean, 1 on findings, 2 if it cannot read."""
-    from kvguard.cli.dump import block_list, tensors_in
+    from kvguard.cli.dump import block_list, evidence_in, tensors_in
     from kvguard.pool import KVPool
 
-    pool = KVPool.from_tensors(tensors_in(file, layers), dims, format)
-    count = pool.layout.num_blocks
-    report = pool.scan(range(count) if blocks is None else block_list(blocks, count), tokens)
-    if not report.scanned_bytes:
+    incident, about = None, dict[str, Any]()
+    if evidence := evidence_in(file):
+        if (dims, format, blocks, tokens, layers) != (None, None, None, None, "*"):
+            raise ValueError(f"{str(file)!r} is evidence, which describes itself: leave the options out")
+        incident, about = evidence.header.incident, evidence.header.model_dump(exclude={"groups", "version"})
+        parts = [
+            _Scanned(
+                report,
+                list(group.layers),
+                list({span.block: 0 for span in group.spans}),
+                group.block_size * group.tokens_per_row,
+            )
+            for group, report in evidence.scan()
+        ]
+    elif dims is None:
+        raise ValueError('a dump needs --dims to name its axes, as in --dims "kv block token head dim"')
+    else:
+        pool = KVPool.from_tensors(tensors_in(file, layers), dims, format)
+        count, size = pool.layout.num_blocks, pool.layout.block_size
+        table = list(range(count)) if blocks is None else block_list(blocks, count)
+        report = pool.scan(table, tokens)
+        read = table if tokens is None else table[: -(-tokens // size)]
+        parts = [_Scanned(report, [layer.name for layer in pool.layout.layers], read, size)]
+
+    findings = [finding for part in parts for finding in part.report.findings]
+    scanned, unscanned = (
+        sum(getattr(part.report, name) for part in parts) for name in ("scanned_bytes", "unscanned_bytes")
+    )
+    if not scanned and not incident:
         raise ValueError(
-            f"nothing was scanned: {'the format is opaque' if report.unscanned else 'no tokens'}"
+            f"nothing was scanned: {'no part of that format can be' if unscanned else 'no tokens'}"
         )
     if as_json:
-        fields = {key: value for key, value in asdict(report).items() if key != "digest"}
-        print(json.dumps({"clean": report.clean, **fields}))
-    else:
-        _show(report, len(pool.layout.layers), pool.layout.block_size)
-    raise typer.Exit(0 if report.clean else 1)
-
-
-def _show(report: "Report", layers: int, block_size: int) -> None:
-    out, findings = console(), report.findings
-    if findings:
-        table = Table(box=None, pad_edge=False)
-        for title in ("layer", "block", "NaN", "Inf", "first slot", "head", "parts"):
-            table.add_column(
-                title, overflow="fold", justify="left" if title in ("layer", "parts") else "right"
+        sizes = {"scanned_bytes": scanned, "unscanned_bytes": unscanned}
+        names = {"unscanned": {layer: own for part in parts for layer, own in part.report.unscanned.items()}}
+        print(
+            json.dumps(
+                {"clean": not findings, "findings": list(map(asdict, findings)), **sizes, **names, **about}
             )
-        for each in findings[:_MAX_ROWS]:
-            cells = each.layer, each.block, each.nan, each.inf, each.token % block_size, each.head
-            table.add_row(*map(plain, (*cells, " ".join(each.parts))))
-        out.print(table)
-        if len(findings) > _MAX_ROWS:
-            out.print(f"and {len(findings) - _MAX_ROWS} more, which --json lists")
-        nan, inf = sum(each.nan for each in findings), sum(each.inf for each in findings)
-        out.print(f"{nan} NaN and {inf} Inf", style="bold red", end="")
+        )
     else:
-        out.print("clean: no NaN or Inf", style="green", end="")
-    out.print(f" in {report.scanned_bytes:,} bytes of {layers} layer{'s' * (layers != 1)}")
-    if report.unscanned_bytes:
-        out.print(f"{report.unscanned_bytes:,} more bytes are opaque, and were not scanned", style="yellow")
+        _show(parts, incident, about)
+    raise typer.Exit(1 if findings or incident else 0)
+
+
+def _show(parts: list[_Scanned], incident: "Incident | None", about: dict[str, Any]) -> None:
+    out = console()
+    if about:
+        out.print(plain(f"request {about['request_id']!r} on {about['agent']['worker']!r}"))
+        if not about["complete"]:
+            out.print("some blocks were left out, to stay under the cap", style="yellow")
+    if incident:
+        out.print(
+            plain(f"{incident.check}: {incident.kind}, blame {incident.blame}: {incident.detail}", "bold red")
+        )
+    for report, layers, blocks, block_tokens in parts:
+        marks = [(each.layer, each.block, NON_FINITE) for each in report.findings]
+        if incident and not incident.places and incident.kind != "config_mismatch":
+            marks = [
+                (layer, block, DIFFERS)
+                for layer in layers
+                if incident.layer in (None, layer)
+                for block in blocks
+            ] + marks
+        if report.findings:
+            out.print(_table(report, block_tokens))
+            if len(report.findings) > _MAX_ROWS:
+                out.print(f"and {len(report.findings) - _MAX_ROWS} more, which --json lists")
+        if marks:
+            out.print("", grid(layers, blocks, marks, out.width), sep="\n")
+        nan, inf = sum(each.nan for each in report.findings), sum(each.inf for each in report.findings)
+        result = (
+            f"{nan} NaN and {inf} Inf" if report.findings else "clean: " * (not incident) + "no NaN or Inf"
+        )
+        out.print(result, style="bold red" if report.findings else "green", end="")
+        out.print(f" in {report.scanned_bytes:,} bytes of {len(layers)} layer{'s' * (len(layers) != 1)}")
+        if report.unscanned_bytes:
+            out.print(
+                f"{report.unscanned_bytes:,} more bytes are packed or opaque, and were not scanned",
+                style="yellow",
+            )
+
+
+def _table(report: "Report", block_tokens: int) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for title in ("layer", "block", "NaN", "Inf", "first slot", "head", "parts"):
+        table.add_column(title, overflow="fold", justify="left" if title in ("layer", "parts") else "right")
+    for each in report.findings[:_MAX_ROWS]:
+        cells = each.layer, each.block, each.nan, each.inf, each.token % (block_tokens or 1), each.head
+        table.add_row(*map(plain, (*cells, " ".join(each.parts))))
+    return table

@@ -1,6 +1,7 @@
 """The latest findings."""
 
 from collections import OrderedDict
+from typing import Any
 
 from kvguard.events import FindingEvent
 
@@ -18,3 +19,24 @@ class Incidents:
 
     def newest_first(self) -> list[tuple[str, FindingEvent]]:
         return list(reversed(self._events.items()))
+
+
+def described(events: list[tuple[str, FindingEvent]]) -> list[dict[str, Any]]:
+    """A receiver cannot see that its source changed while on offer. Once the sender says so, the blame moves."""
+    changed = {
+        seal
+        for _, event in events
+        if event.incident.kind == "source_changed"
+        for seal in event.incident.seal_ids
+    }
+    listed = []
+    for name, event in events:
+        fields = {
+            "id": name,
+            "time": event.time,
+            "agent": event.agent.model_dump(),
+            **event.incident.model_dump(),
+        }
+        moved = event.incident.blame == "transit" and not changed.isdisjoint(event.incident.seal_ids)
+        listed.append({**fields, "blame": "sender", "first_blame": "transit"} if moved else fields)
+    return listed

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from kvguard.collector.exposition import exposition
 from kvguard.collector.fleet import Fleet, FleetFull
-from kvguard.collector.incidents import Incidents
+from kvguard.collector.incidents import Incidents, described
 from kvguard.events import Heartbeat, decode
 from kvguard.events.messages import NewerSchema
 
@@ -55,8 +55,4 @@ class State:
     def incidents(self) -> bytes:
         with self._lock:
             events = self._incidents.newest_first()
-        listed = [
-            {"id": name, "time": event.time, "agent": event.agent.model_dump(), **event.incident.model_dump()}
-            for name, event in events
-        ]
-        return json.dumps({"incidents": listed}).encode()
+        return json.dumps({"incidents": described(events)}).encode()

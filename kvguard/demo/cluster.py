@@ -62,7 +62,7 @@ class Demo(ExitStack):
                 lines = connection.getresponse().read().decode().splitlines()
             values = {line: float(line.rpartition(" ")[2]) for line in lines if line.startswith(names)}
             checks = sum(value for line, value in values.items() if line.startswith(names[0]))
-            if checks == 3 * len(self._runs) or time.monotonic() > deadline:
+            if checks == sum(run["checks"] for run in self._runs) or time.monotonic() > deadline:
                 return [line for line, value in values.items() if value]
             time.sleep(0.1)
 

@@ -7,21 +7,34 @@ from typing import Any
 import torch
 
 from kvguard.demo.model import BLOCK_SIZE, PagedModel
+from kvguard.demo.scenes import OTHER_USERS_PROMPT, PROMPT
 
 _TOKEN = 37
 
 
 @contextmanager
 def forward_pass(model: PagedModel, fault: str) -> Iterator[None]:
-    """One activation of one token turns to NaN, halfway up the model."""
+    """One activation of one token turns to NaN halfway up the model, or the worker has another KV scale."""
 
     def spoil(_: Any, args: tuple[torch.Tensor, ...], kwargs: dict[str, Any]) -> None:
         if fault == "nan_at_source":
             args[0][kwargs["position_ids"] == _TOKEN, 0] = torch.nan
 
-    layers = model.network.model.layers
+    layers, model.scale = model.network.model.layers, 4.0 if fault == "other_meaning" else 1.0
     with layers[len(layers) // 2].register_forward_pre_hook(spoil, with_kwargs=True):
         yield
+
+
+def last_owner(model: PagedModel, fault: str, blocks: Sequence[int]) -> None:
+    if fault == "short_transfer":
+        model.prefill(model.encode(OTHER_USERS_PROMPT), blocks)
+    if fault == "recycled_block":
+        model.cache[0][blocks[len(model.encode(PROMPT)) // BLOCK_SIZE + 1], 1, -1] = torch.nan
+
+
+def while_waiting(model: PagedModel, fault: str, blocks: Sequence[int]) -> None:
+    if fault == "late_write":
+        model.prefill(model.encode(OTHER_USERS_PROMPT), blocks, only=blocks[2:4])
 
 
 def route(fault: str, source: Sequence[int], into: Sequence[int]) -> tuple[list[int], list[int]]:

@@ -1,6 +1,7 @@
 """The smallest engine with a paged KV cache: a transformers model whose attention reads and writes one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class PagedModel:
         self.network = AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.float32, attn_implementation="kvguard_demo"
         ).requires_grad_(False)
+        self.scale = 1.0  # of K and V in the cache
         config = self.network.config
         shape = (NUM_BLOCKS, 2, BLOCK_SIZE, config.num_key_value_heads, config.head_dim)
         self.cache = [torch.zeros(shape, dtype=_DTYPES[kv_dtype]) for _ in range(config.num_hidden_layers)]
@@ -50,22 +52,36 @@ class PagedModel:
             tokens.append(token)
         return str(self.tokenizer.decode(tokens[len(ids) :]))
 
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Whatever happens to the cache inside is taken back."""
+        saved = [layer.clone() for layer in self.cache]
+        yield
+        for layer, before in zip(self.cache, saved, strict=True):
+            layer.copy_(before)
+
+    def scales(self) -> dict[str, float]:
+        return {layer.name: self.scale for layer in self.pool.layout.layers}
+
     def _forward(self, ids: Sequence[int], start: int, blocks: Sequence[int]) -> Any:
-        seen = torch.arange(start + len(ids))
-        self._slots = torch.tensor(blocks)[seen // BLOCK_SIZE], seen % BLOCK_SIZE
-        self._visible = seen <= seen[start:, None]
-        inputs = {"input_ids": torch.tensor([ids]), "position_ids": seen[None, start:]}
+        # Like a real kernel, attention reads whole blocks and masks the slots past the last token.
+        slots = torch.arange(-(-(start + len(ids)) // BLOCK_SIZE) * BLOCK_SIZE)
+        self._new = slots[start : start + len(ids)]
+        self._slots = torch.tensor(blocks)[slots // BLOCK_SIZE], slots % BLOCK_SIZE
+        self._visible = slots <= self._new[:, None]
+        inputs = {"input_ids": torch.tensor([ids]), "position_ids": self._new[None]}
         return self.network(**inputs, use_cache=False, logits_to_keep=1).logits[0, -1]
 
     def _attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, scaling: float, **__: Any
     ) -> tuple[Tensor, None]:
-        cache, (blocks, rows), new = self.cache[module.layer_idx], self._slots, query.shape[2]
+        cache, (blocks, rows) = self.cache[module.layer_idx], self._slots
         # As bytes, because torch cannot index every fp8 tensor.
         memory = cache.view(torch.uint8)
-        fresh = torch.cat([key, value]).permute(2, 0, 1, 3).contiguous().to(cache.dtype)
-        memory[blocks[-new:], :, rows[-new:]] = fresh.view(torch.uint8)
-        keys, values = memory[blocks, :, rows].view(cache.dtype).float().permute(1, 2, 0, 3).unsqueeze(1)
+        fresh = (torch.cat([key, value]) / self.scale).permute(2, 0, 1, 3).contiguous().to(cache.dtype)
+        memory[blocks[self._new], :, rows[self._new]] = fresh.view(torch.uint8)
+        stored = memory[blocks, :, rows].view(cache.dtype).float() * self.scale
+        keys, values = stored.permute(1, 2, 0, 3).unsqueeze(1)
         groups = query.shape[1] // keys.shape[1]
         scores = query @ keys.repeat_interleave(groups, 1).transpose(2, 3) * scaling
         weights = scores.masked_fill(~self._visible, -torch.inf).softmax(-1)

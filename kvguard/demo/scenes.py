@@ -23,4 +23,9 @@ FAULTS = (
     Fault("bit_flip", "transit", "One bit flipped, and the value is still finite"),
     Fault("short_transfer", "transit", "A short transfer: another user's KV is still in the later blocks"),
     Fault("swapped_blocks", "transit", "Two blocks swapped"),
+    Fault("recycled_block", "worker", "A recycled block: its last owner left NaN in slots that stay masked"),
+    Fault(
+        "late_write", "receiver", "A late write: an aborted request's KV lands on blocks that were verified"
+    ),
+    Fault("other_meaning", "config", "A mismatch of meaning: the right bytes, under another KV scale"),
 )

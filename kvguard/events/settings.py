@@ -2,7 +2,7 @@
 
 import re
 
-from pydantic import ValidationError, field_validator
+from pydantic import ByteSize, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from kvguard.events.identity import Identity
@@ -41,6 +41,8 @@ class Settings(BaseSettings, Identity):
 
     collector: str = ""
     policy: str = "observe"
+    evidence_dir: str = ""
+    evidence_max_bytes: ByteSize = ByteSize(1 << 30)
 
     @field_validator("collector")
     @classmethod

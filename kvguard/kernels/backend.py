@@ -71,5 +71,5 @@ class Backend(Protocol):
     def locate(self, job: Job) -> list[Hit]:
         """Pass two."""
 
-    def zero(self, blocks: Sequence[int], background: bool) -> None:
-        """Whole blocks, in every layer. `background` says that the caller is not the engine's thread."""
+    def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
+        """From this row of the first block on. `background` says that this is not the engine's thread."""

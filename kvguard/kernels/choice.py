@@ -47,12 +47,12 @@ def bind(layout: Layout, buffers: Sequence[torch.UntypedStorage], threads: int |
 
 @cache
 def failure_of(name: str, device: torch.device, isa: str) -> str | None:
-    """Runs the self-test, once a process. A setting that cannot work is a ValueError instead."""
+    """Runs the self-test, once a process. A bad setting, or a full GPU, is raised instead."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise GraphCapture("a pool cannot be bound while a CUDA graph is being captured")
     try:
         problem = self_test(partial(_make, name, isa, 1), device, 13 if name == "cpu" else 1)
-    except BadSetting:
+    except (BadSetting, torch.cuda.OutOfMemoryError):
         raise
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"

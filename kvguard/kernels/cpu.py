@@ -43,8 +43,8 @@ class CpuBackend:
     def locate(self, job: Job) -> list[Hit]:
         return [Hit(*hit) for hit in self._plan.locate(job.blocks, job.bounds, job.layers)]
 
-    def zero(self, blocks: Sequence[int], background: bool) -> None:
-        zero_blocks(self._layout, self._buffers, blocks)
+    def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
+        zero_blocks(self._layout, self._buffers, blocks, first_row)
 
     def _field(self, layout: Layout, layer: Layer, field: Field) -> _native.Field:
         kind = field.kind

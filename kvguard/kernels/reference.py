@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvguard.kernels.backend import FirstPass, Hit, Job
 from kvguard.kernels.keys import ROW_KEY_START, WORD_KEY_STEP, as_int64, weights_of
-from kvguard.kernels.views import bytes_of, zero_blocks
+from kvguard.kernels.views import FieldBytes, zero_blocks
 from kvguard.layout import Field, Layout
 
 _WORD = 0xFFFFFFFF
@@ -42,8 +42,8 @@ class ReferenceBackend:
                         )
         return list(hits.values())
 
-    def zero(self, blocks: Sequence[int], background: bool) -> None:
-        zero_blocks(self._layout, self._buffers, blocks)
+    def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
+        zero_blocks(self._layout, self._buffers, blocks, first_row)
 
     def _first_pass(self, job: Job) -> FirstPass:
         heads = self._layout.heads
@@ -66,23 +66,22 @@ class ReferenceBackend:
 
     def _rows(self, job: Job, field: Field) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Chunks of: tokens, the range of each, and their bytes as [token, head, byte]."""
-        view = bytes_of(field, self._buffers[field.buffer], self._layout.num_blocks)
-        blocks, bounds = (torch.tensor(list(each), dtype=torch.int64, device="cpu") for each in job[:2])
+        source = FieldBytes(self._layout, self._buffers, field)
+        bounds = torch.tensor(list(job.bounds), dtype=torch.int64, device="cpu")
         step = max(1, _CHUNK_BYTES // (len(field.heads) * field.row_bytes))
-        digits = [size for size, _ in field.along("row")]
         for start in range(job.bounds[0], job.bounds[-1], step) if job.bounds else ():
             tokens = torch.arange(start, min(start + step, job.bounds[-1]), device="cpu")
             passed = torch.bucketize(tokens, bounds, right=True)
             tokens, ranges = tokens[passed % 2 == 1], passed[passed % 2 == 1] // 2
-            row = torch.unravel_index(tokens % self._layout.block_size, digits) if digits else ()
-            rows = view[(blocks[tokens // self._layout.block_size], *row)].cpu()
-            yield tokens, ranges, rows.reshape(len(tokens), len(field.heads), field.row_bytes)
+            size = self._layout.block_size
+            blocks = job.blocks[start // size : (start + step) // size + 1]
+            yield tokens, ranges, source.read(blocks, tokens - start // size * size)
 
 
 def _integers(rows: Tensor, width: int) -> Tensor:
     """Little-endian and unsigned."""
     groups = rows.unflatten(-1, (-1, width)).long()
-    return groups.bitwise_left_shift(8 * torch.arange(width, device="cpu")).sum(-1)
+    return torch.sum(groups << 8 * torch.arange(width, device="cpu"), -1)
 
 
 def _judge(rows: Tensor, field: Field) -> tuple[Tensor, Tensor]:

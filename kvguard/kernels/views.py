@@ -1,27 +1,53 @@
-"""A field as a torch view of bytes."""
+"""A field's bytes by way of torch's own indexing: slow, but right for any layout."""
 
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from kvguard.layout import Field, Layout
 
 _ORDER = {"row": 0, "head": 1, "element": 2}
 
 
-def bytes_of(field: Field, storage: torch.UntypedStorage, num_blocks: int) -> torch.Tensor:
-    """Its axes are the block, the row digits, the head digits, the element digits and the byte."""
-    axes = sorted(field.axes, key=lambda axis: _ORDER[axis.role])
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(
-        storage,
-        field.offset,
-        (num_blocks, *(axis.size for axis in axes), field.kind.width),
-        (field.block_stride, *(axis.stride for axis in axes), 1),
-    )
+class FieldBytes:
+    """`rows` count from the start of the block table `blocks`. Their bytes are [row, head, byte], on the CPU."""
+
+    def __init__(self, layout: Layout, buffers: Sequence[torch.UntypedStorage], field: Field) -> None:
+        self._field, self._block_size = field, layout.block_size
+        axes, storage = sorted(field.axes, key=lambda axis: _ORDER[axis.role]), buffers[field.buffer]
+        self._view = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(
+            storage,
+            field.offset,
+            (layout.num_blocks, *(axis.size for axis in axes), field.kind.width),
+            (field.block_stride, *(axis.stride for axis in axes), 1),
+        )
+
+    def read(self, blocks: Sequence[int], rows: Tensor) -> Tensor:
+        found = self._view[self._index(blocks, rows)].cpu()
+        return found.reshape(len(rows), len(self._field.heads), self._field.row_bytes)
+
+    def write(self, blocks: Sequence[int], rows: Tensor, values: Tensor) -> None:
+        index = self._index(blocks, rows)
+        self._view[index] = values.reshape(len(rows), *self._view.shape[len(index) :]).to(self._view.device)
+
+    def zero(self, blocks: Sequence[int], first_row: int) -> None:
+        if first_row:
+            self._view[self._index(blocks, torch.arange(first_row, self._block_size, device="cpu"))] = 0
+        whole = list(blocks[1:] if first_row else blocks)
+        self._view.index_fill_(0, torch.tensor(whole, dtype=torch.int64, device=self._view.device), 0)
+
+    def _index(self, blocks: Sequence[int], rows: Tensor) -> tuple[Tensor, ...]:
+        index, within = list[Tensor](), rows
+        for size, _ in reversed(self._field.along("row")):
+            index.insert(0, within % size)
+            within = within // size
+        return torch.tensor(list(blocks), dtype=torch.int64, device="cpu")[within], *index
 
 
-def zero_blocks(layout: Layout, buffers: Sequence[torch.UntypedStorage], blocks: Sequence[int]) -> None:
-    places = torch.tensor(list(blocks), dtype=torch.int64, device=buffers[0].device)
+def zero_blocks(
+    layout: Layout, buffers: Sequence[torch.UntypedStorage], blocks: Sequence[int], first_row: int
+) -> None:
     for layer in layout.layers:
         for field in layer.fields:
-            bytes_of(field, buffers[field.buffer], layout.num_blocks).index_fill_(0, places, 0)
+            FieldBytes(layout, buffers, field).zero(blocks, first_row)

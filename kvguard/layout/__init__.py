@@ -2,5 +2,6 @@
 
 from kvguard.layout.kinds import KINDS, Kind, kind_named
 from kvguard.layout.model import Axis, Field, Layer, Layout
+from kvguard.layout.rows import Format, Segment
 
-__all__ = ["KINDS", "Axis", "Field", "Kind", "Layer", "Layout", "kind_named"]
+__all__ = ["KINDS", "Axis", "Field", "Format", "Kind", "Layer", "Layout", "Segment", "kind_named"]

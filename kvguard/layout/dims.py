@@ -1,13 +1,13 @@
-"""From a tensor's shape, strides and named axes to fields."""
+"""From a tensor's shape, strides and named axes to a page."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvguard.layout.kinds import Kind
-from kvguard.layout.model import Axis, Field, Layer
+from kvguard.layout.model import Axis, Role
 
-_REQUIRED = ("block", "token", "dim")
-_NAMES = ("block", "token", "head", "kv", "dim")
+_NAME = re.compile(r"block|kv|(?:token|head|dim)\d?")
+_ROLES: dict[str, Role] = {"head": "head", "token": "row", "dim": "element"}
 
 
 class View(NamedTuple):
@@ -20,56 +20,68 @@ class View(NamedTuple):
     item_size: int
 
 
-def parse_dims(dims: str | Sequence[str]) -> tuple[str, ...]:
+class Page(NamedTuple):
+    """Block 0 of a tensor, in bytes. Each role's axes are digits, the most significant first."""
+
+    buffer: int
+    offset: int
+    block_stride: int
+    num_blocks: int
+    heads: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    items: tuple[Axis, ...]
+    item_size: int
+    to_v: int | None  # from K to V, where there is a kv axis
+    head_offset: int
+
+
+def parse_dims(dims: str | Sequence[str], state: bool = False) -> tuple[str, ...]:
     if not isinstance(dims, Sequence):
         raise ValueError(f'dims must name the axes, as in "kv block token head dim", not {dims!r}')
     names = tuple(
         (dims if isinstance(dims, str) else " ".join(map(str, dims))).lower().replace(",", " ").split()
     )
     for name in names:
-        if name not in _NAMES:
-            raise ValueError(f"dims has an unknown axis {name!r}: the axes are {', '.join(_NAMES)}")
-        if names.count(name) > 1:
-            raise ValueError(f"dims names the axis {name!r} twice")
-    for name in _REQUIRED:
-        if name not in names:
+        if not _NAME.fullmatch(name):
+            raise ValueError(f"dims has an unknown axis {name!r}: the axes are block, token, head, kv, dim")
+        if names.count(name) > 1 or (name[-1].isdigit() and name[:-1] in names):
+            axis = name.rstrip("0123456789")
+            raise ValueError(
+                f"dims names the axis {axis!r} twice: to split one, number its parts, as in dim0 dim1"
+            )
+    for name in ("block", "dim") if state else ("block", "token", "dim"):
+        if not any(each.startswith(name) for each in names):
             raise ValueError(f"dims has no {name!r} axis: only head and kv are optional")
     return names
 
 
-def layer_of(name: str, view: View, dims: tuple[str, ...], kind: Kind, head_offset: int) -> tuple[Layer, int]:
-    """The layer, and its number of blocks."""
-    if len(view.shape) != len(dims):
-        raise ValueError(
-            f"layer {name!r} has {len(view.shape)} axes, {tuple(view.shape)}, "
-            f"but dims names {len(dims)}: {' '.join(dims)!r}"
-        )
-    size = dict(zip(dims, view.shape, strict=True))
+def page_of(view: View, dims: tuple[str, ...], head_offset: int) -> Page:
+    """An error reads on from the layer's name."""
+    shape, named = tuple(view.shape), " ".join(dims)
+    if len(shape) != len(dims):
+        raise ValueError(f"has {len(shape)} axes, {shape}, but dims names {len(dims)}: {named!r}")
+    size = dict(zip(dims, shape, strict=True))
     stride = {dim: items * view.item_size for dim, items in zip(dims, view.strides, strict=True)}
     if size.get("kv", 1) not in (1, 2):
         raise ValueError(
-            f"layer {name!r} has shape {tuple(view.shape)}, so dims {' '.join(dims)!r} "
-            f"gives its kv axis size {size['kv']}, not 2: check the order of dims"
+            f"has shape {shape}, so dims {named!r} gives its kv axis size {size['kv']}, not 2: "
+            "check the order of dims"
         )
-
-    element = Axis("element", size["dim"], stride["dim"])
-    if kind.width != view.item_size:
-        row_bytes = size["dim"] * view.item_size
-        if stride["dim"] != view.item_size or row_bytes % kind.width:
-            raise ValueError(
-                f"layer {name!r} cannot hold {kind.name}: its dim axis must be contiguous and a multiple of "
-                f"{kind.width} bytes wide, and is {size['dim']} items {stride['dim']} bytes apart"
-            )
-        element = Axis("element", row_bytes // kind.width, kind.width)
-
-    axes = (
-        Axis("head", size.get("head", 1), stride.get("head", 0)),
-        Axis("row", size["token"], stride["token"]),
-        element,
+    heads, rows, items = (
+        tuple(Axis(role, size[dim], stride[dim]) for dim in sorted(dims) if dim.startswith(name))
+        or (Axis(role, 1, 0),)
+        for name, role in _ROLES.items()
     )
-    start = view.offset * view.item_size
-    parts = {"K": start, "V": start + stride["kv"]} if size.get("kv") == 2 else {"KV": start}
-    fields = (
-        Field(part, kind, view.buffer, at, stride["block"], axes, head_offset) for part, at in parts.items()
+    start, to_v = view.offset * view.item_size, stride["kv"] if size.get("kv") == 2 else None
+    return Page(
+        view.buffer,
+        start,
+        stride["block"],
+        size["block"],
+        heads,
+        rows,
+        items,
+        view.item_size,
+        to_v,
+        head_offset,
     )
-    return Layer(name, tuple(fields)), size["block"]

@@ -1,5 +1,6 @@
 """Number formats, as the bit patterns of their NaN and Inf."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -17,7 +18,7 @@ class Kind:
 
     @property
     def scanned(self) -> bool:
-        """False for bytes whose meaning is unknown: those are only digested."""
+        """False for bytes that have no NaN, or whose meaning is unknown: those are only digested."""
         return self.mask != 0
 
 
@@ -31,6 +32,12 @@ KINDS = {
         Kind("fp8_e4m3fnuz", 1, 0xFF, 0x80, 0x80),
         Kind("fp8_e5m2", 1, 0x7F, 0x7D, 0x7F, 0x7C),
         Kind("e8m0", 1, 0xFF, 0xFF, 0xFF),
+        # These have no NaN. Packed ones are counted in bytes.
+        Kind("e2m1", 1),
+        Kind("int8", 1),
+        Kind("int4", 1),
+        Kind("bytes", 1),
+        # Of these not even the rows are known to be tokens.
         Kind("opaque", 1),
     )
 }
@@ -38,7 +45,7 @@ KINDS = {
 _ALIASES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "fp8_e4m3fn": "fp8_e4m3"}
 
 
-def kind_named(name: str) -> Kind:
+def kind_named(name: str, also: Iterable[str] = ()) -> Kind:
     key = str(name).strip().lower()
     if key == "fp8":
         raise ValueError(
@@ -46,5 +53,5 @@ def kind_named(name: str) -> Kind:
             "pass fp8_e4m3 (NVIDIA), fp8_e4m3fnuz (AMD MI300) or fp8_e5m2"
         )
     if (kind := KINDS.get(_ALIASES.get(key, key))) is None:
-        raise ValueError(f"unknown format {name!r}: use one of {', '.join(KINDS)}")
+        raise ValueError(f"unknown format {name!r}: use one of {', '.join([*KINDS, *also])}")
     return kind

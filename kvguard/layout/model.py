@@ -74,8 +74,12 @@ class Layer:
         return sum(field.count("head") * field.row_bytes for field in self.fields)
 
     @cached_property
-    def opaque_parts(self) -> tuple[str, ...]:
+    def unscanned_parts(self) -> tuple[str, ...]:
         return tuple(field.part for field in self.fields if not field.kind.scanned)
+
+    @cached_property
+    def is_opaque(self) -> bool:
+        return any(field.kind.name == "opaque" for field in self.fields)
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,9 @@ class Layout:
     layers: tuple[Layer, ...]
     num_blocks: int
     group: int = 0
+    tokens_per_row: int = 1  # more in a compressed cache; 0 where a block is a request's whole state
+    null_block: int | None = None  # what a block table holds in the place of a block that is gone
+    window: int | None = None  # only a request's last so many tokens are ever read
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.layers) <= MAX_LAYERS:
@@ -93,6 +100,10 @@ class Layout:
             raise ValueError("two layers have the same name")
         if self.num_blocks < 1:
             raise ValueError("the pool has no blocks")
+        if self.null_block is not None and not 0 <= self.null_block < self.num_blocks:
+            raise ValueError(
+                f"null_block is {self.null_block}, but the pool has blocks 0 to {self.num_blocks - 1}"
+            )
         for layer in self.layers:
             _check_layer(layer)
             for rows in {field.count("row") for field in layer.fields} - {self.block_size}:
@@ -101,8 +112,23 @@ class Layout:
                     f"{self.block_size}: check dims, or give each block size a pool of its own"
                 )
 
+    @property
+    def is_state(self) -> bool:
+        return self.tokens_per_row == 0
+
+    def token_of(self, row: int) -> int:
+        return row * self.tokens_per_row
+
+    def row_of(self, token: int) -> int:
+        return token // (self.tokens_per_row or 1)
+
+    @cached_property
+    def block_bytes(self) -> int:
+        return self.block_size * sum(layer.token_bytes for layer in self.layers)
+
     @cached_property
     def block_size(self) -> int:
+        """In rows."""
         return self.layers[0].fields[0].count("row")
 
     @cached_property
@@ -120,6 +146,10 @@ def _check_layer(layer: Layer) -> None:
     if len({field.part for field in layer.fields}) < len(layer.fields):
         raise ValueError(f"{where} has two fields for the same part")
     for field in layer.fields:
+        if not isinstance(field.part, str) or not 1 <= len(field.part) <= MAX_NAME_LENGTH:
+            raise ValueError(
+                f"{where} has a part whose name is not text of 1 to {MAX_NAME_LENGTH} characters"
+            )
         if any(axis.size < 1 for axis in field.axes):
             raise ValueError(f"{where} is empty: one of its axes has size 0")
         if min(field.buffer, field.offset, field.block_stride, *(axis.stride for axis in field.axes)) < 0:

@@ -2,5 +2,6 @@
 
 from kvguard.pool.pool import KVPool
 from kvguard.pool.report import Digest, Finding, Report
+from kvguard.pool.tensors import Part
 
-__all__ = ["Digest", "Finding", "KVPool", "Report"]
+__all__ = ["Digest", "Finding", "KVPool", "Part", "Report"]

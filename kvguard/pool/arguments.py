@@ -25,6 +25,8 @@ def whole_numbers(values: Any, name: str) -> "array[int]":
     try:
         if type(values) is not list:
             values = list(values.tolist() if hasattr(values, "tolist") else values)
+        if values and type(values[0]) is bool:
+            raise TypeError("this is a mask of booleans")
         return array("q", values)
     except TypeError as error:
         raise ValueError(f"{name} must be a flat sequence of whole numbers: {error}") from None
@@ -41,11 +43,16 @@ def checked_request(
     if table and max(array("Q", table.tobytes())) >= layout.num_blocks:
         bad = next(block for block in table if not 0 <= block < layout.num_blocks)
         raise ValueError(f"block id {bad} is out of range: the pool has blocks 0 to {layout.num_blocks - 1}")
-    room = len(table) * layout.block_size
-    tokens = room if num_tokens is None else whole_number(num_tokens, "num_tokens")
-    if tokens > room:
+    size = layout.block_size * (layout.tokens_per_row or 1)
+    tokens = len(table) * size if num_tokens is None else whole_number(num_tokens, "num_tokens")
+    # A row that is not yet complete is not yet written, and a state holds any number of tokens.
+    if (
+        (bool(tokens) > len(table))
+        if layout.is_state
+        else (layout.row_of(tokens) > len(table) * layout.block_size)
+    ):
         raise ValueError(
-            f"{tokens} tokens do not fit in {len(table)} blocks of {layout.block_size}, which hold {room}"
+            f"{tokens} tokens do not fit in {len(table)} blocks of {size}, which hold {len(table) * size}"
         )
     if tokens > MAX_TOKENS:
         raise ValueError(f"{tokens} tokens are past the limit of {MAX_TOKENS} for one request")

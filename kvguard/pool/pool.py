@@ -6,11 +6,12 @@ from contextlib import contextmanager
 import torch
 
 from kvguard.kernels import Backend, CacheChanged, FirstPass, Job, bind
-from kvguard.layout import Layout
+from kvguard.layout import Format, Layout
 from kvguard.pool.arguments import checked_request, whole_number
 from kvguard.pool.batch import Batch, OpenBatch
+from kvguard.pool.held import held_by
 from kvguard.pool.report import Digest, Finding, Report, findings_of
-from kvguard.pool.tensors import describe
+from kvguard.pool.tensors import Tensors, describe
 
 _address_of = torch.UntypedStorage.data_ptr
 
@@ -32,20 +33,33 @@ class KVPool:
     @classmethod
     def from_tensors(
         cls,
-        tensors: Mapping[str, torch.Tensor],
+        tensors: Tensors,
         dims: str | Sequence[str],
-        format: str | None = None,
+        format: str | Format | None = None,
         head_offset: int = 0,
         *,
+        group: int = 0,
+        null_block: int | None = None,
+        window: int | None = None,
+        tokens_per_row: int = 1,
+        state: bool = False,
         threads: int | None = None,
     ) -> "KVPool":
-        """Binds one tensor a layer.
+        """Binds the layers of one cache group. docs/agents.md explains each argument.
 
         `dims` names each axis in order: block, token, dim, and optionally head and kv. `format` says what
-        uint8 and int8 tensors hold. `head_offset` is this shard's first global KV head. `threads` caps
-        the threads of a scan on the CPU.
+        uint8 and int8 tensors hold. `head_offset` is this shard's first global KV head.
         """
-        return cls(*describe(tensors, dims, format, whole_number(head_offset, "head_offset")), threads)
+        layers, num_blocks, buffers = describe(tensors, dims, format, head_offset, state)
+        layout = Layout(
+            layers,
+            num_blocks,
+            whole_number(group, "group"),
+            0 if state else whole_number(tokens_per_row, "tokens_per_row", least=1),
+            None if null_block is None else whole_number(null_block, "null_block"),
+            None if window is None else whole_number(window, "window", least=1),
+        )
+        return cls(layout, buffers, threads)
 
     @property
     def backend(self) -> str:
@@ -53,16 +67,20 @@ class KVPool:
 
     def scan(self, blocks: Iterable[int], num_tokens: int | None = None, digest: bool = False) -> Report:
         """Looks for NaN and Inf in the first `num_tokens` slots of the blocks, or in all, in every layer."""
-        table, tokens = checked_request(self.layout, blocks, num_tokens)
-        job = Job(table, (0, tokens) if tokens else (), self.all_layers, bool(digest))
-        return self._report(job, self._current().start((job,), False)()[0], tokens)
+        table, bounds, _, _ = held_by(self.layout, blocks, num_tokens)
+        job = Job(table, bounds, self.all_layers, bool(digest))
+        return self._report(job, self._current().start((job,), False)()[0])
 
-    def zero(self, blocks: Iterable[int], *, _background: bool = False) -> None:
+    def zero(self, blocks: Iterable[int]) -> None:
         """Zeroes whole blocks in every layer, as they must be before they are recomputed.
 
-        On a GPU this does not wait: it is ordered with the rest of the current stream.
+        It waits even on a GPU, because a transfer into the blocks is on no stream and could overtake it.
         """
-        self._current().zero(checked_request(self.layout, blocks, 0)[0], _background)
+        self.zero_from(checked_request(self.layout, blocks, 0)[0], 0, background=False)
+
+    def zero_from(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
+        """For the agents. The first block keeps its rows before `first_row`."""
+        self._current().zero(blocks, first_row, background)
 
     @contextmanager
     def batch(self) -> Iterator[None]:
@@ -83,12 +101,9 @@ class KVPool:
             return list
         batch = self._open.batch if background else None
         wait = batch.join(jobs) if batch else self._current().start(jobs, background)
-        return lambda: [
-            self._report(job, first, sum(job.bounds[1::2]) - sum(job.bounds[::2]))
-            for job, first in zip(jobs, wait(), strict=True)
-        ]
+        return lambda: list(map(self._report, jobs, wait()))
 
-    def _report(self, job: Job, first: FirstPass, tokens: int) -> Report:
+    def _report(self, job: Job, first: FirstPass) -> Report:
         findings: list[Finding] = []
         if first.suspects:
             hits = self._backend.locate(job._replace(layers=first.suspects))
@@ -96,17 +111,19 @@ class KVPool:
                 raise CacheChanged("the blocks were written to while they were being scanned")
             findings = findings_of(hits, self.layout, job.blocks)
         whole = len(job.layers) == len(self.all_layers)
-        scanned, opaque, parts = self._all_coverage if whole else self._coverage(job.layers)
+        scanned, unscanned, parts = self._all_coverage if whole else self._coverage(job.layers)
         digest = Digest(first.by_range, first.by_layer) if job.digest else None
-        return Report(findings, digest, scanned * tokens, opaque * tokens, parts)
+        bounds = job.bounds
+        rows = bounds[1] - bounds[0] if len(bounds) == 2 else sum(bounds[1::2]) - sum(bounds[::2])
+        return Report(findings, digest, scanned * rows, unscanned * rows, parts)
 
     def _coverage(self, indices: Sequence[int]) -> tuple[int, int, Mapping[str, tuple[str, ...]]]:
-        """Scanned and opaque bytes a token, and the opaque parts."""
+        """Scanned and unscanned bytes a row, and the unscanned parts."""
         layers = [self.layout.layers[index] for index in indices]
-        parts = {layer.name: layer.opaque_parts for layer in layers if layer.opaque_parts}
-        fields = (field for layer in layers if layer.opaque_parts for field in layer.fields)
-        opaque = sum(len(field.heads) * field.row_bytes for field in fields if not field.kind.scanned)
-        return sum(layer.token_bytes for layer in layers) - opaque, opaque, parts
+        parts = {layer.name: layer.unscanned_parts for layer in layers if layer.unscanned_parts}
+        fields = (field for layer in layers if layer.unscanned_parts for field in layer.fields)
+        unscanned = sum(len(field.heads) * field.row_bytes for field in fields if not field.kind.scanned)
+        return sum(layer.token_bytes for layer in layers) - unscanned, unscanned, parts
 
     def _current(self) -> Backend:
         # share_memory_() and resize_() move a tensor's memory, and the kernels hold bare addresses.

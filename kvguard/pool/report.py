@@ -33,6 +33,15 @@ class Digest(NamedTuple):
         """The totals of shards add, mod 2**64."""
         return sum(memoryview(self.by_layer).cast("Q")) % 2**64
 
+    def of_heads(self, heads: range, some: range) -> "Digest":
+        """Without the heads that only other layers have."""
+        if some == heads:
+            return self
+        first, last = (8 * (head - heads.start) for head in (some.start, some.stop))
+        ranges, rows = len(self.by_range) // len(heads) // 8, range(0, len(self.by_layer), 8 * len(heads))
+        by_layer = b"".join(self.by_layer[row + first : row + last] for row in rows)
+        return Digest(self.by_range[first * ranges : last * ranges], by_layer)
+
     def __repr__(self) -> str:
         return f"Digest(total={self.total:#018x})"
 
@@ -42,7 +51,7 @@ class Report:
     findings: list[Finding]
     digest: Digest | None
     scanned_bytes: int  # tested for NaN and Inf
-    unscanned_bytes: int  # in opaque parts, which only a digest covers
+    unscanned_bytes: int  # in parts that are opaque or have no NaN, which only a digest covers
     unscanned: Mapping[str, tuple[str, ...]]  # those parts, by layer
 
     @property
@@ -56,8 +65,8 @@ def findings_of(hits: Sequence[Hit], layout: Layout, blocks: Sequence[int]) -> l
     ordered = sorted(hits, key=lambda hit: (hit.layer, hit.place, hit.field))
     for (index, place), group in groupby(ordered, key=lambda hit: (hit.layer, hit.place)):
         layer, each = layout.layers[index], list(group)
-        token, head = min((hit.token, layer.fields[hit.field].head_offset + hit.head) for hit in each)
+        row, head = min((hit.token, layer.fields[hit.field].head_offset + hit.head) for hit in each)
         nan, inf = sum(hit.nan for hit in each), sum(hit.inf for hit in each)
         parts = tuple(layer.fields[hit.field].part for hit in each)
-        findings.append(Finding(layer.name, blocks[place], nan, inf, token, head, parts))
+        findings.append(Finding(layer.name, blocks[place], nan, inf, layout.token_of(row), head, parts))
     return findings

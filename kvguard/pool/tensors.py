@@ -1,11 +1,14 @@
-"""The layout of plain tensors, one a layer."""
+"""The layers of a cache, from its tensors."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
-from kvguard.layout import KINDS, Kind, Layout, kind_named
-from kvguard.layout.dims import View, layer_of, parse_dims
+from kvguard.layout import KINDS, Field, Format, Kind, Layer
+from kvguard.layout.dims import Page, View, page_of, parse_dims
+from kvguard.layout.formats import FORMATS, fields_of, parse_format
+from kvguard.pool.arguments import whole_number
 
 DTYPES = {
     "f32": torch.float32,
@@ -15,52 +18,105 @@ DTYPES = {
     "fp8_e4m3fnuz": torch.float8_e4m3fnuz,
     "fp8_e5m2": torch.float8_e5m2,
 }
-_KINDS = {dtype: KINDS[name] for name, dtype in DTYPES.items()}
+_KINDS = {str(dtype): KINDS[name] for name, dtype in DTYPES.items()} | {"torch.float8_e8m0fnu": KINDS["e8m0"]}
 _BYTES = (torch.uint8, torch.int8)
 
 
-def describe(
-    tensors: Mapping[str, torch.Tensor], dims: str | Sequence[str], format: str | None, head_offset: int
-) -> tuple[Layout, list[torch.UntypedStorage]]:
-    if not isinstance(tensors, Mapping) or not tensors:
-        raise ValueError("tensors must map each layer's name to its tensor, and hold at least one")
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
-            raise ValueError(f"layer {name!r} is not a dense tensor with data")
-    axes = parse_dims(dims)
-    named = None if format is None else kind_named(format)
-    # An engine may leave some layers of a quantised cache unquantised. The format is then for the others.
-    mixed = any(tensor.dtype in _BYTES for tensor in tensors.values())
+@dataclass(frozen=True)
+class Part:
+    """A tensor that differs from the rest of its pool. What is left out is the pool's."""
 
-    buffers: list[torch.UntypedStorage] = []
-    numbers: dict[tuple[int, int], int] = {}
-    layers, blocks = [], {}
-    for name, tensor in tensors.items():
-        storage = tensor.untyped_storage()
-        buffer = numbers.setdefault((storage.data_ptr(), storage.nbytes()), len(buffers))
-        if buffer == len(buffers):
-            buffers.append(storage)
+    tensor: torch.Tensor
+    dims: str | Sequence[str] | None = None
+    format: str | Format | None = None
+    head_offset: int | None = None
+
+
+Tensors = Mapping[str, torch.Tensor | Part | Mapping[str, torch.Tensor | Part]]
+
+
+def describe(
+    tensors: Tensors, dims: str | Sequence[str], format: str | Format | None, head_offset: int, state: bool
+) -> tuple[tuple[Layer, ...], int, list[torch.UntypedStorage]]:
+    """The layers, their number of blocks, and the memory that their fields point into."""
+    parts = _parts_of(tensors)
+    # An engine may leave some layers of a quantised cache unquantised. The format is then for the others.
+    mixed = any(part.tensor.dtype in _BYTES and part.format is None for *_, part in parts)
+    buffers: dict[tuple[int, int], tuple[int, torch.UntypedStorage]] = {}
+    fields: dict[str, list[Field]] = {name: [] for name in tensors}
+    blocks = {}
+    for name, label, part in parts:
+        tensor, storage = part.tensor, part.tensor.untyped_storage()
+        buffer, _ = buffers.setdefault((storage.data_ptr(), storage.nbytes()), (len(buffers), storage))
         view = View(
             buffer, int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.element_size()
         )
-        kind = _kind_of(name, tensor.dtype, None if mixed and tensor.dtype in _KINDS else named)
-        layer, count = layer_of(name, view, axes, kind, head_offset)
-        layers.append(layer)
-        blocks[count] = name
+        axes = parse_dims(dims if part.dims is None else part.dims, state)
+        first_head = whole_number(
+            head_offset if part.head_offset is None else part.head_offset, "head_offset"
+        )
+        own = format if part.format is None else part.format
+        named = own if own is None or isinstance(own, Format) else parse_format(own)
+        try:
+            page = page_of(view, axes, first_head)
+            found = _fields_of(page, tensor.dtype, named, mixed and part.format is None)
+        except ValueError as error:
+            raise ValueError(f"layer {name!r}{f', part {label!r},' * bool(label)} {error}") from None
+        for field in found:
+            fields[name].append(
+                replace(field, part=f"{label}.{field.part}".removesuffix(".KV")) if label else field
+            )
+        blocks[page.num_blocks] = name
     if len(blocks) > 1:
         counts = ", ".join(f"{name!r} has {count}" for count, name in blocks.items())
         raise ValueError(f"the layers differ in their number of blocks ({counts}): check dims")
-    return Layout(tuple(layers), count), buffers
+    layers = tuple(Layer(name, tuple(own)) for name, own in fields.items())
+    return layers, next(iter(blocks), 0), [storage for _, storage in buffers.values()]
 
 
-def _kind_of(name: str, dtype: torch.dtype, named: Kind | None) -> Kind:
-    what = f"layer {name!r} is {str(dtype).removeprefix('torch.')}"
-    if named is not None and (dtype in _BYTES or not named.scanned):
-        return named
-    if dtype in _BYTES:
-        raise ValueError(f"{what}, which can hold several formats: pass format= (one of {', '.join(KINDS)})")
-    if dtype not in _KINDS:
+def _parts_of(tensors: Tensors) -> list[tuple[str, str, Part]]:
+    if not isinstance(tensors, Mapping) or not tensors:
+        raise ValueError("tensors must map each layer's name to its tensor, and hold at least one")
+    parts = []
+    for name, value in tensors.items():
+        for label, each in value.items() if isinstance(value, Mapping) else [("", value)]:
+            part = each if isinstance(each, Part) else Part(each)
+            tensor = part.tensor
+            if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+                raise ValueError(f"layer {name!r} is not a dense tensor with data")
+            parts.append((name, label, part))
+    return parts
+
+
+def _fields_of(
+    page: Page,
+    dtype: torch.dtype,
+    format: Format | tuple[str | None, Kind | None] | None,
+    for_bytes_only: bool,
+) -> list[Field]:
+    """An error reads on from the layer's name."""
+    what, typed = f"is {str(dtype).removeprefix('torch.')}", _KINDS.get(str(dtype))
+    if isinstance(format, Format):
+        try:
+            return format.fields(page)
+        except ValueError as error:
+            raise ValueError(f"does not fit its format: {error}") from None
+    name, kind = format or (None, None)
+    packed = bool(name and FORMATS[name].values)
+    if typed and for_bytes_only:
+        name, kind = None if packed else name, None
+    if kind is None and dtype in _BYTES:
+        way_out = f'format="{name}:fp8_e4m3", or' if name else f"format= (one of {', '.join(KINDS)}), or"
+        raise ValueError(f"{what}, which can hold several formats: pass {way_out} see docs/cache-formats.md")
+    if (kind := kind or typed) is None or not (typed or dtype in _BYTES or not kind.scanned):
         raise ValueError(f"{what}, which is no cache format: view it as uint8 and pass format=")
-    if named is not None and named != _KINDS[dtype]:
-        raise ValueError(f"{what}, which is not the format {named.name!r}: leave format out")
-    return _KINDS[dtype]
+    if typed and not packed and kind.scanned and kind != typed:
+        raise ValueError(f"{what}, which is not the format {kind.name!r}: leave format out")
+    if typed and packed and typed.width == 1 and typed != kind:
+        raise ValueError(
+            f"{what}, but format {name!r} has {kind.name}: add the values' kind, as in {name}:{typed.name}"
+        )
+    try:
+        return fields_of(page, name, kind)
+    except ValueError as error:
+        raise ValueError(f"cannot hold {name or kind.name}: {error}") from None

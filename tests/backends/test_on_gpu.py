@@ -35,13 +35,12 @@ def test_a_check_does_not_wait_and_sees_the_writes_before_it(cache):
     assert [(found.layer, found.token) for found in wait()[0].findings] == [("layers.2", 17)]
 
 
-def test_zeroing_does_not_wait_and_comes_between_the_writes_around_it(cache):
+def test_zeroing_comes_between_the_writes_around_it(cache):
     before, after = cache.row(layer=0, token=0), cache.row(layer=0, token=1)
     keep_busy()
     before.fill_(1)
     cache.pool.zero([7])
     after.fill_(2)
-    assert not torch.cuda.current_stream().query()
     assert (before.sum(), after.mean()) == (0, 2)
 
 

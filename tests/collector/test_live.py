@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from urllib.error import HTTPError, URLError
+from urllib.parse import quote
 
 import pytest
 import torch
@@ -164,11 +165,12 @@ def test_prometheus_accepts_the_metrics_and_sees_the_first_finding_as_an_increas
             return None
         return [(each["metric"]["worker"], float(each["value"][1]) > 0) for each in found]
 
+    stale = quote('kvguard_findings_total{kind="stale_block"}')
     flags = ["--config.file=config", "--storage.tsdb.path=data", f"--web.listen-address=127.0.0.1:{port}"]
     with running(["prometheus", *flags], cwd=tmp_path, stderr=subprocess.DEVNULL):
-        assert eventually(lambda: query("kvguard_findings_total")) == [('a"\\\n', False)]
+        assert eventually(lambda: query(stale)) == [('a"\\\n', False)]
         watch.recycled([0])
-        eventually(lambda: query("increase(kvguard_findings_total[5m])") == [('a"\\\n', True)])
+        eventually(lambda: query(f"increase({stale}[5m])") == [('a"\\\n', True)])
     subprocess.run(
         ["promtool", "check", "metrics"], input=get(f"{collector.http}/metrics").encode(), check=True
     )

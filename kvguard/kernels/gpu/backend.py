@@ -61,17 +61,15 @@ class TritonBackend:
         layers = (job.layers[first : first + step] for first in range(0, len(job.layers), step))
         return [hit for some in layers for hit in self._locate(job._replace(layers=some), fields)]
 
-    def zero(self, blocks: Sequence[int], background: bool) -> None:
+    def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
         size, layers = self._layout.block_size, range(len(self._layout.layers))
         step = SCRATCH_WORDS // 2
-        for some in (blocks[first : first + step] for first in range(0, len(blocks), step)):
+        for first in range(0, len(blocks), step):
+            some = blocks[first : first + step]
+            job = Job(some, (0 if first else first_row, len(some) * size), layers, False)
             with self._queue.stream.turn(from_engine=not background):
-                parcel = self._send(
-                    passes.zero, (), [Job(some, (0, len(some) * size), layers, False)], [(0, 0, 0)], 0
-                )
-                if not background:
-                    self._queue.stream.hold_back_engine()
-            (self._queue.collect if background else self._queue.forget)(parcel)
+                parcel = self._send(passes.zero, (), [job], [(0, 0, 0)], 0)
+            self._queue.collect(parcel)
 
     def _locate(self, job: Job, fields: int) -> Iterator[Hit]:
         size, place_words = self._layout.block_size, 3 * fields * len(job.layers)

@@ -206,11 +206,12 @@ def zero(
     num_jobs: tensor,
     results_at: tensor,
 ) -> None:
-    """Its job has one range, from token 0, and every layer."""
+    """Its job has one range, and every layer."""
     pool, work = table_at(pool_at), table_at(work_at)
     unit, job, first, _ = own_share(pool, num_units, work, num_jobs)
     tokens, heads = first + tl.arange(0, at.TILE), pool + tl.load(unit + at.HEADS_AT)
-    live = tokens < tl.load(work + tl.load(job + at.BOUNDS_AT) + 1)
+    start, stop = range_at(work, job, first * 0)
+    live = (tokens >= start) & (tokens < stop)
     rows = rows_of(pool, unit, work, job, block_size, tokens, live)
     begin = tl.load(unit + at.BEGIN).to(tl.int32)
     while begin < tl.load(unit + at.END):

@@ -28,6 +28,7 @@ class Parcel:
     memory: torch.Tensor
     words: memoryview
     results: slice
+    sent: float = 0
     keeps: object = None  # whatever the launch reads, alive until it is done
 
 
@@ -59,6 +60,7 @@ class Queue:
         parcel = self._parcel(1 + size + results)
         parcel.words[0], parcel.words[1 : 1 + size] = 0, memoryview(work)
         parcel.results, parcel.keeps = slice(1 + size, 1 + size + results), keeps
+        parcel.sent = time.monotonic()
         self._in_flight.add(parcel)
         pinned, launch, (*rest, jobs) = parcel.memory.data_ptr(), self.stream.launch, arguments
         launch(
@@ -77,19 +79,14 @@ class Queue:
 
     def collect(self, parcel: Parcel) -> memoryview:
         """Waits on any thread, with no call to the GPU's runtime."""
-        began = time.monotonic()
         while not parcel.words[0]:
-            if (waited := time.monotonic() - began) > DEADLINE_SECONDS:
-                self.forget(parcel)
+            if (waited := time.monotonic() - parcel.sent) > DEADLINE_SECONDS:
+                self._unclaimed.append(parcel)  # used again only once the device has finished with it
                 raise DeviceTimeout(f"the GPU gave no result in {DEADLINE_SECONDS:g} s")
             time.sleep(min(waited / 8, 0.001))
         results = memoryview(parcel.words[parcel.results].tobytes()).cast("q")
         self._release(parcel)
         return results
-
-    def forget(self, parcel: Parcel) -> None:
-        """Nobody will collect it. It is used again only once the device has finished with it."""
-        self._unclaimed.append(parcel)
 
     def _release(self, parcel: Parcel) -> None:
         parcel.keeps = None

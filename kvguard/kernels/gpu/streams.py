@@ -38,31 +38,26 @@ class SideStream:
         """For one caller's launches. Those from the engine's thread come after all that it has enqueued."""
         with self._lock, torch.cuda.device(self._device):
             self.from_engine = from_engine
+            # torch deals out 32 streams in turn, so an engine may be capturing on ours.
+            with torch.cuda.stream(self._stream):
+                _refuse_capture()
             if from_engine:
                 _refuse_capture()
                 self._event.record()
                 self._event.wait(self._stream)
-            else:
-                # torch deals out 32 streams in turn, so an engine may be capturing on ours.
-                with torch.cuda.stream(self._stream):
-                    _refuse_capture()
             yield
 
     def launch(self, kernel: Any, programs: int, *arguments: int) -> None:
         self._kernels[kernel.fn][programs, 1, 1](*arguments, stream=self._handle)
 
-    def hold_back_engine(self) -> None:
-        """The engine's later work waits, on the device, for what has been launched."""
-        self._event.record(self._stream)
-        self._event.wait()
-
     def device_words(self, count: int) -> torch.Tensor:
         # Allocated as ours, so that torch does not reuse it for the engine while a kernel still needs it.
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             return torch.empty(count, dtype=torch.int64, device=self._device)
 
     def host_words(self, count: int) -> torch.Tensor:
-        return torch.empty(count, dtype=torch.int64, device="cpu", pin_memory=True)
+        with torch.cuda.device(self._device):
+            return torch.empty(count, dtype=torch.int64, device="cpu", pin_memory=True)
 
 
 def _refuse_capture() -> None:
@@ -82,9 +77,6 @@ class Interpreter:
 
     def launch(self, kernel: Any, programs: int, *arguments: int) -> None:
         kernel[programs,](*arguments)
-
-    def hold_back_engine(self) -> None:
-        """Its kernels have finished by the time that they are launched."""
 
     def device_words(self, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=torch.int64, device="cpu")

@@ -1,0 +1,54 @@
+"""Every kind of check, with every way in which it can end."""
+
+from kvguard.events.tally import CheckType
+
+_ANY = (
+    "empty",
+    "overloaded",
+    "cache_changed",
+    "self_test_failed",
+    "graph_capture",
+    "device_timeout",
+    "internal_error",
+)
+_SEALS = (
+    "no_seal",
+    "part_not_sealed",
+    "tokens_not_sealed",
+    "sender_unverified",
+    "incomparable",
+    "prefix_differs",
+    "partial_page",
+)
+TRANSFER_REASONS = ("timeout", "peer_lost", "transfer_failed")
+
+SEAL = CheckType("seal", (("non_finite", "sender"),), (*_ANY, "opaque"))
+SOURCE = CheckType(
+    "source_recheck", (("non_finite", "sender"), ("source_changed", "sender")), (*_ANY, *_SEALS)
+)
+VERIFY = CheckType(
+    "verify",
+    (
+        ("non_finite", "sender"),
+        ("non_finite", "transit"),
+        ("non_finite", "unknown"),
+        ("digest_mismatch", "sender"),
+        ("digest_mismatch", "transit"),
+        ("config_mismatch", "config"),
+    ),
+    (*_ANY, *_SEALS, *TRANSFER_REASONS),
+)
+RECHECK = CheckType("recheck", (("late_write", "receiver"),), (*_ANY, *_SEALS))
+RECYCLE = CheckType("recycle", (("stale_block", "worker"),), (*_ANY, "opaque"))
+POOL = CheckType(
+    "pool",
+    tuple(
+        (kind, "worker") for kind in ("dirty_tail", "poisoned_null_block", "warmup_residue", "latched_state")
+    ),
+    (*_ANY, "opaque"),
+)
+KEPT = CheckType(
+    "kept_digest",
+    (("non_finite", "worker"), ("late_write", "receiver"), ("bad_reload", "receiver")),
+    (*_ANY, "not_kept"),
+)

@@ -1,0 +1,63 @@
+"""A seal's range digests are sums over its layers. Where several ranks share those, their parts are added."""
+
+from array import array
+from collections.abc import Sequence
+
+from kvguard.agents.manifest import Group
+from kvguard.agents.overlap import Overlap
+from kvguard.agents.ranges import range_of, spans_of
+from kvguard.agents.seal import Seal
+from kvguard.pool import Digest
+
+
+def own_share(
+    group: Group, digest: Digest, overlap: Overlap, partials: Sequence[Seal]
+) -> tuple[Group, Digest] | None:
+    """What the sender would have sealed of this rank's layers alone, if the other ranks received theirs intact.
+
+    None unless the partial seals make up all the rest.
+    """
+    own = [group.layers[place] for place in overlap.places]
+    rest = set(group.layers) - set(own)
+    parts = [
+        (part, sums)
+        for seal in partials
+        for part, sums in zip(seal._manifest.groups, seal._digests, strict=True)
+        if part.group == group.group and rest.issuperset(part.layers)
+    ]
+    if not parts or overlap.unlike or any(part.ranges != parts[0][0].ranges for part, _ in parts):
+        return None
+    spans, sealed = spans_of(parts[0][0].bounds), spans_of(group.bounds)
+    columns = [range_of(group.bounds, start) or 0 for start, _ in spans]
+    if not spans or not sealed or [sealed[column] for column in columns] != spans:
+        return None
+
+    table, left = memoryview(digest.by_range).cast("Q"), array("Q")
+    for head in group.heads:
+        row, missing = (
+            [table[(head - group.heads.start) * len(sealed) + column] for column in columns],
+            set(rest),
+        )
+        for part, sums in parts if head in overlap.masks else ():
+            if head in part.heads and missing.issuperset(part.layers):
+                missing -= set(part.layers)
+                theirs = memoryview(sums.by_range).cast("Q")[(head - part.heads.start) * len(spans) :]
+                row = [(total - other) % 2**64 for total, other in zip(row, theirs, strict=False)]
+        if missing and head in overlap.masks:
+            return None
+        left.extend(row)
+
+    width = 8 * len(group.heads)
+    by_layer = b"".join(digest.by_layer[place * width : (place + 1) * width] for place in overlap.places)
+    dirty = group.non_finite and group.non_finite.model_copy(
+        update={"ranges": tuple(i for i, column in enumerate(columns) if column in group.non_finite.ranges)}
+    )
+    changes = {
+        "layers": own,
+        "layer_shapes": [group.layer_shapes[place] for place in overlap.places],
+        "scales": (),
+    }
+    share = Group.model_validate(
+        {**dict(group), **changes, "ranges": parts[0][0].ranges, "non_finite": dirty}
+    )
+    return share, Digest(left.tobytes(), by_layer if spans == sealed else b"")

@@ -1,0 +1,196 @@
+"""An evidence file, as docs/formats.md defines it. Rows are kept in logical order, so that any two compare."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import torch
+from pydantic import Field as Limits
+from pydantic import ValidationError
+from safetensors import safe_open
+from safetensors.torch import save
+
+from kvguard.events import Identity, Incident
+from kvguard.events.record import Count, Label, Record, first_problem
+from kvguard.kernels import Job
+from kvguard.kernels.views import FieldBytes
+from kvguard.layout import Axis, Field, Layer, Layout, kind_named
+from kvguard.pool import Finding, KVPool, Report
+
+VERSION = 1
+_KEY = "kvguard_evidence"
+
+Row = Annotated[int, Limits(ge=0, le=2**31)]
+
+
+class Sample(NamedTuple):
+    """Some rows of a pool."""
+
+    pool: KVPool
+    blocks: Sequence[int]
+    bounds: Sequence[int]
+
+
+class SavedPart(Record):
+    name: Label
+    format: Label
+    first_head: Count
+    allow_neg_inf: bool = False
+
+
+class Span(NamedTuple):
+    """Rows of one block, counted from the start of the request."""
+
+    block: Count
+    start: Row
+    stop: Row
+
+
+class SavedGroup(Record):
+    group: Count
+    block_size: Count
+    tokens_per_row: Count
+    spans: list[Span]
+    layers: dict[Label, list[SavedPart]]
+
+
+class _Versioned(Record):
+    version: Count
+
+
+class Header(_Versioned):
+    time: float
+    agent: Identity
+    request_id: Label
+    incident: Incident | None = None  # absent when it was saved on request
+    complete: bool = True  # false if blocks were left out to stay under the cap
+    groups: list[SavedGroup]
+
+
+class Rows(NamedTuple):
+    group: SavedGroup
+    layer: str
+    part: SavedPart
+    values: torch.Tensor  # [row, head, byte]: the spans' rows, end to end
+
+
+@dataclass(frozen=True)
+class Evidence:
+    header: Header
+    tensors: dict[str, torch.Tensor]
+
+    def to_bytes(self) -> bytes:
+        return save(self.tensors, {_KEY: self.header.model_dump_json()})
+
+    @classmethod
+    def open(cls, file: Path) -> "Evidence | None":
+        """None for any other safetensors file."""
+        with safe_open(file, framework="pt") as opened:
+            if (text := (opened.metadata() or {}).get(_KEY)) is None:
+                return None
+            names = opened.keys()
+            tensors = {name: opened.get_tensor(name) for name in names}
+        try:
+            if (version := _Versioned.model_validate_json(text).version) != VERSION:
+                raise ValueError(f"it is in format version {version}, not {VERSION}: upgrade kvguard")
+            evidence = cls(Header.model_validate_json(text), tensors)
+            evidence._check()
+        except ValueError as error:
+            cause = first_problem(error) if isinstance(error, ValidationError) else error
+            raise ValueError(f"cannot read the evidence in {str(file)!r}: {cause}") from None
+        return evidence
+
+    @property
+    def seals(self) -> list[bytes]:
+        return [
+            bytes(self.tensors[name].tolist()) for name in sorted(self.tensors) if name.startswith("seal/")
+        ]
+
+    def rows(self) -> Iterator[Rows]:
+        for number, group in enumerate(self.header.groups):
+            for index, (layer, parts) in enumerate(group.layers.items()):
+                for place, part in enumerate(parts):
+                    if (values := self.tensors.get(f"{number}/{index}/{place}")) is None:
+                        raise ValueError(f"part {part.name!r} of layer {layer!r} is missing")
+                    yield Rows(group, layer, part, values)
+
+    def scan(self) -> list[tuple[SavedGroup, Report]]:
+        """Findings have the blocks and tokens that the worker had."""
+        return [
+            (group, _scan(group, [each for each in self.rows() if each.group is group]))
+            for group in self.header.groups
+        ]
+
+    def _check(self) -> None:
+        for group in self.header.groups:
+            spans = group.spans
+            if (
+                not spans
+                or any(a.start >= a.stop for a in spans)
+                or any(a.stop > b.start for a, b in pairwise(spans))
+            ):
+                raise ValueError("its spans are empty or out of order")
+        for group, layer, part, values in self.rows():
+            count, width = sum(span.stop - span.start for span in group.spans), kind_named(part.format).width
+            shaped = (
+                values.dtype == torch.uint8 and values.ndim == 3 and len(values) == count and values.numel()
+            )
+            if not shaped or values.shape[2] % width:
+                raise ValueError(f"part {part.name!r} of layer {layer!r} has the wrong shape")
+
+
+def _scan(group: SavedGroup, rows: list[Rows]) -> Report:
+    """As a pool whose every block is one row."""
+    fields: dict[str, list[Field]] = {layer: [] for layer in group.layers}
+    for buffer, (_, layer, part, values) in enumerate(rows):
+        (_, heads, size), kind = values.shape, kind_named(part.format)
+        axes = (Axis("head", heads, size), Axis("row", 1, 0), Axis("element", size // kind.width, kind.width))
+        offset = int(values.storage_offset())
+        fields[layer].append(
+            Field(part.name, kind, buffer, offset, heads * size, axes, part.first_head, part.allow_neg_inf)
+        )
+    places = [(span.block, row) for span in group.spans for row in range(span.start, span.stop)]
+    layout = Layout(tuple(Layer(name, tuple(own)) for name, own in fields.items()), len(places))
+    pool = KVPool(layout, [each.values.untyped_storage() for each in rows])
+    (report,) = pool.start([Job(range(len(places)), (0, len(places)), pool.all_layers, False)])()
+    merged: dict[tuple[str, int], Finding] = {}
+    for found in report.findings:
+        block, row = places[found.block]
+        first = merged.get((found.layer, block)) or replace(
+            found, block=block, nan=0, inf=0, token=row * group.tokens_per_row
+        )
+        parts = tuple(dict.fromkeys(first.parts + found.parts))
+        merged[found.layer, block] = replace(
+            first, nan=first.nan + found.nan, inf=first.inf + found.inf, parts=parts
+        )
+    return replace(report, findings=list(merged.values()))
+
+
+def spans_of(sample: Sample, wanted: set[int] | None) -> Iterator[Span]:
+    size = sample.pool.layout.block_size
+    for start, stop in zip(sample.bounds[::2], sample.bounds[1::2], strict=True):
+        for place in range(start // size, -(-stop // size)):
+            if wanted is None or sample.blocks[place] in wanted:
+                yield Span(sample.blocks[place], max(start, place * size), min(stop, (place + 1) * size))
+
+
+def copy_of(number: int, sample: Sample, spans: list[Span]) -> tuple[SavedGroup, dict[str, torch.Tensor]]:
+    pool, layout = sample.pool, sample.pool.layout
+    rows = torch.cat([torch.arange(span.start, span.stop, device="cpu") for span in spans])
+    layers, tensors = dict[str, list[SavedPart]](), {}
+    for index, layer in enumerate(layout.layers):
+        for place, field in enumerate(layer.fields):
+            part = SavedPart(
+                name=field.part,
+                format=field.kind.name,
+                first_head=field.head_offset,
+                allow_neg_inf=field.allow_neg_inf,
+            )
+            layers.setdefault(layer.name, []).append(part)
+            tensors[f"{number}/{index}/{place}"] = (
+                FieldBytes(layout, pool.buffers, field).read(sample.blocks, rows).contiguous()
+            )
+    sizes = {"block_size": layout.block_size, "tokens_per_row": layout.tokens_per_row}
+    return SavedGroup(group=layout.group, spans=spans, layers=layers, **sizes), tensors

@@ -1,0 +1,192 @@
+"""Each way in which a KV cache is known to go bad. docs/faults.md says which check catches which."""
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvguard.kernels.views import FieldBytes
+from kvguard.layout import KINDS, Field, Layer
+from kvguard.pool import KVPool
+from kvguard.pool.held import held_by
+
+_Site = tuple[Layer, Field]
+
+
+class Damage(NamedTuple):
+    """The first place whose bytes changed, and every block in which some did."""
+
+    layer: str
+    part: str
+    token: int
+    head: int
+    blocks: list[int]
+
+
+class Faults:
+    """Damages one request's KV in place. Where is drawn from `seed`, within `layer` and `part` if given.
+
+    A fault that would change no byte raises ValueError, so that no test passes on one that was never made.
+    """
+
+    def __init__(
+        self, pool: KVPool, blocks: Iterable[int], num_tokens: int, *, start_token: int = 0, seed: int = 0
+    ) -> None:
+        self._pool, self._layout, self._random = pool, pool.layout, random.Random(seed)
+        self._held = held = held_by(pool.layout, blocks, num_tokens, start_token)
+        self._rows = [
+            row for span in zip(held.bounds[::2], held.bounds[1::2], strict=True) for row in range(*span)
+        ]
+        if not self._rows:
+            raise ValueError("the request has no token to damage")
+
+    def nan(self, layer: str | None = None, part: str | None = None) -> Damage:
+        """One NaN: at the source, on the way, or latched in a recurrent state."""
+        return self._one_nan(self._held.blocks, self._rows, layer, part)
+
+    def bit_flip(self, layer: str | None = None, part: str | None = None) -> Damage:
+        def flip(values: Tensor, _: Field) -> Tensor:
+            values.view(-1)[self._random.randrange(values.numel())] ^= 1 << self._random.randrange(8)
+            return values
+
+        return self._change([self._site(layer, part)], [self._random.choice(self._rows)], flip)
+
+    def short_transfer(self) -> Damage:
+        """From some block on, what the blocks held before is still there."""
+        first = self._random.choice(self._rows) // self._layout.block_size * self._layout.block_size
+        return self._change(self._sites(), [row for row in self._rows if row >= first], self._other_bytes)
+
+    def missing_part(self, part: str | None = None) -> Damage:
+        """One part, such as the scales, never arrives."""
+        return self._change(self._sites(None, self._site(None, part)[1].part), self._rows, self._other_bytes)
+
+    def overwrite(self) -> Damage:
+        """One block gets other finite bytes: a reused source, a late write or a bad reload."""
+        return self._change(
+            self._sites(), self._rows_in(self._random.choice(self._places())), self._other_bytes
+        )
+
+    def swapped_blocks(self) -> Damage:
+        if len(places := self._places()) < 2:
+            raise ValueError("the request has only one block")
+        one, other = map(self._rows_in, sorted(self._random.sample(places, 2)))
+        count = min(len(one), len(other))
+        return self._change(
+            self._sites(), one[:count] + other[:count], lambda values, _: values.roll(count, 0)
+        )
+
+    def shifted(self, rows: int = 1) -> Damage:
+        """Every row lands this many too late, as after a wrong offset or stride."""
+        return self._change(self._sites(), self._rows, lambda values, _: values.roll(rows, 0))
+
+    def wrong_heads(self) -> Damage:
+        """Each head gets its neighbour's bytes, as after a slip between unlike parallel sizes."""
+        return self._change(self._sites(), self._rows, lambda values, _: values.roll(1, 1))
+
+    def stale_block(self) -> Damage:
+        """The last owner's NaN, in any slot of the blocks."""
+        size = self._layout.block_size
+        return self._one_nan(
+            self._held.blocks, [p * size + row for p in self._places() for row in range(size)]
+        )
+
+    def dirty_tail(self) -> Damage:
+        rows = self._held.rows
+        if not (tail := range(rows, rows + -rows % self._layout.block_size)):
+            raise ValueError("the request's last block is full")
+        return self._one_nan(self._held.blocks, tail)
+
+    def poisoned_null_block(self) -> Damage:
+        if self._layout.null_block is None:
+            raise ValueError("the pool has no null block")
+        return self._one_nan([self._layout.null_block], range(self._layout.block_size))
+
+    def warmup_residue(self) -> Damage:
+        """A NaN anywhere in the pool."""
+        return self._one_nan(
+            [self._random.randrange(self._layout.num_blocks)], range(self._layout.block_size)
+        )
+
+    def other_meaning(self) -> KVPool:
+        """The same memory, as a worker that is set up with a neighbouring number format would take it."""
+        pairs = {
+            "fp8_e4m3": "fp8_e4m3fnuz",
+            "fp8_e4m3fnuz": "fp8_e4m3",
+            "fp8_e5m2": "fp8_e4m3",
+            "bf16": "f16",
+            "f16": "bf16",
+        }
+
+        def misread(layer: Layer) -> Layer:
+            fields = (
+                replace(each, kind=KINDS[pairs.get(each.kind.name, each.kind.name)]) for each in layer.fields
+            )
+            return Layer(layer.name, tuple(fields))
+
+        if (layout := replace(self._layout, layers=tuple(map(misread, self._layout.layers)))) == self._layout:
+            raise ValueError("no format of the pool has a neighbour of its own width")
+        return KVPool(layout, self._pool.buffers)
+
+    def other_prompt(self, token_ids: Sequence[int]) -> list[int]:
+        """The ids of a prompt that differs in one token."""
+        ids = list(token_ids)
+        ids[self._random.randrange(min(len(ids), self._held.tokens))] ^= 1
+        return ids
+
+    def _one_nan(
+        self, blocks: Sequence[int], rows: Sequence[int], layer: str | None = None, part: str | None = None
+    ) -> Damage:
+        def put(values: Tensor, field: Field) -> Tensor:
+            elements = values.view(-1, field.kind.width)
+            nan = field.kind.nan_last.to_bytes(field.kind.width, "little")
+            elements[self._random.randrange(len(elements))] = torch.tensor(list(nan), device="cpu")
+            return values
+
+        return self._change([self._site(layer, part, scanned=True)], [self._random.choice(rows)], put, blocks)
+
+    def _other_bytes(self, values: Tensor, _: Field) -> Tensor:
+        """Finite in every format."""
+        source = torch.Generator().manual_seed(self._random.getrandbits(63))
+        return torch.randint(1, 0x70, values.shape, dtype=torch.uint8, generator=source, device="cpu")
+
+    def _change(
+        self,
+        sites: list[_Site],
+        rows: list[int],
+        change: Callable[[Tensor, Field], Tensor],
+        blocks: Sequence[int] = (),
+    ) -> Damage:
+        blocks, index = blocks or self._held.blocks, torch.tensor(rows, device="cpu")
+        first, touched = None, set()
+        for layer, field in sites:
+            memory = FieldBytes(self._layout, self._pool.buffers, field)
+            before = memory.read(blocks, index).contiguous()
+            memory.write(blocks, index, after := change(before.clone(), field))
+            changed = (before != after).any(-1)
+            touched.update((index[changed.any(-1)] // self._layout.block_size).tolist())
+            if first is None and changed.any():
+                place, head = changed.nonzero()[0].tolist()
+                first = layer.name, field.part, self._layout.token_of(rows[place]), field.head_offset + head
+        if first is None:
+            raise ValueError("this fault changes no byte of this request")
+        return Damage(*first, [blocks[place] for place in sorted(touched)])
+
+    def _sites(self, layer: str | None = None, part: str | None = None) -> list[_Site]:
+        layers = (each for each in self._layout.layers if layer in (None, each.name))
+        return [(each, field) for each in layers for field in each.fields if part in (None, field.part)]
+
+    def _site(self, layer: str | None, part: str | None, scanned: bool = False) -> _Site:
+        if not (sites := [site for site in self._sites(layer, part) if site[1].kind.scanned or not scanned]):
+            raise ValueError(
+                f"the pool has no part {part!r} in layer {layer!r}" + " that can hold a NaN" * scanned
+            )
+        return self._random.choice(sites)
+
+    def _places(self) -> list[int]:
+        return sorted({row // self._layout.block_size for row in self._rows})
+
+    def _rows_in(self, place: int) -> list[int]:
+        return [row for row in self._rows if row // self._layout.block_size == place]

@@ -23,24 +23,30 @@ __attribute__((noinline)) bool take_steps(const Walk& shared, const Sweep& sweep
     for (int s = 0; s < S; ++s) bases[s] = walk.bases[sweep.anchor * kStreams + s];
 
     bool hit = false;
-    typename Tester::template Of<kShape == Shape::kShort ? sizeof(Quad) : kBytes> extremes{};
+    constexpr bool kFours = kShape == Shape::kFour || kShape == Shape::kWoven;
+    typename Tester::template Of<kFours || kShape == Shape::kShort ? sizeof(Quad) : kBytes> extremes{};
     for (const Step *step = sweep.begin, *end = sweep.end; step != end; ++step) {
         Visit<S, decltype(extremes)> visit{walk,        field,   bases, step->offset, step->ahead + wrap,
                                            step->owner, extremes};
         const uint32_t row = step->row;
         if constexpr (kShape == Shape::kRun) {
             visit.run(step->bytes);
-        } else if constexpr (kShape == Shape::kTile) {
-            if (in_one_range(walk.slots + row, kPieceBytes / Size)) visit.template tile<Size>(row);
-            else
-                hit |= take_steps<S, Tester, Shape::kScatter>(
-                    shared, {sweep.loop, step, step + 1, sweep.anchor, sweep.wraps, kShape});
-        } else if constexpr (kShape == Shape::kScatter) {
-            for (uint32_t r = 0; r < step->bytes / field.row_bytes; ++r)
-                if (walk.slots[row + r] >= 0) visit.scatter(row + r, r * field.unit);
+        } else if constexpr (kFours || kShape == Shape::kTile) {
+            const Sweep alone{sweep.loop, step, step + 1, sweep.anchor, sweep.wraps, kShape};
+            constexpr Shape kOneByOne = kShape == Shape::kFour ? Shape::kShort : Shape::kScatter;
+            if (!in_one_range(walk.slots + row, kFours ? 4 : kPieceBytes / (Size ? Size : 1)))
+                hit |= take_steps<S, Tester, kOneByOne>(shared, alone);
+            else if constexpr (kFours) visit.template four_rows<kShape == Shape::kWoven>(row);
+            else visit.template tile<Size>(row);
+        } else if constexpr (kShape == Shape::kScatter || kShape == Shape::kShort) {
+            const size_t bytes = Size ? Size : field.row_bytes;
+            for (uint32_t r = 0; r * bytes < step->bytes; ++r) {
+                if (walk.slots[row + r] < 0) continue;
+                if constexpr (kShape == Shape::kShort) visit.short_row(row + r, r * bytes, bytes);
+                else visit.scatter(row + r, r * field.unit);
+            }
         } else if (walk.slots[row] >= 0) {
             if constexpr (kShape == Shape::kRow) visit.row(row, Size ? Size : field.row_bytes);
-            else if constexpr (kShape == Shape::kShort) visit.short_row(row, Size ? Size : field.row_bytes);
             else visit.pieces(row);
         }
     }
@@ -59,9 +65,11 @@ bool take_sweep(const Walk& walk, const Sweep& sweep) {
                 return take_steps<kStreams, Tester, Shape::kRow, 128>(walk, sweep);
             return take_steps<S, Tester, Shape::kRow>(walk, sweep);
         case Shape::kShort:
-            if (S == kStreams && bytes == 8)
-                return take_steps<kStreams, Tester, Shape::kShort, 8>(walk, sweep);
+            if (S == kStreams && bytes == 16)
+                return take_steps<kStreams, Tester, Shape::kShort, 16>(walk, sweep);
             return take_steps<S, Tester, Shape::kShort>(walk, sweep);
+        case Shape::kFour: return take_steps<S, Tester, Shape::kFour>(walk, sweep);
+        case Shape::kWoven: return take_steps<S, Tester, Shape::kWoven>(walk, sweep);
         case Shape::kPieces: return take_steps<S, Tester, Shape::kPieces>(walk, sweep);
         case Shape::kTile:
             if (unit == 1) return take_steps<S, Tester, Shape::kTile, 1>(walk, sweep);

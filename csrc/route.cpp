@@ -8,7 +8,7 @@ namespace {
 constexpr uint32_t kShortRowBytes = 16;
 constexpr int64_t kMaxPrefetchBytes = 16384;
 // Within this many bytes, rows are taken loop by loop and not in memory order, so that sweeps are long.
-constexpr int64_t kWindowBytes = 4096;
+constexpr int64_t kWindowBytes = 8192;
 constexpr int64_t kMaxRunBytes = 2048;
 
 struct Stop {
@@ -38,14 +38,30 @@ size_t first_alike(const Geometry& geometry, size_t f, bool rows_too) {
     }
 }
 
+bool evenly_spaced(const int64_t* offsets, int64_t count, int64_t stride) {
+    for (int64_t i = 1; i < count; ++i)
+        if (offsets[i] != offsets[0] + i * stride) return false;
+    return true;
+}
+
 Shape shape_at(const Field& field, int64_t row, int64_t slice_rows) {
+    const auto rows_apart = [&](int64_t count, int64_t stride) {
+        return row + count <= slice_rows && evenly_spaced(&field.rows[row], count, stride);
+    };
+    if (field.units.empty() && field.row_bytes == 8 && rows_apart(4, 8)) return Shape::kFour;
     if (field.units.empty()) return field.row_bytes <= kShortRowBytes ? Shape::kShort : Shape::kRow;
     if (field.unit == kPieceBytes) return Shape::kPieces;
-    const int64_t tile_rows = kPieceBytes / field.unit;
-    if (field.row_bytes % 8 || row + tile_rows > slice_rows) return Shape::kScatter;
-    for (int64_t r = 1; r < tile_rows; ++r)
-        if (field.rows[row + r] != field.rows[row] + r * field.unit) return Shape::kScatter;
-    return Shape::kTile;
+    if (field.row_bytes % 8) return Shape::kScatter;
+    if (rows_apart(kPieceBytes / field.unit, field.unit)) return Shape::kTile;
+    const bool woven =
+        field.unit == 1 && rows_apart(4, 1) && evenly_spaced(field.units.data(), field.row_bytes, 4);
+    return woven ? Shape::kWoven : Shape::kScatter;
+}
+
+uint32_t rows_in(Shape shape, uint32_t unit) {
+    return shape == Shape::kTile                             ? kPieceBytes / unit
+           : shape == Shape::kFour || shape == Shape::kWoven ? 4
+                                                             : 1;
 }
 
 // The first field that lies the same distance from this one in every slice of every layer of the geometry.
@@ -71,7 +87,7 @@ std::vector<Stop> rows_of(const LayerSpec& layer, const Geometry& geometry, size
         for (uint32_t head = 0; head < field.heads.size(); ++head) {
             for (uint32_t row = 0, rows; row < geometry.slice_rows; row += rows) {
                 const Shape shape = shape_at(field, row, geometry.slice_rows);
-                rows = shape == Shape::kTile ? kPieceBytes / field.unit : 1;
+                rows = rows_in(shape, field.unit);
                 const Step step{0, 0, rows * field.row_bytes, owner + head, row};
                 stops.push_back(
                     {step, shape, f, loop, layer[f].address + field.heads[head] + field.rows[row]});
@@ -138,7 +154,7 @@ void extend(Route& route, const Geometry& geometry, uint32_t anchor, uint64_t ba
         bytes += stop.step.bytes;
         // A reordered row touches its whole head at once, so stay a head ahead of it.
         const int64_t head_bytes = geometry.fields[stop.field].row_bytes * geometry.slice_rows;
-        if (stop.shape > Shape::kShort) margin = std::max(margin, std::min(head_bytes, kMaxPrefetchBytes));
+        if (stop.shape >= Shape::kPieces) margin = std::max(margin, std::min(head_bytes, kMaxPrefetchBytes));
     }
     size_t run = 0;
     int64_t into = std::min(kPrefetchBytes + margin, bytes);

@@ -69,6 +69,19 @@ KVGUARD_INLINE bool any(Mask mask) {
     return bits != 0;
 }
 
+// Lane r gets bytes r, r + 4, r + 8, ...
+KVGUARD_INLINE Quad unweave(Quad woven) {
+#ifdef __AVX2__
+    const __m128i order = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    const __m256i words = _mm256_shuffle_epi8((__m256i)woven, _mm256_broadcastsi128_si256(order));
+    return (Quad)_mm256_permutevar8x32_epi32(words, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+#else
+    uint8_t bytes[sizeof woven];
+    for (size_t i = 0; i < sizeof woven; ++i) bytes[i] = ((const uint8_t*)&woven)[i % 8 * 4 + i / 8];
+    return load<Quad>(bytes);
+#endif
+}
+
 KVGUARD_INLINE Quad multiply_quads(Quad a, Quad b) {
 #ifdef __AVX2__
     return (Quad)_mm256_mul_epu32((__m256i)a, (__m256i)b);

@@ -121,14 +121,14 @@ struct Visit {
     KVGUARD_INLINE void row(uint32_t row, size_t bytes) { digest(row, 0, bytes, whole(), partial()); }
 
     // A row of scales: here the layers, not the row, fill the vector.
-    KVGUARD_INLINE void short_row(uint32_t row, size_t bytes) {
+    KVGUARD_INLINE void short_row(uint32_t row, size_t skip, size_t bytes) {
         uint8_t* const kept = running(row) + kShortSums;
         for (int s = 0; s < S; ++s) prefetch(s, 0);
         for (size_t at = 0; at < bytes; at += 8) {
             const size_t left = bytes - at;
             const auto lane = [&](int s) KVGUARD_LAMBDA -> uint64_t {
                 if (s >= S) return 0;
-                const uint8_t* from = bases[s] + (offset + at);
+                const uint8_t* from = bases[s] + (offset + skip + at);
                 if (left >= 8) return load<uint64_t>(from);
                 if (left == 4) return load<uint32_t>(from);
                 uint64_t bits = 0;
@@ -142,6 +142,26 @@ struct Visit {
                 extremes.see(data);
                 const auto x = (Quad)((QuadWords)data + keys);
                 store(kept + 8 * s, load<Quad>(kept + 8 * s) + multiply_quads(x, x >> 32) + x);
+            }
+        }
+    }
+
+    // Here each of four rows has a lane.
+    template <bool Woven>
+    KVGUARD_INLINE void four_rows(uint32_t row) {
+        uint8_t* const kept = running(row);
+        for (size_t at = 0; at < (Woven ? field.row_bytes : 8); at += 8) {
+            const auto words = (QuadWords)(Quad{} + load<uint64_t>(walk.word_keys + at / 4));
+            const auto keys = load<QuadWords>(walk.row_keys + 2 * row) * words;
+            for (int s = 0; s < S; ++s) {
+                prefetch(s, 4 * at);
+                const auto data = load<Quad>(bases[s] + (offset + 4 * at));
+                extremes.see(data);
+                const auto x = (Quad)((QuadWords)(Woven ? unweave(data) : data) + keys);
+                const Quad terms = multiply_quads(x, x >> 32) + x;
+                uint8_t* const sum = kept + s * kBytes;
+                if constexpr (kBytes >= sizeof terms) store(sum, load<Quad>(sum) + terms);
+                else store(sum, load<uint64_t>(sum) + terms[0] + terms[1] + terms[2] + terms[3]);
             }
         }
     }

@@ -22,6 +22,8 @@ enum class Shape : uint8_t {
     kRun,      // any contiguous bytes, for a scan with no digest
     kRow,      // one row, contiguous
     kShort,    // the same, too short to be worth a vector of its own
+    kFour,     // four rows of 8 bytes, end to end
+    kWoven,    // four rows whose bytes alternate, as NVFP4's V scales do
     kPieces,   // one row, in runs of 16 bytes
     kTile,     // transposed: 16 / unit rows, whose units lie side by side
     kScatter,  // one row, in any other order

@@ -26,3 +26,17 @@ def collector(monkeypatch):
         yield running
         for each in list(publisher._publishers.values()):
             each.close()
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `kvguard` in this process, for its exit status, output and errors."""
+    from kvguard.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["kvguard", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run

@@ -15,7 +15,7 @@ def test_the_readmes_example_gives_its_verdict():
 
 
 def test_every_reason_kind_and_blame_is_explained():
-    page = (ROOT / "docs/agents.md").read_text()
+    page = (ROOT / "docs/agents.md").read_text() + (ROOT / "docs/faults.md").read_text()
     for check in (each for each in vars(checks).values() if isinstance(each, checks.CheckType)):
         for word in (check.name, *check.reasons, *(word for finding in check.findings for word in finding)):
             assert f"`{word}`" in page

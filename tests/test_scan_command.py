@@ -1,23 +1,16 @@
 import json
-import sys
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from kvguard.cli import main
 from tests.caches import DIMS
 
 
 @pytest.fixture
-def scan(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["kvguard", "scan", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run
+def scan(command):
+    return partial(command, "scan")
 
 
 @pytest.fixture
@@ -58,6 +51,20 @@ def test_the_format_decides_what_bytes_mean(scan, dump, format, code):
 def test_a_request_can_be_picked_out(scan, dump, options, code):
     file = dump(value=torch.nan, table=torch.zeros(3, dtype=torch.int32))
     assert scan(file, "--dims", DIMS, "--layers", "layers.*", *options)[0] == code
+
+
+def test_the_map_shows_layers_by_blocks_and_folds_to_the_terminals_width(scan, dump, tmp_path):
+    assert "\n layers.2 ......\nlayers.10 ....#.\n" in scan(dump(value=torch.nan), "--dims", DIMS)[1]
+    wide = torch.zeros(1000, 1, 1)
+    wide[999] = torch.inf
+    save_file({"layer": wide}, tmp_path / "wide")
+    lines = scan(tmp_path / "wide", "--dims", "block token dim")[1].splitlines()
+    assert "layer " + "." * 71 + "#" in lines
+
+
+def test_a_dump_needs_dims(scan, dump):
+    code, _, err = scan(dump())
+    assert (code, "needs --dims" in err) == (2, True)
 
 
 def test_a_layers_name_stays_text(scan, dump):

@@ -26,7 +26,7 @@ class Runs:
         self.length = planes[0][0].nbytes
 
     def addresses(self, blocks: list[int]) -> torch.Tensor:
-        return (self._starts[:, None] + torch.tensor(blocks) * self.length).flatten()
+        return torch.flatten(self._starts[:, None] + torch.tensor(blocks) * self.length)
 
 
 def plain_reads(cache: Cache) -> dict[str, Method]:

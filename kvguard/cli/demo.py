@@ -62,8 +62,10 @@ def demo(
 
 
 def _quoted(text: str) -> Text:
-    stuck = re.fullmatch(r"(.+?)\1{4,}", text)
-    return plain(f"{stuck[1]!r}, {len(text) // len(stuck[1])} times" if stuck else repr(text))
+    if not (stuck := re.search(r"(.{2,}?)\1{4,}$", text)):
+        return plain(repr(text))
+    start = f"{text[: stuck.start()]!r}, then " * bool(stuck.start())
+    return plain(f"{start}{stuck[1]!r}, {len(stuck[0]) // len(stuck[1])} times")
 
 
 def _table(run: dict[str, Any]) -> Table:

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from kvguard import Watch
+from kvguard import KVPool, Watch
+from tests.agents.test_not_blocking import held_up
 from tests.agents.transfers import outcome
-from tests.caches import Paged, bits, request
+from tests.caches import DIMS, Paged, bits, request
 
 
 @pytest.mark.parametrize("zero", [False, True])
@@ -21,3 +22,60 @@ def test_dirty_recycled_blocks_are_found_and_zeroed_only_when_asked(zero):
 def test_what_cannot_be_scanned_is_not_ok():
     watch = Watch(Paged(request(), [7, 3, 9], format="opaque").pool)
     assert [watch.recycled(blocks).reason for blocks in ([0], [])] == ["opaque", "empty"]
+
+
+class TestKeptDigests:
+    @pytest.fixture
+    def cache(self):
+        cache = Paged(request(tokens=96), [1, 2, 3, 4, 5, 6])
+        cache.watch = Watch(cache.pool)
+        assert cache.watch.keep_async(cache.blocks).result().status == "ok"
+        return cache
+
+    def test_a_prefix_hit_is_compared_with_what_was_kept(self, cache):
+        assert cache.watch.prefix_hit([3, 1]).status == "ok"
+        cache.flip(layer=2, token=40)
+        assert outcome(cache.watch.prefix_hit([1, 2, 3])) == ("corrupt", "receiver", [3])
+        cache.watch.recycled([3])
+        assert outcome(cache.watch.prefix_hit([1, 2, 3])) == ("unverified", "not_kept", [])
+
+    def test_a_block_with_nan_is_reported_and_not_kept(self, cache):
+        cache.put(torch.nan, layer=0, token=0)
+        assert outcome(cache.watch.keep([1, 2])) == ("corrupt", "worker", [1])
+        assert [digest is None for digest in cache.watch.digests([1, 2])] == [True, False]
+
+    def test_a_reload_with_no_digest_is_not_ok(self, cache):
+        assert cache.watch.reloaded([1], [None]).reason == "not_kept"
+
+    def test_a_sweep_keeps_its_budget_goes_round_and_reports_a_fault_once(self, cache):
+        block = cache.pool.layout.block_bytes
+        cache.flip(layer=0, token=70)
+        verdicts = [cache.watch.sweep(2 * block + 99) for _ in range(6)]
+        assert [verdict.scanned_bytes for verdict in verdicts] == [2 * block] * 6
+        assert [verdict.bad_blocks for verdict in verdicts] == [[], [], [5], [], [], []]
+        assert cache.watch.prefix_hit([5]).status == "corrupt"
+        with pytest.raises(ValueError, match="must hold a block"):
+            cache.watch.sweep(block - 1)
+
+    @pytest.mark.parametrize("kept_again", [False, True])
+    def test_a_block_that_is_rightly_rewritten_during_a_sweep_is_no_alarm(self, cache, kept_again):
+        with held_up():
+            sweeping = cache.watch.sweep_async(1 << 30)
+            cache.watch.forget([2])
+            cache.flip(layer=0, token=20)
+            cache.flip(layer=0, token=95)
+            if kept_again:
+                cache.watch.keep([2])
+        assert sweeping.result().bad_blocks == [6]
+
+    def test_a_block_that_is_taken_back_while_it_is_digested_is_not_kept(self, cache):
+        with held_up():
+            keeping = cache.watch.keep_async([2])
+            cache.watch.recycled([2])
+        assert (keeping.result().reason, cache.watch.digests([2])) == ("cache_changed", [None])
+
+    def test_they_take_under_a_thousandth_of_even_a_small_models_pool(self):
+        pool = KVPool.from_tensors(
+            {f"{i}": torch.zeros(2, 50, 16, 1, 64, dtype=torch.bfloat16) for i in range(4)}, DIMS
+        )
+        assert Watch(pool)._ledger.nbytes <= 50 * pool.layout.block_bytes / 1000

@@ -1,15 +1,16 @@
-// The digest's mixer (docs/digest.md): MurmurHash3's 32-bit finaliser, for a word or a vector of words.
+// The digest's keys (docs/digest.md).
 #pragma once
 
-namespace kvguard {
-namespace {
+#include <cstdint>
 
-template <class Words>
-inline Words mix32(Words x) {
+namespace kvguard {
+
+constexpr uint32_t kWordKeyStep = 0x9E3779B9, kRowKeyStart = 0x6A09E667;
+
+inline uint32_t mix32(uint32_t x) {
     x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
     x = (x ^ (x >> 13)) * 0xC2B2AE35u;
     return x ^ (x >> 16);
 }
 
-}  // namespace
 }  // namespace kvguard

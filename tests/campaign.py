@@ -1,7 +1,7 @@
 """Seeded transfers over random formats and geometries: `python -m tests.campaign 10000`.
 
-Each side's cache is written by the independent encoders. A healthy transfer must be `ok` on every rank. A faulty
-one must be `corrupt` on the damaged rank, with the right blame and with every damaged block among the bad ones.
+The independent encoders write each side's cache. A healthy transfer must be `ok` on every rank. A faulty one
+must be `corrupt` on the damaged rank, with the right blame and every damaged block among the bad ones.
 """
 
 import logging
@@ -47,7 +47,7 @@ class Transfer:
         self.heads, self.per_row = 1 if self.encoded.one_head else rng.randint(1, 4), rng.choice([1, 1, 1, 4])
         self.tokens = self.rows * self.per_row + rng.randrange(self.per_row)
         self.window = rng.choice([None, None, rng.randint(self.per_row, 200)])
-        # A receiver's own prefix ends on a boundary of the sealed ranges, or else `ok` could not be asked for.
+        # A receiver's own prefix ends on an edge of the sealed ranges, or else `ok` could not be asked for.
         self.prefix = (
             16 * rng.randrange(max(0, self.rows - 4000) // 16, -(-self.rows // 16)) * (rng.random() < 0.4)
         )
@@ -143,10 +143,9 @@ if __name__ == "__main__":
     failed = []
     for faulty in (False, True):
         failures, formats = campaign(int(sys.argv[1]), faulty)
+        kind = "faulty" if faulty else "healthy"
         print(
-            *failures,
-            f"{formats.total()} {'faulty' if faulty else 'healthy'} transfers in {len(formats)} formats: {len(failures)} wrong",
-            sep="\n",
+            *failures, f"{formats.total()} {kind} in {len(formats)} formats: {len(failures)} wrong", sep="\n"
         )
         failed += failures
     sys.exit(bool(failed))

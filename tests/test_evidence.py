@@ -167,3 +167,14 @@ def test_files_with_nothing_in_common_cannot_be_compared(command, tmp_path):
     pool = KVPool.from_tensors({"other": torch.zeros(1, 4, 4)}, "block token dim")
     code, _, err = command("diff", GOLDEN, Sender(pool, evidence=tmp_path).save_evidence("r", [0], 4))
     assert (code, "no token of any layer and head in common" in err) == (2, True)
+
+
+def test_rows_that_stand_for_other_numbers_of_tokens_are_said_to_differ(command, tmp_path):
+    pools = (
+        KVPool.from_tensors({"layer": torch.zeros(1, 4, 4)}, "block token dim", tokens_per_row=n)
+        for n in (1, 4)
+    )
+    code, out, _ = command(
+        "diff", *(Sender(pool, evidence=tmp_path).save_evidence("r", [0], 4) for pool in pools)
+    )
+    assert (code, "for 4 tokens" in out) == (1, True)

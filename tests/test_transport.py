@@ -31,7 +31,7 @@ sys.stdin.read()
 class Link:
     def __init__(self, process, order):
         self.process = process
-        self.metadata, sealed = json.loads(process.stdout.readline())
+        self.metadata, sealed = json.loads(next(line for line in process.stdout if line.startswith("[{")))
         self.seals = [Seal.from_bytes(bytes.fromhex(sealed))]
         self.target = Paged(request(seed=1), [1, 2, 5], order=order, num_blocks=20)
         self.receiver = Receiver(self.target.pool, policy="recompute")

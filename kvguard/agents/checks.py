@@ -19,6 +19,7 @@ _SEALS = (
     "incomparable",
     "prefix_differs",
     "partial_page",
+    "null_block",
 )
 TRANSFER_REASONS = ("timeout", "peer_lost", "transfer_failed")
 

@@ -1,6 +1,7 @@
 """One pool's share of a comparison: from seals to jobs, and from their reports to witnesses."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ _MAX_READS_OF_A_LAYER = 4
 _OTHER_COUNT = "tokens_not_sealed", "the seal is for another number of tokens"
 _NOT_SEALED = "tokens_not_sealed", "the sender did not seal some tokens that this side holds"
 _PARTIAL_PAGE = "partial_page", "an opaque block that is only partly filled cannot be compared"
+_GONE = Verdict(status="unverified", reason="null_block", detail="the last token or the state has no block")
 
 
 class Side:
@@ -66,7 +68,9 @@ class Hearing:
             if manifest.digest_version != DIGEST_VERSION:
                 self._excuse = "incomparable", f"the seal has digest version {manifest.digest_version}"
             elif overlap.masks:
-                if not overlap.whole and (share := own_share(group, digest, overlap, partials)):
+                if not overlap.whole and (
+                    share := own_share(group, digest, overlap, partials, self._held.bounds[0])
+                ):
                     group, digest = share
                     overlap = self._side.overlap_with(group)
                 self._hear(seal, group, digest, overlap)
@@ -81,17 +85,21 @@ class Hearing:
             )
         return jobs
 
-    def verdict(self, reports: list[Report]) -> Verdict:
+    def verdict(self, reports: list[Report]) -> tuple[Verdict, list[int]]:
+        """Also the blocks that must not be used if the request is corrupt, in this group or another."""
         if not self._held.bounds:
-            return EMPTY
+            return _GONE if self._held.last_is_null else EMPTY, []
         left = iter(reports)
         counted = [report for reading in self._readings.values() for report in reading.take(left)]
         witnesses = [
-            Witness(seal, group, says, self._shortfall(seal, group, reading))
+            Witness(seal, group, says, self._shortfall(seal, group, reading), reading.unsealed)
             for seal, group, digest, overlap, reading in self._sources
             for says in reading.compare(overlap, group, digest, self._side.pool.layout.heads)
         ]
-        return self._side.judge.verdict(self._held, [*counted, *left], witnesses, self._excuse)
+        verdict, blocks = self._side.judge.verdict(self._held, [*counted, *left], witnesses, self._excuse)
+        if verdict.status == "ok" and self._held.last_is_null:
+            verdict = replace(verdict, status=_GONE.status, reason=_GONE.reason, detail=_GONE.detail)
+        return verdict, blocks
 
     def _hear(self, seal: Seal, group: Group, digest: Digest, overlap: Overlap) -> None:
         if (key := (overlap.layers, overlap.whole, group.ranges)) not in self._readings:

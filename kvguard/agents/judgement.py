@@ -1,10 +1,11 @@
 """From one pool's own scan and its comparisons to a verdict. Blame is given only where they prove it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kvguard.agents.manifest import Group
 from kvguard.agents.overlap import masks_of
-from kvguard.agents.ranges import Span, blocks_of, range_of
+from kvguard.agents.ranges import Span, blocks_of, range_of, spans_of
 from kvguard.agents.reading import Comparison
 from kvguard.agents.seal import Seal
 from kvguard.agents.verdict import Blame, Verdict, coverage_of, place_of
@@ -27,6 +28,7 @@ class Witness(NamedTuple):
     group: Group
     says: Comparison
     shortfall: Excuse | None  # why it has no answer for some rows
+    unsealed: Sequence[int]  # bounds
 
 
 class Judge:
@@ -36,26 +38,31 @@ class Judge:
 
     def verdict(
         self, held: Held, reports: list[Report], witnesses: list[Witness], excuse: Excuse | None
-    ) -> Verdict:
-        """`excuse` is for where no witness speaks at all."""
+    ) -> tuple[Verdict, list[int]]:
+        """Also the blocks that are bad, or could not be cleared. `excuse` is for where no witness speaks."""
         found = {finding: None for report in reports for finding in report.findings}
         findings = sorted(found, key=lambda each: (self._index[each.layer], each.token))
-        faults = _faults(witnesses)
+        faults, coverage = _faults(witnesses), coverage_of(reports)
+        rows = (self._layout.row_of(each.token) for each in findings)
+        spans = [(row, row + 1) for row in rows] + [span for fault in faults for span in fault.says.bad]
+        for witness in witnesses:
+            spans += witness.says.unproven + spans_of(witness.unsealed)
+        blocks = blocks_of(spans, held.blocks, self._layout.block_size)
         if findings or faults:
-            return self._corrupt(held, findings, faults, witnesses, coverage_of(reports))
+            return self._corrupt(held, findings, faults, witnesses, coverage), blocks
         if (gap := self._gap(witnesses, excuse)) is None:
-            return Verdict(status="ok", **coverage_of(reports))
-        return Verdict(status="unverified", reason=gap[0], detail=gap[1], **coverage_of(reports))
+            return Verdict(status="ok", **coverage), []
+        return Verdict(status="unverified", reason=gap[0], detail=gap[1], **coverage), blocks
 
     def _gap(self, witnesses: list[Witness], excuse: Excuse | None) -> Excuse | None:
         missing = dict(self._needed)
-        for _, _, says, shortfall in witnesses:
+        for _, _, says, shortfall, _ in witnesses:
             if says.compared and not (shortfall or says.bad or says.unproven):
                 missing[says.head] &= ~says.mask
         head = next((head for head, mask in missing.items() if mask), None)
         if head is None:
             return None
-        for _, _, says, shortfall in witnesses:
+        for _, _, says, shortfall, _ in witnesses:
             if says.mask & missing[says.head] and (shortfall or says.unproven):
                 return shortfall or _PREFIX_DIFFERS
         layer = self._layout.layers[(missing[head] & -missing[head]).bit_length() - 1]
@@ -69,16 +76,11 @@ class Judge:
         witnesses: list[Witness],
         coverage: dict[str, Any],
     ) -> Verdict:
-        rows = (self._layout.row_of(each.token) for each in findings)
-        spans = [(row, row + 1) for row in rows] + [span for fault in faults for span in fault.says.bad]
-        # Once a transfer is known to be bad, what could not be cleared must be computed again too.
-        spans += (span for witness in witnesses for span in witness.says.unproven)
         blame, seals = self._blame(held, findings[:_FINDINGS_WEIGHED], faults, witnesses)
         return Verdict(
             status="corrupt",
             kind="non_finite" if findings else "digest_mismatch",
             blame=blame,
-            bad_blocks=blocks_of(spans, held.blocks, self._layout.block_size),
             sender=seals[0].sender if seals else None,
             seal_ids=list(dict.fromkeys(seal.id for seal in seals)),
             **(place_of(findings) if findings else self._place_of_mismatch(faults[0].says)),
@@ -100,8 +102,9 @@ class Judge:
     def _blame(
         self, held: Held, findings: list[Finding], faults: list[Witness], witnesses: list[Witness]
     ) -> tuple[Blame, list[Seal]]:
-        for seal, group, says, _ in witnesses:
-            sent = group.non_finite
+        for seal, group, says, *_ in witnesses:
+            # With no NaN here, a replica that had one is to blame only if it is the nearest match.
+            sent = group.non_finite if findings or any(fault.seal is seal for fault in faults) else None
             if (
                 sent
                 and self._speaks_of(says, sent.layer, sent.head)
@@ -111,7 +114,7 @@ class Judge:
         clean_when_sealed = []
         for finding in findings:
             row = self._layout.row_of(finding.token)
-            for seal, group, says, _ in witnesses:
+            for seal, group, says, *_ in witnesses:
                 if not self._speaks_of(says, finding.layer, finding.head):
                     continue
                 if (sealed := range_of(group.bounds, row)) is None:

@@ -7,21 +7,22 @@ from typing import NamedTuple
 from kvguard.agents.agent import Check, Work
 from kvguard.agents.checks import KEPT
 from kvguard.agents.ledger import Ledger
+from kvguard.agents.scanning import unless_taken_back
 from kvguard.agents.seal import Seal
-from kvguard.agents.verdict import EMPTY, Verdict, coverage_of, place_of, verdict_of_scan
+from kvguard.agents.verdict import EMPTY, Verdict, bad_blocks_of, coverage_of, place_of, verdict_of_scan
 from kvguard.evidence import Sample
 from kvguard.kernels import Job
 from kvguard.pool import KVPool, Report
 
 
 class Entry(NamedTuple):
-    block: int
     owner: int  # its pool's place among the watch's
+    block: int
     expected: int | None
 
 
 class Keeping(Check[Verdict]):
-    """With no `kind`, it keeps the blocks' digests. With one, it compares them, and a difference is of that kind.
+    """With no `kind` it keeps the blocks' digests. With one it compares them, and names a difference so.
 
     A block is digested as if it were a request's first, so that it compares in any place and under any id.
     """
@@ -33,7 +34,7 @@ class Keeping(Check[Verdict]):
     ) -> None:
         self._pools, self._ledger, self._kind = pools, ledger, kind
         self._entries = [[each for each in entries if each.owner == owner] for owner in range(len(pools))]
-        self._claim = ledger.claim(entry.block for entry in entries)
+        self._claim = ledger.claim((entry.owner, entry.block) for entry in entries)
 
     def jobs(self) -> Work:
         return [
@@ -51,11 +52,9 @@ class Keeping(Check[Verdict]):
         read = [pair for both in zip(self._entries, reports, strict=True) for pair in zip(*both, strict=True)]
         with self._ledger.lock:
             self._ledger.release(self._claim)
-            current = [(entry, report) for entry, report in read if entry.block in self._claim.blocks]
+            current = [pair for pair in read if self._ledger.holds(self._claim, pair[0].owner, pair[0].block)]
             verdict = self._compared(current) if self._kind else self._kept(current)
-        if verdict.status != "corrupt" and len(current) < len(read):
-            detail = "the engine took blocks back while they were being read"
-            verdict = replace(verdict, status="unverified", reason="cache_changed", detail=detail)
+        verdict = unless_taken_back(verdict, len(current) < len(read))
         return verdict, verdict
 
     def give_up(self, verdict: Verdict) -> Verdict:
@@ -70,11 +69,16 @@ class Keeping(Check[Verdict]):
             if own
         ], ()
 
+    def _group(self, entry: Entry) -> int:
+        return self._pools[entry.owner].layout.group
+
     def _kept(self, read: list[tuple[Entry, Report]]) -> Verdict:
         for entry, report in read:
             if report.clean and report.digest:
-                self._ledger.keep(entry.block, entry.owner, report.digest.total)
-        verdict = verdict_of_scan([report for _, report in read], "non_finite", "worker")
+                self._ledger.keep(entry.owner, entry.block, report.digest.total)
+        verdict = verdict_of_scan(
+            [(self._group(entry), report) for entry, report in read], "non_finite", "worker"
+        )
         return (
             replace(verdict, status="ok", reason=None, detail="") if verdict.reason == "opaque" else verdict
         )
@@ -85,10 +89,10 @@ class Keeping(Check[Verdict]):
             if report.clean and entry.expected is None:
                 unknown += 1
             elif report.digest and report.digest.total == entry.expected:
-                self._ledger.keep(entry.block, entry.owner, report.digest.total)
+                self._ledger.keep(entry.owner, entry.block, report.digest.total)
             else:
                 bad.append(entry)
-                self._ledger.mark_reported(entry.block)
+                self._ledger.mark_reported(entry.owner, entry.block)
         if bad:
             findings = [finding for _, report in read for finding in report.findings]
             place = (
@@ -98,7 +102,10 @@ class Keeping(Check[Verdict]):
             )
             proven = any(entry.expected is not None for entry in bad)
             verdict = Verdict(
-                status="corrupt", bad_blocks=[entry.block for entry in bad], **place, **coverage
+                status="corrupt",
+                **bad_blocks_of((self._group(entry), entry.block) for entry in bad),
+                **place,
+                **coverage,
             )
             return (
                 replace(verdict, kind=self._kind, blame="receiver")

@@ -79,6 +79,7 @@ class Group(Record):
     ranges: Annotated[tuple[Run, ...], Field(max_length=MAX_RANGES)]
     scales: tuple[Annotated[str, Field(pattern=rf"^([0-9a-f]{{8}}){{0,{MAX_SCALES}}}$")], ...] = ()
     non_finite: NonFinite | None = None
+    start: Count | None = None  # in a receiver's partial seal: the rows before this are its own
 
     @cached_property
     def heads(self) -> range:

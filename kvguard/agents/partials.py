@@ -11,11 +11,11 @@ from kvguard.pool import Digest
 
 
 def own_share(
-    group: Group, digest: Digest, overlap: Overlap, partials: Sequence[Seal]
+    group: Group, digest: Digest, overlap: Overlap, partials: Sequence[Seal], start: int
 ) -> tuple[Group, Digest] | None:
-    """What the sender would have sealed of this rank's layers alone, if the other ranks received theirs intact.
+    """What the sender would have sealed of this rank's layers alone, if the other ranks' are intact.
 
-    None unless the partial seals make up all the rest.
+    None unless the partial seals make up all the rest. One with a longer prefix of its own proves nothing.
     """
     own = [group.layers[place] for place in overlap.places]
     rest = set(group.layers) - set(own)
@@ -23,7 +23,7 @@ def own_share(
         (part, sums)
         for seal in partials
         for part, sums in zip(seal._manifest.groups, seal._digests, strict=True)
-        if part.group == group.group and rest.issuperset(part.layers)
+        if part.group == group.group and rest.issuperset(part.layers) and (part.start or 0) <= start
     ]
     if not parts or overlap.unlike or any(part.ranges != parts[0][0].ranges for part, _ in parts):
         return None

@@ -1,4 +1,4 @@
-"""Ranges of rows, which in most caches are tokens. As `bounds` they are start, stop, start, stop, ..., ascending."""
+"""Ranges of rows, which are mostly tokens. As `bounds` they are start, stop, start, stop, ..., ascending."""
 
 from array import array
 from bisect import bisect_left, bisect_right

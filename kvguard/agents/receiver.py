@@ -71,7 +71,7 @@ class Receiver(Agent):
         )
 
     def recheck(self, request_id: str, verdict: Verdict) -> Verdict:
-        """Whether what `verify` passed with this verdict is still the same. Call it just before the first use."""
+        """Whether what `verify` passed with this verdict is still the same, just before its first use."""
         return self._run(request_id, self._rechecking(verdict))
 
     def recheck_async(self, request_id: str, verdict: Verdict) -> "Future[Verdict]":
@@ -140,5 +140,7 @@ class Receiver(Agent):
                     group.bounds[2 * i : 2 * i + 2] for i in touched if group.bounds[2 * i + 1] <= own.rows
                 ]
                 ranges = runs_of([edge for span in spans for edge in span])
-                shares[group.group, overlap.layers] = Share(Layers(side.pool, overlap.layers), own, ranges)
+                shares[group.group, overlap.layers] = Share(
+                    Layers(side.pool, overlap.layers), own, ranges, own.bounds[0] if own.bounds else own.rows
+                )
         return Sealing(None, self._reporter.identity, list(shares.values()), held[0].tokens)

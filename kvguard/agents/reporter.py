@@ -61,7 +61,7 @@ class Reporter:
                 samples, seals = gather()
                 log.warning(
                     "its evidence is in %s",
-                    self.save(request_id, samples, set(verdict.bad_blocks), seals, incident),
+                    self.save(request_id, samples, verdict.bad_blocks_by_group, seals, incident),
                 )
         except OSError as error:
             log.warning("its evidence was not saved: %s", error)
@@ -72,7 +72,7 @@ class Reporter:
         self,
         request_id: str,
         samples: list[Sample],
-        blocks: set[int] | None,
+        blocks: dict[int, list[int]] | None,
         seals: Sequence[Seal],
         incident: Incident | None,
     ) -> Path:

@@ -62,6 +62,7 @@ class Share(NamedTuple):
     layers: Layers
     held: Held
     ranges: tuple[Run, ...]
+    start: int | None = None  # in a partial seal
 
 
 class Sealing(Check[Seal]):
@@ -80,7 +81,7 @@ class Sealing(Check[Seal]):
     def jobs(self) -> Work:
         self._scales = self._meaning.scales() if self._meaning else {}
         work: Work = []
-        for layers, held, ranges in self._shares:
+        for layers, held, ranges, _ in self._shares:
             jobs = [Job(held.blocks, bounds_of(ranges), layers.indices, True)]
             if (
                 layers.opaque
@@ -95,18 +96,23 @@ class Sealing(Check[Seal]):
 
     def conclude(self, reports: list[list[Report]]) -> tuple[Seal, Verdict]:
         groups, digests = [], []
-        for (layers, _, ranges), (report, *rest) in zip(self._shares, reports, strict=True):
+        for (layers, _, ranges, start), (report, *rest) in zip(self._shares, reports, strict=True):
             scales = (
                 tuple(self._scales.get(name, "") for name in layers.keys["layers"]) if self._scales else ()
             )
             findings = report.findings + [finding for each in rest for finding in each.findings]
             non_finite = _non_finite(findings, layers.pool, bounds_of(ranges)) if findings else None
-            groups.append(group := Group(**layers.keys, ranges=ranges, scales=scales, non_finite=non_finite))
+            groups.append(
+                group := Group(
+                    **layers.keys, ranges=ranges, start=start, scales=scales, non_finite=non_finite
+                )
+            )
             assert report.digest is not None
             digests.append(report.digest.of_heads(layers.pool.layout.heads, group.heads))
         model, hashed = self._meaning.model if self._meaning else None, token_hash(self._ids, self._tokens)
         self._seal = Seal(self._manifest(groups=groups, model=model, token_hash=hashed), tuple(digests))
-        verdict = verdict_of_scan([report for own in reports for report in own], "non_finite", "sender")
+        scans = [(group.group, report) for group, own in zip(groups, reports, strict=True) for report in own]
+        verdict = verdict_of_scan(scans, "non_finite", "sender")
         return self._seal, replace(verdict, seal_ids=[self._seal.id]) if verdict.findings else verdict
 
     def give_up(self, verdict: Verdict) -> Seal:
@@ -114,7 +120,7 @@ class Sealing(Check[Seal]):
 
     def evidence(self) -> tuple[list[Sample], Sequence[Seal]]:
         samples = {
-            layers.pool: Sample(layers.pool, held.blocks, held.bounds) for layers, held, _ in self._shares
+            layers.pool: Sample(layers.pool, held.blocks, held.bounds) for layers, held, *_ in self._shares
         }
         return list(samples.values()), [self._seal]
 

@@ -46,7 +46,7 @@ class Sender(Agent):
         return self._submit(request_id, self._sealing(blocks, num_tokens, token_ids))
 
     def recheck(self, request_id: str, blocks: Blocks, seal: Seal) -> Verdict:
-        """Whether the blocks are still what was sealed. Call it once they have been read, before they are freed."""
+        """Whether the blocks are still what was sealed, once they are read and before they are freed."""
         return self._run(request_id, self._rechecking(blocks, seal))
 
     def recheck_async(self, request_id: str, blocks: Blocks, seal: Seal) -> "Future[Verdict]":

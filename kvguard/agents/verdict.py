@@ -1,6 +1,6 @@
 """What a check answers, and what a policy makes of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -27,6 +27,7 @@ class Verdict:
     kind: str | None = None
     blame: Blame | None = None
     bad_blocks: list[int] = field(default_factory=list)
+    bad_blocks_by_group: dict[int, list[int]] = field(default_factory=dict, repr=False)
     layer: str | None = None  # these three are the first bad place, as far as it is known
     token: int | None = None
     head: int | None = None
@@ -64,6 +65,15 @@ def coverage_of(reports: Sequence[Report | Verdict]) -> dict[str, Any]:
     }
 
 
+def bad_blocks_of(pairs: Iterable[tuple[int, int]]) -> dict[str, Any]:
+    """From pairs of group and block. Groups need not draw their ids from one pool."""
+    by_group: dict[int, list[int]] = {}
+    for group, block in dict.fromkeys(pairs):
+        by_group.setdefault(group, []).append(block)
+    every = dict.fromkeys(block for blocks in by_group.values() for block in blocks)
+    return {"bad_blocks": list(every), "bad_blocks_by_group": by_group}
+
+
 def place_of(findings: list[Finding]) -> dict[str, Any]:
     """A NaN spreads to later layers and later tokens, so the first finding is the nearest to its origin."""
     first = findings[0]
@@ -80,17 +90,16 @@ def place_of(findings: list[Finding]) -> dict[str, Any]:
     }
 
 
-def verdict_of_scan(reports: Sequence[Report], kind: str, blame: Blame) -> Verdict:
-    """For a check that has nothing but its own scan to go by."""
-    coverage = coverage_of(reports)
-    if findings := [finding for report in reports for finding in report.findings]:
-        ordered = (
-            each for report in reports for each in sorted(report.findings, key=lambda each: each.token)
+def verdict_of_scan(scans: Sequence[tuple[int, Report]], kind: str, blame: Blame) -> Verdict:
+    """For a check that has nothing but its own scans to go by, each with its cache group."""
+    coverage = coverage_of([report for _, report in scans])
+    if findings := [finding for _, report in scans for finding in report.findings]:
+        blocks = bad_blocks_of(
+            (group, each.block)
+            for group, report in scans
+            for each in sorted(report.findings, key=lambda each: each.token)
         )
-        blocks = list(dict.fromkeys(each.block for each in ordered))
-        return Verdict(
-            status="corrupt", kind=kind, blame=blame, bad_blocks=blocks, **place_of(findings), **coverage
-        )
+        return Verdict(status="corrupt", kind=kind, blame=blame, **blocks, **place_of(findings), **coverage)
     if coverage["scanned_bytes"]:
         return Verdict(status="ok", **coverage)
     if coverage["unscanned_bytes"]:
@@ -110,7 +119,6 @@ def combined(verdicts: Sequence[Verdict]) -> Verdict:
     )
     return replace(
         worst,
-        bad_blocks=list(dict.fromkeys(block for each in verdicts for block in each.bad_blocks)),
         seal_ids=list(dict.fromkeys(name for each in verdicts for name in each.seal_ids)),
         findings=[finding for each in verdicts for finding in each.findings],
         **coverage_of(verdicts),

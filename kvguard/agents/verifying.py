@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvguard.agents.agent import Check, Work
 from kvguard.agents.hearing import Hearing, Side
@@ -11,7 +11,7 @@ from kvguard.agents.meaning import Meaning, token_hash
 from kvguard.agents.overlap import Mismatch
 from kvguard.agents.ranges import blocks_of, spans_of
 from kvguard.agents.seal import Seal
-from kvguard.agents.verdict import Verdict, combined
+from kvguard.agents.verdict import Verdict, bad_blocks_of, combined
 from kvguard.events.tally import CheckType
 from kvguard.evidence import Sample
 from kvguard.pool import Report
@@ -51,17 +51,31 @@ class Verifying(Check[Verdict]):
             for hearing in self._hearings:
                 mismatch = mismatch or hearing.admit(seal, scales, partials)
             if mismatch:
-                self._settled = self._misconfigured(seal, mismatch)
+                whose: dict[str, Any] = {"sender": seal.sender, "seal_ids": [seal.id], **mismatch._asdict()}
+                self._settled = Verdict(status="corrupt", kind="config_mismatch", blame="config", **whose)
                 return []
         return [(side.pool, hearing.jobs()) for side, hearing in zip(sides, self._hearings, strict=True)]
 
     def conclude(self, reports: list[list[Report]]) -> tuple[Verdict, Verdict]:
-        verdict = self._settled or combined(list(map(Hearing.verdict, self._hearings, reports)))
-        verdict = (
-            self._if_corrupt(verdict)
-            if verdict.status == "corrupt"
-            else replace(verdict, _request=self._request)
-        )
+        sides, held, *_ = self._request
+        if verdict := self._settled:
+            pairs = zip(sides, held, strict=True)
+            blocks = [
+                blocks_of(spans_of(own.bounds), own.blocks, side.pool.layout.block_size)
+                for side, own in pairs
+            ]
+        else:
+            heard = list(map(Hearing.verdict, self._hearings, reports))
+            verdict, blocks = combined([verdict for verdict, _ in heard]), [own for _, own in heard]
+        if verdict.status == "corrupt":
+            bad = (
+                (side.pool.layout.group, block)
+                for side, own in zip(sides, blocks, strict=True)
+                for block in own
+            )
+            verdict = self._if_corrupt(replace(verdict, **bad_blocks_of(bad)))
+        else:
+            verdict = replace(verdict, _request=self._request)
         return verdict, verdict
 
     def give_up(self, verdict: Verdict) -> Verdict:
@@ -80,19 +94,3 @@ class Verifying(Check[Verdict]):
         if own_hash and seal._manifest.token_hash not in (None, own_hash):
             return Mismatch("token_ids", "the seal is for other token ids: this is the KV of another prompt")
         return None
-
-    def _misconfigured(self, seal: Seal, mismatch: Mismatch) -> Verdict:
-        blocks = [
-            block
-            for pool, table, bounds in self.evidence()[0]
-            for block in blocks_of(spans_of(bounds), table, pool.layout.block_size)
-        ]
-        return Verdict(
-            status="corrupt",
-            kind="config_mismatch",
-            blame="config",
-            bad_blocks=blocks,
-            sender=seal.sender,
-            seal_ids=[seal.id],
-            **mismatch._asdict(),
-        )

@@ -7,12 +7,11 @@ from time import perf_counter
 from kvguard.agents.agent import Agent, Blocks, Folder, Pools
 from kvguard.agents.checks import KEPT, POOL, RECYCLE
 from kvguard.agents.keeping import Entry, Keeping
-from kvguard.agents.ledger import MAX_GROUPS, Ledger
+from kvguard.agents.ledger import MAX_POOLS, Ledger
 from kvguard.agents.scanning import Scanning, one_finding_a_block
 from kvguard.agents.verdict import Verdict
 from kvguard.events import Identity
 from kvguard.evidence import Sample
-from kvguard.pool import KVPool
 from kvguard.pool.arguments import checked_request, whole_number
 
 _WARM_UP_BLOCKS = 256  # at a time
@@ -21,7 +20,7 @@ _WARM_UP_BLOCKS = 256  # at a time
 class Watch(Agent):
     """With `zero`, what a scan finds dirty in unowned slots is zeroed. Otherwise a watch never writes.
 
-    `group` picks one of several pools. Each `_async` form returns at once, and nothing may write to its blocks
+    `group` picks one of several pools. An `_async` form returns at once, and nothing may write to its blocks
     until the future is done, unless `forget` or `recycled` is told first.
     """
 
@@ -35,10 +34,10 @@ class Watch(Agent):
         evidence: Folder | None = None,
     ) -> None:
         super().__init__(pool, (RECYCLE, POOL, KEPT), identity, collector, evidence)
-        if len(self._pools) > MAX_GROUPS:
-            raise ValueError(f"a watch takes at most {MAX_GROUPS} pools")
+        if len(self._pools) > MAX_POOLS:
+            raise ValueError(f"a watch takes at most {MAX_POOLS} pools")
         self._zero = zero
-        self._ledger = Ledger(max(each.layout.num_blocks for each in self._pools))
+        self._ledger = Ledger(self._pools)
 
     def recycled(self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None) -> Verdict:
         """Scans whole blocks in the format of their new owner, before that owner's first write.
@@ -78,14 +77,13 @@ class Watch(Agent):
     def warmed_up(self) -> Verdict:
         """Scans every block, after profiling and graph capture and before the first request."""
         samples = [
-            _whole(pool, range(first, min(first + _WARM_UP_BLOCKS, pool.layout.num_blocks)))
-            for pool in self._pools
+            self._whole(owner, range(first, min(first + _WARM_UP_BLOCKS, pool.layout.num_blocks)))
+            for owner, pool in enumerate(self._pools)
             for first in range(0, pool.layout.num_blocks, _WARM_UP_BLOCKS)
         ]
-        waits = [lambda each=each: [one_finding_a_block(each.pool.scan(each.blocks))] for each in samples]
-        return self._finish(
-            "", Scanning(POOL, "warmup_residue", samples, self._zero), perf_counter(), [*waits]
-        )
+        waits = [lambda each=each: [one_finding_a_block(each.pool.scan(each.blocks))] for _, each in samples]
+        check = Scanning(POOL, "warmup_residue", self._ledger, samples, self._zero)
+        return self._finish("", check, perf_counter(), [*waits])
 
     def keep(self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None) -> Verdict:
         """Scans blocks that have just become full, and keeps a digest of each that is clean."""
@@ -96,15 +94,14 @@ class Watch(Agent):
     ) -> "Future[Verdict]":
         return self._submit(request_id, self._keep(blocks, group))
 
-    def forget(self, blocks: Iterable[int]) -> None:
-        """Drops kept digests. Call it, or `recycled`, before any rightful write to a kept block."""
-        largest = max(self._pools, key=lambda pool: pool.layout.num_blocks)
-        self._ledger.forget(checked_request(largest.layout, blocks, 0)[0])
+    def forget(self, blocks: Iterable[int], *, group: int | None = None) -> None:
+        """Call it, or `recycled`, before any rightful write to a block that is kept or is being checked."""
+        self._ledger.forget(*self._table(blocks, group))
 
     def digests(self, blocks: Iterable[int], *, group: int | None = None) -> list[int | None]:
         """To store beside blocks that leave for host memory or disk."""
         owner, table = self._table(blocks, group)
-        return [self._ledger.kept(block, owner) for block in table]
+        return [self._ledger.kept(owner, block) for block in table]
 
     def prefix_hit(self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None) -> Verdict:
         """Compares blocks with their kept digests."""
@@ -123,7 +120,7 @@ class Watch(Agent):
         *,
         group: int | None = None,
     ) -> Verdict:
-        """Compares blocks that came back, under any ids, with what `digests` gave. Those that match are kept."""
+        """Compares blocks that came back, under any ids, with what `digests` gave, and keeps matches."""
         return self._run(request_id, self._reloaded(blocks, digests, group))
 
     def reloaded_async(
@@ -145,43 +142,39 @@ class Watch(Agent):
 
     def _recycled(self, blocks: Iterable[int], group: int | None) -> Scanning:
         owner, table = self._table(blocks, group)
-        self._ledger.forget(table)
-        return Scanning(RECYCLE, "stale_block", [_whole(self._pools[owner], table)], self._zero)
+        self._ledger.forget(owner, table)
+        return Scanning(RECYCLE, "stale_block", self._ledger, [self._whole(owner, table)], self._zero)
 
     def _tail(self, blocks: Blocks, num_tokens: int) -> Scanning:
         samples = []
-        for pool, held in zip(self._pools, self._held(blocks, num_tokens), strict=True):
+        for owner, (pool, held) in enumerate(zip(self._pools, self._held(blocks, num_tokens), strict=True)):
             if held.rows in held.bounds[-1:] and (unwritten := -held.rows % pool.layout.block_size):
-                samples.append(Sample(pool, held.blocks, (held.rows, held.rows + unwritten)))
+                samples.append((owner, Sample(pool, held.blocks, (held.rows, held.rows + unwritten))))
         # An opaque block's rows need not be tokens, so no part of it is known to be unwritten.
-        opaque = any(layer.is_opaque for each in samples for layer in each.pool.layout.layers)
-        return Scanning(POOL, "dirty_tail", samples, self._zero and not opaque)
+        opaque = any(layer.is_opaque for _, each in samples for layer in each.pool.layout.layers)
+        return Scanning(POOL, "dirty_tail", self._ledger, samples, self._zero and not opaque)
 
     def _null_block(self) -> Scanning:
-        samples = [
-            _whole(pool, [pool.layout.null_block])
-            for pool in self._pools
-            if pool.layout.null_block is not None
-        ]
-        if not samples:
+        nulls = enumerate(pool.layout.null_block for pool in self._pools)
+        if not (samples := [self._whole(owner, [null]) for owner, null in nulls if null is not None]):
             raise ValueError("no pool has a null block: pass null_block= to KVPool.from_tensors")
-        return Scanning(POOL, "poisoned_null_block", samples, self._zero)
+        return Scanning(POOL, "poisoned_null_block", self._ledger, samples, self._zero)
 
     def _state(self, blocks: Iterable[int], group: int | None) -> Scanning:
         owner, table = self._table(blocks, group)
         live = [block for block in table if block != self._pools[owner].layout.null_block]
-        return Scanning(POOL, "latched_state", [_whole(self._pools[owner], live)], zero=False)
+        return Scanning(POOL, "latched_state", self._ledger, [self._whole(owner, live)], zero=False)
 
     def _keep(self, blocks: Iterable[int], group: int | None) -> Keeping:
         owner, table = self._table(blocks, group)
-        self._ledger.forget(table)
-        return self._keeping([Entry(block, owner, None) for block in table], None)
+        self._ledger.forget(owner, table)
+        return self._keeping([Entry(owner, block, None) for block in table], None)
 
     def _prefix_hit(self, blocks: Iterable[int], group: int | None) -> Keeping:
         owner, table = self._table(blocks, group)
         with self._ledger.lock:
             return self._keeping(
-                [Entry(block, owner, self._ledger.kept(block, owner)) for block in table], "late_write"
+                [Entry(owner, block, self._ledger.kept(owner, block)) for block in table], "late_write"
             )
 
     def _reloaded(self, blocks: Iterable[int], digests: Sequence[int | None], group: int | None) -> Keeping:
@@ -189,9 +182,9 @@ class Watch(Agent):
         if not hasattr(digests, "__len__") or len(digests) != len(table):
             raise ValueError(f"digests must hold one digest, or None, for each of the {len(table)} blocks")
         expected = [None if digest is None else whole_number(digest, "a digest") for digest in digests]
-        self._ledger.forget(table)
+        self._ledger.forget(owner, table)
         return self._keeping(
-            [Entry(block, owner, digest) for block, digest in zip(table, expected, strict=True)], "bad_reload"
+            [Entry(owner, block, digest) for block, digest in zip(table, expected, strict=True)], "bad_reload"
         )
 
     def _sweep(self, max_bytes: int) -> Keeping:
@@ -213,6 +206,6 @@ class Watch(Agent):
         owner = 0 if group is None else groups.index(group)
         return owner, checked_request(self._pools[owner].layout, blocks, 0)[0]
 
-
-def _whole(pool: KVPool, blocks: Sequence[int]) -> Sample:
-    return Sample(pool, blocks, (0, len(blocks) * pool.layout.block_size) if blocks else ())
+    def _whole(self, owner: int, blocks: Sequence[int]) -> tuple[int, Sample]:
+        pool = self._pools[owner]
+        return owner, Sample(pool, blocks, (0, len(blocks) * pool.layout.block_size) if blocks else ())

@@ -13,7 +13,7 @@ def diff(
     b: Annotated[Path, typer.Argument(help="Evidence of the same request from the receiver.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the differences as JSON.")] = False,
 ) -> None:
-    """Say how B's blocks differ from A's. Exits with 0 if they do not, 1 if they do, 2 if it cannot compare."""
+    """Say how B's blocks differ from A's. Exits with 0 if alike, 1 if not, 2 if it cannot compare."""
     from kvguard.cli.dump import evidence_in
     from kvguard.evidence.difference import difference
 

@@ -22,7 +22,7 @@ class Incidents:
 
 
 def described(events: list[tuple[str, FindingEvent]]) -> list[dict[str, Any]]:
-    """A receiver cannot see that its source changed while on offer. Once the sender says so, the blame moves."""
+    """A receiver cannot see that its source changed on offer. Once the sender says so, the blame moves."""
     changed = {
         seal
         for _, event in events

@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 MAX_LABEL_LENGTH = 256
 
-Label = Annotated[str, Field(max_length=MAX_LABEL_LENGTH)]
+Label = Annotated[str, StringConstraints(max_length=MAX_LABEL_LENGTH)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 

@@ -61,7 +61,7 @@ def difference(a: Evidence, b: Evidence) -> Difference:
     for ours in b.rows():
         if (theirs := sent.get((ours.group.group, ours.layer, ours.part.name))) is None:
             continue
-        kinds = [f"{each.values.shape[2]} bytes of {each.part.format}" for each in (theirs, ours)]
+        kinds = [_described(each) for each in (theirs, ours)]
         if kinds[0] != kinds[1]:
             result.unlike.append(
                 f"a row of {ours.part.name} in {ours.layer} is {kinds[0]} in A, {kinds[1]} in B"
@@ -69,7 +69,7 @@ def difference(a: Evidence, b: Evidence) -> Difference:
         old, new = _Side(theirs), _Side(ours)
         rows = sorted(old.places.keys() & new.places.keys())
         heads = range(max(old.heads.start, new.heads.start), min(old.heads.stop, new.heads.stop))
-        if not rows or not heads or theirs.values.shape[2] != ours.values.shape[2]:
+        if not rows or not heads or _geometry(theirs) != _geometry(ours):
             continue
         before, after = old.at(rows, heads), new.at(rows, heads)
         result.rows += len(rows) * len(heads)
@@ -84,6 +84,15 @@ def difference(a: Evidence, b: Evidence) -> Difference:
             change.layers[ours.layer] = change.parts[ours.part.name] = None
     result.changes = sorted(changes.values(), key=lambda change: -change.rows)
     return result
+
+
+def _geometry(rows: Rows) -> tuple[int, int]:
+    return rows.values.shape[2], rows.group.tokens_per_row
+
+
+def _described(rows: Rows) -> str:
+    size, tokens = _geometry(rows)
+    return f"{size} bytes of {rows.part.format}" + f" for {tokens} tokens" * (tokens > 1)
 
 
 def _explained(old: _Side, row: int, head: int, values: torch.Tensor, bits: int, tokens_per_row: int) -> str:

@@ -1,4 +1,4 @@
-"""An evidence file, as docs/formats.md defines it. Rows are kept in logical order, so that any two compare."""
+"""An evidence file, as docs/formats.md defines it. Rows are in logical order, so that any two compare."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -168,8 +168,9 @@ def _scan(group: SavedGroup, rows: list[Rows]) -> Report:
     return replace(report, findings=list(merged.values()))
 
 
-def spans_of(sample: Sample, wanted: set[int] | None) -> Iterator[Span]:
+def spans_of(sample: Sample, by_group: dict[int, list[int]] | None) -> Iterator[Span]:
     size = sample.pool.layout.block_size
+    wanted = None if by_group is None else set(by_group.get(sample.pool.layout.group, ()))
     for start, stop in zip(sample.bounds[::2], sample.bounds[1::2], strict=True):
         for place in range(start // size, -(-stop // size)):
             if wanted is None or sample.blocks[place] in wanted:

@@ -29,13 +29,13 @@ class Store:
     def save(
         self,
         samples: Sequence[Sample],
-        wanted: set[int] | None,
+        wanted: dict[int, list[int]] | None,
         seals: Sequence[bytes],
         agent: Identity,
         request_id: str,
         incident: Incident | None,
     ) -> Path:
-        """The wanted blocks, or as many of the first of them as fit."""
+        """The wanted blocks of each group, or as many of the first of them as fit."""
         spans = [list(spans_of(sample, wanted)) for sample in samples]
         with ExitStack() as stack:
             # A worker's ranks share the folder, and the cap.

@@ -11,19 +11,20 @@ Make = Callable[[Layout, Sequence[torch.UntypedStorage]], Backend]
 
 _ROWS, _PAGE, _BLOCKS = 8, 6144, (1, 0)
 
-# One field for each way of loading: kind, offset, the stride of its rows, (size, stride) of its
-# elements, and a fault's bytes, with the NaNs and Infs that they make.
+# One field for each way of loading: kind, offset, (size, stride) of its rows and of its elements,
+# and a fault's bytes, with the NaNs and Infs that they make.
 _FIELDS = (
-    ("bf16", 0, 256, [(128, 2)], b"\x80\xff", (0, 1)),
-    ("fp8_e4m3", 2048, 128, [(128, 1)], b"\x7f", (1, 0)),
-    ("fp8_e4m3fnuz", 3072, 16, [(4, 128), (16, 1)], b"\x80", (1, 0)),
-    ("f16", 3584, 2, [(24, 16)], b"\x01\x7c", (1, 0)),
-    ("f32", 4096, 8, [(2, 4)], b"\x00\x00\xc0\x7f", (1, 0)),
-    ("fp8_e5m2", 4161, 37, [(37, 1)], b"\x7c", (0, 1)),
+    ("e8m0", 4480, [(2, 32), (4, 1)], [(8, 4)], b"\xff", (1, 0)),
+    ("bf16", 0, [(8, 256)], [(128, 2)], b"\x80\xff", (0, 1)),
+    ("fp8_e4m3", 2048, [(8, 128)], [(128, 1)], b"\x7f", (1, 0)),
+    ("fp8_e4m3fnuz", 3072, [(8, 16)], [(4, 128), (16, 1)], b"\x80", (1, 0)),
+    ("f16", 3584, [(8, 2)], [(24, 16)], b"\x01\x7c", (1, 0)),
+    ("f32", 4096, [(8, 8)], [(2, 4)], b"\x00\x00\xc0\x7f", (1, 0)),
+    ("fp8_e5m2", 4161, [(8, 37)], [(37, 1)], b"\x7c", (0, 1)),
 )
 
 # By the number of layers. The CPU has a loop each for 8, 4 and 1 at a time.
-_GOLDEN = {1: 0x17F8B3BF3B37BA5F, 13: 0x9C9CCD8B0966DA64}
+_GOLDEN = {1: 0xCCE02F32887D1ACB, 13: 0xD0137CA2ECCDC7DB}
 
 
 def self_test(make: Make, device: torch.device, num_layers: int) -> str | None:
@@ -44,8 +45,8 @@ def self_test(make: Make, device: torch.device, num_layers: int) -> str | None:
 
     # Each fault gets a token of its own, so that each must raise the flag by itself.
     last, jobs, expected = num_layers - 1, [], []
-    for number, (_, offset, row_stride, _, fault, counts) in enumerate(_FIELDS):
-        first = last * 2 * _PAGE + offset + number * row_stride
+    for number, (_, offset, rows, _, fault, counts) in enumerate(_FIELDS):
+        first = last * 2 * _PAGE + offset + number * rows[-1][1]
         memory[first : first + len(fault)] = torch.tensor(list(fault), device="cpu")
         jobs.append(job._replace(bounds=(_ROWS + number, _ROWS + number + 1)))
         expected.append(Hit(last, number, 1, *counts, _ROWS + number, 0))
@@ -65,7 +66,7 @@ def _fields(layer: int) -> tuple[Field, ...]:
             0,
             layer * 2 * _PAGE + offset,
             _PAGE,
-            (Axis("row", _ROWS, row_stride), *(Axis("element", *axis) for axis in elements)),
+            (*(Axis("row", *axis) for axis in rows), *(Axis("element", *axis) for axis in elements)),
         )
-        for kind, offset, row_stride, elements, *_ in _FIELDS
+        for kind, offset, rows, elements, *_ in _FIELDS
     )

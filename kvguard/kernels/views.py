@@ -11,7 +11,7 @@ _ORDER = {"row": 0, "head": 1, "element": 2}
 
 
 class FieldBytes:
-    """`rows` count from the start of the block table `blocks`. Their bytes are [row, head, byte], on the CPU."""
+    """`rows` count from the start of the table `blocks`. Their bytes are [row, head, byte], on the CPU."""
 
     def __init__(self, layout: Layout, buffers: Sequence[torch.UntypedStorage], field: Field) -> None:
         self._field, self._block_size = field, layout.block_size

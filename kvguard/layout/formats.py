@@ -132,7 +132,7 @@ def parse_format(name: str) -> tuple[str | None, Kind | None]:
 
 
 def known_or_opaque(name: str) -> str:
-    """For a name that comes from an engine, which may have formats that kvguard has never heard of."""
+    """For the name of an engine's format, once the backend and the platform have been allowed for."""
     try:
         parse_format(name)
     except ValueError:

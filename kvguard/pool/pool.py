@@ -67,7 +67,11 @@ class KVPool:
 
     def scan(self, blocks: Iterable[int], num_tokens: int | None = None, digest: bool = False) -> Report:
         """Looks for NaN and Inf in the first `num_tokens` slots of the blocks, or in all, in every layer."""
-        table, bounds, _, _ = held_by(self.layout, blocks, num_tokens)
+        if num_tokens is None:
+            table: Sequence[int] = checked_request(self.layout, blocks, None)[0]
+            bounds: Sequence[int] = (0, len(table) * self.layout.block_size) if table else ()
+        else:
+            table, bounds, *_ = held_by(self.layout, blocks, num_tokens)
         job = Job(table, bounds, self.all_layers, bool(digest))
         return self._report(job, self._current().start((job,), False)()[0])
 

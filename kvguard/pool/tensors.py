@@ -103,7 +103,7 @@ def _fields_of(
             raise ValueError(f"does not fit its format: {error}") from None
     name, kind = format or (None, None)
     packed = bool(name and FORMATS[name].values)
-    if typed and for_bytes_only:
+    if typed and for_bytes_only and kind != KINDS["opaque"]:
         name, kind = None if packed else name, None
     if kind is None and dtype in _BYTES:
         way_out = f'format="{name}:fp8_e4m3", or' if name else f"format= (one of {', '.join(KINDS)}), or"

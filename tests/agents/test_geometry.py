@@ -72,6 +72,19 @@ class TestGroups:
         Faults(target.pools[1], [0, 5], 20).nan()
         assert target.verify([Hybrid([3, 4], [0, 1]).seal()]).bad_blocks == [*first.blocks, 5]
 
+    def test_a_state_or_a_last_token_with_no_block_is_not_ok(self):
+        for blocks in ([[2, 1], [0, 0]], [[2, 0], [0, 5]]):
+            target = Hybrid([2, 1], [0, 5])
+            target.blocks = blocks
+            assert target.verify([Hybrid([3, 4], [0, 1]).seal()]).reason == "null_block"
+
+    def test_what_one_group_could_not_clear_is_bad_when_another_is_corrupt(self):
+        target = Hybrid([2, 1], [0, 5])
+        target.pools[0].zero([2])
+        Faults(target.pools[1], [0, 5], 20).bit_flip()
+        verdict = target.verify([Hybrid([3, 4], [0, 1]).seal()], start_token=4)
+        assert verdict.bad_blocks_by_group == {0: [2], 1: [5]}
+
     def test_a_group_with_no_seal_is_unverified(self):
         sealed = Sender(Hybrid([3, 4], [0, 1]).pools[0]).seal("r", [3, 4], 20)
         assert Hybrid([2, 1], [0, 5]).verify([sealed]).reason == "part_not_sealed"
@@ -164,6 +177,13 @@ def test_a_range_that_cannot_be_cleared_is_recomputed_with_the_bad_ones():
     assert verify(target, [seal(shard(kv))], start_token=16).bad_blocks == target.blocks[1:]
 
 
+def test_a_replicas_nan_that_never_arrived_is_not_blamed():
+    clean, dirty, target = (shard(request()) for _ in range(3))
+    dirty.put(torch.nan, layer=0, token=0)
+    target.flip(layer=0, token=20)
+    assert verify(target, [seal(dirty), seal(clean)]).blame == "transit"
+
+
 def test_a_shorter_seal_excuses_only_what_it_covers():
     kv = request()
     seals, target = (
@@ -208,6 +228,19 @@ class TestPartials:
         stages[2].flip(layer=2, token=50)
         assert self.verdicts(stages, 0) == [OK, OK, ("corrupt", "transit", [stages[2].blocks[3]])]
 
+    def test_a_rank_with_a_longer_prefix_of_its_own_raises_no_alarm_on_another(self):
+        seals, one, other = (
+            [seal(shard(self.kv))],
+            shard(self.kv, layers=[0]),
+            shard(self.kv, layers=[1, 2, 3]),
+        )
+        other.flip(layer=1, token=16)
+        partial = Receiver(other.pool).partial(other.blocks, 70, seals, start_token=24)
+        assert (
+            Receiver(one.pool).verify("r", one.blocks, 70, seals, start_token=16, partials=[partial]).status
+            == "ok"
+        )
+
     def test_with_a_part_missing_nothing_is_assumed(self):
         stages = self.stages()[:2]
         stages[0].flip(layer=0, token=3, head=3)
@@ -225,7 +258,7 @@ class TestOpaquePages:
         target.flip(layer=0, token=35)
         assert outcome(verify(target, [seal(self.side())])) == ("unverified", "partial_page", [])
         target.flip(layer=0, token=31)
-        assert outcome(verify(target, [seal(self.side())])) == ("corrupt", "transit", [target.blocks[1]])
+        assert outcome(verify(target, [seal(self.side())])) == ("corrupt", "transit", target.blocks[1:])
 
     @pytest.mark.parametrize(
         "options", [{"heads": slice(0, 2)}, {"order": "block head kv token dim"}, {"block_size": 32}]

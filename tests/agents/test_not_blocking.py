@@ -46,7 +46,7 @@ def test_past_the_queues_limit_a_check_is_unverified_at_once(monkeypatch):
     monkeypatch.setattr(background, "MAX_WAITING", 2)
     watch = Watch(pair()[0].pool)
     with held_up():
-        futures = [watch.recycled_async([7]) for _ in range(3)]
+        futures = [watch.recycled_async([block]) for block in (7, 3, 9)]
         assert futures[2].result(timeout=0).reason == "overloaded"
     assert [future.result().status for future in futures[:2]] == ["ok", "ok"]
     assert watch.recycled_async([7]).result().status == "ok"

@@ -79,3 +79,21 @@ class TestKeptDigests:
             {f"{i}": torch.zeros(2, 50, 16, 1, 64, dtype=torch.bfloat16) for i in range(4)}, DIMS
         )
         assert Watch(pool)._ledger.nbytes <= 50 * pool.layout.block_bytes / 1000
+
+
+def test_a_block_that_got_a_new_owner_meanwhile_is_neither_reported_nor_zeroed():
+    cache = Paged(request(), [7, 3, 9])
+    watch = Watch(cache.pool, zero=True)
+    with held_up():
+        checking = watch.tail_async(cache.blocks, 40)
+        watch.forget([9])
+        cache.put(1.0, layer=0, token=45)
+    assert (checking.result().reason, cache.row(layer=0, token=45)[0]) == ("cache_changed", 1)
+
+
+def test_groups_in_memory_of_their_own_have_block_ids_of_their_own():
+    caches = [Paged(request(tokens=16, seed=group), [3], group=group) for group in (0, 1)]
+    watch = Watch([cache.pool for cache in caches])
+    assert [watch.keep([3], group=group).status for group in (0, 1)] == ["ok", "ok"]
+    caches[0].flip(layer=0, token=0)
+    assert watch.sweep(1 << 30).bad_blocks_by_group == {0: [3]}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from kvguard import Format, Part, Segment
+from tests.caches import DTYPES
 
 WIDTHS = {"f32": 4, "f16": 2, "bf16": 2}
 NANS = {
@@ -19,14 +20,6 @@ NANS = {
     "fp8_e4m3fnuz": [0x80],
     "fp8_e5m2": [0x7E],
     "e8m0": [0xFF],
-}
-DTYPES = {
-    "f32": torch.float32,
-    "f16": torch.float16,
-    "bf16": torch.bfloat16,
-    "fp8_e4m3": torch.float8_e4m3fn,
-    "fp8_e4m3fnuz": torch.float8_e4m3fnuz,
-    "fp8_e5m2": torch.float8_e5m2,
 }
 
 

@@ -84,6 +84,14 @@ def test_layers_of_one_pool_may_differ_in_format():
     ]
 
 
+def test_opaque_holds_for_the_typed_layers_of_a_mixed_pool_too():
+    tensors = {
+        "bytes": torch.zeros(1, 1, 4, 8, dtype=torch.uint8),
+        "typed": torch.full((1, 1, 4, 8), torch.nan),
+    }
+    assert KVPool.from_tensors(tensors, ROWS, "opaque").scan([0]).scanned_bytes == 0
+
+
 def test_an_engines_unknown_name_becomes_opaque():
     assert [kvguard.known_or_opaque(name) for name in ("octave_k3v4", "nvfp4", "fp8")] == [
         "opaque",

@@ -13,7 +13,7 @@ test: .venv/.has-dev
 # Installs and builds nothing: $(PYTHON) must have torch, triton and pytest.
 test-gpu:
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('test-gpu: torch sees no GPU')"
-	$(PYTHON) -m pytest tests/backends -k "not compile_and" $(ARGS)
+	$(PYTHON) -m pytest tests/backends $(ARGS)
 	$(PYTHON) -c "from kvguard.bench import main; main('cuda')"
 
 # -S leaves the editable install out, so that the sanitized build is the one imported.
@@ -24,8 +24,9 @@ test-sanitized: .venv/.has-dev
 	cp -r tests build/sanitized
 	cd build/sanitized && \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(abspath $(wildcard .venv/lib/python*/site-packages))" $(CURDIR)/$(BIN)/python -S -m pytest \
-		--capture=sys tests/backends tests/agents tests/test_pool.py -k "not triton" $(ARGS)
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$$(realpath ../../.venv/lib/python*/site-packages)" \
+		../../$(BIN)/python -S -m pytest --capture=sys \
+		tests/backends tests/agents tests/test_pool.py -k "not triton" $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

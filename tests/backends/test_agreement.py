@@ -73,7 +73,9 @@ def random_job(rng, layout):
 def test_kernels_agree_with_the_reference_on_any_field(kernel_device, monkeypatch, seed):
     rng, source = random.Random(seed), torch.Generator().manual_seed(seed)
     outcomes = set()
-    for _ in range(5 if interpreted() else 12):
+    for turn in range(40):
+        if turn >= (5 if interpreted() else 12) and len(outcomes) == 2:
+            break
         layout, sizes = random_layout(rng)
         # Finite in every format at any alignment; then a few bytes that are not.
         memory = [torch.randint(1, 0x7C, (size,), dtype=torch.uint8, generator=source) for size in sizes]

@@ -105,6 +105,7 @@ def test_what_would_land_in_the_wrong_place_is_refused(link):
         ([0], [20], "block id 20 is out of range: this pool"),
         ([0, 1], [0], "2 blocks cannot be read into 1"),
         ([0, 1], [3, 3], "named twice"),
+        ([0, 1], [True, False], "mask of booleans"),
     ]:
         with pytest.raises(ValueError, match=cause):
             link.transport.read(link.peer, source, into)

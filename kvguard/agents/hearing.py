@@ -1,7 +1,6 @@
 """One pool's share of a comparison: from seals to jobs, and from their reports to witnesses."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -24,7 +23,6 @@ _MAX_READS_OF_A_LAYER = 4
 _OTHER_COUNT = "tokens_not_sealed", "the seal is for another number of tokens"
 _NOT_SEALED = "tokens_not_sealed", "the sender did not seal some tokens that this side holds"
 _PARTIAL_PAGE = "partial_page", "an opaque block that is only partly filled cannot be compared"
-_GONE = Verdict(status="unverified", reason="null_block", detail="the last token or the state has no block")
 
 
 class Side:
@@ -87,8 +85,8 @@ class Hearing:
 
     def verdict(self, reports: list[Report]) -> tuple[Verdict, list[int]]:
         """Also the blocks that must not be used if the request is corrupt, in this group or another."""
-        if not self._held.bounds:
-            return _GONE if self._held.last_is_null else EMPTY, []
+        if not self._held.bounds and not self._held.last_is_null:
+            return EMPTY, []
         left = iter(reports)
         counted = [report for reading in self._readings.values() for report in reading.take(left)]
         witnesses = [
@@ -96,10 +94,7 @@ class Hearing:
             for seal, group, digest, overlap, reading in self._sources
             for says in reading.compare(overlap, group, digest, self._side.pool.layout.heads)
         ]
-        verdict, blocks = self._side.judge.verdict(self._held, [*counted, *left], witnesses, self._excuse)
-        if verdict.status == "ok" and self._held.last_is_null:
-            verdict = replace(verdict, status=_GONE.status, reason=_GONE.reason, detail=_GONE.detail)
-        return verdict, blocks
+        return self._side.judge.verdict(self._held, [*counted, *left], witnesses, self._excuse)
 
     def _hear(self, seal: Seal, group: Group, digest: Digest, overlap: Overlap) -> None:
         if (key := (overlap.layers, overlap.whole, group.ranges)) not in self._readings:

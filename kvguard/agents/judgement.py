@@ -17,6 +17,7 @@ from kvguard.pool.held import Held
 _FINDINGS_WEIGHED = 256
 
 Excuse = tuple[str, str]  # a reason and its detail
+_NULL_BLOCK = "null_block", "the last token or the state has no block"
 _PREFIX_DIFFERS = (
     "prefix_differs",
     "a digest that includes tokens that were not sent differs, which proves nothing",
@@ -50,18 +51,18 @@ class Judge:
         blocks = blocks_of(spans, held.blocks, self._layout.block_size)
         if findings or faults:
             return self._corrupt(held, findings, faults, witnesses, coverage), blocks
-        if (gap := self._gap(witnesses, excuse)) is None:
+        if (gap := self._gap(held, witnesses, excuse)) is None:
             return Verdict(status="ok", **coverage), []
         return Verdict(status="unverified", reason=gap[0], detail=gap[1], **coverage), blocks
 
-    def _gap(self, witnesses: list[Witness], excuse: Excuse | None) -> Excuse | None:
-        missing = dict(self._needed)
+    def _gap(self, held: Held, witnesses: list[Witness], excuse: Excuse | None) -> Excuse | None:
+        missing = dict(self._needed) if held.bounds else {}
         for _, _, says, shortfall, _ in witnesses:
             if says.compared and not (shortfall or says.bad or says.unproven):
                 missing[says.head] &= ~says.mask
         head = next((head for head, mask in missing.items() if mask), None)
         if head is None:
-            return None
+            return _NULL_BLOCK if held.last_is_null else None
         for _, _, says, shortfall, _ in witnesses:
             if says.mask & missing[says.head] and (shortfall or says.unproven):
                 return shortfall or _PREFIX_DIFFERS

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvguard.events.record import MAX_LABEL_LENGTH
 from kvguard.layout import Layout
-from kvguard.pool.arguments import whole_numbers
+from kvguard.layout.ids import whole_numbers
 
 MAX_SCALES = 64  # of one layer
 

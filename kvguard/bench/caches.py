@@ -6,18 +6,16 @@ from math import prod
 
 import torch
 
-from kvguard.layout import KINDS, Axis, Field, Layer, Layout
-from kvguard.layout.model import Role
+from kvguard.layout import KINDS
 from kvguard.pool import KVPool
 from kvguard.pool.tensors import DTYPES
 
-# K's and V's axes within a block, outermost first, as (role, what its size is).
-_PLAIN = "head:H row:N element:D"
+# The order of the axes in memory, and the named format that reorders them further.
 LAYOUTS = {
-    "token-major": ("row:N head:H element:D",) * 2,  # K's blocks, then V's: FlashAttention, SGLang
-    "head-major": (_PLAIN,) * 2,  # each row is K, then V: vLLM with NIXL
-    "transposed-k": ("head:H element:D row:N", _PLAIN),  # each head is K, then V: vLLM on a CPU
-    "rocm": ("head:H element:D/x row:N element:x", "head:H element:D row:N"),
+    "token-major": ("kv block token head dim", None),  # FlashAttention, SGLang
+    "head-major": ("block head token dim", "kv_rows"),  # vLLM with NIXL
+    "transposed-k": ("block head token dim", "cpu_vec"),  # vLLM on a CPU
+    "rocm": ("block kv token head dim", "rocm"),
 }
 
 
@@ -57,51 +55,26 @@ class Cache:
         self.case = case
         self._random = torch.Generator().manual_seed(0)
         blocks = -(-max(case.tokens, case.least_pool_bytes // case.token_bytes) // case.block_size)
+        size = {"kv": 2, "block": blocks, "token": case.block_size}
+        dims, format = LAYOUTS[case.layout]
         if case.format in PACKED:
-            heads, width = PACKED[case.format](case)
-            shape = (1, blocks, heads, case.block_size, width)
-            values = torch.randint(0x70, shape, dtype=torch.uint8, generator=self._random).to(case.device)
-            self.tensors = [values.clone() for _ in range(case.layers)]
-            named = {f"layers.{i}": tensor[0] for i, tensor in enumerate(self.tensors)}
-            self.pool = KVPool.from_tensors(named, "block head token dim", case.format, threads=case.threads)
-            return
-        page = 2 * case.block_size * case.heads * case.head_size
-        planes = 2 if case.layout == "token-major" else 1
-        values = torch.randn(planes, blocks, page // planes, generator=self._random)
-        values = values.to(DTYPES[case.format]).to(case.device)
-        self.tensors = [values.clone() for _ in range(case.layers)]
-        layers = (Layer(f"layers.{i}", _fields(case, i, blocks)) for i in range(case.layers))
-        buffers = [tensor.untyped_storage() for tensor in self.tensors]
-        self.pool = KVPool(Layout(tuple(layers), blocks), buffers, case.threads)
+            dims, format = "block head token dim", case.format
+            size["head"], size["dim"] = PACKED[case.format](case)
+            values = torch.randint(
+                0x70, [size[dim] for dim in dims.split()], dtype=torch.uint8, generator=self._random
+            )
+        else:
+            size["head"], size["dim"] = case.heads, case.head_size * (1 if "kv" in dims else 2)
+            values = torch.randn([size[dim] for dim in dims.split()], generator=self._random).to(
+                DTYPES[case.format]
+            )
+        values = values.to(case.device)
+        layers = {f"layers.{index}": values.clone() for index in range(case.layers)}
+        self.pool = KVPool.from_tensors(layers, dims, format, threads=case.threads)
+        planes = 2 if dims.startswith("kv") else 1
+        self.tensors = [layer.view(planes, blocks, -1) for layer in layers.values()]
 
     def scattered_blocks(self, tokens: int) -> list[int]:
         """A new draw each time, so that no method finds the last one's blocks in the processor's cache."""
         shuffled = torch.randperm(self.pool.layout.num_blocks, generator=self._random)
         return shuffled[: -(-tokens // self.case.block_size)].tolist()
-
-
-def _fields(case: Case, buffer: int, blocks: int) -> tuple[Field, ...]:
-    kind = KINDS[case.format]
-    x = 16 // kind.width
-    sizes = {"H": case.heads, "N": case.block_size, "D": case.head_size, "x": x, "D/x": case.head_size // x}
-    row = case.head_size * kind.width
-    half = case.heads * case.block_size * row
-    # V lies this far after K, and every stride of at least as much skips over the other one.
-    apart = {
-        "token-major": blocks * half,
-        "head-major": row,
-        "transposed-k": half // case.heads,
-        "rocm": half,
-    }
-    fields = []
-    for side, axes in enumerate(LAYOUTS[case.layout]):
-        stride, built = kind.width, list[Axis]()
-        for role, size in (axis.split(":") for axis in reversed(axes.split())):
-            built.insert(0, Axis(_ROLES[role], sizes[size], stride * (1 + (stride >= apart[case.layout]))))
-            stride *= sizes[size]
-        block_stride = half if case.layout == "token-major" else 2 * half
-        fields.append(Field("KV"[side], kind, buffer, side * apart[case.layout], block_stride, tuple(built)))
-    return tuple(fields)
-
-
-_ROLES: dict[str, Role] = {"head": "head", "row": "row", "element": "element"}

@@ -14,7 +14,6 @@ from safetensors.torch import save
 
 from kvguard.events import Identity, Incident
 from kvguard.events.record import Count, Label, Record, first_problem
-from kvguard.kernels import Job
 from kvguard.kernels.views import FieldBytes
 from kvguard.layout import Axis, Field, Layer, Layout, kind_named
 from kvguard.pool import Finding, KVPool, Report
@@ -154,7 +153,7 @@ def _scan(group: SavedGroup, rows: list[Rows]) -> Report:
     places = [(span.block, row) for span in group.spans for row in range(span.start, span.stop)]
     layout = Layout(tuple(Layer(name, tuple(own)) for name, own in fields.items()), len(places))
     pool = KVPool(layout, [each.values.untyped_storage() for each in rows])
-    (report,) = pool.start([Job(range(len(places)), (0, len(places)), pool.all_layers, False)])()
+    report = pool.scan(range(len(places)))
     merged: dict[tuple[str, int], Finding] = {}
     for found in report.findings:
         block, row = places[found.block]

@@ -4,7 +4,7 @@ import fcntl
 import os
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -86,8 +86,7 @@ class Store:
                 os.fsync(file.fileno())
             return unfinished.rename(final)
         finally:
-            with suppress(FileNotFoundError):
-                unfinished.unlink()
+            unfinished.unlink(missing_ok=True)
 
 
 def _within(samples: Sequence[Sample], spans: list[list[Span]], budget: int) -> list[list[Span]]:

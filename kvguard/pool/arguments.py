@@ -6,6 +6,7 @@ from operator import index
 from typing import Any
 
 from kvguard.layout import Layout
+from kvguard.layout.ids import block_ids
 
 MAX_TOKENS = 1 << 30
 
@@ -20,29 +21,11 @@ def whole_number(value: Any, name: str, least: int = 0) -> int:
     return number
 
 
-def whole_numbers(values: Any, name: str) -> "array[int]":
-    """From a list, an array or a tensor. A copy, so the caller may go on changing its own."""
-    try:
-        if type(values) is not list:
-            values = list(values.tolist() if hasattr(values, "tolist") else values)
-        if values and type(values[0]) is bool:
-            raise TypeError("this is a mask of booleans")
-        return array("q", values)
-    except TypeError as error:
-        raise ValueError(f"{name} must be a flat sequence of whole numbers: {error}") from None
-    except OverflowError:
-        raise ValueError(f"one of the {name} is out of range: it does not fit in 64 bits") from None
-
-
 def checked_request(
     layout: Layout, blocks: Iterable[int], num_tokens: int | None
 ) -> tuple["array[int]", int]:
     """The block table and the token count. No count means whole blocks."""
-    table = whole_numbers(blocks, "block ids")
-    # Read as unsigned, a negative id is huge.
-    if table and max(array("Q", table.tobytes())) >= layout.num_blocks:
-        bad = next(block for block in table if not 0 <= block < layout.num_blocks)
-        raise ValueError(f"block id {bad} is out of range: the pool has blocks 0 to {layout.num_blocks - 1}")
+    table = block_ids(blocks, layout.num_blocks, "the pool")
     size = layout.block_size * (layout.tokens_per_row or 1)
     tokens = len(table) * size if num_tokens is None else whole_number(num_tokens, "num_tokens")
     # A row that is not yet complete is not yet written, and a state holds any number of tokens.

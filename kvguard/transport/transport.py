@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from operator import index
 from typing import Any, Protocol
 
 from pydantic import ValidationError
 
 from kvguard.layout import Layout
+from kvguard.layout.ids import block_ids
 from kvguard.transport.agent import ucx_agent
 from kvguard.transport.peer import Memory, Peer, layer_maps
 from kvguard.transport.read import Read, failure
@@ -66,7 +66,8 @@ class Transport:
 
     def read(self, peer: Peer, source: Sequence[int], into: Sequence[int], timeout: float = 30) -> Read:
         """Starts to copy the peer's blocks `source` to this pool's blocks `into`."""
-        source, into = _checked(source, peer, "the peer"), _checked(into, self._own, "this pool")
+        source = block_ids(source, peer.num_blocks, "the peer")
+        into = block_ids(into, self._own.num_blocks, "this pool")
         if len(source) != len(into):
             raise ValueError(f"{len(source)} blocks cannot be read into {len(into)}")
         if not timeout > 0:
@@ -93,16 +94,3 @@ class Transport:
         """Blocks that a read may still write to, though it has timed out. Give them to no other request."""
         self._reads = [read for read in self._reads if read.active()]
         return {block for read in self._reads for block in read.blocks}
-
-
-def _checked(blocks: Sequence[int], side: Peer, whose: str) -> list[int]:
-    try:
-        numbers = list(map(index, blocks))
-    except TypeError as error:
-        raise ValueError(f"block ids must be a flat sequence of whole numbers: {error}") from None
-    for block in numbers:
-        if not 0 <= block < side.num_blocks:
-            raise ValueError(
-                f"block id {block} is out of range: {whose} has blocks 0 to {side.num_blocks - 1}"
-            )
-    return numbers

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 from kvguard.agents.background import MAX_WAITING, background
+from kvguard.agents.pending import Pending, Withdrawn
 from kvguard.agents.reporter import Reporter, log
 from kvguard.agents.seal import Seal
 from kvguard.agents.verdict import Verdict
@@ -25,6 +25,7 @@ Pools = KVPool | Sequence[KVPool]
 Blocks = (
     Iterable[int] | Sequence[Iterable[int]]
 )  # for an agent that was given a list of pools, a list of tables
+Starts = int | Sequence[int]
 Work = list[tuple[KVPool, list[Job]]]
 Folder = str | os.PathLike[str]
 
@@ -34,6 +35,9 @@ class Check(Generic[Answer]):
 
     def jobs(self) -> Work:
         raise NotImplementedError
+
+    def start(self, pool: KVPool, jobs: list[Job], in_background: bool) -> Callable[[], list[Report]]:
+        return pool.start(jobs, in_background)
 
     def conclude(self, reports: list[list[Report]]) -> tuple[Answer, Verdict]:
         raise NotImplementedError
@@ -72,14 +76,17 @@ class Agent:
         """Saves a request's blocks with no finding, as the other side of a `kvguard diff`."""
         return self._reporter.save(request_id, self._samples(self._held(blocks, num_tokens)), None, (), None)
 
-    def _held(self, blocks: Any, num_tokens: int, start_token: int = 0) -> list[Held]:
-        tokens, start = whole_number(num_tokens, "num_tokens"), whole_number(start_token, "start_token")
+    def _held(self, blocks: Any, num_tokens: int, start_token: Starts = 0) -> list[Held]:
+        tokens = whole_number(num_tokens, "num_tokens")
+        starts = start_token if isinstance(start_token, list | tuple) else [start_token] * len(self._pools)
+        if len(starts) != len(self._pools):
+            raise ValueError(f"start_token must be one number, or {len(self._pools)}: one for each pool")
         if self._several and not (hasattr(blocks, "__len__") and len(blocks) == len(self._pools)):
             raise ValueError(f"blocks must hold {len(self._pools)} block tables, one for each pool")
         tables = blocks if self._several else (blocks,)
         return [
-            held_by(pool.layout, table, tokens, start)
-            for pool, table in zip(self._pools, tables, strict=True)
+            held_by(pool.layout, table, tokens, whole_number(start, "start_token"))
+            for pool, table, start in zip(self._pools, tables, starts, strict=True)
         ]
 
     def _samples(self, held: Sequence[Held]) -> list[Sample]:
@@ -88,22 +95,33 @@ class Agent:
     def _run(self, request_id: str, check: Check[Answer]) -> Answer:
         return self._finish(request_id, check, perf_counter(), _start(check, in_background=False))
 
-    def _submit(self, request_id: str, check: Check[Answer]) -> "Future[Answer]":
+    def _submit(self, request_id: str, check: Check[Answer]) -> Pending[Answer]:
         began = perf_counter()
-        future: Future[Answer] = Future()
-        future.set_running_or_notify_cancel()  # a check that was asked for is always counted
+        future = Pending[Answer]()
         try:
             if background.full:
                 raise _Overloaded(f"{MAX_WAITING} checks are already waiting")
             waits = _start(check, in_background=True)
-            background.submit(lambda: future.set_result(self._finish(request_id, check, began, waits)))
+            background.submit(
+                lambda: future.set_result(self._finish(request_id, check, began, waits, future))
+            )
         except Exception as error:
             future.set_result(self._finish(request_id, check, began, [partial(_raise, error)]))
         return future
 
-    def _finish(self, request_id: str, check: Check[Answer], began: float, waits: "list[_Wait]") -> Answer:
+    def _finish(
+        self,
+        request_id: str,
+        check: Check[Answer],
+        began: float,
+        waits: "list[_Wait]",
+        future: Pending[Answer] | None = None,
+    ) -> Answer:
         try:
-            answer, verdict = check.conclude(_gathered(waits))
+            reports = _gathered(waits)
+            if future and future.withdrawn:
+                raise Withdrawn("the engine stopped waiting, and took the blocks back")
+            answer, verdict = check.conclude(reports)
         except Exception as error:
             reason = error.reason if isinstance(error, CheckSkipped) else "internal_error"
             if reason == "internal_error":
@@ -130,7 +148,7 @@ def _start(check: Check[Any], in_background: bool) -> list[_Wait]:
     waits: list[_Wait] = []
     try:
         for pool, jobs in check.jobs():
-            waits.append(pool.start(jobs, in_background))
+            waits.append(check.start(pool, jobs, in_background))
     except Exception as error:
         waits.append(partial(_raise, error))
     return waits

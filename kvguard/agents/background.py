@@ -22,6 +22,9 @@ class Background:
             self._executor.submit(self._run, work)
             self._waiting += 1
 
+    def drain(self, seconds: float) -> None:
+        self._executor.submit(int).result(seconds)
+
     def _run(self, work: Callable[[], None]) -> None:
         with self._lock:
             self._waiting -= 1

@@ -9,6 +9,7 @@ _ANY = (
     "self_test_failed",
     "graph_capture",
     "device_timeout",
+    "timeout",
     "internal_error",
 )
 _SEALS = (
@@ -20,10 +21,11 @@ _SEALS = (
     "prefix_differs",
     "partial_page",
     "null_block",
+    "not_covered",
 )
 TRANSFER_REASONS = ("timeout", "peer_lost", "transfer_failed")
 
-SEAL = CheckType("seal", (("non_finite", "sender"),), (*_ANY, "opaque"))
+SEAL = CheckType("seal", (("non_finite", "sender"),), (*_ANY, "opaque", "not_covered"))
 SOURCE = CheckType(
     "source_recheck", (("non_finite", "sender"), ("source_changed", "sender")), (*_ANY, *_SEALS)
 )
@@ -35,9 +37,10 @@ VERIFY = CheckType(
         ("non_finite", "unknown"),
         ("digest_mismatch", "sender"),
         ("digest_mismatch", "transit"),
+        ("digest_mismatch", "unknown"),
         ("config_mismatch", "config"),
     ),
-    (*_ANY, *_SEALS, *TRANSFER_REASONS),
+    (*_ANY, *_SEALS, "bad_seal", *TRANSFER_REASONS),
 )
 RECHECK = CheckType("recheck", (("late_write", "receiver"),), (*_ANY, *_SEALS))
 RECYCLE = CheckType("recycle", (("stale_block", "worker"),), (*_ANY, "opaque"))

@@ -1,13 +1,13 @@
 """Receiver: verifies what a worker was sent."""
 
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 
-from kvguard.agents.agent import Agent, Blocks, Folder, Pools
+from kvguard.agents.agent import Agent, Blocks, Folder, Pools, Starts
 from kvguard.agents.checks import RECHECK, TRANSFER_REASONS, VERIFY
 from kvguard.agents.hearing import Side
 from kvguard.agents.meaning import Meaning, Scales, checked_token_ids
+from kvguard.agents.pending import Pending
 from kvguard.agents.ranges import pieces, runs_of
 from kvguard.agents.seal import Seal, checked_seals
 from kvguard.agents.sealing import Layers, Sealing, Share
@@ -26,6 +26,7 @@ class Receiver(Agent):
         policy: str | None = None,
         model: str | None = None,
         kv_scales: Scales | Callable[[], Scales] | None = None,
+        not_covered: str | None = None,
         identity: Identity | None = None,
         collector: str | None = None,
         evidence: Folder | None = None,
@@ -33,6 +34,7 @@ class Receiver(Agent):
         self._action = action_on_corrupt(Settings.from_environment().policy if policy is None else policy)
         super().__init__(pool, (VERIFY, RECHECK), identity, collector, evidence)
         self._meaning = Meaning([each.layout for each in self._pools], model, kv_scales)
+        self._not_covered = not_covered
         self._sides = [Side(each) for each in self._pools]
 
     def verify(
@@ -42,16 +44,21 @@ class Receiver(Agent):
         num_tokens: int,
         seals: Iterable[Seal] | None = (),
         *,
-        start_token: int = 0,
+        start_token: Starts = 0,
         token_ids: Sequence[int] | None = None,
         partials: Iterable[Seal] = (),
+        bad_seal: str | None = None,
+        lease_over: bool = False,
     ) -> Verdict:
         """Scans the tokens from `start_token` on, and compares them with each sending rank's seal.
 
         `blocks` is the request's whole block table, from token 0.
         """
         return self._run(
-            request_id, self._verifying(blocks, num_tokens, seals, start_token, token_ids, partials)
+            request_id,
+            self._verifying(
+                blocks, num_tokens, seals, start_token, token_ids, partials, bad_seal, lease_over
+            ),
         )
 
     def verify_async(
@@ -61,20 +68,25 @@ class Receiver(Agent):
         num_tokens: int,
         seals: Iterable[Seal] | None = (),
         *,
-        start_token: int = 0,
+        start_token: Starts = 0,
         token_ids: Sequence[int] | None = None,
         partials: Iterable[Seal] = (),
-    ) -> "Future[Verdict]":
+        bad_seal: str | None = None,
+        lease_over: bool = False,
+    ) -> Pending[Verdict]:
         """Returns at once. The tokens' slots must stay as they are until the future is done."""
         return self._submit(
-            request_id, self._verifying(blocks, num_tokens, seals, start_token, token_ids, partials)
+            request_id,
+            self._verifying(
+                blocks, num_tokens, seals, start_token, token_ids, partials, bad_seal, lease_over
+            ),
         )
 
     def recheck(self, request_id: str, verdict: Verdict) -> Verdict:
         """Whether what `verify` passed with this verdict is still the same, just before its first use."""
         return self._run(request_id, self._rechecking(verdict))
 
-    def recheck_async(self, request_id: str, verdict: Verdict) -> "Future[Verdict]":
+    def recheck_async(self, request_id: str, verdict: Verdict) -> Pending[Verdict]:
         return self._submit(request_id, self._rechecking(verdict))
 
     def partial(
@@ -85,7 +97,7 @@ class Receiver(Agent):
 
     def partial_async(
         self, blocks: Blocks, num_tokens: int, seals: Iterable[Seal], *, start_token: int = 0
-    ) -> "Future[Seal]":
+    ) -> Pending[Seal]:
         return self._submit("", self._partial(blocks, num_tokens, seals, start_token))
 
     def abandon(self, request_id: str, reason: str = "transfer_failed", detail: str = "") -> Verdict:
@@ -102,16 +114,27 @@ class Receiver(Agent):
         blocks: Blocks,
         num_tokens: int,
         seals: Iterable[Seal] | None,
-        start_token: int,
+        start_token: Starts,
         token_ids: Sequence[int] | None,
         partials: Iterable[Seal],
+        bad_seal: str | None,
+        lease_over: bool,
     ) -> Verifying:
         held = self._held(blocks, num_tokens, start_token)
-        request = Request(self._sides, held, checked_seals(seals), checked_seals(partials))
-        ids = checked_token_ids(token_ids, held[0].tokens)
-        return Verifying(
-            VERIFY, request, lambda found: replace(found, action=self._action), self._meaning, ids
+        request = Request(
+            self._sides, held, checked_seals(seals), checked_seals(partials), self._not_covered, bad_seal
         )
+        ids = checked_token_ids(token_ids, held[0].tokens)
+
+        def if_corrupt(found: Verdict) -> Verdict:
+            if lease_over and found.blame == "transit":
+                doubt = (
+                    "it was read after the sender's lease was due to end, so the source may have been reused"
+                )
+                found = replace(found, blame="unknown", detail=f"{found.detail}; {doubt}")
+            return replace(found, action=self._action)
+
+        return Verifying(VERIFY, request, if_corrupt, self._meaning, ids)
 
     def _rechecking(self, verdict: Verdict) -> Verifying:
         if not isinstance(verdict, Verdict) or verdict.status == "corrupt":

@@ -9,6 +9,7 @@ from kvguard.agents.seal import Seal
 from kvguard.agents.verdict import Verdict
 from kvguard.events import Identity, Incident, Place, Settings, publisher_for
 from kvguard.events.messages import MAX_DETAIL_LENGTH, MAX_LISTED
+from kvguard.events.metrics import Metric
 from kvguard.events.record import MAX_LABEL_LENGTH
 from kvguard.events.settings import collector_endpoint
 from kvguard.events.tally import CheckType, Outcome
@@ -57,8 +58,8 @@ class Reporter:
             if incident:
                 told = incident.request_id, incident.blame, incident.detail
                 log.warning("%s: request %r is corrupt (blame: %s): %s", check.name, *told)
-            if incident and gather and self._store:
-                samples, seals = gather()
+            samples, seals = gather() if incident and gather and self._store else ([], ())
+            if samples:
                 log.warning(
                     "its evidence is in %s",
                     self.save(request_id, samples, verdict.bad_blocks_by_group, seals, incident),
@@ -67,6 +68,10 @@ class Reporter:
             log.warning("its evidence was not saved: %s", error)
         except Exception:
             log.exception("%s: a verdict could not be reported", check.name)
+
+    def count(self, metric: Metric, labels: tuple[str, ...], amount: float) -> None:
+        if self._publisher:
+            self._publisher.count(metric, labels, amount)
 
     def save(
         self,

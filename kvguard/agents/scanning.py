@@ -1,17 +1,18 @@
 """A check of a worker's own blocks that has nothing but a scan to go by."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kvguard.agents.agent import Check, Work
+from kvguard.agents.checks import RECYCLE
 from kvguard.agents.ledger import Ledger
 from kvguard.agents.seal import Seal
 from kvguard.agents.verdict import Verdict, verdict_of_scan
 from kvguard.events.tally import CheckType
 from kvguard.evidence import Sample
 from kvguard.kernels import Job
-from kvguard.pool import Finding, Report
+from kvguard.pool import Finding, KVPool, Report
 
 
 class Scanning(Check[Verdict]):
@@ -64,6 +65,36 @@ class Scanning(Check[Verdict]):
                         blocks, bounds[0] % pool.layout.block_size, threading.get_ident() != self._caller
                     )
         return replace(answer, detail=f"{answer.detail}; now zeroed")
+
+
+class Scrubbing(Check[Verdict]):
+    """A scan of recycled blocks that is ordered before the new owner's writes, and so needs no claim."""
+
+    type = RECYCLE
+
+    def __init__(self, sample: Sample, zero: bool) -> None:
+        self._sample, self._zero = sample, zero
+
+    def jobs(self) -> Work:
+        pool, blocks, bounds = self._sample
+        return [(pool, [Job(blocks, bounds, pool.all_layers, False)])] if bounds else []
+
+    def start(self, pool: KVPool, jobs: list[Job], in_background: bool) -> Callable[[], list[Report]]:
+        return pool.scrub(jobs[0], self._zero)
+
+    def conclude(self, reports: list[list[Report]]) -> tuple[Verdict, Verdict]:
+        scans = [(self._sample.pool.layout.group, one_finding_a_block(report)) for (report,) in reports]
+        verdict = verdict_of_scan(scans, "stale_block", "worker")
+        if self._zero and verdict.findings:
+            verdict = replace(verdict, detail=f"{verdict.detail}; now zeroed")
+        return verdict, verdict
+
+    def give_up(self, verdict: Verdict) -> Verdict:
+        return verdict
+
+    def evidence(self) -> tuple[list[Sample], Sequence[Seal]]:
+        """By now the blocks are their new owner's."""
+        return [], ()
 
 
 def unless_taken_back(verdict: Verdict, taken_back: bool) -> Verdict:

@@ -12,7 +12,7 @@ from kvguard.agents.manifest import Group, Manifest, NonFinite, packing_of, shap
 from kvguard.agents.meaning import Meaning, token_hash
 from kvguard.agents.ranges import Run, bounds_of, pieces, runs_for, runs_of
 from kvguard.agents.seal import Seal
-from kvguard.agents.verdict import Verdict, verdict_of_scan
+from kvguard.agents.verdict import Verdict, unless_not_covered, verdict_of_scan
 from kvguard.events import Identity
 from kvguard.events.tally import CheckType
 from kvguard.evidence import Sample
@@ -74,9 +74,10 @@ class Sealing(Check[Seal]):
         tokens: int,
         meaning: Meaning | None = None,
         ids: "array[int] | None" = None,
+        not_covered: str | None = None,
     ) -> None:
         self.type, self._identity, self._shares, self._tokens = type, identity, shares, tokens
-        self._meaning, self._ids = meaning, ids
+        self._meaning, self._ids, self._not_covered = meaning, ids, not_covered
 
     def jobs(self) -> Work:
         self._scales = self._meaning.scales() if self._meaning else {}
@@ -112,7 +113,7 @@ class Sealing(Check[Seal]):
         model, hashed = self._meaning.model if self._meaning else None, token_hash(self._ids, self._tokens)
         self._seal = Seal(self._manifest(groups=groups, model=model, token_hash=hashed), tuple(digests))
         scans = [(group.group, report) for group, own in zip(groups, reports, strict=True) for report in own]
-        verdict = verdict_of_scan(scans, "non_finite", "sender")
+        verdict = unless_not_covered(verdict_of_scan(scans, "non_finite", "sender"), self._not_covered)
         return self._seal, replace(verdict, seal_ids=[self._seal.id]) if verdict.findings else verdict
 
     def give_up(self, verdict: Verdict) -> Seal:

@@ -57,6 +57,13 @@ def action_on_corrupt(policy: str) -> Action:
     return action
 
 
+def unless_not_covered(verdict: Verdict, not_covered: str | None) -> Verdict:
+    if verdict.status != "ok" or not not_covered:
+        return verdict
+    detail = f"what was checked is intact, but this is not covered: {not_covered}"
+    return replace(verdict, status="unverified", reason="not_covered", detail=detail)
+
+
 def coverage_of(reports: Sequence[Report | Verdict]) -> dict[str, Any]:
     return {
         "scanned_bytes": sum(report.scanned_bytes for report in reports),

@@ -11,7 +11,7 @@ from kvguard.agents.meaning import Meaning, token_hash
 from kvguard.agents.overlap import Mismatch
 from kvguard.agents.ranges import blocks_of, spans_of
 from kvguard.agents.seal import Seal
-from kvguard.agents.verdict import Verdict, bad_blocks_of, combined
+from kvguard.agents.verdict import Verdict, bad_blocks_of, combined, unless_not_covered
 from kvguard.events.tally import CheckType
 from kvguard.evidence import Sample
 from kvguard.pool import Report
@@ -23,6 +23,8 @@ class Request(NamedTuple):
     held: Sequence[Held]  # in each
     seals: Sequence[Seal]
     partials: Sequence[Seal] = ()
+    not_covered: str | None = None
+    bad_seal: str | None = None
 
 
 class Verifying(Check[Verdict]):
@@ -41,8 +43,9 @@ class Verifying(Check[Verdict]):
         self._settled: Verdict | None = None
 
     def jobs(self) -> Work:
-        sides, held, seals, partials = self._request
+        sides, held, seals, partials, _, bad_seal = self._request
         excuse = None if seals else ("no_seal", "no seal came with the request")
+        excuse = ("bad_seal", bad_seal) if bad_seal else excuse
         self._hearings = [Hearing(side, own, excuse) for side, own in zip(sides, held, strict=True)]
         scales = self._meaning.scales() if self._meaning else {}
         hashes = {count: token_hash(self._ids, count) for count in {seal.num_tokens for seal in seals}}
@@ -67,6 +70,11 @@ class Verifying(Check[Verdict]):
         else:
             heard = list(map(Hearing.verdict, self._hearings, reports))
             verdict, blocks = combined([verdict for verdict, _ in heard]), [own for _, own in heard]
+        if verdict.blame == "transit" and self._is_of_a_longer_prompt():
+            detail = "the seal is for a longer prompt, and its bytes differ from this one's"
+            verdict = replace(
+                verdict, kind="config_mismatch", blame="config", differs="token_ids", detail=detail
+            )
         if verdict.status == "corrupt":
             bad = (
                 (side.pool.layout.group, block)
@@ -75,17 +83,21 @@ class Verifying(Check[Verdict]):
             )
             verdict = self._if_corrupt(replace(verdict, **bad_blocks_of(bad)))
         else:
-            verdict = replace(verdict, _request=self._request)
+            verdict = replace(unless_not_covered(verdict, self._request.not_covered), _request=self._request)
         return verdict, verdict
 
     def give_up(self, verdict: Verdict) -> Verdict:
         return verdict
 
     def evidence(self) -> tuple[list[Sample], Sequence[Seal]]:
-        sides, held, seals, _ = self._request
+        sides, held, seals, *_ = self._request
         return [
             Sample(side.pool, own.blocks, own.bounds) for side, own in zip(sides, held, strict=True)
         ], seals
+
+    def _is_of_a_longer_prompt(self) -> bool:
+        """Its token hash cannot be compared. While the bytes agree, this prompt is only its beginning."""
+        return self._ids is not None and any(seal.num_tokens > len(self._ids) for seal in self._request.seals)
 
     def _other_request(self, seal: Seal, own_hash: str | None) -> Mismatch | None:
         there, here = seal._manifest.model, self._meaning and self._meaning.model

@@ -1,14 +1,14 @@
 """Watch: the health of a worker's own pool."""
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
 from time import perf_counter
 
 from kvguard.agents.agent import Agent, Blocks, Folder, Pools
 from kvguard.agents.checks import KEPT, POOL, RECYCLE
 from kvguard.agents.keeping import Entry, Keeping
 from kvguard.agents.ledger import MAX_POOLS, Ledger
-from kvguard.agents.scanning import Scanning, one_finding_a_block
+from kvguard.agents.pending import Pending
+from kvguard.agents.scanning import Scanning, Scrubbing, one_finding_a_block
 from kvguard.agents.verdict import Verdict
 from kvguard.events import Identity
 from kvguard.evidence import Sample
@@ -48,21 +48,35 @@ class Watch(Agent):
 
     def recycled_async(
         self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None
-    ) -> "Future[Verdict]":
+    ) -> Pending[Verdict]:
         return self._submit(request_id, self._recycled(blocks, group))
+
+    def scrub(
+        self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None
+    ) -> Pending[Verdict]:
+        """`recycled`, for an engine that goes on at once: its next writes come after the zeroing.
+
+        On a GPU its stream waits for them, and the host does not.
+        """
+        owner, table = self._table(blocks, group)
+        self._ledger.forget(owner, table)
+        check = Scrubbing(self._whole(owner, table)[1], self._zero)
+        if self._pools[owner].lags:
+            return self._submit(request_id, check)
+        return Pending.of(self._run(request_id, check))
 
     def tail(self, blocks: Blocks, num_tokens: int, request_id: str = "") -> Verdict:
         """Scans the slots of a request's last block that lie past its last token."""
         return self._run(request_id, self._tail(blocks, num_tokens))
 
-    def tail_async(self, blocks: Blocks, num_tokens: int, request_id: str = "") -> "Future[Verdict]":
+    def tail_async(self, blocks: Blocks, num_tokens: int, request_id: str = "") -> Pending[Verdict]:
         return self._submit(request_id, self._tail(blocks, num_tokens))
 
     def null_block(self) -> Verdict:
         """Scans the block at which all padding points."""
         return self._run("", self._null_block())
 
-    def null_block_async(self) -> "Future[Verdict]":
+    def null_block_async(self) -> Pending[Verdict]:
         return self._submit("", self._null_block())
 
     def state(self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None) -> Verdict:
@@ -71,7 +85,7 @@ class Watch(Agent):
 
     def state_async(
         self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None
-    ) -> "Future[Verdict]":
+    ) -> Pending[Verdict]:
         return self._submit(request_id, self._state(blocks, group))
 
     def warmed_up(self) -> Verdict:
@@ -91,7 +105,7 @@ class Watch(Agent):
 
     def keep_async(
         self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None
-    ) -> "Future[Verdict]":
+    ) -> Pending[Verdict]:
         return self._submit(request_id, self._keep(blocks, group))
 
     def forget(self, blocks: Iterable[int], *, group: int | None = None) -> None:
@@ -109,7 +123,7 @@ class Watch(Agent):
 
     def prefix_hit_async(
         self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None
-    ) -> "Future[Verdict]":
+    ) -> Pending[Verdict]:
         return self._submit(request_id, self._prefix_hit(blocks, group))
 
     def reloaded(
@@ -130,14 +144,14 @@ class Watch(Agent):
         request_id: str = "",
         *,
         group: int | None = None,
-    ) -> "Future[Verdict]":
+    ) -> Pending[Verdict]:
         return self._submit(request_id, self._reloaded(blocks, digests, group))
 
     def sweep(self, max_bytes: int) -> Verdict:
         """Compares the next kept blocks in turn, as many as fit in `max_bytes`."""
         return self._run("", self._sweep(max_bytes))
 
-    def sweep_async(self, max_bytes: int) -> "Future[Verdict]":
+    def sweep_async(self, max_bytes: int) -> Pending[Verdict]:
         return self._submit("", self._sweep(max_bytes))
 
     def _recycled(self, blocks: Iterable[int], group: int | None) -> Scanning:

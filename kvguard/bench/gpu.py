@@ -1,4 +1,4 @@
-"""The methods for a cache on a GPU. Each is timed by the host's clock, until its results have arrived."""
+"""The methods for a cache on a GPU. Each is timed by the host's clock, until the device is idle."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,7 @@ from kvguard.pool import Report
 from kvguard.pool.arguments import checked_request
 
 # Requests in flight at once, as in an engine. With one, the launch and the wait would be timed, not the read.
-IN_FLIGHT = 8
+IN_FLIGHT = 32
 
 
 @triton.jit
@@ -33,10 +33,10 @@ def plain_reads(cache: Cache) -> dict[str, Method]:
         addresses, shares = runs.addresses(blocks).to(device), runs.length // 4 // words
         sink = torch.empty(len(addresses) * shares, dtype=torch.int32, device=device)
 
-        def read() -> object:
+        def read() -> None:
             for _ in range(IN_FLIGHT):
                 _plain_read[len(sink),](addresses, sink, shares, words, num_warps=warps)
-            return sink[0].item()
+            torch.cuda.synchronize()
 
         return read
 
@@ -50,10 +50,16 @@ def enqueue(cache: Cache, digest: bool, blocks: list[int]) -> Callable[[], list[
 
 
 def scans(cache: Cache) -> dict[str, Method]:
-    def run(digest: bool, blocks: list[int]) -> object:
-        return [wait() for wait in [enqueue(cache, digest, blocks) for _ in range(IN_FLIGHT)]]
+    waits: list[Callable[[], object]] = []
 
-    return {
-        "scan": lambda blocks: partial(run, False, blocks),
-        "scan_digest": lambda blocks: partial(run, True, blocks),
-    }
+    def prepare(digest: bool, blocks: list[int]) -> Callable[[], object]:
+        while waits:  # in an engine another thread collects the results
+            waits.pop()()
+
+        def run() -> None:
+            waits.extend(enqueue(cache, digest, blocks) for _ in range(IN_FLIGHT))
+            torch.cuda.synchronize()
+
+        return run
+
+    return {"scan": partial(prepare, False), "scan_digest": partial(prepare, True)}

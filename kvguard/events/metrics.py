@@ -53,6 +53,12 @@ DROPPED_EVENTS = Metric(
     (),
     "Finding events that the agent could not deliver. Their findings are still counted.",
 )
+HOOK_SECONDS = Metric(
+    "kvguard_hook_seconds_total", "counter", ("side",), "Time for which kvguard held an engine's thread."
+)
+HOOK_ERRORS = Metric(
+    "kvguard_hook_errors_total", "counter", ("side",), "Failures of kvguard's own inside an engine's hooks."
+)
 AGENT_UP = Metric(
     "kvguard_agent_up", "gauge", (), "1 while heartbeats arrive, 0 once they stop, absent after a clean exit."
 )
@@ -71,6 +77,8 @@ FROM_AGENTS = (
     UNSCANNED_BYTES,
     DURATION,
     DROPPED_EVENTS,
+    HOOK_SECONDS,
+    HOOK_ERRORS,
 )
 METRICS = (*FROM_AGENTS, AGENT_UP, REFUSED)
 

@@ -14,7 +14,7 @@ import zmq
 
 from kvguard.events.identity import Identity
 from kvguard.events.messages import SCHEMA_VERSION, FindingEvent, Heartbeat, Incident
-from kvguard.events.metrics import DROPPED_EVENTS
+from kvguard.events.metrics import DROPPED_EVENTS, Metric
 from kvguard.events.tally import CheckType, Outcome, Tally
 
 HEARTBEAT_SECONDS = 1.0
@@ -53,6 +53,10 @@ class Publisher:
                 self._findings.append((now, incident))
                 self._wake.set()
             self._start()
+
+    def count(self, metric: Metric, labels: tuple[str, ...], amount: float) -> None:
+        with self._lock:
+            self._tally.add(metric, labels, amount)
 
     def close(self) -> None:
         """Sends what is left and says goodbye. Runs at exit."""

@@ -73,3 +73,19 @@ class Backend(Protocol):
 
     def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
         """From this row of the first block on. `background` says that this is not the engine's thread."""
+
+    def scrub(self, job: Job, zero: bool) -> Callable[[], list[Hit]]:
+        """Both passes over whole blocks, ahead of whatever the engine does next, with no wait for a device.
+
+        A block's hits may be merged into its first. With `zero` no NaN or Inf is left, and the other bytes of
+        a block that had one may be zeroed too.
+        """
+
+
+def scrub_now(backend: Backend, job: Job, zero: bool) -> Callable[[], list[Hit]]:
+    """For a backend that works on the caller's thread."""
+    (first,) = backend.start([job], False)()
+    hits = backend.locate(job._replace(layers=first.suspects)) if first.suspects else []
+    if zero and hits:
+        backend.zero(list({job.blocks[hit.place] for hit in hits}), 0, False)
+    return lambda: hits

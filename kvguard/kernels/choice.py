@@ -85,4 +85,4 @@ class _Unusable:
     def start(self, *_: object) -> NoReturn:
         raise SelfTestFailed(self._failure)
 
-    locate = zero = start
+    locate = zero = scrub = start

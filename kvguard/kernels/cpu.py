@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from kvguard.kernels import _native
-from kvguard.kernels.backend import BadSetting, FirstPass, Hit, Job
+from kvguard.kernels.backend import BadSetting, FirstPass, Hit, Job, scrub_now
 from kvguard.kernels.keys import weights_of
 from kvguard.kernels.views import zero_blocks
 from kvguard.layout import Field, Layer, Layout
@@ -45,6 +45,8 @@ class CpuBackend:
 
     def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
         zero_blocks(self._layout, self._buffers, blocks, first_row)
+
+    scrub = scrub_now
 
     def _field(self, layout: Layout, layer: Layer, field: Field) -> _native.Field:
         kind = field.kind

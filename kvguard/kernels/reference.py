@@ -6,7 +6,7 @@ from struct import pack
 import torch
 from torch import Tensor
 
-from kvguard.kernels.backend import FirstPass, Hit, Job
+from kvguard.kernels.backend import FirstPass, Hit, Job, scrub_now
 from kvguard.kernels.keys import ROW_KEY_START, WORD_KEY_STEP, as_int64, weights_of
 from kvguard.kernels.views import FieldBytes, zero_blocks
 from kvguard.layout import Field, Layout
@@ -44,6 +44,8 @@ class ReferenceBackend:
 
     def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
         zero_blocks(self._layout, self._buffers, blocks, first_row)
+
+    scrub = scrub_now
 
     def _first_pass(self, job: Job) -> FirstPass:
         heads = self._layout.heads

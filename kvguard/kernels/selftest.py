@@ -55,6 +55,10 @@ def self_test(make: Make, device: torch.device, num_layers: int) -> str | None:
         return "it missed a NaN or an Inf"
     if sorted(backend.locate(whole)) != expected:
         return "it placed or counted known faults wrongly"
+    both = Job(_BLOCKS, (0, 2 * _ROWS), job.layers, False)
+    scrubbed = sum(hit.nan + hit.inf for hit in backend.scrub(both, True)())
+    if scrubbed != len(_FIELDS) or backend.start([both], False)()[0].suspects:
+        return "it did not scrub known faults"
     return None
 
 

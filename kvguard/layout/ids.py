@@ -6,6 +6,8 @@ from typing import Any
 
 def whole_numbers(values: Any, name: str) -> "array[int]":
     """From a list, an array or a tensor. A copy, so the caller may go on changing its own."""
+    if type(values) is array and values.typecode == "q":
+        return values[:]
     try:
         if type(values) is not list:
             values = list(values.tolist() if hasattr(values, "tolist") else values)

@@ -65,6 +65,11 @@ class KVPool:
     def backend(self) -> str:
         return self._backend.name
 
+    @property
+    def lags(self) -> bool:
+        """Whether a device does the work. If not, the thread that asks for a result does."""
+        return self.backend == "triton"
+
     def scan(self, blocks: Iterable[int], num_tokens: int | None = None, digest: bool = False) -> Report:
         """Looks for NaN and Inf in the first `num_tokens` slots of the blocks, or in all, in every layer."""
         if num_tokens is None:
@@ -106,6 +111,19 @@ class KVPool:
         batch = self._open.batch if background else None
         wait = batch.join(jobs) if batch else self._current().start(jobs, background)
         return lambda: list(map(self._report, jobs, wait()))
+
+    def scrub(self, job: Job, zero: bool) -> Callable[[], list[Report]]:
+        """For the agents. Like `start`, but the engine may write to the job's whole blocks at once."""
+        wait, (scanned, unscanned, parts), rows = (
+            self._current().scrub(job, zero),
+            self._all_coverage,
+            job.bounds[1],
+        )
+        return lambda: [
+            Report(
+                findings_of(wait(), self.layout, job.blocks), None, scanned * rows, unscanned * rows, parts
+            )
+        ]
 
     def _report(self, job: Job, first: FirstPass) -> Report:
         findings: list[Finding] = []

@@ -109,3 +109,15 @@ def test_triton_seals_and_the_cpu_verifies(monkeypatch):
     )
     watch = Watch(source.pool, zero=True)
     assert [watch.recycled_async([0]).result().status for _ in range(2)] == ["corrupt", "ok"]
+
+
+def test_a_withdrawn_check_says_nothing_of_blocks_that_were_reused():
+    source, target = pair()
+    sealed, receiver = seal(source), Receiver(target.pool)
+    finished = receiver.verify_async("r", target.blocks, 40, [sealed])
+    finished.result()
+    with held_up():
+        late = receiver.verify_async("r", target.blocks, 40, [sealed])
+        assert (finished.withdraw().status, late.withdraw()) == ("ok", None)
+        target.put(torch.nan, layer=0, token=0)
+    assert outcome(late.result()) == ("unverified", "timeout", [])

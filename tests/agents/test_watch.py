@@ -97,3 +97,14 @@ def test_groups_in_memory_of_their_own_have_block_ids_of_their_own():
     assert [watch.keep([3], group=group).status for group in (0, 1)] == ["ok", "ok"]
     caches[0].flip(layer=0, token=0)
     assert watch.sweep(1 << 30).bad_blocks_by_group == {0: [3]}
+
+
+@pytest.mark.parametrize("zero", [False, True])
+def test_a_scrub_is_over_before_the_new_owner_writes(zero, tmp_path):
+    cache = Paged(request(), [7, 3, 9])  # the last block's tail holds NaN
+    with held_up():
+        scrub = Watch(cache.pool, zero=zero, evidence=tmp_path).scrub([3, 9])
+        assert cache.pool.scan([9]).clean == zero
+        cache.put(torch.nan, layer=0, token=16)
+    assert (*outcome(scrub.result()), scrub.result().kind) == ("corrupt", "worker", [9], "stale_block")
+    assert not list(tmp_path.iterdir()), "the blocks hold another user's tokens by then"

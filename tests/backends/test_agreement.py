@@ -159,6 +159,23 @@ def test_zeroing_touches_only_the_named_blocks(device, format, order):
         assert torch.equal(bits(tensor), expected[name])
 
 
+@pytest.mark.parametrize("zero", [False, True])
+def test_a_scrub_counts_each_blocks_faults_and_leaves_none_if_it_may_zero(device, zero):
+    cache = Paged(request(tokens=64, layers=2, heads=5), [3, 0, 2, 1], device=device)
+    cache.put(torch.nan, layer=1, token=3, head=4, kv=1)
+    cache.put(torch.inf, layer=1, token=9)
+    cache.put(torch.nan, layer=0, token=47, head=2)
+    cache.put(torch.nan, layer=0, token=48)  # in a block that is not named
+    before = {name: bits(tensor).clone() for name, tensor in cache.tensors.items()}
+    (report,) = cache.pool.scrub(Job([3, 0, 2], (0, 48), (0, 1), False), zero)()
+    found = [(f.layer, f.block, f.nan, f.inf, f.token, f.head) for f in report.findings]
+    assert found == [("layers.0", 2, 1, 0, 47, 2), ("layers.1", 3, 1, 1, 3, 4)]
+    assert cache.pool.scan([3, 0, 2]).clean == zero
+    untouched = [0, 1, 4] if zero else slice(None)
+    for name, tensor in cache.tensors.items():
+        assert torch.equal(bits(tensor)[:, untouched], before[name][:, untouched])
+
+
 def test_addresses_past_4_gib_are_reached(device):
     """Only the pages that are touched take host memory."""
     stride = (1 << 31) + 4096

@@ -26,6 +26,7 @@ def keep_busy():
 
 def test_a_check_does_not_wait_and_sees_the_writes_before_it(cache):
     row, stream = cache.row(layer=2, token=17), torch.cuda.Stream()
+    row.fill_(0)  # CUDA loads a kernel at its first use, and waits for the device to do so
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         keep_busy()
@@ -42,6 +43,19 @@ def test_zeroing_comes_between_the_writes_around_it(cache):
     cache.pool.zero([7])
     after.fill_(2)
     assert (before.sum(), after.mean()) == (0, 2)
+
+
+def test_a_scrub_comes_between_the_writes_around_it_and_does_not_wait(cache):
+    stale, new = cache.row(layer=0, token=0), cache.row(layer=0, token=1)
+    cache.row(layer=1, token=0).fill_(0)
+    torch.cuda.synchronize()
+    keep_busy()
+    stale.fill_(torch.nan)
+    wait = cache.pool.scrub(Job([7], (0, 16), cache.pool.all_layers, False), zero=True)
+    new.fill_(2)
+    assert not torch.cuda.current_stream().query()
+    assert [(found.block, found.nan) for found in wait()[0].findings] == [(7, len(stale))]
+    assert (stale.sum(), new.mean()) == (0, 2)
 
 
 def test_once_warm_no_length_syncs_allocates_or_compiles(cache, monkeypatch):

@@ -25,6 +25,7 @@ def afresh(monkeypatch):
         (*spoilt_first_pass(suspects=[0]), "found NaN in clean bytes"),
         (*spoilt_first_pass(by_range=bytes(16)), "digest of known bytes is wrong"),
         ("locate", lambda *_: [], "placed or counted"),
+        ("zero", lambda *_: None, "did not scrub"),
         ("start", lambda *_: 1 / 0, "ZeroDivisionError"),
     ],
 )

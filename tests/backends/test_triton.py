@@ -75,7 +75,7 @@ class SlowDevice(Interpreter):
 def slow(triton_device, monkeypatch):
     Paged(request(1, 1, 1, 1), [0])  # the self-test runs on the usual queue
     own = queue.Queue(SlowDevice())
-    monkeypatch.setattr(backend, "queue_for", lambda device: own)
+    monkeypatch.setattr(backend, "queue_for", lambda device, use: own)
     return own.stream
 
 

@@ -1,5 +1,9 @@
 """A request's KV as plain parts, and the pool of a rank that holds some of it."""
 
+import os
+from functools import partial
+from unittest.mock import patch
+
 import torch
 
 from kvguard import KVPool
@@ -35,9 +39,11 @@ def pool_of(encoded, kv, blocks, block_size, heads=slice(0, None), fill=0xFF, de
                 pages[null] = fill
             paged.append(pages)
         tensors[layer] = encoded.encode(*paged)
-    pool = KVPool.from_tensors(tensors, encoded.dims, encoded.format, heads.start, **options)
+    describe = partial(KVPool.from_tensors, tensors, encoded.dims, encoded.format, heads.start, **options)
     if device == "cpu":
-        return pool
+        return describe()
+    with patch.dict(os.environ, KVGUARD_BACKEND="reference"):
+        pool = describe()
     moved = [
         torch.empty(0, dtype=torch.uint8).set_(buffer).to(device).untyped_storage() for buffer in pool.buffers
     ]

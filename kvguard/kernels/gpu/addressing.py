@@ -72,14 +72,24 @@ def offsets_of(pool: tensor, unit: tensor, columns: tensor, wanted: tensor) -> t
 
 @triton.jit
 def load_words(
-    pool: tensor, unit: tensor, rows: tensor, live: tensor, begin: tensor, LOAD: constexpr, STEP: constexpr
+    pool: tensor,
+    unit: tensor,
+    rows: tensor,
+    live: tensor,
+    begin: tensor,
+    end: tensor,
+    LOAD: constexpr,
+    STEP: constexpr,
 ) -> tensor:
     """STEP bytes of each row from `begin`, as [row, 32-bit word]. Nothing past the unit's end is touched."""
-    end, index = tl.load(unit + at.END).to(tl.int32), tl.arange(0, STEP // 4)
+    index = tl.arange(0, STEP // 4)
     if LOAD == 16:
-        wanted = index // 4 < (end - begin) // 16
-        offsets = offsets_of(pool, unit, begin + 4 * index, wanted) >> 2
-        offsets = tl.max_contiguous(tl.multiple_of(offsets, 4), 4)
+        wanted = index // 4 < (end - begin) >> 4
+        if STEP >= at.PLAIN_STEP:
+            rows, offsets = rows + begin, index
+        else:
+            offsets = offsets_of(pool, unit, begin + 4 * index, wanted) >> 2
+            offsets = tl.max_contiguous(tl.multiple_of(offsets, 4), 4)
         starts = tl.multiple_of(rows.to(tl.pointer_type(tl.uint32)), 16)
         mask = live[:, None] & wanted[None, :]
         words = tl.load(starts[:, None] + offsets[None, :], mask, other=0, eviction_policy="evict_first")

@@ -10,7 +10,7 @@ import torch
 from kvguard.kernels.backend import FirstPass, Hit, Job
 from kvguard.kernels.gpu import passes
 from kvguard.kernels.gpu import words as at
-from kvguard.kernels.gpu.queue import SCRATCH_WORDS, Parcel, queue_for
+from kvguard.kernels.gpu.queue import SCRATCH_WORDS, Parcel, Queue, queue_for
 from kvguard.kernels.gpu.units import pool_table
 from kvguard.layout import Layout
 
@@ -23,7 +23,7 @@ class TritonBackend:
 
     def __init__(self, layout: Layout, buffers: Sequence[torch.UntypedStorage]) -> None:
         self._layout, self._buffers, self._heads = layout, buffers, len(layout.heads)
-        self._queue = queue_for(buffers[0].device)
+        self._queue, self._scrubs = (queue_for(buffers[0].device, use) for use in ("checks", "scrubs"))
         words, self._units = pool_table(layout, [buffer.data_ptr() for buffer in buffers])
         with self._queue.stream.turn(from_engine=True):
             self._table = torch.frombuffer(words, dtype=torch.int64).to(buffers[0].device)
@@ -71,6 +71,14 @@ class TritonBackend:
                 parcel = self._send(passes.zero, (), [job], [(0, 0, 0)], 0)
             self._queue.collect(parcel)
 
+    def scrub(self, job: Job, zero: bool) -> Callable[[], list[Hit]]:
+        """On a stream of its own, so that the engine's never waits behind a long check."""
+        queue = self._scrubs
+        with queue.stream.turn(from_engine=True):
+            parcel = self._send(passes.scrub, (int(zero),), [job], [(0, 0, 0)], 3 * len(job.blocks), queue)
+            queue.stream.hold_engine()
+        return lambda: _hits(queue.collect(parcel), self._layout.block_size)
+
     def _locate(self, job: Job, fields: int) -> Iterator[Hit]:
         size, place_words = self._layout.block_size, 3 * fields * len(job.layers)
         step, end = SCRATCH_WORDS // 2 // place_words, -(-job.bounds[-1] // size)
@@ -82,17 +90,7 @@ class TritonBackend:
             places, count = [(-first * place_words, 0, 0)], (last - first) * place_words
             with self._queue.stream.turn(from_engine=False):
                 parcel = self._send(passes.pass_two, (fields, place_words), [part], places, count)
-            results = self._queue.collect(parcel)
-            for cell, earliest in enumerate(results[2::3]):
-                if earliest:
-                    place, layer = divmod(cell // fields, len(job.layers))
-                    counts, (token, head) = (
-                        results[3 * cell : 3 * cell + 2],
-                        divmod(_LATEST - earliest, 1 << 32),
-                    )
-                    yield Hit(
-                        job.layers[layer], cell % fields, first + place, counts[0], counts[1], token, head
-                    )
+            yield from _hits(self._queue.collect(parcel), size)
 
     def _send(
         self,
@@ -101,6 +99,7 @@ class TritonBackend:
         jobs: Sequence[Job],
         places: Sequence[tuple[int, int, int]],
         results: int,
+        queue: Queue | None = None,
     ) -> Parcel:
         size, tiles = self._layout.block_size, 0
         work, lists = array("q"), array("q")
@@ -118,7 +117,22 @@ class TritonBackend:
         if tiles * self._units > _MAX_PROGRAMS:
             raise ValueError(f"{tiles * _TILE} tokens are too many for one launch: check fewer at a time")
         arguments = (*self._pool, *arguments, len(jobs))
-        return self._queue.send(kernel, tiles * self._units, arguments, work + lists, results, self)
+        return (queue or self._queue).send(
+            kernel, tiles * self._units, arguments, work + lists, results, self
+        )
+
+
+def _hits(cells: memoryview, block_size: int) -> list[Hit]:
+    hits = []
+    for cell, earliest in enumerate(cells[2::3]):
+        if earliest:
+            layer, spot = divmod(_LATEST - earliest, 1 << at.SPOT_LAYER.value)
+            token, spot = divmod(spot, 1 << at.SPOT_TOKEN.value)
+            head, field = divmod(spot, 1 << at.SPOT_HEAD.value)
+            hits.append(
+                Hit(layer, field, token // block_size, cells[3 * cell], cells[3 * cell + 1], token, head)
+            )
+    return hits
 
 
 @lru_cache(maxsize=256)

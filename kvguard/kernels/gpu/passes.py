@@ -36,33 +36,19 @@ def _odd_mix(x: tensor) -> tensor:
 
 
 @triton.jit
-def _suspicious(unit: tensor, words: tensor) -> tensor:
-    """Sets the top bit of each NaN and Inf: only their magnitudes, plus CARRY, reach it.
-
-    FLIP turns the fnuz NaN into all ones. Without ANY_SIGN the top bit must be set already.
-    """
-    sums = ((words ^ _u32(unit, at.FLIP)) & _u32(unit, at.MAGNITUDE)) + _u32(unit, at.CARRY)
-    lenient = _u32(unit, at.LENIENT)
-    if lenient != 0:  # -Inf is allowed, so a negative element must be one further on
-        sums -= (words & lenient) >> (_u32(unit, at.BITS) - 1)
-    return sums & (words | _u32(unit, at.ANY_SIGN))
+def _any_of(bits: tensor, top: tensor, STEP: constexpr) -> tensor:
+    """A thread holds four neighbouring words, and an OR of them merges into the instruction before it."""
+    even, odd = tl.split(tl.reshape(bits, (at.TILE, STEP // 16, 2, 2)))
+    low, high = tl.split(even | odd)
+    return tl.max((low | high) & top)
 
 
 @triton.jit
-def _digest(
-    words: tensor, tokens: tensor, live: tensor, begin: tensor, end: tensor, STEP: constexpr
-) -> tensor:
-    """docs/digest.md, before the weight."""
-    index = begin // 4 + tl.arange(0, STEP // 4)
-    word_keys = _odd_mix((index + 1).to(tl.uint32) * _WORD_KEY_STEP)
-    row_keys = _odd_mix(
-        (2 * tokens[:, None] + (tl.arange(0, STEP // 4) & 1)[None, :]).to(tl.uint32) + _ROW_KEY_START
-    )
-    # Bytes that were not read are zero, and so add nothing once their keys are.
-    keyed = words + tl.where(
-        live[:, None] & (index // 2 * 8 < end)[None, :], row_keys * word_keys[None, :], 0
-    )
-    low, high = tl.split(tl.reshape(keyed, (at.TILE, STEP // 8, 2)))
+def _digest(words: tensor, row_keys: tensor, begin: tensor, end: tensor, STEP: constexpr) -> tensor:
+    """docs/digest.md, before the weight. Bytes that were not read are zero, and add nothing if a key is."""
+    index = (begin >> 2) + tl.arange(0, STEP // 4)
+    word_keys = tl.where(index >> 1 << 3 < end, _odd_mix((index + 1).to(tl.uint32) * _WORD_KEY_STEP), 0)
+    low, high = tl.split(tl.reshape(words + row_keys * word_keys[None, :], (at.TILE, STEP // 8, 2)))
     low, high = low.to(tl.uint64), high.to(tl.uint64)
     return tl.sum(low * high + (low | high << 32)).to(tl.int64)
 
@@ -80,38 +66,75 @@ def _scan_tile(
     layer: tensor,
     LOAD: constexpr,
     STEP: constexpr,
-) -> None:
-    tokens, end = first + tl.arange(0, at.TILE), tl.load(unit + at.END).to(tl.int32)
+) -> tensor:
+    tokens, each_head = first + tl.arange(0, at.TILE), tl.arange(0, at.UNIT_HEADS)
+    start_byte, end = tl.load(unit + at.BEGIN).to(tl.int32), tl.load(unit + at.END).to(tl.int32)
     heads, num_heads = pool + tl.load(unit + at.HEADS_AT), tl.load(unit + at.NUM_HEADS).to(tl.int32)
+    flip, magnitude, carry = _u32(unit, at.FLIP), _u32(unit, at.MAGNITUDE), _u32(unit, at.CARRY)
+    top, any_sign = _u32(unit, at.TOP), _u32(unit, at.ANY_SIGN)
+    digest, found = tl.load(job + at.BY_RANGE_AT) != 0, top * 0
     index = range_from(work, job, first)
     start, stop = range_at(work, job, index)
     while start < first + at.TILE:
         live = (tokens >= start) & (tokens < stop)
         rows = rows_of(pool, unit, work, job, block_size, tokens, live)
-        begin = tl.load(unit + at.BEGIN).to(tl.int32)
-        while begin < end:
-            head = num_heads * 0
-            coming = load_words(pool, unit, rows + tl.load(heads), live, begin, LOAD, STEP)
-            while head < num_heads:
-                # The next head is on its way while this one is worked on.
-                words = coming
-                if head + 1 < num_heads:
-                    coming = load_words(
-                        pool, unit, rows + tl.load(heads + 2 * head + 2), live, begin, LOAD, STEP
-                    )
-                if tl.max(_suspicious(unit, words) & _u32(unit, at.TOP)) != 0:
-                    tl.store(results + tl.load(job + at.RESULTS_AT) + layer, 1)
-                if tl.load(job + at.BY_RANGE_AT) != 0:
-                    weighted = _digest(words, tokens, live, begin, end, STEP) * tl.load(heads + 2 * head + 1)
-                    column, ranges = tl.load(unit + at.POOL_HEAD) + head, tl.load(job + at.NUM_BOUNDS) // 2
-                    by_range = tl.load(job + at.BY_RANGE_AT) + column * ranges + index
-                    by_layer = tl.load(job + at.BY_LAYER_AT) + layer * pool_heads + column
-                    tl.atomic_add(results + by_range, weighted, sem="relaxed")
-                    tl.atomic_add(results + by_layer, weighted, sem="relaxed")
-                head += 1
-            begin += STEP
+        halves = 2 * tokens[:, None] + (tl.arange(0, STEP // 4) & 1)[None, :]
+        row_keys = tl.where(live[:, None], _odd_mix(halves.to(tl.uint32) + _ROW_KEY_START), 0)
+        sums, head, begin = tl.zeros((at.UNIT_HEADS,), tl.int64), num_heads * 0, start_byte
+        while head < num_heads:
+            words = load_words(pool, unit, rows + tl.load(heads + 2 * head), live, begin, end, LOAD, STEP)
+            # Only the magnitude of a NaN or an Inf, plus CARRY, reaches its element's top bit. FLIP turns the
+            # fnuz NaN into all ones. Without ANY_SIGN the top bit must be set already.
+            carried = ((words ^ flip) & magnitude) + carry
+            if STEP < at.PLAIN_STEP:  # where -Inf is allowed, a negative element must be one further on
+                carried -= (words & _u32(unit, at.LENIENT)) >> (_u32(unit, at.BITS) - 1)
+            found |= _any_of(carried & (words | any_sign), top, STEP)
+            if digest:
+                sums += tl.where(each_head == head, _digest(words, row_keys, begin, end, STEP), 0)
+            last = begin + STEP >= end
+            head, begin = head + last.to(tl.int32), tl.where(last, start_byte, begin + STEP)
+        if digest:
+            # All heads at once: atomics on the few lines of these tables queue up.
+            held, columns = each_head < num_heads, tl.load(unit + at.POOL_HEAD) + each_head
+            sums *= tl.load(heads + 2 * each_head + 1, held, other=0)
+            by_range = tl.load(job + at.BY_RANGE_AT) + columns * (tl.load(job + at.NUM_BOUNDS) // 2) + index
+            by_layer = tl.load(job + at.BY_LAYER_AT) + layer * pool_heads + columns
+            tl.atomic_add(results + by_range, sums, held, sem="relaxed")
+            tl.atomic_add(results + by_layer, sums, held, sem="relaxed")
         index += 1
         start, stop = range_at(work, job, index)
+    return found
+
+
+@triton.jit
+def _is_suspect(
+    pool: tensor,
+    block_size: tensor,
+    pool_heads: tensor,
+    work: tensor,
+    results: tensor,
+    unit: tensor,
+    job: tensor,
+    first: tensor,
+    layer: tensor,
+) -> tensor:
+    shape, found = tl.where(layer >= 0, tl.load(unit + at.LOADS), -1), first.to(tl.uint32) * 0
+    for each in tl.static_range(_SHAPES):
+        if shape == each:
+            found = _scan_tile(
+                pool,
+                block_size,
+                pool_heads,
+                work,
+                results,
+                unit,
+                job,
+                first,
+                layer,
+                _LOADS[each],
+                _STEPS[each],
+            )
+    return found != 0
 
 
 @triton.jit
@@ -126,22 +149,8 @@ def pass_one(
 ) -> None:
     pool, work, results = table_at(pool_at), table_at(work_at), table_at(results_at)
     unit, job, first, layer = own_share(pool, num_units, work, num_jobs)
-    shape = tl.where(layer >= 0, tl.load(unit + at.LOADS), -1)
-    for each in tl.static_range(_SHAPES):
-        if shape == each:
-            _scan_tile(
-                pool,
-                block_size,
-                pool_heads,
-                work,
-                results,
-                unit,
-                job,
-                first,
-                layer,
-                _LOADS[each],
-                _STEPS[each],
-            )
+    if _is_suspect(pool, block_size, pool_heads, work, results, unit, job, first, layer):
+        tl.store(results + tl.load(job + at.RESULTS_AT) + layer, 1)
 
 
 @triton.jit
@@ -157,6 +166,42 @@ def _count(unit: tensor, words: tensor) -> tuple[tensor, tensor]:
 
 
 @triton.jit
+def _count_tile(
+    pool: tensor,
+    block_size: tensor,
+    work: tensor,
+    unit: tensor,
+    job: tensor,
+    first: tensor,
+    cells: tensor,
+    place_words: tensor,
+) -> None:
+    """It runs only after a hit, so it loads byte by byte, which suits every field."""
+    tokens, heads = first + tl.arange(0, at.TILE), pool + tl.load(unit + at.HEADS_AT)
+    cells = cells + (tokens // block_size.to(tl.int32)).to(tl.int64) * place_words
+    spot = tl.load(unit + at.LAYER) << at.SPOT_LAYER | tokens.to(tl.int64) << at.SPOT_TOKEN
+    end, index = tl.load(unit + at.END).to(tl.int32), range_from(work, job, first)
+    start, stop = range_at(work, job, index)
+    while start < first + at.TILE:
+        live = (tokens >= start) & (tokens < stop)
+        rows = rows_of(pool, unit, work, job, block_size, tokens, live)
+        begin = tl.load(unit + at.BEGIN).to(tl.int32)
+        while begin < end:
+            head = begin * 0
+            while head < tl.load(unit + at.NUM_HEADS):
+                words = load_words(pool, unit, rows + tl.load(heads + 2 * head), live, begin, end, 1, 16)
+                nan, inf = _count(unit, words)
+                own = (tl.load(unit + at.FIELD_HEAD) + head) << at.SPOT_HEAD | tl.load(unit + at.FIELD)
+                tl.atomic_add(cells, nan.to(tl.int64), nan > 0, sem="relaxed")
+                tl.atomic_add(cells + 1, inf.to(tl.int64), inf > 0, sem="relaxed")
+                tl.atomic_max(cells + 2, -(spot | own) + at.LATEST, nan + inf > 0, sem="relaxed")
+                head += 1
+            begin += 16
+        index += 1
+        start, stop = range_at(work, job, index)
+
+
+@triton.jit
 def pass_two(
     pool_at: tensor,
     num_units: tensor,
@@ -167,34 +212,33 @@ def pass_two(
     num_jobs: tensor,
     results_at: tensor,
 ) -> None:
-    """It runs only after a hit, so it loads byte by byte, which suits every field."""
     pool, work = table_at(pool_at), table_at(work_at)
     unit, job, first, layer = own_share(pool, num_units, work, num_jobs)
+    if (layer >= 0) & (tl.load(unit + at.MASK) != 0):
+        cell = tl.load(job + at.RESULTS_AT) + 3 * (layer * fields + tl.load(unit + at.FIELD))
+        _count_tile(pool, block_size, work, unit, job, first, table_at(results_at) + cell, place_words)
+
+
+@triton.jit
+def _zero_tile(
+    pool: tensor, block_size: tensor, work: tensor, unit: tensor, job: tensor, first: tensor
+) -> None:
+    """Its job has one range."""
     tokens, heads = first + tl.arange(0, at.TILE), pool + tl.load(unit + at.HEADS_AT)
-    cells = (
-        table_at(results_at) + tl.load(job + at.RESULTS_AT) + 3 * (layer * fields + tl.load(unit + at.FIELD))
-    )
-    cells = cells + (tokens // block_size.to(tl.int32)).to(tl.int64) * place_words
-    index = range_from(work, job, first)
-    start, stop = range_at(work, job, index)
-    while (start < first + at.TILE) & (layer >= 0) & (tl.load(unit + at.MASK) != 0):
-        live = (tokens >= start) & (tokens < stop)
-        rows = rows_of(pool, unit, work, job, block_size, tokens, live)
-        begin = tl.load(unit + at.BEGIN).to(tl.int32)
-        while begin < tl.load(unit + at.END):
-            head = begin * 0
-            while head < tl.load(unit + at.NUM_HEADS):
-                nan, inf = _count(
-                    unit, load_words(pool, unit, rows + tl.load(heads + 2 * head), live, begin, 1, 64)
-                )
-                place = tokens.to(tl.int64) << 32 | tl.load(unit + at.FIELD_HEAD) + head
-                tl.atomic_add(cells, nan.to(tl.int64), nan > 0, sem="relaxed")
-                tl.atomic_add(cells + 1, inf.to(tl.int64), inf > 0, sem="relaxed")
-                tl.atomic_max(cells + 2, -place + at.LATEST, nan + inf > 0, sem="relaxed")
-                head += 1
-            begin += 64
-        index += 1
-        start, stop = range_at(work, job, index)
+    start, stop = range_at(work, job, first * 0)
+    live = (tokens >= start) & (tokens < stop)
+    rows = rows_of(pool, unit, work, job, block_size, tokens, live)
+    begin = tl.load(unit + at.BEGIN).to(tl.int32)
+    while begin < tl.load(unit + at.END):
+        columns = begin + tl.arange(0, 32)
+        wanted = columns < tl.load(unit + at.END)
+        addresses = rows[:, None] + offsets_of(pool, unit, columns, wanted)[None, :]
+        head = begin * 0
+        while head < tl.load(unit + at.NUM_HEADS):
+            pointers = (addresses + tl.load(heads + 2 * head)).to(tl.pointer_type(tl.uint8))
+            tl.store(pointers, 0, live[:, None] & wanted[None, :])
+            head += 1
+        begin += 32
 
 
 @triton.jit
@@ -206,21 +250,26 @@ def zero(
     num_jobs: tensor,
     results_at: tensor,
 ) -> None:
-    """Its job has one range, and every layer."""
     pool, work = table_at(pool_at), table_at(work_at)
     unit, job, first, _ = own_share(pool, num_units, work, num_jobs)
-    tokens, heads = first + tl.arange(0, at.TILE), pool + tl.load(unit + at.HEADS_AT)
-    start, stop = range_at(work, job, first * 0)
-    live = (tokens >= start) & (tokens < stop)
-    rows = rows_of(pool, unit, work, job, block_size, tokens, live)
-    begin = tl.load(unit + at.BEGIN).to(tl.int32)
-    while begin < tl.load(unit + at.END):
-        columns = begin + tl.arange(0, 64)
-        wanted = columns < tl.load(unit + at.END)
-        addresses = rows[:, None] + offsets_of(pool, unit, columns, wanted)[None, :]
-        head = begin * 0
-        while head < tl.load(unit + at.NUM_HEADS):
-            pointers = (addresses + tl.load(heads + 2 * head)).to(tl.pointer_type(tl.uint8))
-            tl.store(pointers, 0, live[:, None] & wanted[None, :])
-            head += 1
-        begin += 64
+    _zero_tile(pool, block_size, work, unit, job, first)
+
+
+@triton.jit
+def scrub(
+    pool_at: tensor,
+    num_units: tensor,
+    block_size: tensor,
+    zeroing: tensor,
+    work_at: tensor,
+    num_jobs: tensor,
+    results_at: tensor,
+) -> None:
+    """Both passes and the zeroing, with no host between them. Its results are one cell a block."""
+    pool, work, results = table_at(pool_at), table_at(work_at), table_at(results_at)
+    unit, job, first, layer = own_share(pool, num_units, work, num_jobs)
+    if _is_suspect(pool, block_size, num_units * 0, work, results, unit, job, first, layer):
+        _count_tile(pool, block_size, work, unit, job, first, results, 3)
+        if zeroing != 0:
+            tl.debug_barrier()
+            _zero_tile(pool, block_size, work, unit, job, first)

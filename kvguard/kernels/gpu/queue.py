@@ -113,5 +113,6 @@ class Queue:
 
 
 @cache
-def queue_for(device: torch.device) -> Queue:
+def queue_for(device: torch.device, use: str) -> Queue:
+    """One for each use."""
     return Queue(stream_for(device))

@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,43 +13,68 @@ import triton
 from kvguard.kernels.backend import BadSetting, GraphCapture
 from kvguard.kernels.gpu import ferry, passes
 
-WARPS = ((passes.pass_one, 1), (passes.pass_two, 1), (passes.zero, 1), (ferry.bring, 4), (ferry.deliver, 8))
+WARPS = (
+    (passes.pass_one, 1),
+    (passes.pass_two, 1),
+    (passes.zero, 1),
+    (passes.scrub, 1),
+    (ferry.bring, 4),
+    (ferry.deliver, 8),
+)
+# So that 32 programs share a multiprocessor. It is their number that keeps enough loads in flight.
+_REGISTERS = 64
 
 
 def compiled(kernel: Any, warps: int, target: Any = None) -> Any:
     """Not through Triton's launcher, which compiles again for each new alignment or size of an argument."""
     signature = dict.fromkeys(inspect.signature(kernel.fn).parameters, "i64")
     return triton.compile(
-        triton.compiler.ASTSource(kernel, signature), target, {"num_warps": warps, "enable_fp_fusion": False}
+        triton.compiler.ASTSource(kernel, signature),
+        target,
+        {"num_warps": warps, "enable_fp_fusion": False, "maxnreg": _REGISTERS},
     )
+
+
+@cache
+def _loaded(device: torch.device) -> dict[object, Any]:
+    with torch.cuda.device(device):
+        kernels = {kernel.fn: compiled(kernel, warps) for kernel, warps in WARPS}
+        for kernel in kernels.values():
+            _ = kernel.run  # loads it now, which must not happen during a capture
+    return kernels
 
 
 class SideStream:
     def __init__(self, device: torch.device) -> None:
         self._device, self._lock = device, threading.Lock()
-        self._stream, self._event = torch.cuda.Stream(device), torch.cuda.Event()
+        self._on_device = torch.cuda.device(device)  # made once: that costs more than to enter it
+        self._stream, self._event = torch.cuda.Stream(device), torch.Event(device)
         self._handle = self._stream.cuda_stream
-        with torch.cuda.device(device):
-            self._kernels = {kernel.fn: compiled(kernel, warps) for kernel, warps in WARPS}
-            for kernel in self._kernels.values():
-                _ = kernel[1, 1, 1]  # loads it now, which must not happen during a capture
+        self._kernels = _loaded(device)
 
     @contextmanager
     def turn(self, from_engine: bool) -> Iterator[None]:
         """For one caller's launches. Those from the engine's thread come after all that it has enqueued."""
-        with self._lock, torch.cuda.device(self._device):
+        with self._lock, self._on_device:
             self.from_engine = from_engine
-            # torch deals out 32 streams in turn, so an engine may be capturing on ours.
-            with torch.cuda.stream(self._stream):
-                _refuse_capture()
             if from_engine:
                 _refuse_capture()
                 self._event.record()
                 self._event.wait(self._stream)
+            else:  # torch deals out 32 streams in turn, so the engine may be capturing on ours
+                with torch.cuda.stream(self._stream):
+                    _refuse_capture()
             yield
 
     def launch(self, kernel: Any, programs: int, *arguments: int) -> None:
-        self._kernels[kernel.fn][programs, 1, 1](*arguments, stream=self._handle)
+        """As torch's own compiler does it: with no launch metadata and no hooks."""
+        own = self._kernels[kernel.fn]
+        own.run(programs, 1, 1, self._handle, own.function, own.packed_metadata, None, None, None, *arguments)
+
+    def hold_engine(self) -> None:
+        """What the caller's stream does next comes after this turn's launches. The host does not wait."""
+        self._event.record(self._stream)
+        self._event.wait()
 
     def device_words(self, count: int) -> torch.Tensor:
         # Allocated as ours, so that torch does not reuse it for the engine while a kernel still needs it.
@@ -78,10 +104,16 @@ class Interpreter:
     def launch(self, kernel: Any, programs: int, *arguments: int) -> None:
         kernel[programs,](*arguments)
 
+    def hold_engine(self) -> None:
+        """A launch here is over when it returns."""
+
     def device_words(self, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=torch.int64, device="cpu")
 
     host_words = device_words
+
+
+_INTERPRETER = Interpreter()
 
 
 def stream_for(device: torch.device) -> SideStream | Interpreter:
@@ -91,4 +123,4 @@ def stream_for(device: torch.device) -> SideStream | Interpreter:
         raise BadSetting(
             f"the triton backend cannot read a cache on {device}: {remedy}, or unset KVGUARD_BACKEND"
         )
-    return Interpreter() if interpreted else SideStream(device)
+    return _INTERPRETER if interpreted else SideStream(device)

@@ -9,7 +9,7 @@ from kvguard.kernels.keys import as_int64, weights_of
 from kvguard.layout import Field, Layout
 
 # With these, a 4,096-token request of a usual model is several waves of programs that read 16 KiB each.
-_UNIT_HEADS = 4
+_UNIT_HEADS = at.UNIT_HEADS.value
 _UNIT_ROW_BYTES = 2048
 
 
@@ -44,7 +44,7 @@ def pool_table(layout: Layout, addresses: Sequence[int]) -> tuple["array[int]", 
             at.ROWS_AT: lists.offsets(field.along("row")),
             at.RUNS_AT: lists.offsets([*outer, (run // run_bytes, run_bytes)]) if outer else 0,
             at.RUN_SHIFT: run_bytes.bit_length() - 1,
-            at.LOADS: _load_shape(aligned, field.row_bytes),
+            at.LOADS: _load_shape(aligned, field.row_bytes, plain=not outer and not field.allow_neg_inf),
             at.LAYER: index,
             at.FIELD: number,
             **_tests(field),
@@ -96,9 +96,9 @@ def _runs(field: Field) -> tuple[list[tuple[int, int]], int]:
     return outer, run
 
 
-def _load_shape(aligned: int, row_bytes: int) -> int:
+def _load_shape(aligned: int, row_bytes: int, plain: bool) -> int:
     def suits(load: int, step: int) -> bool:
-        return aligned % load == 0 and (step == 64 or row_bytes > step // 2)
+        return aligned % load == 0 and (step < at.PLAIN_STEP.value or (plain and row_bytes > step // 2))
 
     return next(index for index, shape in enumerate(at.LOAD_SHAPES) if suits(*shape))
 

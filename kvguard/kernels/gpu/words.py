@@ -7,6 +7,7 @@ is compiled once, whatever the pool or the request, and the self-test runs the v
 import triton.language as tl
 
 TILE = tl.constexpr(16)  # tokens that one program reads
+UNIT_HEADS = tl.constexpr(4)  # and its most heads
 
 # A unit is a program's share of a token: some bytes of the rows of some heads of one field.
 # A pool's table starts with its units. "At" is an index into the same table.
@@ -43,7 +44,9 @@ TILE = tl.constexpr(16)  # tokens that one program reads
 ) = map(tl.constexpr, range(27))
 
 # Bytes a load, and bytes of a row a step. The first that a field's alignment and width allow is used.
-LOAD_SHAPES = ((16, 128), (16, 64), (4, 64), (2, 64), (1, 64))
+LOAD_SHAPES = ((16, 128), (16, 64), (4, 32), (2, 16), (1, 16))
+
+PLAIN_STEP = tl.constexpr(128)  # is only for rows in one piece in which -Inf is a finding
 
 # A launch's table starts with its jobs.
 (
@@ -60,6 +63,7 @@ LOAD_SHAPES = ((16, 128), (16, 64), (4, 64), (2, 64), (1, 64))
     JOB_WORDS,
 ) = map(tl.constexpr, range(10))
 
-# Pass two's results are [place in the block table][job's layer][field] of: NaNs, Infs, and this less the
-# first bad (token << 32 | head), so that zero means none.
+# Pass two's results are [place in the block table][job's layer][field] of cells. A cell is the NaNs, the
+# Infs, and LATEST less the first bad spot, so that zero means none. A spot has its field in the lowest bits.
+SPOT_HEAD, SPOT_TOKEN, SPOT_LAYER = map(tl.constexpr, (6, 18, 49))
 LATEST = tl.constexpr(1 << 62)

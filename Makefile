@@ -1,13 +1,15 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VLLM ?= 0.32 0.35
+VENV := .venv
+BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: demo test test-gpu test-sanitized lint bench
+.PHONY: demo test test-gpu test-sanitized lint bench demo-vllm test-vllm bench-vllm vllm
 
-demo: .venv/.has-demo
+demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
 
-test: .venv/.has-dev
+test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 # Installs and builds nothing: $(PYTHON) must have torch, triton and pytest.
@@ -18,36 +20,54 @@ test-gpu:
 
 # -S leaves the editable install out, so that the sanitized build is the one imported.
 # Python leaks at exit by design.
-test-sanitized: .venv/.has-dev
+test-sanitized: $(VENV)/.has-dev
 	rm -rf build/sanitized
 	$(PIP) --no-deps --target build/sanitized -Ccmake.define.KVGUARD_SANITIZE=ON -Cinstall.strip=false .
 	cp -r tests build/sanitized
 	cd build/sanitized && \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$$(realpath ../../.venv/lib/python*/site-packages)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$$(realpath ../../$(VENV)/lib/python*/site-packages)" \
 		../../$(BIN)/python -S -m pytest --capture=sys \
 		tests/backends tests/agents tests/test_pool.py -k "not triton" $(ARGS)
 
-lint: .venv/.has-dev
+lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.has-bench
+bench: $(VENV)/.has-bench
 	@$(BIN)/kvguard bench $(ARGS)
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
+# vLLM pins much, so it has an environment of its own.
+vllm:
+	@$(MAKE) --no-print-directory VENV=.venv-vllm .venv-vllm/.vllm >&2
 
-.venv/.built: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/pip
-	@echo "Building kvguard into .venv ..." >&2
+demo-vllm: vllm
+	@.venv-vllm/bin/python -m tests.vllm.demo $(ARGS)
+
+test-vllm: vllm
+	set -e; for version in $(VLLM); do .venv-vllm/bin/python -m pytest tests/vllm --vllm $$version $(ARGS); done
+
+bench-vllm: vllm
+	@.venv-vllm/bin/python -m tests.vllm.bench $(ARGS)
+
+$(VENV)/.vllm: tests/vllm/install.py $(VENV)/.has-dev
+	@echo "Installing vLLM 0.32 and 0.35 ..."
+	@$(BIN)/python -m tests.vllm.install
+	@touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.built: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/pip
+	@echo "Building kvguard into $(VENV) ..." >&2
 	@$(PIP) --no-deps --editable . >&2
 	@touch $@
 
 # nixl asks for its CUDA 12 and its CUDA 13 build, 250 MB each, and either runs without a GPU.
 # So everything else goes in first, and then the one build that suits torch.
-.venv/.has-%: pyproject.toml constraints.txt | .venv/.built
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(VENV)/.built
 	@echo "Installing the requirements and the $* extra ..." >&2
 	@$(BIN)/python -c "from importlib.metadata import requires; \
 		print(*(r.split(';')[0] for r in requires('kvguard') \

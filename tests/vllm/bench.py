@@ -1,0 +1,115 @@
+"""`make bench-vllm`: a stock and a guarded pair of servers take turns under the same load."""
+
+import argparse
+import gc
+import random
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from statistics import median, quantiles
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+import psutil
+
+from tests.servers import collector_at
+from tests.vllm.install import WHEELS
+from tests.vllm.servers import Plan, guarded, http, servers, stock, use_in_this_process
+from tests.vllm.tally import Tally
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CLIENTS, REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 4, 8, 256, 16
+SIDES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+
+
+def first_token_seconds(prefill, decode, prompt):
+    began, salt = perf_counter(), uuid.uuid4().hex
+    body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True, "stream": True}
+    body |= {"cache_salt": salt, "kv_transfer_params": prefill.prefill(prompt, "bench", salt)}
+    with http.stream("POST", f"{decode.url}/v1/completions", json=body) as response:
+        return [perf_counter() - began for _ in response.raise_for_status().iter_lines()][0]  # noqa: RUF015
+
+
+def turn(fleet, pair, prompts):
+    """Tokens a second, and the median milliseconds to the first."""
+    began, own = perf_counter(), [fleet[f"{pair}-{side}"] for side in SIDES]
+    with ThreadPoolExecutor(CLIENTS) as clients:
+        waits = list(clients.map(lambda prompt: first_token_seconds(*own, prompt), prompts))
+    return len(prompts) * NEW_TOKENS / (perf_counter() - began), 1000 * median(waits)
+
+
+def spread(values, digits):
+    low, middle, high = quantiles(values, n=4)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def speed(version, rounds, folder):
+    plans = {
+        f"{connector.__name__}-{side}": Plan(connector(role, "recompute"), "--dtype bfloat16", MODEL)
+        for connector in (stock, guarded)
+        for side, role in SIDES.items()
+    }
+    rng, turns = random.Random(0), {"stock": [], "guarded": []}
+    with collector_at() as collector, servers(version, collector.events, folder, **plans) as fleet:
+        for number in range(-1, rounds):  # the first warms up
+            prompts = [rng.choices(range(100, 40_000), k=PROMPT_TOKENS) for _ in range(REQUESTS)]
+            if number == 0:
+                tally, clocks = (
+                    Tally(collector),
+                    {side: fleet[f"guarded-{side}"].call("step_clock") for side in SIDES},
+                )
+            for pair in sorted(turns, reverse=bool(number % 2)):
+                turns[pair].append(turn(fleet, pair, prompts))
+        tally.none("findings")
+        tally.expect(rounds * REQUESTS, "checks", check="verify", status="ok")
+        print("| | stock | guarded | guarded / stock |\n|---|---|---|---|")
+        for index, name in enumerate(("Tokens a second", "Time to first token, ms")):
+            theirs, ours = ([each[index] for each in own[1:]] for own in turns.values())
+            ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+            print(f"| {name} | {spread(theirs, 1)} | {spread(ours, 1)} | {spread(ratios, 3)} |")
+        print(
+            "\n| | a step, ms | scheduler's hooks, µs | worker's hooks, µs | share |",
+            "|---" * 5 + "|",
+            sep="\n",
+        )
+        for side in SIDES:
+            now = fleet[f"guarded-{side}"].call("step_clock")
+            seconds, steps = (now[name] - clocks[side][name] for name in ("seconds", "steps"))
+            hooks = [tally.count("hook_seconds", role=side, side=each) for each in ("scheduler", "worker")]
+            cells = [f"{1e3 * seconds / steps:.0f}", *(f"{1e6 * each / steps:.0f}" for each in hooks)]
+            print(f"| {side} | {' | '.join(cells)} | {sum(hooks) / seconds:.2%} |")
+
+
+def memory(version, folder):
+    use_in_this_process(version)
+    from tests.vllm.models import saved
+    from tests.vllm.rig import Pair, template_of
+
+    template, rows = template_of(saved("plain", folder)), []
+    for connector in (stock, guarded):
+        with closing(Pair(template, "fail", True, connector, kv_lease_duration=12)) as pair:
+            sizes, rng = [], random.Random(0)
+            for first, stop in ((0, 1000), (1000, 6000), (6000, 11_000)):
+                pair.churn(map(str, range(first, stop)), rng)
+                gc.collect()
+                sizes.append(psutil.Process().memory_info().rss >> 10)
+        rows.append(f"| {connector.__name__} | {sizes[1] - sizes[0]:,} | {sizes[2] - sizes[0]:,} |")
+    print(
+        "\n| Rise of resident memory, KiB | after 5,000 requests | after 10,000 |\n|---|---|---|",
+        *rows,
+        sep="\n",
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("make bench-vllm ARGS=...", description=__doc__)
+    parser.add_argument("--vllm", choices=WHEELS, default="0.32")
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--only", choices=["speed", "memory"])
+    asked = parser.parse_args()
+    with TemporaryDirectory() as folder:
+        if asked.only != "memory":
+            speed(asked.vllm, asked.rounds, folder)
+        if asked.only != "speed":
+            memory(asked.vllm, Path(folder))

@@ -1,0 +1,43 @@
+"""One run tests one release of vLLM: as servers, and inside this process."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from tests.servers import collector_at
+from tests.vllm.install import WHEELS
+from tests.vllm.servers import servers, use_in_this_process
+from tests.vllm.tally import Tally
+
+
+def pytest_addoption(parser):
+    parser.addoption("--vllm", choices=WHEELS, default="0.35")
+
+
+def pytest_configure(config):
+    use_in_this_process(config.getoption("vllm"))
+
+
+@pytest.fixture(scope="session")
+def version(request):
+    return request.config.getoption("vllm")
+
+
+@pytest.fixture(scope="session")
+def start_fleet(version, tmp_path_factory):
+    @contextmanager
+    def start(**plans):
+        with (
+            collector_at() as collector,
+            servers(version, collector.events, tmp_path_factory.mktemp("logs"), **plans) as started,
+        ):
+            yield SimpleNamespace(collector=collector, **started)
+            assert collector.total("kvguard_hook_errors_total") == 0
+
+    return start
+
+
+@pytest.fixture
+def tally(fleet):
+    return Tally(fleet.collector)

@@ -1,0 +1,94 @@
+"""Loaded into a server's workers with --worker-extension-cls. It wraps vLLM's own classes, not kvguard's.
+
+A request is damaged if its id names a fault. With several ranks, only the last one's cache is.
+"""
+
+import os
+import time
+
+import torch
+from vllm.distributed import get_tp_group
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlBaseConnector
+from vllm.v1.worker.gpu_worker import Worker
+
+from tests.vllm.quiet import let_nixl_sleep
+
+let_nixl_sleep()
+
+LAYER = 2
+tensors, beginning, clock = [], [], {"seconds": 0, "steps": 0}
+
+
+def around(owner):
+    def replace(wrapper):
+        stock = getattr(owner, wrapper.__name__)
+        setattr(owner, wrapper.__name__, lambda self, *arguments: wrapper(stock, self, *arguments))
+
+    return replace
+
+
+@torch.inference_mode()
+def spoil(blocks, value):
+    """With nan, with zero, or with finite values that are not the right ones."""
+    if get_tp_group().is_last_rank:
+        layer = tensors[LAYER % len(tensors)]
+        if layer.element_size() == 1:  # fp8, whose top bit is its sign
+            layer.view(torch.uint8)[blocks] = (
+                0x7F if value == "nan" else layer.view(torch.uint8)[blocks] ^ 0x80
+            )
+        else:
+            layer[blocks] = {"nan": torch.nan, "zero": 0, "finite": layer[blocks].flip(1) * -9}[value]
+
+
+@around(NixlBaseConnector)
+def register_kv_caches(stock, connector, caches):
+    stock(connector, caches)
+    tensors[:] = [tensor for tensor in caches.values() if tensor.shape[2] > 1]  # no recurrent state
+    if os.environ.get("DIRTY_WARM_UP"):
+        spoil([5], "nan")
+
+
+@around(Worker)
+def execute_model(stock, worker, step):
+    beginning[:] = step.scheduled_new_reqs
+    began = time.perf_counter()
+    output = stock(worker, step)
+    if step.total_num_scheduled_tokens:
+        clock.update(seconds=clock["seconds"] + time.perf_counter() - began, steps=clock["steps"] + 1)
+    return output
+
+
+@around(NixlBaseConnector)
+def wait_for_save(stock, connector):
+    for request in beginning:
+        if request.sampling_params.max_tokens > 1:  # the decoder's request has the same id
+            continue
+        if "nan-at-source" in request.req_id:
+            spoil([table[1] for table in request.block_ids], "nan")
+        if "nan-in-tail" in request.req_id:
+            with torch.inference_mode():
+                tensors[LAYER][request.block_ids[0][-1], :, -1, -1] = torch.nan  # V of the block's last slot
+    beginning.clear()
+    stock(connector)
+
+
+@around(NixlBaseConnector)
+def get_transfer_results(stock, connector, finished):
+    arriving = dict(connector.connector_worker._recving_metadata)
+    results = stock(connector, finished)
+    for name in results.finished_recving:
+        for value in ("nan", "finite"):
+            if f"{value}-on-the-way" in name:
+                spoil([table[-2] for table in arriving[name].local_block_ids if len(table) > 1], value)
+    return results
+
+
+class Faults:
+    """Called through /collective_rpc."""
+
+    def step_clock(self):
+        """Of the steps that computed something, without their sampling."""
+        return clock
+
+    def spoil_blocks(self, value, *blocks):
+        spoil(list(map(int, blocks)) or slice(1, None), value)

@@ -1,0 +1,172 @@
+"""Real vLLM servers on loopback, and the two requests that a router makes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+
+from tests.servers import eventually, free_port, samples
+from tests.vllm.install import folder_of
+
+MODEL = "distilbert/distilgpt2"
+BLOCK = 32
+GUARDED = {"kv_connector": "KVGuardConnector", "kv_connector_module_path": "kvguard.integrations.vllm"}
+
+http = httpx.Client(trust_env=False, timeout=600, limits=httpx.Limits(max_keepalive_connections=0))
+
+
+def environment(version):
+    own = {
+        "PYTHONPATH": f"{folder_of(version)}:{Path(__file__).parents[2]}",
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+        "UCX_NET_DEVICES": "lo",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # one rank then needs no process of its own
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": "1",
+        "TORCH_COMPILE_DISABLE": "1",
+        # 0.35 runs the model runner that it has for GPUs, whose own kernels are Triton's.
+        "TRITON_INTERPRET": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    return {**{name: value for name, value in os.environ.items() if not name.startswith("KVGUARD_")}, **own}
+
+
+def use_in_this_process(version):
+    os.environ.update(environment(version))
+    sys.path.insert(0, str(folder_of(version)))
+
+
+def stock(role, policy=None, **extra):
+    return {"kv_connector": "NixlConnector", "kv_role": role, "kv_connector_extra_config": extra}
+
+
+def guarded(role, policy="observe", **extra):
+    """A --kv-transfer-config."""
+    failure = {"kv_load_failure_policy": policy} if policy != "observe" else {}
+    extra["kvguard"] = {"policy": policy, **extra.get("kvguard", {})}
+    return {**GUARDED, "kv_role": role, "kv_connector_extra_config": extra, **failure}
+
+
+class Plan(NamedTuple):
+    transfer: dict
+    arguments: str = ""
+    model: str = MODEL
+    variables: tuple = ()
+
+
+class Server:
+    def __init__(self, version, name, plan, collector, folder):
+        self.name, self.log = name, Path(folder, f"{version}-{name}.log")
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        command = (
+            f"-m vllm.entrypoints.cli.main serve {plan.model} --served-model-name tiny --host 127.0.0.1 "
+            f"--port {port} --dtype float32 --enforce-eager --block-size {BLOCK} --max-model-len 512 "
+            "--max-num-batched-tokens 256 --max-num-seqs 32 --gpu-memory-utilization 0.05 "
+            "--kv-cache-memory-bytes 250000000 --worker-extension-cls tests.vllm.faults.Faults "
+            f"{plan.arguments} --chat-template {{{{messages[0].content}}}} --kv-transfer-config"
+        )
+        own = {
+            "KVGUARD_COLLECTOR": collector,
+            "KVGUARD_WORKER": name,
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+        }
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, *command.split(), json.dumps({**plan.transfer, "kv_buffer_device": "cpu"})],
+                env={**environment(version), **own, **dict(plan.variables)},
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def is_up(self):
+        assert self.process.poll() is None, f"{self.name} has ended:\n{self.log.read_text()[-6000:]}"
+        with suppress(httpx.TransportError):
+            return http.get(f"{self.url}/health").is_success
+
+    def kill(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def complete(self, prompt, name, params=None, salt=None, **options):
+        """Requests share cached blocks only if they share a salt."""
+        body = {
+            "prompt": prompt,
+            "max_tokens": 8,
+            "temperature": 0,
+            "ignore_eos": True,
+            "return_token_ids": True,
+        }
+        body |= {"cache_salt": salt or uuid.uuid4().hex, "kv_transfer_params": params, **options}
+        return http.post(f"{self.url}/v1/completions", json=body, headers={"X-Request-Id": name})
+
+    def prefill(self, prompt, name, salt=None):
+        response = self.complete(prompt, name, {"do_remote_decode": True}, salt, max_tokens=1)
+        return response.raise_for_status().json()["kv_transfer_params"]
+
+    def spoil(self, value, blocks=()):
+        """With no blocks, all but the null block."""
+        self.call("spoil_blocks", value, *blocks)
+
+    def call(self, method, *arguments):
+        """One of `faults.Faults`, on the first rank."""
+        response = http.post(
+            f"{self.url}/collective_rpc", json={"method": method, "args": list(map(str, arguments))}
+        )
+        return response.raise_for_status().json()["results"][0]
+
+    def empty_prefix_cache(self):
+        eventually(lambda: not self.metric("vllm:kv_cache_usage_perc"))
+        http.post(f"{self.url}/reset_prefix_cache").raise_for_status()
+
+    def metric(self, name, **labels):
+        return sum(each.value for each in samples(http.get(f"{self.url}/metrics").text, name, **labels))
+
+    def tokens_from(self, source):
+        """external_kv_transfer, local_cache_hit or local_compute."""
+        return self.metric("vllm:prompt_tokens_by_source_total", source=source)
+
+
+@contextmanager
+def servers(version, collector, folder, **plans):
+    with ExitStack() as stack:
+        started = {}
+        for name, plan in plans.items():
+            started[name] = Server(version, name, plan, collector, folder)
+            stack.callback(started[name].kill)
+        for server in started.values():
+            eventually(server.is_up, 900)
+        yield started
+
+
+def route(prefill, decode, prompt, name, salt=None, **options):
+    return decode.complete(prompt, name, prefill.prefill(prompt, name, salt), salt, **options)
+
+
+def tokens_of(response):
+    return response.raise_for_status().json()["choices"][0]["token_ids"]
+
+
+def story(number, sentences=6):
+    """About 17 tokens a sentence, and an end that makes a small model repeat what is in the middle."""
+    places = ["Lisbon", "Nairobi", "Osaka", "Quito", "Tromso", "Perth", "Accra"]
+    things = ["a red kite", "two old maps", "some warm bread", "a brass key", "a wooden flute"]
+    days = [
+        f"On day {day} the ferry left {places[3 * day % 7]} with {things[day % 5]} on board."
+        for day in range(number, number + sentences)
+    ]
+    return " ".join([*days, f"On day {number + sentences // 2} the ferry left"])

@@ -1,0 +1,40 @@
+"""What a collector has counted since a test began."""
+
+import time
+
+from kvguard.events.publisher import HEARTBEAT_SECONDS
+from tests.servers import eventually, get, samples
+
+
+class Tally:
+    def __init__(self, collector):
+        self._collector = collector
+        self._before = self._settled()
+        self._old = {incident["id"] for incident in collector.incidents()}
+
+    def _settled(self):
+        time.sleep(1.5 * HEARTBEAT_SECONDS)
+        return get(f"{self._collector.http}/metrics")
+
+    def count(self, name, text=None, **labels):
+        now, before = (
+            sum(sample.value for sample in samples(each, f"kvguard_{name}_total", **labels))
+            for each in (text or get(f"{self._collector.http}/metrics"), self._before)
+        )
+        return now - before
+
+    def expect(self, count, name, **labels):
+        """Waits for that many, and fails if there are more."""
+        eventually(lambda: self.count(name, **labels) >= count)
+        assert self.count(name, **labels) == count
+
+    def none(self, name, **labels):
+        assert self.count(name, self._settled(), **labels) == 0, self.incidents()
+
+    def incidents(self, **fields):
+        new = (each for each in self._collector.incidents() if each["id"] not in self._old)
+        return [each for each in new if fields.items() <= each.items()]
+
+    def incident(self, **fields):
+        (only,) = eventually(lambda: self.incidents(**fields))
+        return only

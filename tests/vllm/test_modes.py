@@ -1,0 +1,102 @@
+"""Other caches and other ways to run, on real servers with tiny models."""
+
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.vllm.models import saved
+from tests.vllm.servers import Plan, guarded, route, tokens_of
+from tests.vllm.tally import Tally
+
+PROMPTS = [
+    [3 + (7 * place + length) % 500 for place in range(length)] for length in (5, 47, 48, 64, 79, 80, 300)
+]
+# vLLM's fp8 cache needs AVX-512.
+NARROWEST = "fp8" if torch.cpu._is_avx512_supported() else "auto"
+
+
+@pytest.fixture
+def start(start_fleet, tmp_path):
+    def start(kind, arguments="", **transfer):
+        plans = {
+            name: Plan(
+                guarded(role, "fail") | transfer, f"--skip-tokenizer-init {arguments}", saved(kind, tmp_path)
+            )
+            for name, role in (("prefill", "kv_producer"), ("decode", "kv_consumer"))
+        }
+        return start_fleet(**plans)
+
+    return start
+
+
+def send_all(fleet):
+    """Twice, so that both sides have prefix hits."""
+    with ThreadPoolExecutor(len(PROMPTS)) as threads:
+        for _ in range(2):
+            responses = threads.map(
+                lambda prompt: route(fleet.prefill, fleet.decode, prompt, "a", "salt"), PROMPTS
+            )
+            assert [len(tokens_of(response)) for response in responses] == [8] * len(PROMPTS)
+
+
+def catches_faults(fleet, tally):
+    tally.none("findings")
+    for fault in ("nan-on-the-way", "finite-on-the-way"):
+        assert route(fleet.prefill, fleet.decode, PROMPTS[-1], fault).status_code == 500
+    tally.expect(2, "findings", check="verify", blame="transit")
+
+
+def test_sliding_windows_in_a_narrow_format_are_verified(start):
+    with start("sliding", f"--dtype bfloat16 --kv-cache-dtype {NARROWEST}") as fleet:
+        tally = Tally(fleet.collector)
+        send_all(fleet)
+        tally.expect(2 * len(PROMPTS), "checks", check="verify", status="ok")
+        tally.expect(2 * len(PROMPTS), "checks", check="source_recheck", status="ok")
+        catches_faults(fleet, tally)
+
+
+def test_a_hybrid_model_is_unverified_and_its_attention_layers_are_still_guarded(start):
+    with start("hybrid", "--dtype bfloat16") as fleet:
+        tally = Tally(fleet.collector)
+        assert "not covered: 2 layers (recurrent state)" in fleet.decode.log.read_text()
+        send_all(fleet)
+        tally.expect(2 * len(PROMPTS), "unverified", check="verify", reason="not_covered")
+        catches_faults(fleet, tally)
+
+
+def test_with_a_draft_model_the_targets_layers_are_still_guarded(start, tmp_path):
+    draft = saved("plain", tmp_path / "draft", num_hidden_layers=1)
+    speculation = f'{{"method":"draft_model","model":"{draft}","num_speculative_tokens":2}}'
+    with start("plain", f"--speculative-config {speculation}") as fleet:
+        tally = Tally(fleet.collector)
+        assert "not covered: 1 layers (a draft model's)" in fleet.decode.log.read_text()
+        send_all(fleet)
+        tally.expect(2 * len(PROMPTS), "unverified", check="verify", reason="not_covered")
+        catches_faults(fleet, tally)
+
+
+def test_push_mode_is_unverified_and_still_scanned(start):
+    with start("plain", kv_connector="KVGuardPushConnector") as fleet, ThreadPoolExecutor(1) as thread:
+        tally, sender = Tally(fleet.collector), fleet.prefill.prefill([1], "address")
+        address = {
+            name: sender[name] for name in ("remote_engine_id", "remote_host", "remote_port", "tp_size")
+        }
+
+        def push(name):
+            params = {
+                **address,
+                "do_remote_prefill": True,
+                "remote_request_id": (name := f"{name}-{uuid.uuid4()}"),
+            }
+            pushing = thread.submit(fleet.prefill.prefill, PROMPTS[-1], name)
+            response = fleet.decode.complete(PROMPTS[-1], name, params)
+            pushing.result()
+            return response
+
+        assert tokens_of(push("healthy")) == tokens_of(fleet.decode.complete(PROMPTS[-1], "alone"))
+        tally.expect(1, "unverified", check="verify", reason="no_seal")
+        tally.none("findings")
+        assert push("nan-on-the-way").status_code == 500
+        tally.expect(1, "findings", check="verify", blame="unknown")

@@ -1,0 +1,39 @@
+"""Unlike tensor-parallel sizes, on real servers."""
+
+import pytest
+
+from tests.vllm.servers import Plan, guarded, route, story, tokens_of
+
+
+@pytest.fixture(scope="module")
+def fleet(start_fleet):
+    transfer = guarded("kv_both", "recompute")
+    with start_fleet(one=Plan(transfer), two=Plan(transfer, "--tensor-parallel-size 2")) as fleet:
+        fleet.right = tokens_of(fleet.one.complete(story(1), "alone"))
+        yield fleet
+
+
+@pytest.mark.parametrize(("sender", "receiver", "ranks"), [("one", "two", 2), ("two", "one", 1)])
+def test_a_healthy_transfer_is_ok_on_every_rank(fleet, tally, sender, receiver, ranks):
+    assert (
+        tokens_of(route(getattr(fleet, sender), getattr(fleet, receiver), story(1), "healthy")) == fleet.right
+    )
+    for rank in range(ranks):
+        tally.expect(1, "checks", check="verify", status="ok", worker=receiver, tp_rank=str(rank))
+    tally.expect(3 - ranks, "checks", check="source_recheck", status="ok", worker=sender)
+    tally.none("findings")
+
+
+@pytest.mark.parametrize("fault", ["nan-on-the-way", "finite-on-the-way"])
+def test_one_ranks_rejection_is_the_decision_of_both(fleet, tally, fault):
+    assert tokens_of(route(fleet.one, fleet.two, story(1), fault)) == fleet.right
+    tally.expect(1, "checks", check="verify", status="ok", tp_rank="0")
+    found = tally.incident(check="verify")
+    assert (found["blame"], found["agent"]["tp_rank"], found["head"]) == ("transit", 1, 6)
+
+
+def test_the_sending_rank_that_had_the_nan_is_named(fleet, tally):
+    assert tokens_of(route(fleet.two, fleet.one, story(1), "nan-at-source", "salt")) == fleet.right
+    found = tally.incident(check="verify")
+    assert (found["blame"], found["sender"]["tp_rank"], found["head"]) == ("sender", 1, 6)
+    assert tokens_of(fleet.two.complete(story(1), "again", salt="salt")) == fleet.right

@@ -1,0 +1,352 @@
+"""What takes a hand on each step to bring about: races, delays, failures of our own, and long runs."""
+
+import dataclasses
+import gc
+import random
+import threading
+from contextlib import ExitStack, closing
+
+import pytest
+import torch
+
+from kvguard.agents import Receiver, Sender, Watch
+from kvguard.integrations import vllm as ours
+from kvguard.integrations.vllm import needs, sweeper
+from kvguard.integrations.vllm.cache import Cache
+from kvguard.integrations.vllm.planner import Planner
+from kvguard.integrations.vllm.rank import Rank
+from kvguard.kernels.cpu import CpuBackend
+from kvguard.pool import KVPool
+from tests.vllm.models import saved
+from tests.vllm.rig import GARBAGE, Engine, Pair, right_text, template_of
+from tests.vllm.servers import BLOCK, guarded
+from tests.vllm.tally import Tally
+
+PROMPT, OTHER = list(range(1, 151)), list(range(300, 400))
+either_scheduler = pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    return template_of(saved("plain", tmp_path_factory.mktemp("models")))
+
+
+@pytest.fixture
+def tally(collector):
+    return Tally(collector)
+
+
+@pytest.fixture
+def start(template, tally):
+    with ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(
+            closing(Pair(template, *arguments, **options))
+        )
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """A backend whose results lag, as a GPU's do: none comes while this is clear."""
+    start, gate = CpuBackend.start, threading.Event()
+
+    def delayed(backend, jobs, background):
+        wait = start(backend, jobs, background)
+        return (lambda: gate.wait(120) and wait()) if background else wait
+
+    monkeypatch.setattr(CpuBackend, "start", delayed)
+    monkeypatch.setattr(KVPool, "lags", True)
+    gate.set()
+    yield gate
+    gate.set()
+
+
+def prefilled(pair, name, prompt):
+    pair.prefill.add(name, prompt, 1, {"do_remote_decode": True})
+    pair.until(lambda: name in pair.prefill.finished)
+    return pair.prefill.finished[name].kv_transfer_params
+
+
+def state_of(pair):
+    """Every entry that the connector keeps by request."""
+    parts = []
+    for engine in (pair.prefill, pair.decode):
+        inbox, outbox = engine.worker._rank._inbox, engine.worker._rank._outbox
+        parts += [engine.connector._planner, inbox, outbox, inbox._holding, outbox._holding]
+    held = ((name, value) for part in parts for name, value in vars(part).items() if name != "_groups")
+    return {name: value for name, value in held if isinstance(value, dict | list) and value}
+
+
+def test_the_stand_in_model_shows_damage(start):
+    pair = start("observe")
+    params = prefilled(pair, "a", PROMPT)
+    pair.prefill.values[1, params["remote_block_ids"][0][-1], 0, -1] = torch.nan
+    pair.decode.add("a", PROMPT, 2, params)
+    pair.drain()
+    assert pair.decode.texts["a"] == [GARBAGE] * 2
+
+
+@either_scheduler
+def test_faults_among_healthy_requests_are_recomputed(start, tally, gate, overlap):
+    pair, rng = start("recompute", overlap), random.Random(0)
+
+    def spoil_some(name, table):
+        if name.endswith("0") and pair.prefill.scheduler.requests[name].num_tokens <= BLOCK * len(table):
+            pair.prefill.values[2, table[-1], 1, 0] = torch.nan
+
+    pair.prefill.after_forward = spoil_some
+    pair.churn(map(str, range(200)), rng)
+    assert 10 <= len(tally.incidents(check="verify")) == len(tally.incidents(check="verify", blame="sender"))
+    tally.none("findings", blame="transit")
+    tally.none("hook_errors")
+    assert state_of(pair) == {}
+
+
+@either_scheduler
+def test_preemption_on_either_side_is_no_alarm(start, tally, overlap):
+    pair, rng = start("fail", overlap, kv_lease_duration=600), random.Random(1)
+    prompts = {str(number): [rng.randint(1, 499) for _ in range(90)] for number in range(14)}
+    for name, prompt in prompts.items():  # a router that leaves max_tokens as the client set it
+        pair.prefill.add(name, prompt, 130, {"do_remote_decode": True})
+
+    def all_are_answered():
+        for name in prompts.keys() & pair.prefill.finished.keys() - pair.decode.texts.keys():
+            params = pair.prefill.finished[name].kv_transfer_params
+            # vLLM takes the last of the offered blocks for the prompt's.
+            params.update(remote_block_ids=[params["remote_block_ids"][0][:3]], remote_num_tokens=90)
+            pair.decode.add(name, prompts[name], 200, params)
+        return len(pair.decode.finished) == len(prompts)
+
+    pair.until(all_are_answered)
+    pair.drain()
+    assert min(pair.prefill.preemptions, pair.decode.preemptions) > 0
+    assert pair.decode.texts == {name: right_text(prompt, 200) for name, prompt in prompts.items()}
+    tally.expect(len(prompts), "checks", check="verify", status="ok")
+    tally.none("findings")
+    assert state_of(pair) == {}
+
+
+def test_nothing_is_left_of_10000_requests_of_which_a_tenth_are_aborted(start, tally):
+    pair, rng = start("fail", overlap=True, kv_lease_duration=12), random.Random(2)
+
+    def objects_after(names):
+        pair.churn(map(str, names), rng)
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = objects_after(range(500))
+    assert objects_after(range(500, 10_500)) - before < 500
+    assert state_of(pair) == {}
+    assert tally.count("checks", check="verify", status="ok") > 9000
+    tally.none("findings")
+    tally.none("hook_errors")
+
+
+def test_the_seal_is_waited_for(start, gate):
+    pair = start()
+    gate.clear()
+    threading.Timer(0.5, gate.set).start()
+    assert len(prefilled(pair, "a", OTHER)["kvguard"]["seals"]) == 1
+
+
+def test_a_seal_that_comes_too_late_is_left_out_and_still_cleans_the_prefix_cache(start, tally, gate):
+    pair = start(kvguard={"seal_timeout": 0.1})
+    pair.prefill.after_forward = lambda name, table: pair.prefill.values[0, table[0]].fill_(torch.nan)
+    gate.clear()
+    params = prefilled(pair, "late", OTHER)
+    assert params["kvguard"]["seals"] == []
+    gate.set()
+    tally.expect(1, "findings", check="seal")
+    pair.prefill.after_forward = lambda name, table: None
+    pair.decode.add("late", OTHER, 4, params)
+    pair.drain()
+    assert tally.incident(check="verify")["blame"] == "unknown"
+    assert pair.decode.texts["late"] == pair.text("again", OTHER) == right_text(OTHER, 4)
+    tally.expect(1, "findings", check="seal")
+
+
+def test_a_slow_check_holds_its_own_request_and_its_source_and_no_other(start, tally, gate):
+    pair = start(kvguard={"check_timeout": 600})
+    params = prefilled(pair, "held", PROMPT)
+    gate.clear()
+    pair.decode.add("held", PROMPT, 4, params)
+    pair.until(
+        lambda: (
+            pair.decode.worker._rank._inbox._holding._held
+            and pair.prefill.worker._rank._outbox._holding._held
+        )
+    )
+    for engine in (pair.prefill, pair.decode):
+        engine.add("local", OTHER, 20)
+        pair.until(lambda engine=engine: "local" in engine.finished)
+    assert pair.decode.status("held") == "WAITING_FOR_REMOTE_KVS"
+    assert "held" in pair.prefill.scheduler.requests
+    gate.set()
+    pair.drain()
+    assert pair.decode.texts["held"] == right_text(PROMPT, 4)
+    tally.expect(1, "checks", check="verify", status="ok")
+
+
+def test_a_check_that_never_answers_is_unverified_and_no_alarm_once_it_does(start, tally, gate):
+    pair = start("fail", kvguard={"check_timeout": 0.2})
+    params = prefilled(pair, "a", PROMPT)
+    gate.clear()
+    pair.decode.add("a", PROMPT, 4, params)
+    pair.drain()
+    assert pair.decode.texts["a"] == right_text(PROMPT, 4)
+    for engine in (pair.prefill, pair.decode):
+        engine.cache[:, 1:].fill_(7)  # other requests have the blocks by now
+    gate.set()
+    tally.expect(1, "unverified", check="verify", reason="timeout")
+    tally.expect(1, "unverified", check="source_recheck", reason="timeout")
+    tally.none("findings")
+
+
+@pytest.mark.parametrize("moment", ["transfer", "check"])
+def test_an_abort_frees_the_blocks_only_when_they_are_no_longer_read_or_written(start, tally, gate, moment):
+    pair = start("fail")
+    params = prefilled(pair, "a", PROMPT)
+    gate.clear()
+    pair.decode.add("a", PROMPT, 4, params)
+    pair.decode.step()
+    if moment == "check":
+        pair.until(lambda: pair.decode.worker._rank._inbox._holding._held)
+    pair.decode.abort("a")
+    if moment == "check":
+        pair.step()
+        assert "a" in pair.decode.scheduler.requests
+    gate.set()
+    pair.drain()
+    tally.expect(int(moment == "check"), "checks", check="verify")
+    tally.none("findings")
+    assert state_of(pair) == {}
+
+
+def test_an_offer_that_nobody_reads_is_rechecked_and_forgotten(start, tally):
+    pair = start(kv_lease_duration=1)
+    prefilled(pair, "a", PROMPT)
+    pair.drain()
+    tally.expect(1, "checks", check="source_recheck", status="ok")
+    assert state_of(pair) == {}
+
+
+def test_only_the_tokens_that_were_sent_are_compared(start, tally):
+    pair = start("fail")
+    pair.decode.add("local", PROMPT[:100], 1)
+    pair.drain()
+    pair.decode.cache.view(*pair.decode.values.shape[:3], 2, -1)[:, 1:, :, 0] += 0.001  # K, in its last bits
+    assert pair.text("a", PROMPT) == right_text(PROMPT, 4)
+    tally.expect(1, "checks", check="verify", status="ok")
+
+
+@pytest.mark.parametrize("policy", ["observe", "recompute"])
+def test_the_sweep_finds_a_cached_block_that_changed_once_and_passes_over_refilled_ones(
+    start, tally, monkeypatch, policy
+):
+    monkeypatch.setattr(sweeper, "_ROUND_SECONDS", 0.02)
+    pair, names = start(policy), map(str, range(10**6))
+
+    def idle_until(condition):
+        def stepped():
+            pair.decode.add(next(names), [1], 30)
+            pair.drain()
+            return condition()
+
+        pair.until(stepped)
+
+    pair.churn([f"churn-{number}" for number in range(60)], random.Random(3))
+    pair.decode.add("cached", PROMPT, 2)
+    pair.decode.step()
+    block = pair.decode.scheduler.kv_cache_manager.get_block_ids("cached")[0][1]
+    idle_until(lambda: pair.decode.worker._rank._upkeep._watch.digests([block]) != [None])
+    tally.none("findings")
+    pair.decode.values[:, block] += 1
+    idle_until(lambda: tally.incidents())
+    sweeps = tally.count("checks", check="kept_digest")
+    idle_until(lambda: tally.count("checks", check="kept_digest") > sweeps + 20)
+    found = tally.incident()
+    assert (found["kind"], found["bad_blocks"]) == ("late_write", [block])
+    assert (pair.text("again", PROMPT) == right_text(PROMPT, 4)) == (policy != "observe")
+
+
+def test_a_poisoned_null_block_is_zeroed(start, tally):
+    pair = start()
+    pair.decode.cache[3, 0] = torch.nan
+    pair.text("a", PROMPT)
+    assert tally.incident()["kind"] == "poisoned_null_block"
+    pair.until(lambda: not pair.decode.cache[:, 0].any())
+
+
+BROKEN = {
+    "seal": (Sender, "seal", {"seal": "internal_error", "verify": "no_seal"}),
+    "source recheck": (Sender, "recheck_async", {"source_recheck": "internal_error"}),
+    "verify": (Receiver, "verify_async", {"verify": "internal_error"}),
+    "scrub": (Watch, "scrub", {}),
+    "tail": (Watch, "tail_async", {}),
+    "start-up": (Cache, "__init__", {"seal": "internal_error", "verify": "internal_error"}),
+    "orders": (Rank, "before_forward", {"verify": "internal_error"}),
+    "scheduler": (Planner, "allocated", {"seal": "internal_error", "verify": "internal_error"}),
+    "scheduler's start-up": (Planner, "__init__", {"verify": "internal_error"}),
+    "response": (Planner, "finished", {"verify": "no_seal"}),
+}
+
+
+@pytest.mark.parametrize("part", BROKEN)
+def test_an_exception_of_ours_never_leaves_a_hook(start, tally, monkeypatch, part):
+    owner, method, unverified = BROKEN[part]
+    monkeypatch.setattr(owner, method, lambda *_, **__: 1 / 0)
+    pair = start("fail")
+    assert pair.text("a", PROMPT) == right_text(PROMPT, 4)
+    pair.drain()
+    for check, reason in unverified.items():
+        tally.expect(1, "unverified", check=check, reason=reason)
+        tally.expect(1, "checks", check=check)
+    tally.none("findings")
+    assert tally.count("hook_errors") > 0
+
+
+def test_context_parallelism_is_unverified(start, tally, monkeypatch):
+    """There is no MLA backend for it on a CPU, so only kvguard is told of it."""
+    from kvguard.integrations.vllm import internals
+
+    stock = internals.server_of
+    parallel = {"context_parallel": True, "has_stock_name": True}
+    monkeypatch.setattr(internals, "server_of", lambda config: dataclasses.replace(stock(config), **parallel))
+    assert start("fail").text("a", PROMPT) == right_text(PROMPT, 4)
+    tally.expect(2, "unverified", reason="not_covered")
+    tally.expect(2, "checks")
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"kv_load_failure_policy": "fail"}, 'set "kv_load_failure_policy": "recompute"'),
+        ({"kv_connector_extra_config": {"transfer_mode": "push"}}, "NixlPushConnector"),
+    ],
+)
+def test_a_contradiction_is_refused_at_start_up(template, change, problem):
+    with pytest.raises(ValueError, match=problem):
+        Engine(template, guarded("kv_consumer", "recompute") | change)
+
+
+@pytest.fixture
+def other_version(monkeypatch):
+    monkeypatch.setattr("vllm.__version__", "0.99.0")
+    needs.check_vllm.cache_clear()
+
+
+def test_an_unknown_version_that_has_all_we_need_gets_a_warning(other_version, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(
+        "kvguard.agents.reporter.log.warning", lambda text, *values: warnings.append(text % values)
+    )
+    assert ours.KVGuardConnector is ours.NixlConnector
+    assert ["not 0.99.0" in warning for warning in warnings] == [True]
+
+
+def test_an_unknown_version_is_told_all_that_it_lacks(other_version, monkeypatch):
+    monkeypatch.delattr("vllm.v1.core.kv_cache_manager.KVCacheManager.evict_blocks")
+    monkeypatch.delattr("vllm.v1.core.kv_cache_utils.get_group_id")
+    with pytest.raises(
+        ImportError, match=r"0\.99\.0, which lacks .*KVCacheManager\.evict_blocks, .*get_group_id"
+    ):
+        ours.KVGuardConnector  # noqa: B018

@@ -10,7 +10,7 @@ from tests.formats.ranks import logical, pool_of
 
 H100, B200, A100 = (Platform(cuda=capability) for capability in ((9, 0), (10, 0), (8, 0)))
 MI300, CPU = Platform("fp8_e4m3fnuz"), Platform()
-MLA = {"module": "MLAAttention"}
+MLA = {"is_mla": True}
 
 
 def as_vllm_hands_it_over(name):

@@ -6,6 +6,7 @@ A request is damaged if its id names a fault. With several ranks, only the last 
 import os
 import time
 
+import numpy as np
 import torch
 from vllm.distributed import get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlBaseConnector
@@ -14,6 +15,8 @@ from vllm.v1.worker.gpu_worker import Worker
 from tests.vllm.quiet import let_nixl_sleep
 
 let_nixl_sleep()
+# Triton's interpreter samples with this, and raises on a row of NaN, for which a GPU gives some index.
+np.nanargmax = np.argmax
 
 LAYER = 2
 tensors, beginning, clock = [], [], {"seconds": 0, "steps": 0}

@@ -276,6 +276,26 @@ def test_a_poisoned_null_block_is_zeroed(start, tally):
     pair.until(lambda: not pair.decode.cache[:, 0].any())
 
 
+def test_a_step_that_computes_nothing_reads_nothing(start, tally):
+    """A sleeping engine takes one when a request is aborted, and its cache has no memory then."""
+    pair = start()
+    tally.expect(2, "checks", check="pool")  # after warm-up
+    pair.decode.add("a", PROMPT, 1)
+    pair.decode.abort("a")
+    pair.drain()
+    tally.none("checks", check="verify")
+    tally.expect(2, "checks")
+
+
+def test_a_models_own_kind_of_mla_layer_is_known_for_one():
+    from vllm.model_executor.layers.attention import Attention, MLAAttention
+
+    from kvguard.integrations.vllm.internals import _is_mla
+
+    own, padded = (type(name, (MLAAttention,), {}) for name in ("DeepseekV32Attention", "PaddedMLA"))
+    assert list(map(_is_mla, (own, padded, Attention))) == [True, False, False]
+
+
 BROKEN = {
     "seal": (Sender, "seal", {"seal": "internal_error", "verify": "no_seal"}),
     "source recheck": (Sender, "recheck_async", {"source_recheck": "internal_error"}),

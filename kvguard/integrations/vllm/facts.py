@@ -44,8 +44,8 @@ class Layer:
     group: int
     tensor: torch.Tensor  # [kernel blocks, heads or slots, rows, bytes or elements]
     obstacle: str | None = None
-    module: str = "Attention"  # its class, and its backend's
-    backend: str = ""
+    is_mla: bool = False  # a row is one token's latent
+    backend: str = ""  # its class
     cache_dtype: str = "auto"
     model_version: str | None = None
     isa: str | None = None  # of the CPU backend

@@ -27,7 +27,7 @@ def format_of(layer: Layer, platform: Platform) -> str:
     values, backend = _values(layer, platform), layer.backend
     if not values:
         return _packed(layer, platform) or OPAQUE
-    if backend in _UNEVEN_ROWS or (layer.module == "MLAAttention" and "AMX" not in backend):
+    if backend in _UNEVEN_ROWS or (layer.is_mla and "AMX" not in backend):
         return values
     order = None
     if backend in _ROWS:

@@ -90,7 +90,7 @@ def layers_of(config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor
                 hasattr(module, "_k_scale") and module._k_scale.numel() == module._v_scale.numel() == 1
             )
             yield layer(
-                module=type(module).__name__,
+                is_mla=_is_mla(type(module)),
                 backend=module.get_attn_backend().__name__ if module else "",
                 cache_dtype=getattr(spec, "cache_dtype_str", None)
                 or getattr(module, "kv_cache_dtype", "auto"),
@@ -103,6 +103,12 @@ def layers_of(config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor
                 tokens_per_row=spec.tokens_per_state,
                 scales=partial(_scales, module) if per_tensor else None,
             )
+
+
+def _is_mla(module: type) -> bool:
+    """Indexers, compressors and rings have MLA's spec too, and a padded row is not all written."""
+    names = {base.__name__ for base in module.__mro__}
+    return bool(names & {"MLAAttention", "MultiHeadLatentAttention"}) and "Padded" not in module.__name__
 
 
 def _scales(module: Any) -> tuple[float, float]:
@@ -140,6 +146,7 @@ class Step:
             self.grown = [tables for name, tables, _ in running if tables and name not in resumed]
         self.copied_to = {copy.dst_block_id for copy in output.kv_cache_block_copies or ()}
         self._scheduled = output.num_scheduled_tokens
+        self.computes = bool(self._scheduled)
 
     def completes_prompt(self, request: Any) -> bool:
         scheduled = self._scheduled.get(request.request_id)

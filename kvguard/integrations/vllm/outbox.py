@@ -21,7 +21,7 @@ from kvguard.integrations.vllm.shield import Shield
 class _Offer:
     seal: Pending[Seal]
     tables: Tables
-    is_final: bool = False  # a sliding window gives blocks back until the request finishes
+    is_final: bool  # a sliding window gives blocks back until the request finishes
 
 
 class Outbox:
@@ -78,15 +78,20 @@ class Outbox:
             seal = self._sender.seal_async(name, tables, order.tokens, token_ids=order.token_ids)
         else:  # to hand the work to another thread and wait for it would only cost more
             seal = Pending.of(self._sender.seal(name, tables, order.tokens, token_ids=order.token_ids))
-        self._offers[name] = _Offer(seal, order.tables)
+        self._offers[name] = _Offer(
+            seal, order.tables, not any(pool.layout.window for pool in self._cache.pools)
+        )
         self._unread.append(self._offers[name])
         return seal
 
     def _recheck(self, name: str) -> bool:
-        offer = self._offers.get(name)
-        seal = offer and offer.seal.withdraw()
-        # A seal that is corrupt has been reported, and has settled the blame.
-        if not (offer and offer.is_final and seal) or seal.status == "corrupt":
+        if (offer := self._offers.get(name)) is None:
+            return False
+        seal = offer.seal.withdraw()
+        if not seal or not offer.is_final:
+            self._shield.unchecked(SOURCE, name, "not_covered" if seal else "timeout")
+            return False
+        if seal.status == "corrupt":  # it has been reported, and has settled the blame
             return False
         self._holding.add(name, self._sender.recheck_async(name, self._cache.by_pool(offer.tables), seal))
         return True

@@ -85,7 +85,8 @@ class Planner:
             if fresh := [b for blocks in own for b in blocks if b != NULL_BLOCK and b not in step.copied_to]:
                 self._orders.fresh[group] = fresh
         self._orders.refilled += step.copied_to
-        self._orders.round = self._sweeper.next_round()
+        if step.computes:  # a sleeping engine can take an empty step, and its cache has no memory then
+            self._orders.round = self._sweeper.next_round()
 
     def take_orders(self) -> Orders | None:
         if self._orders == _NO_ORDERS:

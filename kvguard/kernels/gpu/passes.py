@@ -81,8 +81,14 @@ def _scan_tile(
         halves = 2 * tokens[:, None] + (tl.arange(0, STEP // 4) & 1)[None, :]
         row_keys = tl.where(live[:, None], _odd_mix(halves.to(tl.uint32) + _ROW_KEY_START), 0)
         sums, head, begin = tl.zeros((at.UNIT_HEADS,), tl.int64), num_heads * 0, start_byte
+        coming = load_words(pool, unit, rows + tl.load(heads), live, begin, end, LOAD, STEP)
         while head < num_heads:
-            words = load_words(pool, unit, rows + tl.load(heads + 2 * head), live, begin, end, LOAD, STEP)
+            words, last = coming, begin + STEP >= end
+            next_head, next_begin = head + last.to(tl.int32), tl.where(last, start_byte, begin + STEP)
+            if next_head < num_heads:  # the next step is on its way while this one is worked on
+                coming = load_words(
+                    pool, unit, rows + tl.load(heads + 2 * next_head), live, next_begin, end, LOAD, STEP
+                )
             # Only the magnitude of a NaN or an Inf, plus CARRY, reaches its element's top bit. FLIP turns the
             # fnuz NaN into all ones. Without ANY_SIGN the top bit must be set already.
             carried = ((words ^ flip) & magnitude) + carry
@@ -91,8 +97,7 @@ def _scan_tile(
             found |= _any_of(carried & (words | any_sign), top, STEP)
             if digest:
                 sums += tl.where(each_head == head, _digest(words, row_keys, begin, end, STEP), 0)
-            last = begin + STEP >= end
-            head, begin = head + last.to(tl.int32), tl.where(last, start_byte, begin + STEP)
+            head, begin = next_head, next_begin
         if digest:
             # All heads at once: atomics on the few lines of these tables queue up.
             held, columns = each_head < num_heads, tl.load(unit + at.POOL_HEAD) + each_head

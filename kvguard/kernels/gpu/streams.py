@@ -21,8 +21,8 @@ WARPS = (
     (ferry.bring, 4),
     (ferry.deliver, 8),
 )
-# So that 32 programs share a multiprocessor. It is their number that keeps enough loads in flight.
-_REGISTERS = 64
+# So that 20 programs share a multiprocessor, each with two steps' loads in flight. The fastest on an H100.
+_REGISTERS = 96
 
 
 def compiled(kernel: Any, warps: int, target: Any = None) -> Any:

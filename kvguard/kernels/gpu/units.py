@@ -8,7 +8,7 @@ from kvguard.kernels.gpu import words as at
 from kvguard.kernels.keys import as_int64, weights_of
 from kvguard.layout import Field, Layout
 
-# With these, a 4,096-token request of a usual model is several waves of programs that read 16 KiB each.
+# With these, a 4,096-token request of a usual model is several waves of programs that read 32 KiB each.
 _UNIT_HEADS = at.UNIT_HEADS.value
 _UNIT_ROW_BYTES = 2048
 

@@ -7,7 +7,7 @@ is compiled once, whatever the pool or the request, and the self-test runs the v
 import triton.language as tl
 
 TILE = tl.constexpr(16)  # tokens that one program reads
-UNIT_HEADS = tl.constexpr(4)  # and its most heads
+UNIT_HEADS = tl.constexpr(8)  # and its most heads
 
 # A unit is a program's share of a token: some bytes of the rows of some heads of one field.
 # A pool's table starts with its units. "At" is an index into the same table.
@@ -26,7 +26,7 @@ UNIT_HEADS = tl.constexpr(4)  # and its most heads
     LOADS,  # one of LOAD_SHAPES
     LAYER,
     FIELD,
-    # Pass one's test of all the elements in a 32-bit word: see `passes._suspicious`.
+    # Pass one's test of all the elements in a 32-bit word: see `passes._scan_tile`.
     FLIP,
     MAGNITUDE,
     CARRY,

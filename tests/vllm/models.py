@@ -20,7 +20,7 @@ _SIZES = {
 KINDS = {
     "plain": ("llama", {}),
     "sliding": ("gemma2", {"sliding_window": 48, "query_pre_attn_scalar": 32}),
-    "hybrid": ("lfm2", {"conv_dim": 128, "layer_types": ["conv", "full_attention"] * 2}),
+    "hybrid": ("lfm2", {"conv_dim": 128, "block_dim": 128, "layer_types": ["conv", "full_attention"] * 2}),
 }
 
 

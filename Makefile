@@ -60,7 +60,7 @@ $(VENV)/.vllm: tests/vllm/install.py $(VENV)/.has-dev
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.built: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/pip
+$(VENV)/.built: pyproject.toml CMakeLists.txt $(wildcard csrc/* csrc/*/*) | $(BIN)/pip
 	@echo "Building kvguard into $(VENV) ..." >&2
 	@$(PIP) --no-deps --editable . >&2
 	@touch $@

@@ -51,7 +51,8 @@ inline void sum_each(const Lanes* sums, void* out) {
 }  // namespace
 }  // namespace kvguard
 
+#include "engine/loops.h"
 #include "pass_one.h"
 #include "plain_read.h"
 
-const kvguard::Isa kvguard::kPortable = {"portable", pass_one, drain, plain_read};
+const kvguard::Isa kvguard::kPortable = {"portable", pass_one, drain, plain_read, kEngineLoops};

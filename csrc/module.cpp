@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "engine/bindings.h"
 #include "isa.h"
 #include "plan.h"
 
@@ -56,6 +57,7 @@ NB_MODULE(_native, m) {
              })
         .def("scan", scan)
         .def("locate", locate, without_gil);
+    bind_engine(m);
     m.def("plain_read", plain_read, without_gil);
     m.def("isas", [] {
         std::vector<std::string> names;

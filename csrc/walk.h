@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "engine/calls.h"
+
 namespace kvguard {
 
 // Layers read side by side: 8, 4 or 1. One core draws about half as much again from several distant
@@ -89,6 +91,7 @@ struct Isa {
     bool (*walk)(const Walk&);                                        // true if it met a NaN or an Inf
     void (*drain)(Sums&, int streams, uint64_t (&totals)[kStreams]);  // and leaves zeros
     uint64_t (*read)(const Read&);
+    EngineLoops engine;
 };
 
 extern const Isa kPortable, kAvx2, kAvx512;

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kvguard.agents import Receiver, Seal, Sender, Verdict, Watch
+    from kvguard.engine import LogitsGuard, TokenFlags
     from kvguard.events import Identity
     from kvguard.layout import Format, Segment
     from kvguard.layout.formats import known_or_opaque
@@ -17,12 +18,14 @@ __all__ = [
     "Format",
     "Identity",
     "KVPool",
+    "LogitsGuard",
     "Part",
     "Receiver",
     "Report",
     "Seal",
     "Segment",
     "Sender",
+    "TokenFlags",
     "Verdict",
     "Watch",
     "known_or_opaque",
@@ -30,6 +33,8 @@ __all__ = [
 
 _ROOMS = {
     "Identity": "events",
+    "TokenFlags": "engine",
+    "LogitsGuard": "engine",
     "KVPool": "pool",
     "Report": "pool",
     "Part": "pool",

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from kvguard.engine.library import backend_on
+
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -13,6 +15,7 @@ def _own_settings(monkeypatch):
     """The developer's own KVGUARD_* must not reach a test."""
     for name in [name for name in os.environ if name.startswith("KVGUARD_")]:
         monkeypatch.delenv(name)
+    backend_on.cache_clear()
 
 
 @pytest.fixture

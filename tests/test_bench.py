@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from kvguard import bench
-from kvguard.bench import measure, methods, suite
+from kvguard.bench import engine, measure, methods, suite
 from kvguard.bench.caches import LAYOUTS, Cache, Case
 
 TINY = {"layers": 3, "heads": 2, "head_size": 32, "tokens": 80, "least_pool_bytes": 0}
@@ -35,6 +35,7 @@ def test_the_whole_suite_runs_prints_and_draws(monkeypatch, capsys, tmp_path):
         monkeypatch.setattr(suite, name, replace(getattr(suite, name), **TINY))
     monkeypatch.setattr(suite, "LENGTHS", (16, 80))
     monkeypatch.setattr(suite, "TENFOLD", (8, 80))
+    monkeypatch.setattr(engine, "SIZES", {"cpu": engine.Sizes((2,), (2,), 128, 50, 1)})
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     bench.main("cpu", as_json=True, plot=tmp_path / "plot.svg")
     (results,) = json.loads(capsys.readouterr().out)
@@ -47,7 +48,8 @@ def test_the_whole_suite_runs_prints_and_draws(monkeypatch, capsys, tmp_path):
         "xxh3",
     ]
     assert all(
-        word in bench.tables(results) for word in ("transposed-k", "times xxh3", "8 to 80", "extra KiB")
+        word in bench.tables(results)
+        for word in ("transposed-k", "times xxh3", "8 to 80", "extra KiB", "NVFP4")
     )
     assert "Adler-32" in (tmp_path / "plot.svg").read_text()
 

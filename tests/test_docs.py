@@ -1,6 +1,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from kvguard.agents import checks
 from kvguard.layout import KINDS
 from kvguard.layout.formats import FORMATS
@@ -12,6 +14,13 @@ def test_the_readmes_example_gives_its_verdict():
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     exec(code, names := {})
     assert names["verdict"].action == "recompute"
+
+
+@pytest.mark.parametrize("page", ["engine", "test-kit"])
+def test_a_pages_examples_hold(page):
+    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL))
+    assert code.count("\nassert") >= 3
+    exec(code, {})
 
 
 def test_every_reason_kind_and_blame_is_explained():

@@ -1,5 +1,6 @@
 """Every kind of check, with every way in which it can end."""
 
+from kvguard.engine.logits import REASONS
 from kvguard.events.tally import CheckType
 
 _ANY = (
@@ -56,3 +57,7 @@ KEPT = CheckType(
     (("non_finite", "worker"), ("late_write", "receiver"), ("bad_reload", "receiver")),
     (*_ANY, "not_kept"),
 )
+
+_STEP = ("not_covered", "self_test_failed", "internal_error")
+FORWARD = CheckType("forward", (("non_finite", "worker"),), _STEP)
+LOGITS = CheckType("logits", tuple((kind, "worker") for kind in REASONS), _STEP)

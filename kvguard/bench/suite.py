@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kvguard.bench import measure
+from kvguard.bench import engine, measure
 from kvguard.bench.caches import Cache, Case
 from kvguard.kernels.choice import asked_isa
 
@@ -44,14 +44,27 @@ def devices() -> list[str]:
     return ["cpu"] * bool(find_spec("kvguard.kernels._native")) + ["cuda"] * torch.cuda.is_available()
 
 
-def run(device: str, quick: bool, rounds: int, progress: Callable[[str], None]) -> dict[str, Any]:
+def run(
+    device: str, only: str | None, quick: bool, rounds: int, progress: Callable[[str], None]
+) -> dict[str, Any]:
+    results: dict[str, Any] = {"device": device, "machine": _machine(device)}
+    if only != "engine":
+        results |= _scans(device, quick, rounds, progress)
+    if only != "scan":
+        progress(f"{device}: the engine-side ops")
+        torch.set_num_threads(1)
+        results["engine"] = engine.run(device, quick, 3 * rounds)
+    return results
+
+
+def _scans(device: str, quick: bool, rounds: int, progress: Callable[[str], None]) -> dict[str, Any]:
     def cache_of(case: Case) -> Cache:
         shape = f"{case.heads} x {case.head_size}, {case.threads} thread{'s' * (case.threads > 1)}"
         progress(f"{device}: {case.format}, {case.layout}, {shape}")
         torch.set_num_threads(case.threads)
         return Cache(replace(case, device=device))
 
-    results: dict[str, Any] = {"device": device, "machine": _machine(device)}
+    results: dict[str, Any] = {}
     results["headline"] = [
         measure.throughput(cache_of(case), case.tokens, rounds, rivals=True) for case in HEADLINE
     ]

@@ -9,10 +9,24 @@ RIVALS = {"isnan": "torch.isnan", "adler32": "Adler-32", "xxh3": "xxh3"}
 
 
 def tables(results: dict[str, Any]) -> str:
-    return "\n\n".join([results["machine"], *_sections(results)])
+    scans = _scans(results) if "headline" in results else ()
+    return "\n\n".join([results["machine"], *scans, *map(_ops, results.get("engine", {}).items())])
 
 
-def _sections(results: dict[str, Any]) -> Iterator[str]:
+def _ops(section: tuple[str, list[Row]]) -> str:
+    title, rows = section
+    base = next(iter(rows[0]["microseconds"]))
+    return _table(
+        [title, "shape", f"{base}, µs", *rows[0]["times_as_long"]],
+        [
+            [row["name"], "{:,} x {:,}".format(*row["shape"]), f"{row['microseconds'][base]:,.1f}"]
+            + [f"{share:.3f}" if share < 1.2 else f"{share:.2f}" for share in row["times_as_long"].values()]
+            for row in rows
+        ],
+    )
+
+
+def _scans(results: dict[str, Any]) -> Iterator[str]:
     headline = results["headline"]
     yield _throughput(headline + results.get("others", []) + results.get("lengths", []))
     rivals = [name for name in RIVALS if name in headline[0]["gb_per_s"]]

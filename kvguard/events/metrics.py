@@ -59,6 +59,9 @@ HOOK_SECONDS = Metric(
 HOOK_ERRORS = Metric(
     "kvguard_hook_errors_total", "counter", ("side",), "Failures of kvguard's own inside an engine's hooks."
 )
+PADDING_FLAGS = Metric(
+    "kvguard_padding_flags_total", "counter", (), "Padding tokens with NaN or Inf, which are no finding."
+)
 AGENT_UP = Metric(
     "kvguard_agent_up", "gauge", (), "1 while heartbeats arrive, 0 once they stop, absent after a clean exit."
 )
@@ -79,6 +82,7 @@ FROM_AGENTS = (
     DROPPED_EVENTS,
     HOOK_SECONDS,
     HOOK_ERRORS,
+    PADDING_FLAGS,
 )
 METRICS = (*FROM_AGENTS, AGENT_UP, REFUSED)
 

@@ -37,5 +37,44 @@ class Plan:
         self, blocks: Sequence[int], bounds: Sequence[int], layers: Sequence[int], /
     ) -> list[tuple[int, int, int, int, int, int, int]]: ...
 
+_Rows: TypeAlias = tuple[int, ...]
+
+class EngineLoops:
+    def __init__(self, isa: str, /) -> None: ...
+    def flag(
+        self, threads: int, x: _Rows, width: int, flip: int, mask: int, first_bad: int, flags: int, /
+    ) -> None: ...
+    def norm(
+        self,
+        threads: int,
+        x: _Rows,
+        dtype: int,
+        residual: int,
+        weight: int,
+        eps: float,
+        output: int,
+        out: int,
+        scales: int,
+        block: int,
+        flags: int,
+        /,
+    ) -> None: ...
+    def nvfp4(
+        self,
+        threads: int,
+        x: _Rows,
+        dtype: int,
+        global_scale: int,
+        swizzled: bool,
+        mask: bool,
+        out: int,
+        scales: int,
+        flags: int,
+        /,
+    ) -> None: ...
+    def logits(
+        self, threads: int, x: _Rows, dtype: int, requests: int, sanitise: bool, flags: int, stride: int, /
+    ) -> None: ...
+
 def isas() -> list[str]: ...
 def plain_read(isa: str, table: int, count: int, length: int, streams: int, prefetch: bool, /) -> int: ...

@@ -1,5 +1,17 @@
-"""Faults to inject into a cache, for kvguard's tests and for yours."""
+"""Faults to inject, and checks of kernels, for kvguard's tests and for yours."""
 
+from kvguard.testing.activations import spoiled
 from kvguard.testing.faults import Damage, Faults
+from kvguard.testing.isolation import Leak, assert_isolated, find_leaks
+from kvguard.testing.poison import Poison, assert_ignores_poison
 
-__all__ = ["Damage", "Faults"]
+__all__ = [
+    "Damage",
+    "Faults",
+    "Leak",
+    "Poison",
+    "assert_ignores_poison",
+    "assert_isolated",
+    "find_leaks",
+    "spoiled",
+]

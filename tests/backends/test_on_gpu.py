@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 
+from kvguard.engine import LogitsGuard, TokenFlags, nvfp4_quant, rms_norm
 from kvguard.kernels import CheckSkipped, Job
 from tests.caches import Paged, request
 
@@ -84,3 +85,55 @@ def test_a_capture_is_neither_joined_nor_broken(cache):
         finisher.join()
     graph.replay()
     assert (counter.item(), [report.clean for report in reports]) == (1, [False])
+
+
+def test_flags_and_the_guard_work_in_a_graph_and_nothing_waits_for_the_device():
+    model = torch.nn.Sequential(torch.nn.RMSNorm(64), torch.nn.Linear(64, 64)).cuda().requires_grad_(False)
+    flags, guard, x = TokenFlags(8), LogitsGuard(8, device="cuda"), torch.ones(4, 64, device="cuda")
+    flags.attach(model)
+
+    def step():
+        logits = rms_norm(model(x), model[0].weight, 1e-6, checkpoint=flags.checkpoint("last"))
+        nvfp4_quant(logits, x[0, :1], checkpoint=flags.checkpoint("nvfp4"))
+        guard.audit(logits)
+        guard.audit_ids(logits.argmax(1))
+
+    def replayed(value):
+        x[2, 5].fill_(value)
+        flags.clear()
+        guard.reset()
+        graph.replay()
+        return flags.collect_async(4), guard.reasons_async()
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    [reading.result() for reading in (*replayed(1), *replayed(1))]  # loads torch's own kernels
+    keep_busy()
+    bad, healthy = replayed(torch.nan), replayed(1)
+    assert not bad[0].done()
+    assert [reading.result() for reading in healthy] == [[], {}]
+    assert [hit[:2] for hit in bad[0].result()] == [(name, [2]) for name in ("0", "last", "nvfp4")]
+    assert bad[1].result() == {2: "non_finite"}
+
+
+def test_flags_work_in_torchs_own_cuda_graphs():
+    from torch._dynamo.utils import counters
+
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.LayerNorm(64)).cuda().requires_grad_(False)
+    (flags := TokenFlags(8)).attach(model)
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    for token in range(4):
+        x = torch.ones(4, 64, device="cuda")
+        x[token, 0] = torch.inf
+        flags.clear()
+        compiled(x)
+        assert flags.collect(4) == [("1", [token], [])]
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+def test_a_request_past_the_limit_is_refused_when_the_flags_are_read():
+    guard = LogitsGuard(2)
+    guard.audit(torch.full((1, 4), torch.nan, device="cuda"), torch.tensor([7], device="cuda"))
+    with pytest.raises(ValueError, match="past max_requests, 2"):
+        guard.flagged()

@@ -27,21 +27,52 @@ assert all(kernel.asm[binary] for kernel in kernels)
 print(kernels[0].asm.get("ptx") or kernels[0].asm["amdgcn"])
 """
 
+# Each op is called on the CPU, and what it would launch is compiled with 16-byte alignment where it has that.
+COMPILE_OPS = """
+import sys, triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import mangle_type
+from kvguard.engine.gpu import checks, norms, quantise
+from tests.backends.test_ops import calls
 
-@pytest.mark.parametrize(
-    ("target", "wide_load"),
-    [
-        ("cuda 90 32 cubin", ".v4.b32"),
-        ("cuda 100 32 cubin", ".v4.b32"),
-        ("hip gfx942 64 hsaco", "load_dwordx4"),
-    ],
-    ids=["sm_90", "sm_100", "gfx942"],
-)
-def test_the_kernels_compile_and_pass_one_loads_16_bytes_at_a_time(target, wide_load):
+kind, arch, warp, binary = sys.argv[1:]
+target = GPUTarget(kind, int(arch) if arch.isdigit() else arch, int(warp))
+
+def compile_it(kernel, programs, *arguments, **constants):
+    options = {name: constants.pop(name) for name in list(constants) if name.islower()}
+    given = dict(zip(kernel.arg_names, arguments))
+    constants |= {name: None for name, value in given.items() if value is None}
+    types = {n: "constexpr" if n in constants else mangle_type(given[n]) for n in kernel.arg_names}
+    aligned = [place for place, each in enumerate(arguments) if hasattr(each, "shape") or each == 64]
+    hints = {(place,): [["tt.divisibility", 16]] for place in aligned}
+    own = triton.compile(triton.compiler.ASTSource(kernel, types, constants, hints), target, options)
+    print(kernel.fn.__name__, bool(own.asm[binary]))
+
+checks.launch = norms.launch = quantise.launch = compile_it
+for op, *arguments in calls("cpu").values():
+    op(*arguments)
+"""
+TARGETS = {"sm_90": "cuda 90 32 cubin", "sm_100": "cuda 100 32 cubin", "gfx942": "hip gfx942 64 hsaco"}
+
+
+def output_of(code, target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    assert wide_load in subprocess.check_output(
-        [sys.executable, "-c", COMPILE, *target.split()], env=environment, text=True
+    return subprocess.check_output(
+        [sys.executable, "-c", code, *TARGETS[target].split()],
+        env={**environment, "KVGUARD_BACKEND": "triton"},
+        text=True,
     )
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_kernels_compile_and_pass_one_loads_16_bytes_at_a_time(target):
+    assert ("load_dwordx4" if target == "gfx942" else ".v4.b32") in output_of(COMPILE, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_engine_side_kernels_compile(target):
+    kernels = ("_flag", "_norm", "_nvfp4", "_audit_logits", "_audit_ids")
+    assert set(output_of(COMPILE_OPS, target).splitlines()) == {f"{name} True" for name in kernels}
 
 
 class SlowDevice(Interpreter):

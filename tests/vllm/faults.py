@@ -25,7 +25,11 @@ tensors, beginning, clock = [], [], {"seconds": 0, "steps": 0}
 def around(owner):
     def replace(wrapper):
         stock = getattr(owner, wrapper.__name__)
-        setattr(owner, wrapper.__name__, lambda self, *arguments: wrapper(stock, self, *arguments))
+        setattr(
+            owner,
+            wrapper.__name__,
+            lambda self, *arguments, **options: wrapper(stock, self, *arguments, **options),
+        )
 
     return replace
 
@@ -84,6 +88,13 @@ def get_transfer_results(stock, connector, finished):
             if f"{value}-on-the-way" in name:
                 spoil([table[-2] for table in arriving[name].local_block_ids if len(table) > 1], value)
     return results
+
+
+@around(Worker)
+def load_model(stock, worker, **options):
+    stock(worker, **options)
+    if os.environ.get("UNCALLED_NORM"):
+        worker.get_model().spare_norm = torch.nn.LayerNorm(4)
 
 
 class Faults:

@@ -19,14 +19,33 @@ _SIZES = {
 }
 KINDS = {
     "plain": ("llama", {}),
+    "head_norms": ("qwen3", {}),
     "sliding": ("gemma2", {"sliding_window": 48, "query_pre_attn_scalar": 32}),
     "hybrid": ("lfm2", {"conv_dim": 128, "block_dim": 128, "layer_types": ["conv", "full_attention"] * 2}),
 }
+
+
+# Healthy tokens are below these. Each has a channel of its own, and one weight for it that overflows.
+BAD_IN_MLP_1, BAD_IN_KEYS_2, BAD_IN_LOGITS = 509, 510, 511
+
+
+@torch.no_grad()
+def plant_overflows(model):
+    """A fault in the weights needs no hook, so it is the same in a compiled model."""
+    layers, embeddings = model.model.layers, model.model.embed_tokens.weight
+    embeddings[:, :3], model.lm_head.weight[BAD_IN_MLP_1:] = 0, 0
+    embeddings[BAD_IN_MLP_1:, :3] = 100 * torch.eye(3)
+    for layer in layers:
+        layer.self_attn.o_proj.weight[:3], layer.mlp.down_proj.weight[:3] = 0, 0
+    layers[1].mlp.gate_proj.weight[:, 0], layers[1].mlp.up_proj.weight[:, 0] = 1e30, 1e30
+    layers[2].self_attn.k_proj.weight[-1, 1] = model.lm_head.weight[7, 2] = 3e38
 
 
 def saved(kind, folder, **sizes):
     family, own = KINDS[kind]
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**_SIZES, **own, **sizes}))
+    if kind == "head_norms":
+        plant_overflows(model)
     model.save_pretrained(folder / kind)
     return str(folder / kind)

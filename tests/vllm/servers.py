@@ -64,6 +64,7 @@ class Plan(NamedTuple):
     arguments: str = ""
     model: str = MODEL
     variables: tuple = ()
+    compiled: bool = False
 
 
 class Server:
@@ -73,7 +74,8 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         command = (
             f"-m vllm.entrypoints.cli.main serve {plan.model} --served-model-name tiny --host 127.0.0.1 "
-            f"--port {port} --dtype float32 --enforce-eager --block-size {BLOCK} --max-model-len 512 "
+            f"--port {port} --dtype float32 --block-size {BLOCK} --max-model-len 512 "
+            f"{'--enforce-eager' * (not plan.compiled)} "
             "--max-num-batched-tokens 256 --max-num-seqs 32 --gpu-memory-utilization 0.05 "
             "--kv-cache-memory-bytes 250000000 --worker-extension-cls tests.vllm.faults.Faults "
             f"{plan.arguments} --chat-template {{{{messages[0].content}}}} --kv-transfer-config"
@@ -82,6 +84,7 @@ class Server:
             "KVGUARD_COLLECTOR": collector,
             "KVGUARD_WORKER": name,
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+            "TORCH_COMPILE_DISABLE": str(int(not plan.compiled)),
         }
         with self.log.open("w") as log:
             self.process = subprocess.Popen(

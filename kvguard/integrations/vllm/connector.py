@@ -6,8 +6,9 @@ import torch
 
 from kvguard.agents.background import background
 from kvguard.agents.reporter import log
-from kvguard.integrations.vllm import internals
+from kvguard.integrations.vllm import internals, runner, steps
 from kvguard.integrations.vllm.cache import Cache
+from kvguard.integrations.vllm.messages import Results
 from kvguard.integrations.vllm.planner import Planner
 from kvguard.integrations.vllm.rank import BlindRank, Rank
 from kvguard.integrations.vllm.settings import settings_of
@@ -28,6 +29,15 @@ class _Hooks(_Stock):  # type: ignore[misc]
         self._settings = settings_of(self._server, internals.ranks() if side == "worker" else {})
         self._shield = Shield(self._settings, side)
         self._rank: Rank | BlindRank = BlindRank(self._shield, "internal_error")
+        if self._settings.checks_steps:
+            if side == "scheduler":
+                runner.wrap_scheduler()
+            elif not steps.installed:
+                raise ValueError(
+                    "token_flags, logits_guard and flagged_norm need kvguard's plugin, which did not run: "
+                    "install kvguard with pip, add it to VLLM_PLUGINS if that is set, and use no "
+                    "MultiConnector"
+                )
         super().__init__(vllm_config, role, kv_cache_config)
 
     # In the scheduler.
@@ -64,6 +74,12 @@ class _Hooks(_Stock):  # type: ignore[misc]
             with self._shield:
                 self._planner.heard(results)
 
+    def to_end(self, results: Results) -> list[str]:
+        """Not one of vLLM's hooks: `runner` calls it, before the step's tokens are taken."""
+        with self._shield:
+            self._planner.flagged(results.flagged)
+        return [name for name, ends in results.flagged.items() if ends]
+
     def request_finished(self, request: Any, block_ids: list[int]) -> Finished:
         return self.request_finished_all_groups(request, (block_ids,))
 
@@ -86,6 +102,9 @@ class _Hooks(_Stock):  # type: ignore[misc]
         """Both versions ask for this between the warm-up and the first request."""
         with self._shield:
             self._rank.warmed_up()
+        if steps.installed:
+            with self._shield:
+                steps.installed.warmed_up()
         return super().get_handshake_metadata()
 
     def bind_connector_metadata(self, connector_metadata: Any) -> None:

@@ -1,4 +1,4 @@
-"""The only file that reads vLLM's own objects. It turns them into `facts`, on 0.32 and on 0.35."""
+"""Where the connector reads vLLM's own objects. It turns them into `facts`, on 0.32 and on 0.35."""
 
 import re
 from collections.abc import Iterator, Mapping

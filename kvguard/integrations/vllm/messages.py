@@ -49,7 +49,10 @@ class Orders:
 class Results:
     seals: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # a serial, and an envelope's entry
     bad_blocks: set[int] = field(default_factory=set)  # must give no prefix hit
+    flagged: dict[str, bool] = field(default_factory=dict)  # requests, and whether each is to end
 
     def aggregate(self, other: "Results") -> "Results":
         """vLLM calls it, to merge the ranks'."""
-        return Results(self.seals + other.seals, self.bad_blocks | other.bad_blocks)
+        return Results(
+            self.seals + other.seals, self.bad_blocks | other.bad_blocks, self.flagged | other.flagged
+        )

@@ -1,4 +1,4 @@
-"""What `internals` and `connector` need of vLLM, checked before either is imported."""
+"""What `internals`, `runner` and `connector` need of vLLM, checked before any is imported."""
 
 import logging
 from functools import cache
@@ -24,6 +24,11 @@ _NEEDS = {
     "vllm.v1.core.kv_cache_utils:get_group_id": "",
     "vllm.v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups num_blocks needs_kv_cache_zeroing",
     "vllm.v1.kv_cache_interface:AttentionSpec": "num_kv_heads num_states tokens_per_state max_tp_shards",
+    "vllm.v1.core.sched.scheduler:Scheduler": "update_from_output finish_requests",
+    "vllm.v1.engine:EngineCoreOutput": "finish_reason events trace_headers",
+    "vllm.v1.outputs:AsyncModelRunnerOutput": "get_output",
+    "vllm.v1.worker.worker_base:WorkerWrapperBase": "init_device",
+    "vllm.model_executor.layers.layernorm:RMSNorm": "",
 }
 
 

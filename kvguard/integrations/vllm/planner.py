@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +38,7 @@ class Planner:
         self._loaded: dict[str, int] = {}  # tokens that it has once its transfer is over
         self._prefilling: dict[str, tuple[Any, Prompt]] = {}
         self._serial: dict[str, int] = {}
+        self._flagged: set[str] = set()
         # By serial. A response holds the very list, and is sent after the step's results have filled it.
         self._seals: dict[int, list[dict[str, Any]]] = {}
         self._answered: list[int] = []
@@ -96,6 +97,9 @@ class Planner:
 
     def finished(self, name: str, tables: Tables, response: dict[str, Any] | None) -> None:
         """`response` is the stock connector's `kv_transfer_params`, if it keeps the blocks on offer."""
+        if name in self._flagged:
+            self._evict(name)
+            self._flagged.remove(name)
         self._computed.pop(name, None)
         self._prefilling.pop(name, None)
         serial, loading = self._serial.pop(name, None), self._loaded.pop(name, None)
@@ -117,6 +121,16 @@ class Planner:
             self._blocks.evict(results.bad_blocks - {NULL_BLOCK})
         else:
             self._sweeper.pass_over(results.bad_blocks)
+
+    def flagged(self, names: Iterable[str]) -> None:
+        if self._enforces:
+            self._flagged.update(filter(self._evict, names))
+
+    def _evict(self, name: str) -> bool:
+        """A shared prefix too, which may be the cause. False for a request that is gone."""
+        blocks = {block for table in self._blocks.tables(name) for block in table}
+        self._blocks.evict(blocks - {NULL_BLOCK})
+        return bool(blocks)
 
 
 def _ids(prompt: Prompt) -> "array[int] | None":

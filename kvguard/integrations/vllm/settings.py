@@ -18,6 +18,13 @@ class ConnectorSettings(Settings):
     seal_timeout: Annotated[float, Field(ge=0, le=60)] = 10
     check_timeout: Annotated[float, Field(gt=0, le=600)] = 10
     sweep_bytes_per_second: ByteSize = ByteSize(64 << 20)
+    token_flags: bool = False
+    logits_guard: bool = False
+    flagged_norm: bool = False
+
+    @property
+    def checks_steps(self) -> bool:
+        return self.token_flags or self.logits_guard or self.flagged_norm
 
     @property
     def enforces(self) -> bool:

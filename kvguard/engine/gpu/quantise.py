@@ -1,0 +1,106 @@
+"""NVFP4. A program is one warp, so its test for NaN needs no barrier."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from kvguard.engine.checkpoints import Checkpoint
+from kvguard.engine.gpu.common import (
+    INF,
+    MAGNITUDE,
+    bits_of,
+    cells_of,
+    e4m3_code,
+    float_of,
+    launch,
+    nearest,
+    raise_flags,
+    widened,
+)
+
+_BLOCKS = 64  # of one row
+
+
+@triton.jit(do_not_specialize=["count", "groups", "columns"])
+def _nvfp4(
+    x: tensor,
+    global_scale: tensor,
+    out: tensor,
+    scales: tensor,
+    flags: tensor,
+    index: tensor,
+    columns: tensor,
+    count: tensor,
+    groups: tensor,
+    token_stride: tensor,
+    group_stride: tensor,
+    NUMBER: constexpr,  # of blocks in a row
+    BLOCKS: constexpr,
+    SWIZZLED: constexpr,
+    MASK: constexpr,
+    GROUPED: constexpr,
+) -> None:
+    shares: constexpr = (NUMBER + BLOCKS - 1) // BLOCKS
+    row, blocks = tl.program_id(0) // shares, tl.program_id(0) % shares * BLOCKS + tl.arange(0, BLOCKS)
+    token, live = row // groups if GROUPED else row, blocks < tl.where(row < count, NUMBER, 0)
+    start = x + token.to(tl.int64) * token_stride
+    if GROUPED:
+        start += (row - token * groups).to(tl.int64) * group_stride
+    values = widened(
+        tl.load(start + blocks[:, None] * 16 + tl.arange(0, 16)[None, :], live[:, None], other=0)
+    )
+    overall = tl.load(global_scale)
+    most = tl.max(bits_of(values) & MAGNITUDE, 1)
+    if MASK:  # noqa: SIM102
+        # The scales need the maxima anyway, and a NaN or an Inf is always its block's.
+        if tl.max(most) >= INF:
+            values = tl.where(bits_of(values) & MAGNITUDE < INF, values, 0.0)
+            most = tl.max(bits_of(values) & MAGNITUDE, 1)
+            if flags is not None:
+                raise_flags(flags, index, columns, token, True)
+    code = e4m3_code(overall * (float_of(most) * (1 / 6)))
+    scale = tl.where(code < 8, code.to(tl.float32) / 512, float_of((code << 20) + (120 << 23)))
+    factors = tl.where(code == 0, 0.0, tl.div_rn(1.0, scale * tl.div_rn(1.0, overall)))
+    values *= factors[:, None]
+    codes = nearest(tl.minimum(tl.abs(values), 6.0), 1, 0) | bits_of(values) >> 28 & 8
+    words = tl.sum(tl.reshape(codes, (BLOCKS, 2, 8)) << (4 * tl.arange(0, 8))[None, None, :], 2)
+    places = row.to(tl.int64) * NUMBER + blocks
+    tl.store(out + 2 * places[:, None] + tl.arange(0, 2)[None, :], words, live[:, None])
+    if SWIZZLED:  # with its padding, whose scales come out as zero
+        tiles: constexpr = (NUMBER + 3) // 4
+        first = (row // 128).to(tl.int64) * tiles * 512 + row % 32 * 16 + row // 32 % 4 * 4
+        tl.store(scales + first + blocks // 4 * 512 + blocks % 4, code.to(tl.uint8), blocks < 4 * tiles)
+    else:
+        tl.store(scales + places, code.to(tl.uint8), live)
+
+
+def nvfp4(
+    x: torch.Tensor,
+    global_scale: torch.Tensor,
+    swizzled: bool,
+    mask: bool,
+    out: torch.Tensor,
+    scales: torch.Tensor,
+    checkpoint: Checkpoint | None,
+) -> None:
+    number = x.shape[2] // 16
+    launch(
+        _nvfp4,
+        len(scales) * -(-number // _BLOCKS),
+        x,
+        global_scale,
+        out.view(torch.int32),
+        scales,
+        *cells_of(checkpoint),
+        len(out),
+        x.shape[1],
+        *x.stride()[:2],
+        NUMBER=number,
+        BLOCKS=_BLOCKS,
+        SWIZZLED=swizzled,
+        MASK=mask,
+        GROUPED=x.shape[1] > 1,
+        num_warps=1,
+        enable_fp_fusion=False,
+    )

@@ -1,0 +1,190 @@
+"""The ops as torch knows them. Each checks its arguments, makes its outputs and calls a backend.
+
+A backend is `reference`, `cpu` or `gpu`. It gets `x` as [token, row of the token, element], with a row's
+elements side by side.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvguard.engine import arguments, reference
+from kvguard.engine.checkpoints import Checkpoint, Site, site_of, token_major, tokens_in
+from kvguard.kernels.choice import asked_isa, backend_name
+
+OPS: Any = torch.ops.kvguard
+_LIBRARY = torch.library.Library("kvguard", "DEF")
+_FLAGS = "Tensor(f!)? flags, Tensor? index"
+_NORM = "Tensor x, Tensor weight, float eps"
+_ADD = f"Tensor(r!)? residual, {_FLAGS}"
+
+Op = Callable[..., Any]
+
+
+def _op(signature: str) -> Callable[[Op], None]:
+    """The function's first argument says whether the tensors are real, or only shapes to a compiler."""
+
+    def register(function: Op) -> None:
+        name = function.__name__.lstrip("_")
+        _LIBRARY.define(name + signature)
+        _LIBRARY.impl(name, partial(function, True), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"kvguard::{name}", partial(function, False), lib=_LIBRARY)
+
+    return register
+
+
+@cache
+def backend_on(device: torch.device) -> Any:
+    """Chosen at the first call: to read the environment costs a sixth of a small one."""
+    if (name := backend_name(device)) == "cpu":
+        return import_module("kvguard.engine.cpu").CpuOps(asked_isa())
+    return import_module("kvguard.engine.gpu") if name == "triton" else reference
+
+
+def _backend(x: Tensor) -> Any:
+    return reference if x.dtype == torch.float64 else backend_on(x.device)
+
+
+def _as_rows(x: Tensor, tokens: int, width: int) -> Tensor:
+    rows = x.reshape(tokens, -1, width)
+    return rows if rows.stride(2) == 1 else rows.contiguous()
+
+
+def _checkpoint(x: Tensor, flags: Tensor, index: Tensor) -> tuple[Checkpoint, Site | None]:
+    site = site_of(index)
+    if site and site.checkpoint.flags is flags and x.get_device() == flags.get_device():
+        return site.checkpoint, site
+    arguments.check_flags(flags, x)  # a copy that a compiler made, or somebody's own
+    return Checkpoint(flags, index), site
+
+
+def _by_token(x: Tensor, flags: Tensor | None, index: Tensor | None) -> tuple[Tensor, Checkpoint | None]:
+    shape = x.shape
+    if flags is not None and index is not None:
+        checkpoint, site = _checkpoint(x, flags, index)
+        if tokens := tokens_in(shape, flags, site):
+            if shape.numel() // tokens % shape[-1]:
+                raise ValueError(f"the checkpoint's token_axes leave no axis of {list(shape)} for a row")
+            return _as_rows(x, tokens, shape[-1]), checkpoint
+    return _as_rows(x, shape[0], shape[-1]), None
+
+
+@_op("(Tensor x, Tensor? other, Tensor(f!) flags, Tensor index) -> ()")
+def _flag(real: bool, x: Tensor, other: Tensor | None, flags: Tensor, index: Tensor) -> None:
+    arguments.check_tensor(x)
+    if not real or not x.numel():
+        return
+    checkpoint, site = _checkpoint(x, flags, index)
+    both = [token_major(x, site)]
+    if other is not None and other.numel() == x.numel() and other.device == x.device:
+        arguments.check_tensor(other)
+        both.append(token_major(other, site))
+    if tokens := tokens_in(both[0].shape, flags, site):
+        rows = [_as_rows(each, tokens, x.numel() // tokens) for each in both]
+        for alike in [rows] if rows[0].dtype == rows[-1].dtype else [rows[:1], rows[1:]]:
+            _backend(alike[0]).flag(alike, checkpoint)
+
+
+def _norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    out: Tensor,
+    scales: Tensor | None,
+    block: int,
+    residual: Tensor | None,
+    flags: Tensor | None,
+    index: Tensor | None,
+) -> None:
+    """A `block` of 0 says that the scale is given."""
+    if x.numel():
+        rows, checkpoint = _by_token(x, flags, index)
+        total = None if residual is None else residual.contiguous()
+        _backend(x).norm(rows, total, weight.contiguous(), eps, out, scales, block, checkpoint)
+        if residual is not None and total is not None and total is not residual:
+            residual.copy_(total)
+
+
+@_op(f"({_NORM}, {_ADD}) -> Tensor")
+def _rms_norm(real: bool, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, *at: Any) -> Tensor:
+    arguments.check_norm(x, weight, residual)
+    out = x.new_empty(x.shape)
+    if real:
+        _norm(x, weight, eps, out, None, 0, residual, *at)
+    return out
+
+
+@_op(f"({_NORM}, Tensor scale, {_ADD}) -> Tensor")
+def _rms_norm_static_fp8(
+    real: bool, x: Tensor, weight: Tensor, eps: float, scale: Tensor, residual: Tensor | None, *at: Any
+) -> Tensor:
+    arguments.check_norm(x, weight, residual)
+    arguments.check_scale("scale", scale, x)
+    out = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    if real:
+        _norm(x, weight, eps, out, scale, 0, residual, *at)
+    return out
+
+
+@_op(f"({_NORM}, ScalarType dtype, int? block, {_ADD}) -> (Tensor, Tensor)")
+def _rms_norm_dynamic(
+    real: bool,
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    dtype: torch.dtype,
+    block: int | None,
+    residual: Tensor | None,
+    *at: Any,
+) -> tuple[Tensor, Tensor]:
+    arguments.check_norm(x, weight, residual)
+    arguments.check_dynamic(x, dtype, block)
+    out = x.new_empty(x.shape, dtype=dtype)
+    scales = x.new_empty((*x.shape[:-1], x.shape[-1] // block if block else 1), dtype=torch.float32)
+    if real:
+        _norm(x, weight, eps, out, scales, block or x.shape[-1], residual, *at)
+    return out, scales
+
+
+@_op(f"(Tensor x, Tensor global_scale, bool swizzled, bool mask, {_FLAGS}) -> (Tensor, Tensor)")
+def _nvfp4_quant(
+    real: bool, x: Tensor, scale: Tensor, swizzled: bool, mask: bool, flags: Tensor | None, index: Any
+) -> tuple[Tensor, Tensor]:
+    arguments.check_activations(x)
+    arguments.check_scale("global_scale", scale, x)
+    if x.shape[-1] % 16:
+        raise ValueError(f"x is {x.shape[-1]} wide, but NVFP4 takes blocks of 16: pad it")
+    if flags is not None and not mask:
+        raise ValueError("it is the mask that flags: pass mask=True, or no checkpoint")
+    rows, columns = x.numel() // x.shape[-1], x.shape[-1] // 16
+    shape = ((rows + 127) // 128 * 128, (columns + 3) // 4 * 4) if swizzled else (rows, columns)
+    out = x.new_empty((rows, 8 * columns), dtype=torch.uint8)
+    scales = x.new_empty(shape, dtype=torch.float8_e4m3fn)
+    if real and rows:
+        by_token, checkpoint = _by_token(x, flags, index)
+        _backend(x).nvfp4(by_token, scale, swizzled, mask, out, scales.view(torch.uint8), checkpoint)
+    return out, scales
+
+
+@_op("(Tensor(l!) logits, Tensor? requests, bool sanitise, Tensor(f!) flags) -> ()")
+def _audit_logits(real: bool, logits: Tensor, requests: Tensor | None, sanitise: bool, flags: Tensor) -> None:
+    arguments.check_logits(logits)
+    if real:
+        requests = arguments.checked_requests(logits, requests, flags)
+        backend = _backend(logits) if logits.stride(1) == 1 and logits.numel() else reference
+        backend.audit_logits(logits, requests, sanitise, flags)
+
+
+@_op("(Tensor(i!) ids, Tensor? requests, SymInt size, int allowed, bool sanitise, Tensor(f!) flags) -> ()")
+def _audit_ids(
+    real: bool, ids: Tensor, requests: Tensor | None, size: int, allowed: int, sanitise: bool, flags: Tensor
+) -> None:
+    arguments.check_ids(ids)
+    if real:
+        requests = arguments.checked_requests(ids, requests, flags)
+        if ids.numel():
+            _backend(ids).audit_ids(ids.view(len(ids), -1), requests, size, allowed, sanitise, flags)

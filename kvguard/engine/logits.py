@@ -1,0 +1,72 @@
+"""The last check before a token is sampled, and the first after."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kvguard.engine.arguments import positive
+from kvguard.engine.library import OPS
+from kvguard.engine.reading import Detail, Reading, cleared
+
+# The rows of the flags. A last column is for requests past the limit, which a GPU cannot refuse at once.
+REASONS = ("non_finite", "all_masked", "bad_token_id")
+
+
+class LogitsGuard:
+    def __init__(
+        self, max_requests: int = 256, *, sanitise: bool = True, device: torch.device | str | None = None
+    ) -> None:
+        """With no `device`, it takes that of the first logits, which must not come in a compiled graph."""
+        self._columns, self._sanitise = positive("max_requests", max_requests) + 1, sanitise
+        self._flags = cleared(len(REASONS), self._columns, torch.device(device or "cpu"))
+        self._may_move, self._vocab_size = device is None, 0
+
+    def reset(self) -> None:
+        self._flags.zero_()
+
+    def audit(self, logits: Tensor, request_of_row: Tensor | Sequence[int] | None = None) -> None:
+        """By default row i is request i's. A row whose request is negative is padding: it flags nobody."""
+        requests = self._prepared(logits, request_of_row)
+        OPS.audit_logits(logits.detach(), requests, self._sanitise, self._flags)
+        self._vocab_size = logits.shape[1]
+
+    def audit_ids(
+        self,
+        ids: Tensor,
+        request_of_row: Tensor | Sequence[int] | None = None,
+        *,
+        vocab_size: int | None = None,
+        placeholder: int | None = None,
+    ) -> None:
+        """Sampled ids, one or several a row. By default the vocabulary is as wide as the last logits."""
+        if not (vocab_size := vocab_size or self._vocab_size):
+            raise ValueError("pass vocab_size, or audit the logits first")
+        requests = self._prepared(ids, request_of_row)
+        OPS.audit_ids(ids, requests, vocab_size, placeholder or 0, self._sanitise, self._flags)
+
+    def flagged(self) -> list[int]:
+        return list(self.reasons())
+
+    def reasons(self) -> dict[int, str]:
+        """Each flagged request's first of REASONS."""
+        return self.reasons_async().result()
+
+    def reasons_async(self) -> Reading[dict[int, str]]:
+        return Reading(self._flags, _reasons)
+
+    def _prepared(self, rows: Tensor, requests: Tensor | Sequence[int] | None) -> Tensor | None:
+        if self._may_move and self._flags.device != rows.device:
+            self._flags, self._may_move = cleared(len(REASONS), self._columns, rows.device), False
+        if requests is None or isinstance(requests, Tensor):
+            return requests
+        return torch.tensor(requests, dtype=None if len(requests) else torch.int64, device=rows.device)
+
+
+def _reasons(columns: Tensor | None, detail: Detail) -> dict[int, str]:
+    if columns is None:
+        return {}
+    if columns[-1]:
+        raise ValueError(f"a bad row's request was past max_requests, {len(columns) - 1}: raise that")
+    cells, requests = detail(), columns.nonzero().flatten().tolist()
+    return {request: REASONS[int(cells[:, request].argmax())] for request in requests}

@@ -24,6 +24,7 @@ def fleet(start_fleet, tmp_path_factory):
 
     def plan(transfer, arguments="", compiled=False, **variables):
         own = ("VLLM_CACHE_ROOT", str(folder / "cache")), *variables.items()
+        arguments += " --kernel-config.enable_jit_warmup=False"  # it cannot take interpreted kernels
         return Plan(transfer, f"--skip-tokenizer-init {arguments}", model, own, compiled)
 
     with start_fleet(

@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VLLM ?= 0.32 0.35
+PARSERS ?= seal event notice layout evidence
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: demo test test-gpu test-sanitized lint bench demo-vllm test-vllm bench-vllm vllm
+.PHONY: demo test test-gpu test-sanitized lint fuzz bench bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
@@ -38,6 +39,16 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-bench
 	@$(BIN)/kvguard bench $(ARGS)
+
+bench-sidecar: $(VENV)/.has-dev
+	@$(BIN)/python -m tests.sidecar.bench $(ARGS)
+
+bench-collector: $(VENV)/.has-dev
+	@$(BIN)/python -m tests.collector.bench $(ARGS)
+
+fuzz: $(VENV)/.has-dev
+	@$(PIP) atheris
+	set -e; for parser in $(PARSERS); do $(BIN)/python -m tests.fuzz $$parser $(ARGS); done
 
 # vLLM pins much, so it has an environment of its own.
 vllm:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from kvguard.layout import Format, Segment
     from kvguard.layout.formats import known_or_opaque
     from kvguard.pool import KVPool, Part, Report
+    from kvguard.sidecar.client import SidecarClient
 
 __all__ = [
     "Format",
@@ -25,6 +26,7 @@ __all__ = [
     "Seal",
     "Segment",
     "Sender",
+    "SidecarClient",
     "TokenFlags",
     "Verdict",
     "Watch",
@@ -33,6 +35,7 @@ __all__ = [
 
 _ROOMS = {
     "Identity": "events",
+    "SidecarClient": "sidecar.client",
     "TokenFlags": "engine",
     "LogitsGuard": "engine",
     "KVPool": "pool",

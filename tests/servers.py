@@ -1,16 +1,22 @@
 """Real servers on loopback."""
 
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import contextmanager
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
 from prometheus_client.parser import text_string_to_metric_families
 
 KVGUARD = [sys.executable, "-m", "kvguard"]
+LOOPBACK = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp", "NIXL_LOG_LEVEL": "ERROR"}
+ONE_SIDED = {**LOOPBACK, "UCX_TLS": "tcp,cma"}
 
 
 def free_port():
@@ -51,18 +57,59 @@ def running(command, **options):
 class RunningCollector:
     def __init__(self, process):
         self.process = process
-        words = process.stdout.readline().replace(",", "").split()
+        line = next(line for line in process.stdout if ", metrics on " in line)
+        self.words = words = line.replace(",", "").split()
         self.events, self.http = words[2], words[5].removesuffix("/metrics")
 
     def total(self, name, **labels):
         return sum(sample.value for sample in samples(get(f"{self.http}/metrics"), name, **labels))
 
-    def incidents(self):
-        return json.loads(get(f"{self.http}/incidents"))["incidents"]
+    def incidents(self, query="limit=1000"):
+        return json.loads(get(f"{self.http}/incidents?{query}"))["incidents"]
 
 
 @contextmanager
-def collector_at(events="tcp://127.0.0.1:0"):
-    command = [*KVGUARD, "collector", "--events", events, "--http", "127.0.0.1:0"]
+def collector_at(events="tcp://127.0.0.1:0", *flags):
+    command = [*KVGUARD, "collector", "--events", events, "--http", "127.0.0.1:0", *map(str, flags)]
     with running(command, stdout=subprocess.PIPE) as process:
         yield RunningCollector(process)
+
+
+class RunningSidecar(RunningCollector):
+    def __init__(self, process):
+        super().__init__(process)
+        self.notices, self.seals = self.events, self.words[8]
+
+    def is_ready(self):
+        try:
+            return get(f"{self.http}/readyz") == "ok\n"
+        except HTTPError as error:
+            assert error.code == 503  # noqa: PT017
+
+    def outcomes(self, check):
+        """Each status, or reason, that has been counted."""
+        text = get(f"{self.http}/metrics")
+        counted = Counter()
+        for name, label in (("kvguard_checks_total", "status"), ("kvguard_unverified_total", "reason")):
+            for sample in samples(text, name, check=check):
+                counted[sample.labels[label]] += int(sample.value)
+        return {name: count for name, count in counted.items() if count and name != "unverified"}
+
+
+@contextmanager
+def sidecar_with(*flags, variables=ONE_SIDED):
+    environment = {**os.environ, **variables}
+    anywhere = [word for flag in ("--notices", "--seals", "--http") for word in (flag, "127.0.0.1:0")]
+    command = [*KVGUARD, "sidecar", *anywhere, "--peers", "127.0.0.1", *map(str, flags)]
+    with running(command, stdout=subprocess.PIPE, env=environment) as process:
+        yield RunningSidecar(process)
+
+
+@contextmanager
+def frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)

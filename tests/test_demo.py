@@ -59,3 +59,17 @@ def test_a_model_that_cannot_be_loaded_is_one_clear_error(tmp_path):
     assert done.returncode == 2
     assert "the prefill process failed" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_sidecars_give_the_same_blame_and_change_no_answer():
+    runs = json.loads(subprocess.check_output([*KVGUARD, "demo", "--sidecar", "--json"]))
+    assert [(run["fault"], run["status"], run["kind"], run["blame"]) for run in runs] == [
+        ("none", "ok", None, None),
+        ("nan_at_source", "corrupt", "non_finite", "sender"),
+        ("nan_in_transit", "corrupt", "non_finite", "transit"),
+        *(
+            (fault, "corrupt", "digest_mismatch", "transit")
+            for fault in ("bit_flip", "short_transfer", "swapped_blocks")
+        ),
+    ]
+    assert ("Lisbon" in runs[0]["text"], "Lisbon" in runs[1]["text"]) == (True, False)

@@ -4,8 +4,10 @@ from pathlib import Path
 import pytest
 
 from kvguard.agents import checks
+from kvguard.collector import state
 from kvguard.layout import KINDS
 from kvguard.layout.formats import FORMATS
+from kvguard.sidecar import skips
 
 ROOT = Path(__file__).parent.parent
 
@@ -28,6 +30,11 @@ def test_every_reason_kind_and_blame_is_explained():
     for check in (each for each in vars(checks).values() if isinstance(each, checks.CheckType)):
         for word in (check.name, *check.reasons, *(word for finding in check.findings for word in finding)):
             assert f"`{word}`" in page
+
+
+def test_every_reason_of_a_sidecar_and_of_a_refusal_is_explained():
+    for page, reasons in (("sidecar", skips.REASONS), ("collector", state.REASONS)):
+        assert [each for each in reasons if f"`{each}`" not in (ROOT / f"docs/{page}.md").read_text()] == []
 
 
 def test_every_format_is_listed():

@@ -12,7 +12,7 @@ import pytest
 from kvguard import Receiver, Seal
 from kvguard.transport import TransferError, Transport
 from tests.caches import DIMS, Paged, request
-from tests.servers import eventually, running
+from tests.servers import LOOPBACK, eventually, running
 
 PEER = """
 import json, sys
@@ -48,7 +48,7 @@ class Link:
 @pytest.fixture
 def link(request, monkeypatch):
     order = getattr(request, "param", DIMS)
-    for name, value in {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp", "NIXL_LOG_LEVEL": "ERROR"}.items():
+    for name, value in LOOPBACK.items():
         monkeypatch.setenv(name, value)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with running([sys.executable, "-c", PEER, order], cwd=Path(__file__).parent.parent, **pipes) as process:

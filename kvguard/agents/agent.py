@@ -54,6 +54,16 @@ class Check(Generic[Answer]):
         return answer
 
 
+def checked_pools(pools: Pools) -> tuple[KVPool, ...]:
+    listed: tuple[Any, ...] = tuple(pools) if isinstance(pools, list | tuple) else (pools,)
+    for pool in listed or (pools,):
+        if not isinstance(pool, KVPool):
+            raise ValueError(f"pool must be a KVPool, not {type(pool).__name__}: see KVPool.from_tensors")
+    if len({pool.layout.group for pool in listed}) < len(listed):
+        raise ValueError("two pools are of the same cache group: give each its own group=")
+    return listed
+
+
 class Agent:
     def __init__(
         self,
@@ -64,12 +74,7 @@ class Agent:
         evidence: Folder | None,
     ) -> None:
         self._several = isinstance(pools, list | tuple)
-        self._pools: tuple[Any, ...] = tuple(pools) if isinstance(pools, list | tuple) else (pools,)
-        for pool in self._pools or (pools,):
-            if not isinstance(pool, KVPool):
-                raise ValueError(f"pool must be a KVPool, not {type(pool).__name__}: see KVPool.from_tensors")
-        if len({pool.layout.group for pool in self._pools}) < len(self._pools):
-            raise ValueError("two pools are of the same cache group: give each its own group=")
+        self._pools = checked_pools(pools)
         self._reporter = Reporter(checks, identity, collector, evidence)
 
     def save_evidence(self, request_id: str, blocks: Blocks, num_tokens: int) -> Path:

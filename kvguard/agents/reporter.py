@@ -8,14 +8,18 @@ from pathlib import Path
 from kvguard.agents.seal import Seal
 from kvguard.agents.verdict import Verdict
 from kvguard.events import Identity, Incident, Place, Settings, publisher_for
+from kvguard.events.keys import read_keys
 from kvguard.events.messages import MAX_DETAIL_LENGTH, MAX_LISTED
 from kvguard.events.metrics import Metric
-from kvguard.events.record import MAX_LABEL_LENGTH
-from kvguard.events.settings import collector_endpoint
+from kvguard.events.rate import Allowance
+from kvguard.events.record import label_of
+from kvguard.events.settings import collector_endpoints
 from kvguard.events.tally import CheckType, Outcome
 from kvguard.evidence import Sample, Store
 
 log = logging.getLogger("kvguard")
+
+LINES_PER_SECOND, LINES_AT_ONCE = 1, 100
 
 Gather = Callable[[], tuple[list[Sample], Sequence[Seal]]]
 
@@ -34,11 +38,13 @@ class Reporter:
         self.identity = identity or settings.identity
         folder = settings.evidence_dir if evidence is None else evidence
         self._store = Store(folder, settings.evidence_max_bytes) if folder else None
-        endpoint = settings.collector if collector is None else collector_endpoint(collector)
-        self._publisher = publisher_for(endpoint, self.identity) if endpoint else None
-        for check in checks:
-            if self._publisher:
-                self._publisher.declare(check)
+        self._lines, self._unlogged = Allowance(LINES_PER_SECOND, LINES_AT_ONCE), 0
+        endpoints = collector_endpoints(settings.collector if collector is None else collector)
+        keys = read_keys(settings.key_file, "agent")
+        self.publishers = [publisher_for(endpoint, self.identity, keys) for endpoint in endpoints]
+        for publisher in self.publishers:
+            for check in checks:
+                publisher.declare(check)
 
     def report(
         self,
@@ -48,30 +54,38 @@ class Reporter:
         seconds: float,
         gather: Gather | None = None,
     ) -> None:
+        say = log.warning
         try:
             incident = _incident(check, request_id, verdict) if verdict.status == "corrupt" else None
-            if self._publisher:
-                read = verdict.scanned_bytes, verdict.unscanned_bytes
-                self._publisher.record(
+            read = verdict.scanned_bytes, verdict.unscanned_bytes
+            for publisher in self.publishers:
+                publisher.record(
                     Outcome(check.name, verdict.status, verdict.reason, *read, seconds), incident
                 )
-            if incident:
-                told = incident.request_id, incident.blame, incident.detail
-                log.warning("%s: request %r is corrupt (blame: %s): %s", check.name, *told)
+            say = log.warning if incident and self._logged(incident) else log.debug
             samples, seals = gather() if incident and gather and self._store else ([], ())
             if samples:
-                log.warning(
+                say(
                     "its evidence is in %s",
                     self.save(request_id, samples, verdict.bad_blocks_by_group, seals, incident),
                 )
         except OSError as error:
-            log.warning("its evidence was not saved: %s", error)
+            say("its evidence was not saved: %s", error)
         except Exception:
             log.exception("%s: a verdict could not be reported", check.name)
 
     def count(self, metric: Metric, labels: tuple[str, ...], amount: float) -> None:
-        if self._publisher:
-            self._publisher.count(metric, labels, amount)
+        for publisher in self.publishers:
+            publisher.count(metric, labels, amount)
+
+    def _logged(self, incident: Incident) -> bool:
+        if not self._lines.take():
+            self._unlogged += 1
+            return False
+        skipped = f" ({self._unlogged} findings before it were not logged)" * bool(self._unlogged)
+        told, self._unlogged = (incident.check, incident.request_id, incident.blame, incident.detail), 0
+        log.warning("%s: request %r is corrupt (blame: %s): %s%s", *told, skipped)
+        return True
 
     def save(
         self,
@@ -88,12 +102,7 @@ class Reporter:
         if not any(sample.bounds for sample in samples):
             raise ValueError("there are no tokens to save")
         wires = [seal.to_bytes() for seal in seals if not incident or seal.id in incident.seal_ids]
-        return self._store.save(samples, blocks, wires, self.identity, _label(request_id), incident)
-
-
-def _label(request_id: str) -> str:
-    # JSON cannot carry a lone surrogate, which a client can put in a request id.
-    return str(request_id).encode(errors="backslashreplace").decode()[:MAX_LABEL_LENGTH]
+        return self._store.save(samples, blocks, wires, self.identity, label_of(request_id), incident)
 
 
 def _incident(check: CheckType, request_id: str, verdict: Verdict) -> Incident:
@@ -103,7 +112,7 @@ def _incident(check: CheckType, request_id: str, verdict: Verdict) -> Incident:
         kind=str(verdict.kind),
         blame=str(verdict.blame),
         action=verdict.action,
-        request_id=_label(request_id),
+        request_id=label_of(request_id),
         detail=verdict.detail[:MAX_DETAIL_LENGTH],
         sender=verdict.sender,
         seal_ids=verdict.seal_ids[:MAX_LISTED],

@@ -1,8 +1,9 @@
-import logging
-import signal
+from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from kvguard.cli.serving import KeyFile, prepare, stop_on_signals
 
 
 def collector(
@@ -10,15 +11,24 @@ def collector(
         str, typer.Option(help="Where agents send events: their KVGUARD_COLLECTOR.")
     ] = "tcp://127.0.0.1:9741",
     http: Annotated[
-        str, typer.Option(help="HOST:PORT of /metrics, /incidents and /healthz.")
+        str, typer.Option(help="HOST:PORT of the incident page, /metrics, /incidents and /healthz.")
     ] = "127.0.0.1:9742",
+    state_dir: Annotated[
+        Path | None, typer.Option(help="A folder in which incidents survive a restart.")
+    ] = None,
+    keep_incidents: Annotated[
+        int, typer.Option(min=1, max=1_000_000, help="The most that are kept.")
+    ] = 10_000,
+    keep_days: Annotated[int, typer.Option(min=1, max=3650, help="How long they are kept.")] = 14,
+    key_file: KeyFile = None,
 ) -> None:
     """Turn agents' events into Prometheus metrics and incidents."""
-    from kvguard.collector import Collector
+    from kvguard.collector import Collector, State
+    from kvguard.events.keys import read_keys
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    service = Collector(events, http)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: service.stop())
+    prepare()
+    keys = read_keys(key_file, "collector")
+    service = Collector(events, http, State(state_dir, keep_incidents, keep_days), keys)
+    stop_on_signals(service.stop)
     print(f"events on {service.events}, metrics on {service.http}/metrics", flush=True)
     service.run()

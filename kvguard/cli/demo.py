@@ -27,10 +27,13 @@ def demo(
     model: Annotated[
         str, typer.Option(help="A Llama-style chat model: its name on Hugging Face, or a folder.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    sidecar: Annotated[
+        bool, typer.Option("--sidecar", help="Check from sidecars, which only observe.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON array, with a row a run.")] = False,
 ) -> None:
     """Move a real model's KV cache between processes over NIXL, damage it, and watch kvguard recover."""
-    from kvguard.demo import FAULTS, Demo
+    from kvguard.demo import Demo, SidecarDemo
 
     out, progress = console(), console(stderr=True)
 
@@ -42,23 +45,23 @@ def demo(
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     runs = []
-    with Demo(model, kv_dtype.value) as cluster:
+    with (SidecarDemo if sidecar else Demo)(model, kv_dtype.value) as cluster:
         with step(f"Loading {model} into a prefill and a decode process (the first run downloads it) ..."):
             prompt = cluster.start()
         if not as_json:
             out.print("Prompt:", plain(prompt), end="\n\n")
-        for fault in FAULTS:
+        for fault in cluster.faults:
             with step(f"Running: {fault.name} ...") if as_json or progress.is_terminal else nullcontext():
                 runs.append(cluster.run(fault))
             if not as_json:
                 out.print(fault.story, style="bold")
-                out.print(_table(runs[-1]), "")
+                out.print(_table(runs[-1], cluster.recovers), "")
         if as_json:
             print(json.dumps(runs, indent=2))
         else:
             out.print("From the collector's /metrics, without the series that are zero", style="bold")
             print(*cluster.metrics(), sep="\n")
-    raise typer.Exit(0 if all(run["recovered"] and run["as_expected"] for run in runs) else 1)
+    raise typer.Exit(0 if all((run["recovered"] or sidecar) and run["as_expected"] for run in runs) else 1)
 
 
 def _quoted(text: str) -> Text:
@@ -68,7 +71,7 @@ def _quoted(text: str) -> Text:
     return plain(f"{start}{stuck[1]!r}, {len(stuck[0]) // len(stuck[1])} times")
 
 
-def _table(run: dict[str, Any]) -> Table:
+def _table(run: dict[str, Any], recovers: bool) -> Table:
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
     table.add_column(style="dim", min_width=9)
     table.add_column(overflow="fold")
@@ -77,9 +80,10 @@ def _table(run: dict[str, Any]) -> Table:
         table.add_row("verdict", verdict)
         table.add_row("answer", _quoted(run["text"]))
         return table
-    table.add_row("unguarded", _quoted(run["unguarded_text"]))
+    table.add_row("unguarded" if recovers else "answer", _quoted(run["unguarded_text"]))
     table.add_row("verdict", verdict + plain(f", blame {run['blame']}, blocks {run['bad_blocks']}"))
     table.add_row("", plain(run["detail"]))
-    label = plain("recovered", "green") if run["recovered"] else plain("NOT recovered", "red")
-    table.add_row(label, _quoted(run["text"]))
+    if recovers:
+        label = plain("recovered", "green") if run["recovered"] else plain("NOT recovered", "red")
+        table.add_row(label, _quoted(run["text"]))
     return table

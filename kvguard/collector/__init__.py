@@ -1,5 +1,6 @@
 """Events to metrics and incidents. Nothing here imports torch or NIXL."""
 
 from kvguard.collector.service import Collector
+from kvguard.collector.state import State
 
-__all__ = ["Collector"]
+__all__ = ["Collector", "State"]

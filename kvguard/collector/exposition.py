@@ -1,58 +1,55 @@
-"""The fleet's totals in Prometheus's text format."""
+"""The fleet's totals in Prometheus's text format.
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+A thousand agents have 300,000 series. prometheus_client makes objects of them all at once, and this streams.
+"""
 
-import prometheus_client
-from prometheus_client.registry import Collector
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate
 
-from kvguard.collector.fleet import AgentState, Values
+from kvguard.collector.fleet import AgentState
+from kvguard.collector.totals import Labels, summed
 from kvguard.events.metrics import AGENT_UP, BUCKETS, METRICS, REFUSED, SUM, Metric
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
-@dataclass
-class _Families(Collector):
-    families: Iterable[prometheus_client.Metric]
-
-    def collect(self) -> Iterable[prometheus_client.Metric]:
-        return self.families
-
-
-def exposition(states: Iterable[AgentState], refused: Mapping[str, int]) -> bytes:
-    families = {
-        metric: prometheus_client.Metric(metric.name.removesuffix("_total"), metric.help, metric.type)
-        for metric in METRICS
-    }
-    for state in states:
-        identity = {name: str(value) for name, value in state.identity}
-        histograms = {}
-        for (metric, labels), value in state.values.items():
-            named = {**identity, **dict(zip(metric.labels, labels, strict=False))}
+def exposition(states: Sequence[AgentState], refused: Mapping[str, int]) -> Iterator[str]:
+    identities = [_pairs(state.identity)[1:] for state in states]
+    for metric in METRICS:
+        yield f"# HELP {metric.name} {metric.help}\n# TYPE {metric.name} {metric.type}\n"
+        if metric is REFUSED:
+            yield "".join(
+                f'{metric.name}{{reason="{reason}"}} {count}\n' for reason, count in refused.items()
+            )
+        for state, identity in zip(states, identities, strict=True):
+            values = summed(metric, state.parts)
+            if metric is AGENT_UP and state.up is not None:
+                values = {(): int(state.up)}
             if metric.type == "histogram":
-                histograms[metric, labels[:-1]] = named
+                yield "".join(_histograms(metric, identity, values))
             else:
-                families[metric].add_sample(metric.name, named, value)
-        for (metric, labels), named in histograms.items():
-            _add_histogram(families[metric], metric, labels, named, state.values)
-        if state.up is not None:
-            families[AGENT_UP].add_sample(AGENT_UP.name, identity, state.up)
-    for reason, count in refused.items():
-        families[REFUSED].add_sample(REFUSED.name, {"reason": reason}, count)
-    return prometheus_client.generate_latest(_Families(families.values()))
+                head, names = f"{metric.name}{{{identity}", metric.labels
+                yield "".join(
+                    [f"{head}{_own(names, labels)}}} {value}\n" for labels, value in values.items()]
+                )
 
 
-def _add_histogram(
-    family: prometheus_client.Metric,
-    metric: Metric,
-    labels: tuple[str, ...],
-    named: dict[str, str],
-    values: Values,
-) -> None:
-    count = 0.0
-    for bucket in BUCKETS:
-        count += values.get((metric, (*labels, bucket)), 0)
-        family.add_sample(f"{metric.name}_bucket", {**named, "le": bucket}, count)
-    family.add_sample(f"{metric.name}_count", named, count)
-    family.add_sample(f"{metric.name}_sum", named, values.get((metric, (*labels, SUM)), 0))
+def _histograms(metric: Metric, identity: str, values: Mapping[Labels, float]) -> Iterator[str]:
+    for labels in dict.fromkeys(each[:-1] for each in values):
+        own = identity + _own(metric.labels, labels)
+        counts = list(accumulate(values.get((*labels, bucket), 0) for bucket in BUCKETS))
+        for bucket, count in zip(BUCKETS, counts, strict=True):
+            yield f'{metric.name}_bucket{{{own},le="{bucket}"}} {count}\n'
+        yield f"{metric.name}_count{{{own}}} {counts[-1]}\n"
+        yield f"{metric.name}_sum{{{own}}} {values.get((*labels, SUM), 0)}\n"
+
+
+@lru_cache(maxsize=4096)
+def _own(names: Labels, labels: Labels) -> str:
+    return _pairs(zip(names, labels, strict=True))
+
+
+def _pairs(pairs: Iterable[tuple[str, object]]) -> str:
+    return "".join(f',{name}="{str(value).translate(_ESCAPES)}"' for name, value in pairs)

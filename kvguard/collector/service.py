@@ -1,68 +1,63 @@
 """The collector's two sockets."""
 
-import os
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import zmq
 
 from kvguard.collector.exposition import CONTENT_TYPE
 from kvguard.collector.state import State
-from kvguard.collector.web import WebServer
+from kvguard.collector.web import TEXT, Routes, WebServer
+from kvguard.events.keys import Keys
 from kvguard.events.messages import MAX_MESSAGE_BYTES
 from kvguard.events.settings import host_and_port, zmq_endpoint
+from kvguard.events.sockets import Door
 
-_FORGET_EVERY_SECONDS = 10
+MESSAGES_PER_SECOND = 100  # of one connection
+_TIDY_EVERY_SECONDS = 0.5
 
 
 class Collector:
     """Listens from the moment that it is made. Port 0 takes a free port: see `events` and `http`."""
 
-    def __init__(self, events: str, http: str) -> None:
+    def __init__(
+        self, events: str, http: str, state: State, keys: Keys | None = None, more: Routes | None = None
+    ) -> None:
         endpoint, (host, port) = zmq_endpoint(events), host_and_port(http.removeprefix("http://"))
-        self._state = state = State()
-        self._stopping = False
-        routes = {
+        self._state, self._stopping = state, False
+        routes: Routes = {
+            "/": ("text/html; charset=utf-8", state.page),
             "/metrics": (CONTENT_TYPE, state.metrics),
             "/incidents": ("application/json", state.incidents),
-            "/healthz": ("text/plain", lambda: b"ok\n"),
+            "/healthz": (TEXT, lambda _: ["ok\n"]),
+            **(more or {}),
         }
         with ExitStack() as stack:
-            self._socket = stack.enter_context(stack.enter_context(zmq.Context()).socket(zmq.PULL))
-            self._socket.maxmsgsize, self._socket.ipv6, self._socket.linger = (
-                MAX_MESSAGE_BYTES,
-                "[" in endpoint,
-                0,
-            )
-            self._socket.rcvhwm = 64  # for each agent
-            try:
-                # ZeroMQ resolves no names when it binds.
-                self._socket.bind(endpoint.replace("//localhost:", "//127.0.0.1:"))
-            except zmq.ZMQError as error:
-                raise OSError(
-                    f"cannot listen for events on {endpoint}: {os.strerror(error.errno or 0)}"
-                ) from None
+            stack.callback(state.close)
+            limits = {"max_bytes": MAX_MESSAGE_BYTES, "per_second": MESSAGES_PER_SECOND, "queue": 4}
+            door = Door(zmq.PULL, endpoint, "events", state.refusals, keys=keys, **limits)
+            self._door = stack.enter_context(closing(door))
             try:
                 self._web = stack.enter_context(WebServer(host, port, routes))
             except OSError as error:
                 raise OSError(f"cannot serve HTTP on {host}:{port}: {error.strerror}") from None
-            self._sockets = stack.pop_all()
-        self.events = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        self.http = f"http://{host}:{self._web.server_address[1]}"
+            self._parts = stack.pop_all()
+        self.events, self.http = door.endpoint, f"http://{host}:{self._web.server_address[1]}"
 
     def run(self) -> None:
         """Until `stop`. HTTP ends with the event loop, so /healthz answers for both."""
-        with self._sockets:
+        with self._parts:
             threading.Thread(target=self._web.serve_forever, args=(0.1,), daemon=True).start()
-            self._sockets.callback(self._web.shutdown)
-            forgot = time.monotonic()
+            self._parts.callback(self._web.shutdown)
+            tidied = time.monotonic()
             while not self._stopping:
-                if self._socket.poll(100):
-                    self._state.take(self._socket.recv())
-                if time.monotonic() - forgot > _FORGET_EVERY_SECONDS:
-                    self._state.forget()
-                    forgot = time.monotonic()
+                zmq.select(self._door.sockets, [], [], 0.1)
+                for _, data in self._door.messages():
+                    self._state.take(data)
+                if time.monotonic() - tidied > _TIDY_EVERY_SECONDS:
+                    self._state.tidy()
+                    tidied = time.monotonic()
 
     def stop(self) -> None:
         """Safe from a signal handler or another thread."""

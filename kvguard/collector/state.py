@@ -1,30 +1,40 @@
 """Messages in, metrics and incidents out."""
 
 import json
-import logging
+import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
+from kvguard.collector.database import open_database
+from kvguard.collector.ended import Ended
 from kvguard.collector.exposition import exposition
-from kvguard.collector.fleet import Fleet, FleetFull
-from kvguard.collector.incidents import Incidents, described
-from kvguard.events import Heartbeat, decode
-from kvguard.events.messages import NewerSchema
+from kvguard.collector.fleet import AgentState, Fleet
+from kvguard.collector.incidents import KEEP_DAYS, KEEP_INCIDENTS, Incidents, Query
+from kvguard.collector.page import GROUPS_SHOWN, INCIDENTS_SHOWN, page
+from kvguard.events import Heartbeat, decode, sockets
+from kvguard.events.rate import Refusals, Refused
 
-_REASONS = {NewerSchema: "newer_schema", FleetFull: "too_many_agents", ValueError: "malformed"}
-_LOG_EVERY_SECONDS = 60
-
-_log = logging.getLogger("kvguard.collector")
+REASONS = (*sockets.REASONS, "too_many_agents", "too_many_series", "not_stored")
+# Until each process of a worker has been heard, their sum is too low, and Prometheus would see a reset.
+GATHER_SECONDS = 1.5
+_LISTED = 100
 
 
 class State:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
-        self._lock = threading.Lock()
-        self._fleet, self._incidents = Fleet(), Incidents()
-        self._refused = dict.fromkeys(_REASONS.values(), 0)
-        self._logged: dict[str, float] = {}
+    def __init__(
+        self,
+        folder: Path | None = None,
+        keep: int = KEEP_INCIDENTS,
+        days: float = KEEP_DAYS,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._clock, self._began, self._lock = clock, clock(), threading.Lock()
+        self._database, self._fleet = open_database(folder), Fleet()
+        self._incidents = Incidents(self._database, keep, days)
+        self._ended = Ended(self._database, self._fleet, clock()) if folder else None
+        self.refusals = Refusals(REASONS)
 
     def take(self, data: bytes) -> None:
         try:
@@ -33,26 +43,55 @@ class State:
                 if isinstance(message, Heartbeat):
                     self._fleet.hear(message, self._clock())
                 else:
-                    self._incidents.add(message)
+                    self._fleet.touch(message, self._clock())
+                    self._incidents.add(message, time.time())
         except ValueError as error:
-            reason, now = _REASONS.get(type(error), "malformed"), self._clock()
-            self._refused[reason] += 1
-            if reason not in self._logged or now - self._logged[reason] >= _LOG_EVERY_SECONDS:
-                self._logged[reason] = now
-                _log.warning(
-                    "refused a message (%s, %d so far): %r", reason, self._refused[reason], str(error)
-                )
+            self.refusals.add(error)
+        except sqlite3.Error as error:
+            self._not_stored(error)
 
-    def forget(self) -> None:
+    def tidy(self) -> None:
+        """Forgets what is old, and makes the rest survive a crash."""
         with self._lock:
             self._fleet.forget(self._clock())
+            try:
+                self._incidents.trim(time.time())
+                self._database.commit()
+                if self._ended:
+                    self._ended.save(self._clock())
+            except sqlite3.Error as error:
+                self._not_stored(error)
 
-    def metrics(self) -> bytes:
+    def close(self) -> None:
+        self.tidy()
         with self._lock:
-            states = list(self._fleet.states(self._clock()))
-        return exposition(states, self._refused)
+            self._database.close()
 
-    def incidents(self) -> bytes:
+    def metrics(self, _: str = "") -> Iterator[str]:
+        return exposition(self._states(), self.refusals.counts)
+
+    def incidents(self, text: str = "") -> Iterator[str]:
+        query = Query.of(text)
         with self._lock:
-            events = self._incidents.newest_first()
-        return json.dumps({"incidents": described(events)}).encode()
+            found = self._incidents.find(query, _LISTED)
+        yield f'{{"total": {found.total}, "next": {json.dumps(found.next)}, "incidents": ['
+        for place, incident in enumerate(found.described()):
+            yield ", " * bool(place) + json.dumps(incident)
+        yield "]}"
+
+    def page(self, text: str = "") -> Iterator[str]:
+        query = Query.of(text)
+        with self._lock:
+            found, groups = (
+                self._incidents.find(query, INCIDENTS_SHOWN),
+                self._incidents.groups(query, GROUPS_SHOWN),
+            )
+        return page(query, self._states(), found, groups)
+
+    def _states(self) -> list[AgentState]:
+        with self._lock:
+            now = self._clock()
+            return list(self._fleet.states(now)) if now - self._began >= GATHER_SECONDS else []
+
+    def _not_stored(self, error: sqlite3.Error) -> None:
+        self.refusals.add(Refused("not_stored", f"incidents cannot be stored, but are counted: {error}"))

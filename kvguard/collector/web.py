@@ -1,14 +1,25 @@
-"""The collector's HTTP routes."""
+"""HTTP: each route's answer is sent as it is made."""
 
 import socket
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
+from itertools import chain
 from socketserver import ThreadingTCPServer
 from typing import Any
 
-Routes = Mapping[str, tuple[str, Callable[[], bytes]]]  # path: content type, body
+Routes = Mapping[str, tuple[str, Callable[[str], Iterable[str]]]]  # path: content type, body for a query
+
+TEXT = "text/plain; charset=utf-8"
+MAX_CONNECTIONS = 64
+_CHUNK_BYTES = 1 << 20
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; base-uri 'none'"
+
+
+class Unavailable(Exception):
+    pass
 
 
 class WebServer(ThreadingTCPServer):
@@ -17,32 +28,64 @@ class WebServer(ThreadingTCPServer):
     request_queue_size = 128
 
     def __init__(self, host: str, port: int, routes: Routes) -> None:
-        self.routes = routes
+        self.routes, self.room = routes, threading.Semaphore(MAX_CONNECTIONS)
         self.address_family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
         super().__init__((host.strip("[]*"), port), _Handler)
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self.room.acquire(blocking=False)
 
 
 class _Handler(BaseHTTPRequestHandler):
     server: WebServer
-    timeout = 30
+    timeout = 10
+    protocol_version = "HTTP/1.1"  # for chunks, which show a reader when an answer was cut short
 
     def handle(self) -> None:
-        with suppress(ConnectionError):
-            super().handle()
+        try:
+            with suppress(ConnectionError):
+                self.handle_one_request()
+        finally:
+            self.server.room.release()
 
     def do_GET(self) -> None:
-        route = self.server.routes.get(self.path.partition("?")[0])
-        paths = f"not found: try {', '.join(self.server.routes)}\n"
-        content_type, body = (route[0], route[1]()) if route else ("text/plain", paths.encode())
-        self.send_response(HTTPStatus.OK if route else HTTPStatus.NOT_FOUND)
+        status, content_type, parts = self._answer()
+        self.send_response(status)
         self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Content-Security-Policy", _POLICY)
         self.send_header("X-Content-Type-Options", "nosniff")
+        self.send_header("Connection", "close")
+        if chunked := self.request_version == "HTTP/1.1":
+            self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
+        for chunk in _chunks(parts) if self.command != "HEAD" else ():
+            self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk) if chunked else chunk)
 
     do_HEAD = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
         """A line for every scrape and probe would bury the ones that matter."""
+
+    def _answer(self) -> tuple[HTTPStatus, str, Iterable[str]]:
+        path, _, query = self.path.partition("?")
+        if path not in self.server.routes:
+            return HTTPStatus.NOT_FOUND, TEXT, [f"not found: try {', '.join(self.server.routes)}\n"]
+        content_type, body = self.server.routes[path]
+        try:
+            parts = iter(body(query))
+            return HTTPStatus.OK, content_type, chain([next(parts)], parts)
+        except ValueError as error:
+            return HTTPStatus.BAD_REQUEST, TEXT, [f"{error}\n"]
+        except Unavailable as error:
+            return HTTPStatus.SERVICE_UNAVAILABLE, TEXT, [f"{error}\n"]
+
+
+def _chunks(parts: Iterable[str]) -> Iterable[bytes]:
+    """The last is empty. They are large because each write gives up the GIL, and must wait to get it back."""
+    chunk = bytearray()
+    for part in parts:
+        chunk += part.encode()
+        if len(chunk) >= _CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    yield from (bytes(chunk), b"") if chunk else (b"",)

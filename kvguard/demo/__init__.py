@@ -1,6 +1,6 @@
 """`kvguard demo`: a prefill, a decode and a collector process on loopback."""
 
 from kvguard.demo.cluster import Demo
-from kvguard.demo.scenes import FAULTS
+from kvguard.demo.sidecars import SidecarDemo
 
-__all__ = ["FAULTS", "Demo"]
+__all__ = ["Demo", "SidecarDemo"]

@@ -6,24 +6,40 @@ import socket
 import threading
 from typing import Any
 
-from kvguard.collector import Collector
+from kvguard.collector import Collector, State
 
 
 class _Collector:
     def __init__(self) -> None:
-        self._service = Collector("tcp://127.0.0.1:0", "127.0.0.1:0")
+        self._service = Collector("tcp://127.0.0.1:0", "127.0.0.1:0", State())
         threading.Thread(target=self._service.run, daemon=True).start()
 
     def addresses(self) -> list[str]:
         return [self._service.events, self._service.http]
 
 
+class _Sidecar:
+    def __init__(self, collector: str) -> None:
+        from kvguard.sidecar.options import Options
+        from kvguard.sidecar.service import Sidecar
+
+        anywhere = "127.0.0.1:0"
+        self._service = Sidecar(Options(notices=anywhere, seals=anywhere, http=anywhere, collector=collector))
+        threading.Thread(target=self._service.run, daemon=True).start()
+
+    def addresses(self) -> list[str]:
+        return [self._service.notices, self._service.http]
+
+
 def _make(role: str, *arguments: str) -> Any:
     if role == "collector":
         return _Collector()
+    if role == "sidecar":
+        return _Sidecar(*arguments)
+    from kvguard.demo.observed import Observed
     from kvguard.demo.workers import Decode, Prefill
 
-    return {"prefill": Prefill, "decode": Decode}[role](*arguments)
+    return {"prefill": Prefill, "decode": Decode, "observed": Observed}[role](*arguments)
 
 
 def _exit_with_parent() -> None:

@@ -8,10 +8,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from kvguard.demo.process import Process
-from kvguard.demo.scenes import PROMPT, Fault
+from kvguard.demo.scenes import FAULTS, PROMPT, Fault
 
 _SHOWN = ("checks", "findings", "link_findings", "scanned_bytes")
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "UCX_NET_DEVICES": "lo",
     "UCX_TLS": "tcp",
     "NIXL_LOG_LEVEL": "ERROR",
@@ -22,7 +22,16 @@ _ENVIRONMENT = {
 }
 
 
+def fetched(http: str, path: str) -> str:
+    with closing(HTTPConnection(http.removeprefix("http://"), timeout=10)) as connection:
+        connection.request("GET", path)
+        return connection.getresponse().read().decode()
+
+
 class Demo(ExitStack):
+    faults: tuple[Fault, ...] = FAULTS
+    recovers = True
+
     def __init__(self, model: str, kv_dtype: str) -> None:
         super().__init__()
         self._model, self._kv_dtype = model, kv_dtype
@@ -44,9 +53,9 @@ class Demo(ExitStack):
         """The healthy run must come first."""
         request_id = f"demo-{fault.name}"
         offer = self._prefill.call("offer", request_id, fault.name)
-        run = {"fault": fault.name, **self._decode.call("answer", request_id, fault.name, offer)}
+        run = {"fault": fault.name, **self._answer(request_id, fault, offer)}
         self._runs.append(run)
-        run["recovered"] = run["text"] == self._runs[0]["text"]
+        run["recovered"] = run["text"] == self._runs[0]["text"] and (self.recovers or not fault.blame)
         run["as_expected"] = (run["status"], run["blame"]) == (
             "corrupt" if fault.blame else "ok",
             fault.blame,
@@ -55,21 +64,29 @@ class Demo(ExitStack):
 
     def metrics(self) -> list[str]:
         """Waits for the heartbeats that count the last run."""
-        deadline, names = time.monotonic() + 10, tuple(f"kvguard_{name}_total" for name in _SHOWN)
+        deadline = time.monotonic() + 10
         while True:
-            with closing(HTTPConnection(self._http.removeprefix("http://"), timeout=10)) as connection:
-                connection.request("GET", "/metrics")
-                lines = connection.getresponse().read().decode().splitlines()
-            values = {line: float(line.rpartition(" ")[2]) for line in lines if line.startswith(names)}
-            checks = sum(value for line, value in values.items() if line.startswith(names[0]))
+            checks = sum(self._series(("checks",)).values())
             if checks == sum(run["checks"] for run in self._runs) or time.monotonic() > deadline:
-                return [line for line, value in values.items() if value]
+                return [line for line, value in self._series(_SHOWN).items() if value]
             time.sleep(0.1)
 
+    def _answer(self, request_id: str, fault: Fault, offer: Any) -> dict[str, Any]:
+        return dict(self._decode.call("answer", request_id, fault.name, offer))
+
+    def _series(self, names: tuple[str, ...]) -> dict[str, float]:
+        whole, lines = (
+            tuple(f"kvguard_{name}_total" for name in names),
+            fetched(self._http, "/metrics").splitlines(),
+        )
+        return {line: float(line.rpartition(" ")[2]) for line in lines if line.startswith(whole)}
+
     def _worker(self, role: str, events: str) -> Process:
+        return self._process(role, self._environment(role, events), self._model, self._kv_dtype)
+
+    def _environment(self, role: str, events: str) -> dict[str, str]:
         labels = {"COLLECTOR": events, "ROLE": role, "WORKER": f"{role}-0", "MODEL_NAME": "demo"}
-        environment = {**_ENVIRONMENT, **{f"KVGUARD_{name}": value for name, value in labels.items()}}
-        return self._process(role, environment, self._model, self._kv_dtype)
+        return {**ENVIRONMENT, **{f"KVGUARD_{name}": value for name, value in labels.items()}}
 
     def _process(self, role: str, environment: dict[str, str], *arguments: str) -> Process:
         return self.enter_context(closing(Process(role, *arguments, environment=environment)))

@@ -10,8 +10,8 @@ from kvguard.demo.scenes import PROMPT
 from kvguard.transport import TransferError, Transport
 
 
-def _blocks(tokens: int, first: int, step: int) -> list[int]:
-    """Scattered, as an allocator's are."""
+def scattered(tokens: int, first: int, step: int) -> list[int]:
+    """Blocks, as an allocator gives them."""
     return [(first + step * place) % NUM_BLOCKS for place in range(-(-tokens // BLOCK_SIZE))]
 
 
@@ -26,7 +26,7 @@ class Prefill:
 
     def offer(self, request_id: str, fault: str) -> dict[str, Any]:
         ids = self._model.encode(PROMPT)[:-1]  # the decode worker computes the last token itself
-        blocks = _blocks(len(ids), first=7, step=5)
+        blocks = scattered(len(ids), first=7, step=5)
         self._model.pool.zero(blocks)
         with damage.forward_pass(self._model, fault):
             self._model.prefill(ids, blocks)
@@ -48,7 +48,7 @@ class Decode:
 
     def answer(self, request_id: str, fault: str, offer: dict[str, Any]) -> dict[str, Any]:
         model, ids = self._model, self._model.encode(PROMPT)
-        blocks = _blocks(len(ids) + NEW_TOKENS, first=2, step=3)
+        blocks = scattered(len(ids) + NEW_TOKENS, first=2, step=3)
         damage.last_owner(model, fault, blocks)
         with model.undone():
             self._pull(request_id, fault, offer, blocks)

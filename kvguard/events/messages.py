@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter
 
 from kvguard.events.identity import Identity
-from kvguard.events.record import Count, Label, Record, first_problem
+from kvguard.events.record import Count, Label, Record, parsed
 
 SCHEMA_VERSION = 1
 MAX_MESSAGE_BYTES = 1 << 20
@@ -14,11 +14,8 @@ MAX_LISTED = 256  # blocks, places or seals in one event
 MAX_DETAIL_LENGTH = 2048
 
 Amount = Annotated[float, Field(ge=0, le=1e30)]
-Series = Annotated[list[tuple[tuple[Label, ...], Amount]], Field(max_length=MAX_SERIES)]
-
-
-class NewerSchema(ValueError):
-    pass
+_Labels = Annotated[tuple[Label, ...], Field(fail_fast=True)]
+Series = Annotated[list[tuple[_Labels, Amount]], Field(max_length=MAX_SERIES, fail_fast=True)]
 
 
 class Place(Record):
@@ -48,11 +45,8 @@ class Incident(Record):
     places: Annotated[list[Place], Field(max_length=MAX_LISTED)]
 
 
-class _Versioned(Record):
-    version: Annotated[int, Field(ge=1)]
-
-
-class _Envelope(_Versioned):
+class _Envelope(Record):
+    version: Annotated[int, Field(ge=1, le=SCHEMA_VERSION)]
     boot: Label  # new each time that a process starts counting from zero
     sequence: Count  # rises with every message of a boot
     time: Amount
@@ -78,9 +72,4 @@ _MESSAGE: TypeAdapter[Heartbeat | FindingEvent] = TypeAdapter(
 
 
 def decode(data: bytes) -> Heartbeat | FindingEvent:
-    try:
-        if (version := _Versioned.model_validate_json(data).version) > SCHEMA_VERSION:
-            raise NewerSchema(f"its schema is version {version}, not {SCHEMA_VERSION}: upgrade the collector")
-        return _MESSAGE.validate_json(data)
-    except ValidationError as error:
-        raise ValueError(first_problem(error)) from None
+    return parsed(_MESSAGE, data, SCHEMA_VERSION)

@@ -13,24 +13,28 @@ from typing import Any
 import zmq
 
 from kvguard.events.identity import Identity
+from kvguard.events.keys import Keys
 from kvguard.events.messages import SCHEMA_VERSION, FindingEvent, Heartbeat, Incident
 from kvguard.events.metrics import DROPPED_EVENTS, Metric
+from kvguard.events.rate import Allowance
+from kvguard.events.sockets import Socket, connect
 from kvguard.events.tally import CheckType, Outcome, Tally
 
 HEARTBEAT_SECONDS = 1.0
 MAX_QUEUED_FINDINGS = 1024
 FLUSH_SECONDS = 0.5
-# In a storm of findings, this is what keeps the thread from competing with the engine for the GIL.
-_PAUSE_SECONDS = 0.05
+# In a storm of findings, these keep the thread from competing for the GIL, and the collector from drowning.
+FINDINGS_PER_SECOND, FINDINGS_AT_ONCE = 5, 128
+_PAUSE_SECONDS = 0.1
 # Messages inside ZeroMQ are lost uncounted if the collector dies, so few are let in.
-_SOCKET_QUEUE = 64
+_SOCKET_QUEUE = 16
 
 _log = logging.getLogger("kvguard")
 
 
 class Publisher:
-    def __init__(self, endpoint: str, identity: Identity) -> None:
-        self._endpoint = endpoint
+    def __init__(self, endpoint: str, identity: Identity, keys: Keys | None) -> None:
+        self._endpoint, self._keys = endpoint, keys
         self._identity = identity
         self._checks: set[CheckType] = set()
         self._reboot()
@@ -74,6 +78,7 @@ class Publisher:
         self._lock, self._wake, self._closing = threading.Lock(), threading.Event(), threading.Event()
         self._findings: deque[tuple[float, Incident]] = deque(maxlen=MAX_QUEUED_FINDINGS)
         self._thread: threading.Thread | None = None
+        self._allowance, self._beat = Allowance(FINDINGS_PER_SECOND, FINDINGS_AT_ONCE), -HEARTBEAT_SECONDS
         self._tally = Tally()
         for check in self._checks:
             self._tally.declare(check)
@@ -90,23 +95,21 @@ class Publisher:
         try:
             with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
                 # IMMEDIATE: with no collector there is nowhere to queue, so findings wait here, counted.
-                socket.immediate, socket.ipv6, socket.sndhwm = True, "[" in self._endpoint, _SOCKET_QUEUE
+                socket.immediate, socket.sndhwm, socket.sndbuf = True, _SOCKET_QUEUE, 32 << 10
                 socket.linger = round(FLUSH_SECONDS * 1000)
-                # A collector whose machine vanished closes no connection.
-                socket.heartbeat_ivl, socket.heartbeat_timeout = 5_000, 15_000
-                socket.connect(self._endpoint)
+                connect(socket, self._endpoint, self._keys)
                 while not self._closing.is_set():
                     self._wake.clear()
-                    if self._send(socket, time.monotonic() + 2 * _PAUSE_SECONDS, closing=False):
+                    if self._send(socket, time.monotonic() + _PAUSE_SECONDS, closing=False):
                         self._closing.wait(_PAUSE_SECONDS)
                         if not self._closing.is_set():
-                            self._wake.wait(HEARTBEAT_SECONDS - _PAUSE_SECONDS)
+                            self._wake.wait(self._beat + HEARTBEAT_SECONDS - time.monotonic())
                 self._send(socket, time.monotonic() + FLUSH_SECONDS, closing=True)
         except Exception:
             _log.exception("events to %s have stopped", self._endpoint)
 
-    def _send(self, socket: "zmq.Socket[bytes]", deadline: float, closing: bool) -> bool:
-        """The counts first, which matter most. True once all is sent."""
+    def _send(self, socket: Socket, deadline: float, closing: bool) -> bool:
+        """The counts first, which matter most, and then the newest findings. False if it got no further."""
 
         def sent(message: Heartbeat | FindingEvent) -> bool:
             try:
@@ -121,15 +124,17 @@ class Publisher:
 
         if not ready():
             return False
-        with self._lock:
-            series, waiting = self._tally.series(), len(self._findings)
-        if not sent(Heartbeat(**self._envelope(time.time()), series=series, closing=closing)):
-            return False
-        for _ in range(waiting):
+        if closing or time.monotonic() >= self._beat + HEARTBEAT_SECONDS:
+            with self._lock:
+                series = self._tally.series()
+            if not sent(Heartbeat(**self._envelope(time.time()), series=series, closing=closing)):
+                return False
+            self._beat = time.monotonic()
+        while self._findings and (closing or self._allowance.take()):
             if not ready():
                 return False
             with self._lock:
-                when, incident = self._findings.popleft()
+                when, incident = self._findings.pop()
             if not sent(FindingEvent(**self._envelope(when), incident=incident)):
                 with self._lock:
                     self._tally.add(DROPPED_EVENTS, ())
@@ -144,9 +149,9 @@ _publishers: dict[tuple[str, Identity], Publisher] = {}
 _registry_lock = threading.Lock()
 
 
-def publisher_for(endpoint: str, identity: Identity) -> Publisher:
+def publisher_for(endpoint: str, identity: Identity, keys: Keys | None = None) -> Publisher:
     """The agents of one process share a socket and a thread."""
     with _registry_lock:
         if (endpoint, identity) not in _publishers:
-            _publishers[endpoint, identity] = Publisher(endpoint, identity)
+            _publishers[endpoint, identity] = Publisher(endpoint, identity, keys)
         return _publishers[endpoint, identity]

@@ -27,11 +27,13 @@ def zmq_endpoint(address: str) -> str:
     return "tcp://{}:{}".format(*host_and_port(rest))
 
 
-def collector_endpoint(address: str) -> str:
-    """Where agents connect. Empty for nowhere."""
-    if address.endswith(":0") or "*" in address:
-        raise ValueError(f"{address!r} is an address to listen on: give the collector's host and port")
-    return address and zmq_endpoint(address)
+def collector_endpoints(addresses: str) -> list[str]:
+    """Where agents connect, from a list with commas."""
+    listed = [each.strip() for each in addresses.split(",") if each.strip()]
+    for address in listed:
+        if address.endswith(":0") or "*" in address:
+            raise ValueError(f"{address!r} is an address to listen on: give the collector's host and port")
+    return list(dict.fromkeys(map(zmq_endpoint, listed)))
 
 
 class Settings(BaseSettings, Identity):
@@ -40,6 +42,7 @@ class Settings(BaseSettings, Identity):
     )
 
     collector: str = ""
+    key_file: str = ""
     policy: str = "observe"
     evidence_dir: str = ""
     evidence_max_bytes: ByteSize = ByteSize(1 << 30)
@@ -47,7 +50,7 @@ class Settings(BaseSettings, Identity):
     @field_validator("collector")
     @classmethod
     def _endpoint(cls, address: str) -> str:
-        return collector_endpoint(address)
+        return ",".join(collector_endpoints(address))
 
     @classmethod
     def from_environment(cls) -> "Settings":

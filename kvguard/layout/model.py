@@ -1,5 +1,6 @@
 """The field model. Every cache format is data for it, and the kernels know nothing else."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -111,6 +112,14 @@ class Layout:
                     f"layer {layer.name!r} has {rows} tokens a block, but layer {self.layers[0].name!r} has "
                     f"{self.block_size}: check dims, or give each block size a pool of its own"
                 )
+
+    def check_fit(self, sizes: Sequence[int]) -> None:
+        """Of the buffers."""
+        for layer in self.layers:
+            for field in layer.fields:
+                size = sizes[field.buffer] if field.buffer < len(sizes) else 0
+                if (end := field.end(self.num_blocks)) > size:
+                    raise ValueError(f"layer {layer.name!r} needs {end} bytes, but its memory holds {size}")
 
     @property
     def is_state(self) -> bool:

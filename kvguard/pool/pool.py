@@ -20,15 +20,22 @@ class KVPool:
     """Keeps the cache's memory alive and never copies it. Any number of threads may scan at once."""
 
     def __init__(
-        self, layout: Layout, buffers: Sequence[torch.UntypedStorage], threads: int | None = None
+        self,
+        layout: Layout,
+        buffers: Sequence[torch.UntypedStorage],
+        threads: int | None = None,
+        lazy: bool = False,
     ) -> None:
         self.layout = layout
         self.buffers = tuple(buffers)
         self.all_layers = tuple(range(len(layout.layers)))
         self._threads = None if threads is None else whole_number(threads, "threads", least=1)
         self._all_coverage = self._coverage(self.all_layers)
-        self._open = OpenBatch()
-        self._bind()
+        self._open, self._addresses = OpenBatch(), list[int]()
+        if lazy:
+            self._check_memory()
+        else:
+            self._bind()
 
     @classmethod
     def from_tensors(
@@ -44,6 +51,7 @@ class KVPool:
         tokens_per_row: int = 1,
         state: bool = False,
         threads: int | None = None,
+        lazy: bool = False,
     ) -> "KVPool":
         """Binds the layers of one cache group. docs/agents.md explains each argument.
 
@@ -59,11 +67,11 @@ class KVPool:
             None if null_block is None else whole_number(null_block, "null_block"),
             None if window is None else whole_number(window, "window", least=1),
         )
-        return cls(layout, buffers, threads)
+        return cls(layout, buffers, threads, lazy)
 
     @property
     def backend(self) -> str:
-        return self._backend.name
+        return self._current().name
 
     @property
     def lags(self) -> bool:
@@ -153,15 +161,14 @@ class KVPool:
             self._bind()
         return self._backend
 
-    def _bind(self) -> None:
+    def _check_memory(self) -> None:
         if len(devices := {str(buffer.device) for buffer in self.buffers}) > 1:
             raise ValueError(
                 f"the layers are on {' and '.join(sorted(devices))}: make a pool for each device"
             )
-        for layer in self.layout.layers:
-            for field in layer.fields:
-                size = self.buffers[field.buffer].nbytes() if field.buffer < len(self.buffers) else 0
-                if (end := field.end(self.layout.num_blocks)) > size:
-                    raise ValueError(f"layer {layer.name!r} needs {end} bytes, but its memory holds {size}")
+        self.layout.check_fit([buffer.nbytes() for buffer in self.buffers])
+
+    def _bind(self) -> None:
+        self._check_memory()
         self._backend = bind(self.layout, self.buffers, self._threads)
         self._addresses = list(map(_address_of, self.buffers))

@@ -8,9 +8,9 @@ from pydantic import ValidationError
 
 from kvguard.layout import Layout
 from kvguard.layout.ids import block_ids
-from kvguard.transport.agent import ucx_agent
-from kvguard.transport.peer import Memory, Peer, layer_maps
-from kvguard.transport.read import Read, failure
+from kvguard.transport.memory import Registered, place_of
+from kvguard.transport.peer import Peer, layer_maps
+from kvguard.transport.read import Read
 
 
 class Pool(Protocol):
@@ -22,20 +22,15 @@ class Transport:
     """For one thread at a time. It opens no listener: the caller carries `metadata` to the peer."""
 
     def __init__(self, pool: Pool) -> None:
-        self._pool = pool  # NIXL keeps addresses, not references
         self._reads: list[Read] = []
-        self._agent = ucx_agent()
-        device = pool.buffers[0].device
-        memory: Memory = "DRAM" if device.type == "cpu" else "VRAM"
-        regions = [(buffer.data_ptr(), buffer.nbytes(), device.index or 0, "") for buffer in pool.buffers]
-        self._agent.register_memory(regions, memory)
+        self._memory, (memory, device) = Registered(pool.buffers), place_of(pool.buffers[0])
         self._own = Peer(
-            name=self._agent.name,
-            agent=self._agent.get_agent_metadata(),
+            name=self._memory.name,
+            agent=self._memory.metadata,
             memory=memory,
-            device=device.index or 0,
+            device=device,
             num_blocks=pool.layout.num_blocks,
-            layers=layer_maps(pool.layout, [region[0] for region in regions]),
+            layers=layer_maps(pool.layout, [buffer.data_ptr() for buffer in pool.buffers]),
         )
 
     def metadata(self) -> dict[str, Any]:
@@ -58,10 +53,7 @@ class Transport:
                 raise ValueError(
                     f"the peer's blocks of layer {name!r} differ in size, heads or order of axes"
                 )
-        try:
-            self._agent.add_remote_agent(peer.agent)
-        except Exception as error:
-            raise ValueError(f"NIXL refused the metadata of {peer.name!r}: {error}") from None
+        self._memory.connect(peer.agent)
         return peer
 
     def read(self, peer: Peer, source: Sequence[int], into: Sequence[int], timeout: float = 30) -> Read:
@@ -76,18 +68,11 @@ class Transport:
             raise ValueError("a block is named twice as a destination")
         if busy := self.busy_blocks().intersection(into):
             raise ValueError(f"an earlier read may still write to block {min(busy)}: use other blocks")
-        handle = None
-        try:
-            if into:
-                local, remote = (
-                    self._agent.get_xfer_descs(side.descriptors(list(self._own.layers), blocks), side.memory)
-                    for side, blocks in ((self._own, into), (peer, source))
-                )
-                handle = self._agent.initialize_xfer("READ", local, remote, peer.name)
-                self._agent.transfer(handle)
-        except Exception as error:
-            raise failure(peer.name, error) from error
-        self._reads.append(Read(self._agent, handle, peer.name, into, timeout))
+        remote, local = (
+            (side.descriptors(list(self._own.layers), blocks), side.memory)
+            for side, blocks in ((peer, source), (self._own, into))
+        )
+        self._reads.append(self._memory.read(peer.name, remote, local, timeout, into))
         return self._reads[-1]
 
     def busy_blocks(self) -> set[int]:

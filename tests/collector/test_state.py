@@ -5,34 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from kvguard.collector import fleet, incidents
-from kvguard.collector.state import State
+from kvguard.collector import fleet
 from kvguard.events.metrics import METRICS
-from tests.servers import samples
+from tests.collector.messages import FINDING, MESSAGES, Bench
 
 ROOT = Path(__file__).parent.parent.parent
-MESSAGES = (ROOT / "tests/golden/events-v1.jsonl").read_bytes().splitlines()
-FINDING = next(message for message in map(json.loads, MESSAGES) if message["type"] == "finding")
-
-
-class Bench:
-    def __init__(self):
-        self.now = 0
-        self.state = State(lambda: self.now)
-
-    def beat(self, count, boot="a", sequence=None, worker="w", **more):
-        series = {"kvguard_checks_total": [[["verify", "ok"], count]]}
-        envelope = {
-            "version": 1,
-            "boot": boot,
-            "sequence": sequence or count,
-            "time": 0,
-            "agent": {"worker": worker},
-        }
-        self.state.take(json.dumps({"type": "heartbeat", **envelope, "series": series, **more}).encode())
-
-    def values(self, name="kvguard_checks_total", **labels):
-        return [sample.value for sample in samples(self.state.metrics().decode(), name, **labels)]
 
 
 @pytest.fixture
@@ -43,8 +20,8 @@ def bench():
 def test_events_of_schema_1_give_the_golden_metrics_and_their_incident(bench):
     for message in MESSAGES * 2:
         bench.state.take(message)
-    assert bench.state.metrics().decode() == (ROOT / "tests/golden/metrics.txt").read_text()
-    (incident,) = json.loads(bench.state.incidents())["incidents"]
+    assert "".join(bench.state.metrics()) == (ROOT / "tests/golden/metrics.txt").read_text()
+    (incident,) = json.loads("".join(bench.state.incidents()))["incidents"]
     assert FINDING["incident"].items() <= incident.items()
 
 
@@ -55,14 +32,14 @@ def test_lost_repeated_and_reordered_heartbeats_lose_no_count(bench):
 
 
 def test_a_restart_adds_to_the_count_even_once_the_old_boot_is_forgotten(bench):
-    bench.beat(5)
+    bench.beat(5, closing=True)
     bench.now = fleet.FORGET_SECONDS + 1
     bench.beat(2, boot="b")
     assert bench.values() == [7]
-    bench.state.forget()
+    bench.state.tidy()
     assert bench.values() == [7]
     bench.now *= 2
-    bench.state.forget()
+    bench.state.tidy()
     assert bench.values() == []
 
 
@@ -112,11 +89,31 @@ def test_what_is_no_message_is_refused(bench, data):
     assert bench.values("kvguard_collector_refused_messages_total", reason="malformed") == [1]
 
 
-def test_only_the_newest_incidents_are_kept(bench, monkeypatch):
-    monkeypatch.setattr(incidents, "MAX_INCIDENTS", 2)
-    for sequence in range(5):
-        bench.state.take(json.dumps({**FINDING, "boot": "a", "sequence": sequence}).encode())
-    assert [each["id"] for each in json.loads(bench.state.incidents())["incidents"]] == ["a-4", "a-3"]
+def test_series_past_the_limits_are_refused_but_a_known_agent_is_still_heard(bench, monkeypatch):
+    def layers(count, length=1):
+        return {"kvguard_layer_findings_total": [[[str(n).ljust(length)], 1] for n in range(count)]}
+
+    monkeypatch.setattr(fleet, "MAX_SERIES", 1000)
+    bench.beat(1)
+    bench.beat(1, worker="big", series=layers(999))
+    bench.beat(2, worker="big", series=layers(999, 256))
+    bench.beat(1, worker="new")
+    bench.beat(2, series=layers(5))
+    assert bench.values("kvguard_collector_refused_messages_total", reason="too_many_series") == [2]
+    assert len(bench.values("kvguard_layer_findings_total", worker="w")) == 5
+
+
+def test_a_collector_that_has_just_started_shows_no_partial_sum(bench):
+    bench.now = -1
+    bench.beat(1)
+    assert bench.values() == []
+
+
+def test_findings_are_a_sign_of_life(bench):
+    bench.state.take(MESSAGES[0])
+    bench.now = fleet.SILENT_SECONDS + 1
+    bench.state.take(json.dumps(FINDING).encode())
+    assert bench.values("kvguard_agent_up") == [1]
 
 
 def test_the_docs_list_every_metric_with_its_labels():

@@ -17,7 +17,12 @@ _GROUPS = 1000
 
 class Cache:
     def __init__(
-        self, layers: Iterable[Layer], groups: Sequence[Group], platform: Platform, num_blocks: int
+        self,
+        layers: Iterable[Layer],
+        groups: Sequence[Group],
+        platform: Platform,
+        num_blocks: int,
+        lazy: bool = False,
     ) -> None:
         parts: defaultdict[tuple[int, int], dict[str, Part]] = defaultdict(dict)
         self._scaled: list[Layer] = []
@@ -43,6 +48,7 @@ class Cache:
                 null_block=NULL_BLOCK,
                 window=groups[group].window,
                 tokens_per_row=tokens,
+                lazy=lazy,
             )
             for (group, tokens), own in parts.items()
         ]

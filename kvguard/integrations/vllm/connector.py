@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from kvguard.agents.background import background
 from kvguard.agents.reporter import log
 from kvguard.integrations.vllm import internals, runner, steps
 from kvguard.integrations.vllm.cache import Cache
 from kvguard.integrations.vllm.messages import Results
+from kvguard.integrations.vllm.notifier import Notifier
 from kvguard.integrations.vllm.planner import Planner
 from kvguard.integrations.vllm.rank import BlindRank, Rank
 from kvguard.integrations.vllm.settings import settings_of
@@ -28,7 +28,7 @@ class _Hooks(_Stock):  # type: ignore[misc]
         )
         self._settings = settings_of(self._server, internals.ranks() if side == "worker" else {})
         self._shield = Shield(self._settings, side)
-        self._rank: Rank | BlindRank = BlindRank(self._shield, "internal_error")
+        self._rank: Rank | Notifier | BlindRank = BlindRank(self._shield, "internal_error")
         if self._settings.checks_steps:
             if side == "scheduler":
                 runner.wrap_scheduler()
@@ -128,17 +128,20 @@ class _Hooks(_Stock):  # type: ignore[misc]
     def unregister_kv_caches(self) -> None:
         """Before sleep takes the memory away."""
         with self._shield:
-            background.drain(self._settings.check_timeout)
+            self._rank.let_go()
         super().unregister_kv_caches()
 
-    def _rank_for(self, tensors: dict[str, torch.Tensor]) -> Rank | BlindRank:
+    def _rank_for(self, tensors: dict[str, torch.Tensor]) -> Rank | Notifier | BlindRank:
         obstacle = "context parallelism deals a request's tokens out among the ranks"
         if not self._server.context_parallel:
             config = self._cache_config
             layers = internals.layers_of(self._config, config, tensors)
-            cache = Cache(layers, internals.groups_of(config), internals.platform(), config.num_blocks)
+            groups, apart = internals.groups_of(config), bool(self._settings.sidecar)
+            cache = Cache(layers, groups, internals.platform(), config.num_blocks, lazy=apart)
             if cache.pools:
-                return Rank(cache, config.needs_kv_cache_zeroing, self._settings, self._shield)
+                return (Notifier if apart else Rank)(
+                    cache, config.needs_kv_cache_zeroing, self._settings, self._shield
+                )
             obstacle = f"there are only {cache.not_covered}"
         log.warning("kvguard: nothing is covered, and every transfer is unverified: %s", obstacle)
         return BlindRank(self._shield, "not_covered")

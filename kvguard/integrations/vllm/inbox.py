@@ -1,6 +1,5 @@
 """A worker's decode side: it verifies between a transfer and its first use."""
 
-import time
 from typing import Any
 
 from kvguard.agents import Receiver, Seal, Verdict
@@ -48,7 +47,7 @@ class Inbox:
         if failed:
             self._receiver.abandon(name, "transfer_failed")
             return False
-        seals, problem, lease_ends = _opened(order, self._cache.heads)
+        seals, problem, lease_over = _opened(order, self._cache.heads)
         if problem:
             log.debug("request %r has a bad seal: %s", name, problem)  # any client can cause it
         tables = self._cache.by_pool(order.tables)
@@ -60,7 +59,7 @@ class Inbox:
             start_token=self._cache.by_pool(order.starts),
             token_ids=order.token_ids,
             bad_seal=problem,
-            lease_over=lease_ends is not None and time.time() > lease_ends,
+            lease_over=lease_over,
         )
         tail = self._shield.attempt(None, name, self._upkeep.tail, name, tables, order.tokens)
         self._holding.add(name, verdict, *filter(None, [tail]))
@@ -72,10 +71,10 @@ class Inbox:
             pool.zero_from(verdict.bad_blocks_by_group.get(pool.layout.group, []), 0, background=True)
 
 
-def _opened(order: Expected, heads: range) -> tuple[list[Seal], str | None, float | None]:
+def _opened(order: Expected, heads: range) -> tuple[list[Seal], str | None, bool]:
     if isinstance(order.envelope, str):
-        return [], order.envelope, None
+        return [], order.envelope, False
     try:
-        return seals_of(order.envelope, heads), None, order.envelope.lease_ends
+        return seals_of(order.envelope, heads), None, order.envelope.lease_over
     except ValueError as error:
-        return [], str(error), None
+        return [], str(error), False

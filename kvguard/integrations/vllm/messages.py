@@ -42,6 +42,7 @@ class Orders:
     offered: dict[str, Tables] = field(default_factory=dict)
     expected: list[Expected] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
+    released: dict[str, Tables] = field(default_factory=dict)  # only for a sidecar
     round: Round | None = None
 
 

@@ -31,7 +31,8 @@ class Planner:
     ) -> None:
         self._blocks, self._groups, self._enforces, self._shield = blocks, groups, settings.enforces, shield
         self._lease = float(server.extra_config.get("kv_lease_duration", 30))
-        self._sweeper = Sweeper(blocks, groups, settings.sweep_bytes_per_second)
+        self._sweeper = Sweeper(blocks, groups, 0 if settings.sidecar else settings.sweep_bytes_per_second)
+        self._has_sidecar = bool(settings.sidecar)
         self._orders, self._serials = Orders(), count()
         # By request.
         self._computed: dict[str, int] = {}  # tokens of its local prefix hit
@@ -53,8 +54,9 @@ class Planner:
             self._prefilling[name] = request, prompt
             self._seals.pop(self._serial.pop(name, -1), None)
         tables, hits = self._blocks.tables(name), self._blocks.prefix_hits(name)
-        # Another connector may be about to load into them.
-        self._orders.refilled += (block for own, hit in zip(tables, hits, strict=True) for block in own[hit:])
+        # Another connector may be about to load into them. After a transfer, vLLM calls this again.
+        if external or name not in self._loaded:
+            self._orders.refilled += (b for own, hit in zip(tables, hits, strict=True) for b in own[hit:])
         if external:
             tokens = self._loaded[name] = computed + external
             starts = [
@@ -100,6 +102,8 @@ class Planner:
         if name in self._flagged:
             self._evict(name)
             self._flagged.remove(name)
+        if self._has_sidecar:
+            self._orders.released[name] = tables
         self._computed.pop(name, None)
         self._prefilling.pop(name, None)
         serial, loading = self._serial.pop(name, None), self._loaded.pop(name, None)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kvguard.agents.background import background
 from kvguard.agents.checks import SEAL, VERIFY
 from kvguard.agents.reporter import log
 from kvguard.integrations.vllm.cache import Cache
@@ -31,7 +32,7 @@ class Rank:
         self._upkeep = Upkeep(cache, settings.enforces, engine_zeroes, **own)
         self._outbox = Outbox(cache, settings, shield, **both)
         self._inbox = Inbox(cache, self._upkeep, settings, shield, **both)
-        self._results, self._is_warm = Results(), False
+        self._results, self._is_warm, self._timeout = Results(), False, settings.check_timeout
         lines = [f"policy {settings.policy}", f"collector: {settings.collector or 'none'}"]
         log.info("kvguard: %s", "; ".join([*lines, *cache.summary(), self._upkeep.summary()]))
 
@@ -57,6 +58,9 @@ class Rank:
         results, self._results = self._results, Results()
         return results
 
+    def let_go(self) -> None:
+        background.drain(self._timeout)
+
 
 class BlindRank:
     """For a worker whose cache cannot be read. It counts what goes unchecked."""
@@ -76,4 +80,7 @@ class BlindRank:
             self._shield.unchecked(VERIFY, name, self._reason)
 
     def after_forward(self) -> None:
+        pass
+
+    def let_go(self) -> None:
         pass

@@ -5,12 +5,13 @@ from typing import Annotated, Any
 from pydantic import ByteSize, Field, ValidationError
 
 from kvguard.agents.verdict import action_on_corrupt
-from kvguard.events import Settings
-from kvguard.events.record import Label, first_problem
+from kvguard.events import Identity, Settings
+from kvguard.events.record import Label, first_problem, label_of
+from kvguard.events.settings import collector_endpoints
 from kvguard.integrations.vllm.facts import Server
 
 KEY = "kvguard"
-_ENVIRONMENT_ONLY = {"evidence_max_bytes", "tp_rank", "pp_rank", "dp_rank"}
+_ENVIRONMENT_ONLY = {"evidence_max_bytes", "key_file", "tp_rank", "pp_rank", "dp_rank"}
 
 
 class ConnectorSettings(Settings):
@@ -21,6 +22,13 @@ class ConnectorSettings(Settings):
     token_flags: bool = False
     logits_guard: bool = False
     flagged_norm: bool = False
+    sidecar: bool | str = Field(False, union_mode="left_to_right")
+
+    @property
+    def reporting(self) -> Identity:
+        """Under its sidecar's labels, an engine's heartbeats would hide that sidecar's death."""
+        own = self.identity
+        return own.model_copy(update={"worker": label_of(f"engine/{own.worker}")}) if self.sidecar else own
 
     @property
     def checks_steps(self) -> bool:
@@ -59,6 +67,12 @@ def settings_of(server: Server, ranks: dict[str, int]) -> ConnectorSettings:
 
 def _refuse_contradictions(settings: ConnectorSettings, server: Server) -> None:
     action = action_on_corrupt(settings.policy)
+    if settings.sidecar and settings.enforces:
+        raise ValueError(
+            f"a sidecar only observes, so it cannot have the policy {action!r}: drop one of the two"
+        )
+    if isinstance(settings.sidecar, str):
+        collector_endpoints(settings.sidecar)
     if action not in ("continue", server.load_failure_policy):
         raise ValueError(
             f"kvguard's policy is {action!r}, but vLLM's kv_load_failure_policy is "

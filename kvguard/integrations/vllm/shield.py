@@ -16,7 +16,7 @@ Answer = TypeVar("Answer")
 
 class Shield:
     def __init__(self, settings: ConnectorSettings, side: str) -> None:
-        self._reporter = Reporter((SEAL, VERIFY), settings.identity, settings.collector, "")
+        self._reporter = Reporter((SEAL, VERIFY), settings.reporting, settings.collector, "")
         self._side, self._errors, self._began = (side,), 0, 0.0
         for metric in (HOOK_ERRORS, HOOK_SECONDS):
             self._reporter.count(metric, self._side, 0)

@@ -46,7 +46,7 @@ class Steps:
         goes_on = settings.policy.lower() == "recompute" and settings.role == "prefill"
         self._ends = settings.enforces and not goes_on
         action: Any = "fail" if self._ends else "continue"
-        self._sentry = Sentry(list(self._gaps), action, settings.identity, settings.collector)
+        self._sentry = Sentry(list(self._gaps), action, settings.reporting, settings.collector)
         # vLLM may take a step's output on another thread.
         self._shield, self._late_shield = Shield(settings, "worker"), Shield(settings, "worker")
         self._flags: TokenFlags | None = None

@@ -1,0 +1,40 @@
+"""What to do about an incident."""
+
+_BY_BLAME = {
+    "sender": "The cache was bad before it left the sender, so leave the network alone. If many incidents "
+    "have this sender, drain it and look at its GPU. If they follow one prompt across senders, the model "
+    "overflows: switch on token_flags to see in which layer.",
+    "transit": "The cache was clean when sealed and differs on arrival. If one link leads the list, look at "
+    "its NICs and cables. If one receiver does, drain it. If none stands out, suspect the engine's transfer "
+    "code, and save evidence on both sides for kvguard diff.",
+    "receiver": "The cache arrived intact and was overwritten later. Look in the receiver's log for a "
+    "transfer that was aborted or timed out, whose blocks went to this request.",
+    "config": "The two sides read the same bytes differently. Compare their model, cache type and KV scales, "
+    "and stop routing between them until they agree.",
+    "worker": "This worker's own pool or forward pass has bad values. Unless a transfer of the same request "
+    "was bad too, drain the worker, and look at its GPU and at the kernels that write this layer.",
+    "unknown": "No seal says whether the sender's copy was clean. Guard the sender too, check that the "
+    "router passes kv_transfer_params on, and that requests are read before their lease ends.",
+}
+_BY_KIND = {
+    "source_changed": "The sender's blocks were overwritten while on offer. Look in its log for an expired "
+    "lease or a preemption at this time.",
+    "stale_block": "A request left NaN in a block, where it can poison the next owner even in a masked slot. "
+    "Look for that request among this worker's earlier incidents.",
+}
+_BY_DIFFERENCE = {
+    "token_ids": "The seal is of another prompt, so the router or a client mixed up two requests. "
+    "Trace this request id through the router."
+}
+_BY_ACTION = {
+    "continue": "The request was not stopped, so its answer may be garbage.",
+    "recompute": "The policy had the request computed again.",
+    "fail": "The policy ended the request with an error.",
+}
+_CAN_STOP_A_REQUEST = ("verify", "recheck", "forward", "logits")
+_UNKNOWN = "This kind of incident is from a newer kvguard: upgrade the collector."
+
+
+def advice(check: str, kind: str, blame: str, action: str, differs: str | None) -> str:
+    step = _BY_DIFFERENCE.get(differs or "") or _BY_KIND.get(kind) or _BY_BLAME.get(blame, _UNKNOWN)
+    return f"{_BY_ACTION.get(action, '') * (check in _CAN_STOP_A_REQUEST)} {step}".strip()

@@ -1,0 +1,117 @@
+"""How every ZeroMQ socket is opened. With keys, those on TCP use CURVE."""
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import zmq
+
+from kvguard.events.keys import Holder, Keys
+from kvguard.events.rate import Allowance, Refusals, Refused
+
+if TYPE_CHECKING:
+    Socket = zmq.Socket[bytes]
+else:
+    Socket = zmq.Socket
+
+# ZeroMQ holds a whole message before we see it. Past this size it drops the connection instead.
+MAX_FRAME_BYTES = 16 << 20
+_BYTES_OF_A_MESSAGE = 16 << 10  # a longer one counts as several against a rate
+_BAD_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+REASONS = ("malformed", "newer_schema", "too_large", "too_fast", "bad_handshake")
+
+
+def connect(socket: Socket, endpoint: str, keys: Keys | None = None, server: Holder = "collector") -> None:
+    socket.ipv6, socket.maxmsgsize = "[" in endpoint, MAX_FRAME_BYTES
+    if endpoint.startswith("tcp:"):
+        # A peer whose machine vanished closes no connection.
+        socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 10, 2
+        socket.tcp_maxrt = 20_000
+        if keys:
+            socket.curve_secretkey, socket.curve_publickey = bytes.fromhex(keys.secret), keys.public("agent")
+            socket.curve_serverkey = keys.public(server)
+    socket.connect(endpoint)
+
+
+class Door:
+    """A listening socket that lets in only messages within its limits, and only agents that have the key."""
+
+    def __init__(
+        self,
+        kind: int,
+        endpoint: str,
+        purpose: str,
+        refusals: Refusals,
+        *,
+        max_bytes: int,
+        per_second: int,
+        queue: int,
+        keys: Keys | None = None,
+    ) -> None:
+        self._refusals, self._max_bytes, self._per_second = refusals, max_bytes, per_second
+        self._allowances: dict[int, Allowance] = {}  # by the connection's descriptor
+        self._context = zmq.Context()  # its own, because a context has one judge of keys
+        self._context.linger, self._keys = 0, keys
+        self.socket = socket = self._context.socket(kind)
+        socket.maxmsgsize, socket.ipv6, socket.backlog = MAX_FRAME_BYTES, "[" in endpoint, 1024
+        socket.rcvhwm, socket.sndhwm = queue, queue  # for each connection
+        socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 60
+        if kind == zmq.ROUTER:
+            socket.router_handover = True
+        self._judge = self._context.socket(zmq.REP)
+        self._judge.bind("inproc://zeromq.zap.01")
+        self._monitor = socket.get_monitor_socket(_BAD_HANDSHAKE)
+        self.sockets = [socket, self._judge, self._monitor]
+        if endpoint.startswith("tcp:"):
+            socket.rcvbuf = 64 << 10  # what waits there only makes counts late
+            if keys:
+                socket.curve_secretkey, socket.curve_server = bytes.fromhex(keys.secret), True
+        try:
+            # ZeroMQ resolves no names when it binds.
+            socket.bind(endpoint.replace("//localhost:", "//127.0.0.1:"))
+        except zmq.ZMQError as error:
+            self.close()
+            cause = os.strerror(error.errno or 0)
+            raise OSError(f"cannot listen for {purpose} on {endpoint}: {cause}") from None
+        self.endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def messages(self, most: int = 256) -> Iterator[tuple[bytes, bytes]]:
+        """Those that are waiting, each after the name of its sender where the socket gives one."""
+        self._answer_handshakes(most)
+        for _ in range(most):
+            try:
+                *route, body = self.socket.recv_multipart(zmq.NOBLOCK, copy=False)
+            except zmq.Again:
+                return
+            if len(body) > self._max_bytes:
+                self._refuse("too_large", f"it has {len(body)} bytes, past the limit of {self._max_bytes}")
+            elif not self._allowance(body).take(1 + len(body) // _BYTES_OF_A_MESSAGE):
+                self._refuse("too_fast", f"its connection is past {self._per_second} messages a second")
+            else:
+                yield route[0].bytes if route else b"", body.bytes
+
+    def close(self) -> None:
+        self.socket.disable_monitor()
+        self._context.destroy()
+
+    def _allowance(self, frame: zmq.Frame) -> Allowance:
+        connection = int(frame.get(zmq.SRCFD))
+        if connection not in self._allowances:
+            self._allowances[connection] = Allowance(self._per_second, 20 * self._per_second)
+        return self._allowances[connection]
+
+    def _answer_handshakes(self, most: int) -> None:
+        for _ in range(most):
+            if not self._judge.poll(0):
+                break
+            version, number, *_rest, key = self._judge.recv_multipart()
+            status = b"200" if self._keys and key == self._keys.public("agent") else b"400"
+            self._judge.send_multipart([version, number, status, b"", b"", b""])
+        for _ in range(most):
+            if not self._monitor.poll(0):
+                break
+            self._monitor.recv_multipart()
+            self._refuse("bad_handshake", "one side has no key, or the two are from different `kvguard keys`")
+
+    def _refuse(self, reason: str, detail: str) -> None:
+        self._refusals.add(Refused(reason, detail))

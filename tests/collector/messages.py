@@ -1,0 +1,47 @@
+"""Events made by hand, and a collector's state with a clock of our own."""
+
+import json
+import time
+from itertools import count
+from pathlib import Path
+
+from kvguard.collector.state import GATHER_SECONDS, State
+from tests.servers import samples
+
+MESSAGES = (Path(__file__).parent.parent / "golden/events-v1.jsonl").read_bytes().splitlines()
+FINDING = next(message for message in map(json.loads, MESSAGES) if message["type"] == "finding")
+_sequence = count()
+
+
+def finding(request_id, sender="p", worker="d", model="m", at=None, **fields):
+    incident = {**FINDING["incident"], "request_id": request_id, **fields}
+    incident["sender"] = sender and {"worker": sender, "role": "prefill", "model_name": model}
+    own = {"agent": {"worker": worker, "role": "decode", "model_name": model}, "sequence": next(_sequence)}
+    return json.dumps(
+        {**FINDING, **own, "time": time.time() if at is None else at, "incident": incident}
+    ).encode()
+
+
+def heartbeat(count, boot="a", sequence=None, worker="w", **more):
+    series = {"kvguard_checks_total": [[["verify", "ok"], count]]}
+    envelope = {
+        "version": 1,
+        "boot": boot,
+        "sequence": sequence or count,
+        "time": 0,
+        "agent": {"worker": worker},
+    }
+    return json.dumps({"type": "heartbeat", **envelope, "series": series, **more}).encode()
+
+
+class Bench:
+    def __init__(self, folder=None):
+        self.now = -GATHER_SECONDS
+        self.state = State(folder, clock=lambda: self.now)
+        self.now = 0
+
+    def beat(self, *arguments, **options):
+        self.state.take(heartbeat(*arguments, **options))
+
+    def values(self, name="kvguard_checks_total", **labels):
+        return [sample.value for sample in samples("".join(self.state.metrics()), name, **labels)]

@@ -1,0 +1,100 @@
+"""A real collector under floods, storms, wrong keys and `kill -9`."""
+
+import json
+import os
+from contextlib import contextmanager
+
+import pytest
+import zmq
+
+from kvguard import Identity, Watch
+from kvguard.agents import reporter
+from kvguard.collector.service import MESSAGES_PER_SECOND
+from kvguard.events import publisher
+from kvguard.events.keys import read_keys, write_keys
+from kvguard.events.sockets import connect
+from tests.agents.transfers import pair
+from tests.collector.messages import finding, heartbeat
+from tests.servers import collector_at, eventually, free_port
+
+
+@contextmanager
+def agent(collector, keys=None):
+    with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
+        socket.linger = 0
+        connect(socket, collector.events, keys)
+        yield socket
+
+
+def refused(collector, reason):
+    return collector.total("kvguard_collector_refused_messages_total", reason=reason)
+
+
+def test_one_agent_past_the_limits_does_not_affect_another(collector):
+    with agent(collector) as noisy, agent(collector) as quiet:
+        noisy.send(b" " * (2 << 20))
+        for number in range(1, 50 * MESSAGES_PER_SECOND):
+            noisy.send(heartbeat(number, worker="noisy"))
+            if number % MESSAGES_PER_SECOND == 0:
+                quiet.send(finding(f"quiet-{number}"))
+        quiet.send(heartbeat(7, worker="quiet"))
+        eventually(lambda: collector.total("kvguard_checks_total", worker="quiet") == 7)
+        eventually(lambda: refused(collector, "too_fast"))
+    assert (len(collector.incidents()), refused(collector, "too_large")) == (49, 1)
+
+
+def test_a_storm_is_counted_exactly_and_its_newest_is_listed_but_the_log_is_short(collector, caplog):
+    watch, count = Watch(pair(layers=1)[0].pool), 5000
+    for number in range(count):
+        watch.recycled([0], f"storm-{number}")
+    eventually(lambda: collector.total("kvguard_findings_total") == count)
+    eventually(lambda: collector.incidents("limit=1")[0]["request_id"] == f"storm-{count - 1}")
+    assert reporter.LINES_AT_ONCE <= len(caplog.records) < count / 10
+    assert refused(collector, "too_fast") == 0
+
+
+def test_incidents_and_counts_survive_kill_9(tmp_path):
+    events = f"tcp://127.0.0.1:{free_port()}"
+    watch = Watch(pair(layers=1)[0].pool, collector=events)
+    watch.recycled([0], "before")
+    with collector_at(events, "--state-dir", tmp_path / "new") as first:
+        before = eventually(first.incidents)
+        eventually(lambda: b"before" in (tmp_path / "new/collector.sqlite-wal").read_bytes())
+        first.incidents()  # which waits for that commit
+    watch.recycled([0], "meanwhile")
+    with collector_at(events, "--state-dir", tmp_path / "new") as second:
+        eventually(lambda: second.total("kvguard_findings_total") == 2)
+        assert second.incidents("request_id=before") == before
+    publisher.publisher_for(events, Identity()).close()
+
+
+def test_with_keys_only_agents_that_have_them_are_heard(command, tmp_path, monkeypatch):
+    assert command("keys", tmp_path)[0] == 0
+    assert command("keys", tmp_path)[0] == 2, "keys are never replaced"
+    assert (tmp_path / "agent.key").stat().st_mode & 0o777 == 0o600
+    own, other = read_keys(tmp_path / "agent.key", "agent"), read_keys(write_keys(tmp_path / "b")[1], "agent")
+    with collector_at("tcp://127.0.0.1:0", "--key-file", tmp_path / "collector.key") as collector:
+        for keys in (None, other, other.model_copy(update={"collector": own.collector})):
+            before = refused(collector, "bad_handshake")
+            with agent(collector, keys) as socket:
+                socket.send(heartbeat(1))
+                eventually(lambda before=before: refused(collector, "bad_handshake") > before)
+        monkeypatch.setenv("KVGUARD_KEY_FILE", os.fspath(tmp_path / "agent.key"))
+        Watch(pair()[0].pool, collector=collector.events).recycled([0])
+        eventually(lambda: collector.total("kvguard_findings_total"))
+        assert collector.total("kvguard_checks_total") == 1
+        publisher.publisher_for(collector.events, Identity()).close()
+
+
+def test_a_key_file_may_pass_through_an_editor_and_a_wrong_one_is_named(tmp_path):
+    collector_key, agent_key = write_keys(tmp_path)
+    keys = read_keys(agent_key, "agent")
+    agent_key.write_text("\ufeff" + json.dumps(dict(keys), indent=1) + "\n\n", newline="\r\n")
+    assert read_keys(agent_key, "agent") == keys
+    for path, cause in [
+        (collector_key, "give agent.key"),
+        (tmp_path / "none", "No such file"),
+        (__file__, "not from"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            read_keys(path, "agent")

@@ -1,0 +1,174 @@
+"""Our parsers, for a fuzzer. Each takes bytes, uses what it accepts, and may raise only ValueError."""
+
+import json
+import struct
+import zlib
+from contextlib import suppress
+from functools import cache
+from ipaddress import ip_network
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from kvguard import KVPool, Receiver, Seal
+from kvguard.agents.manifest import Manifest
+from kvguard.collector import State
+from kvguard.evidence import Evidence
+from kvguard.layout.strips import Strips
+from kvguard.sidecar import notices
+from kvguard.sidecar.history import History
+from kvguard.sidecar.peers import Peers
+from tests.agents.transfers import pair
+from tests.agents.transfers import seal as sealed
+from tests.caches import Paged, request
+
+GOLDEN = Path(__file__).parent / "golden"
+_EVIDENCE = GOLDEN / "evidence-v1.safetensors"
+_NUMBERS = [
+    -1,
+    0,
+    1,
+    2,
+    3,
+    15,
+    16,
+    17,
+    255,
+    4095,
+    4096,
+    *(2**n + d for n in (14, 24, 30, 31, 47, 63) for d in (-1, 0)),
+]
+_OTHERS = [
+    None,
+    True,
+    0.5,
+    1e30,
+    1e308,
+    "",
+    "\0",
+    "é" * 256,
+    "opaque",
+    "f32",
+    "head",
+    "row",
+    "element",
+    [],
+    {},
+    [[]],
+]
+
+
+def mutated(data, rng):
+    """Changes one value of a JSON line, which gets further into a parser than a changed byte does."""
+    text, _, rest = data.partition(b"\n")
+    try:
+        root = [json.loads(text)]
+    except (ValueError, RecursionError):
+        return data
+    places, waiting = [], [root]
+    while waiting:
+        own = waiting.pop()
+        for key in own if isinstance(own, dict) else range(min(len(own), 8)):
+            places.append((own, key))
+            waiting += [own[key]] * isinstance(own[key], dict | list)
+    (own, key), (other, its_key), how = rng.choice(places), rng.choice(places), rng.random()
+    if how < 0.1 and own is not root:
+        del own[key]
+    elif how < 0.2:
+        own[key] = json.loads(json.dumps(other[its_key]))
+    elif how < 0.6 and isinstance(own[key], list):
+        own[key] = own[key][:4] * rng.choice([0, 2, 20, 300])
+    else:
+        own[key] = rng.choice(_NUMBERS if isinstance(own[key], int) and how < 0.9 else _OTHERS)
+    return json.dumps(root[0]).encode() + b"\n" * bool(rest) + rest
+
+
+@cache
+def _receiver():
+    return Receiver(pair()[1].pool, collector="")
+
+
+def seal(data):
+    """As it is, and as a manifest with the right checksum and the right number of digests."""
+    with suppress(ValueError):
+        Seal.from_bytes(data)
+    groups = Manifest.model_validate_json(data).groups
+    tables = bytes(min(sum(8 * len(g.heads) * (g.num_ranges + len(g.layers)) for g in groups), 4 << 20))
+    body = struct.pack("<4sHII", b"KVGS", 1, 18 + len(data) + len(tables), len(data)) + data + tables
+    own = Seal.from_bytes(body + zlib.crc32(body).to_bytes(4, "little"))
+    for start in (0, 20):
+        partial = _receiver().partial([1, 2, 5], 40, [own], start_token=start)
+        verdict = _receiver().verify("r", [1, 2, 5], 40, [own], start_token=start, partials=[own, partial])
+        assert "internal_error" not in (verdict.reason, partial.reason)
+        assert verdict.status != "ok", "every digest is zero"
+
+
+def event(data):
+    state = State(clock=iter(range(0, 1000, 2)).__next__)
+    state.take(data)
+    state.tidy()
+    try:
+        for route in (state.metrics, state.incidents, state.page):
+            "".join(route()).encode()
+    except ValueError as error:
+        raise AssertionError("a message that was accepted breaks a route") from error
+    assert not state.refusals.counts["not_stored"]
+    state.close()
+
+
+@cache
+def _peers():
+    return Peers([ip_network("127.0.0.1")], 0, None)
+
+
+def notice(data):
+    own, ids = notices.decode(data)
+    (history := History()).hear(own.sequence, True, own.blocks if own.type == "recycled" else None)
+    if own.type == "received":
+        _peers().opened(own.tickets)
+    if own.type in ("received", "offered"):
+        tables = own.blocks[0] if own.blocks else []
+        start = getattr(own, "start_token", 0)
+        verdict = _receiver().verify(own.request_id, tables, own.num_tokens, start_token=start, token_ids=ids)
+        assert verdict.reason != "internal_error"
+        history.vouch(tables, own.sequence)
+
+
+def layout(data):
+    memory = torch.zeros(1 << 20, dtype=torch.uint8).untyped_storage()
+    staged, copies = Strips(notices.Pool.model_validate_json(data).layout()).fitted(memory.nbytes())
+    assert all(each.target + staged.num_blocks * each.length <= memory.nbytes() for each in copies)
+    assert KVPool(staged, [memory]).scan([0], digest=True).clean
+
+
+def evidence(data):
+    with NamedTemporaryFile() as file:
+        save_file(load_file(_EVIDENCE), file.name, {"kvguard_evidence": data.decode()})
+        opened = Evidence.open(Path(file.name))
+    opened.scan()
+    list(map(Seal.from_bytes, opened.seals))
+
+
+def seeds(name):
+    if name == "seal":
+        source = pair()[0]
+        source.put(torch.nan, layer=1, token=20)
+        made = [
+            sealed(each, collector="", kv_scales={"layers.0": 1.0}) for each in (source, pair(layers=6)[0])
+        ]
+        return [each._manifest.model_dump_json().encode() for each in made]
+    if name == "layout":
+        orders = "kv block token head dim", "block head token kv dim", "head kv block dim token"
+        layouts = (Paged(request(layers=1), [0, 1, 2], order=order).pool.layout for order in orders)
+        rest = {"memory": "DRAM", "device": 0, "buffers": [[0, 2**62]]}
+        return [json.dumps({**notices.Pool.keys_of(each), **rest}).encode() for each in layouts]
+    if name == "evidence":
+        with safe_open(_EVIDENCE, "pt") as opened:
+            return [opened.metadata()["kvguard_evidence"].encode()]
+    return (GOLDEN / f"{name}s-v1.jsonl").read_bytes().splitlines()
+
+
+PARSERS = {each.__name__: each for each in (seal, event, notice, layout, evidence)}

@@ -3,17 +3,24 @@
 Further arguments are libFuzzer's. An input that fails is saved under build/fuzz.
 """
 
+import gc
 import logging
 import random
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import FunctionType
 
 import atheris
-import torch  # noqa: F401 (before the instrumenting, which would take minutes over it)
 
-with atheris.instrument_imports(include=["kvguard"]):
-    from tests.parsers import PARSERS, mutated, seeds
+from tests.parsers import PARSERS, mutated, seeds
+
+
+def instrument():
+    """One by one, because atheris does not see what an editable install's loader imports."""
+    for each in gc.get_objects():
+        if type(each) is FunctionType and each.__globals__.get("__name__", "").startswith("kvguard."):
+            atheris.instrument_func(each)
 
 
 def run(data):
@@ -28,6 +35,7 @@ def mutate(data, most, seed):
 
 if __name__ == "__main__":
     name, *flags = sys.argv[1:]
+    instrument()
     logging.disable(logging.WARNING)
     (corpus := Path("build/fuzz", name)).mkdir(parents=True, exist_ok=True)
     for number, data in enumerate(seeds(name)):

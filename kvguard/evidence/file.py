@@ -131,6 +131,9 @@ class Evidence:
                 or any(a.stop > b.start for a, b in pairwise(spans))
             ):
                 raise ValueError("its spans are empty or out of order")
+            # Only a part's tensor shows that the spans' rows are really there.
+            if not group.layers or not all(group.layers.values()):
+                raise ValueError("a group has no layers, or a layer no parts")
         for group, layer, part, values in self.rows():
             count, width = sum(span.stop - span.start for span in group.spans), kind_named(part.format).width
             shaped = (

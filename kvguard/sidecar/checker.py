@@ -1,7 +1,7 @@
 """The one thread that reads and scans, so that the sockets are served meanwhile."""
 
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,13 +22,12 @@ class Task(NamedTuple):
 
 
 class Checker:
-    """A worker's checks wait until its hello has been accepted."""
+    """A worker's checks wait until its hello has been accepted or refused."""
 
     def __init__(self, refusals: Refusals) -> None:
         self._refusals, self._news, self._stopping = refusals, threading.Condition(), False
         self._chores: deque[Callable[[], object]] = deque()
         self._tasks: list[Task] = []
-        self._unchecked: dict[bytes, tuple[Worker, Counter[tuple[CheckType, str]]]] = {}
         self._size = 0
         self.thread = threading.Thread(target=self._run, name="kvguard-checks", daemon=True)
 
@@ -45,28 +44,14 @@ class Checker:
             self._size += task.size
             while len(self._tasks) > MAX_WAITING or self._size > MAX_WAITING_BYTES:
                 oldest = self._take(0)
-                self.unchecked(oldest.worker, oldest.check, "overloaded")
+                oldest.worker.unchecked(oldest.check, "overloaded")
             self._news.notify()
-
-    def unchecked(self, worker: Worker, check: CheckType, reason: str, number: int = 1) -> None:
-        with self._news:
-            if worker.agents:
-                worker.agents.unchecked(check, reason, number)
-            elif number:
-                self._unchecked.setdefault(worker.boot, (worker, Counter()))[1][check, reason] += number
-
-    def welcome(self, worker: Worker, agents: Agents) -> None:
-        with self._news:
-            worker.agents = agents
-            for (check, reason), number in self._unchecked.pop(worker.boot, (worker, Counter()))[1].items():
-                agents.unchecked(check, reason, number)
 
     def dismiss(self, worker: Worker, reason: str) -> None:
         with self._news:
             for place in reversed(range(len(self._tasks))):
                 if self._tasks[place].worker is worker:
-                    self.unchecked(worker, self._take(place).check, reason)
-            self._unchecked.pop(worker.boot, None)
+                    worker.unchecked(self._take(place).check, reason)
 
     def stop(self, timeout: float) -> None:
         with self._news:
@@ -84,7 +69,7 @@ class Checker:
                 if self._chores:
                     return self._chores.popleft()
                 for place, task in enumerate(self._tasks):
-                    if task.worker.agents:
+                    if task.worker.agents or task.worker.refusal:
                         return self._take(place)
                 self._news.wait()
         return None
@@ -96,6 +81,8 @@ class Checker:
                     work()
                 elif work.worker.agents:
                     work.run(work.worker.agents)
+                else:
+                    work.worker.unchecked(work.check, "transfer_failed")
             except Exception as error:
                 if isinstance(error, ValueError):
                     self._refusals.add(error)
@@ -103,4 +90,4 @@ class Checker:
                     log.exception("the sidecar failed in a check, which is unverified")
                 if isinstance(work, Task):
                     reason = "notice_lost" if isinstance(error, ValueError) else "internal_error"
-                    self.unchecked(work.worker, work.check, reason)
+                    work.worker.unchecked(work.check, reason)

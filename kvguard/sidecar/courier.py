@@ -4,7 +4,7 @@ import ctypes
 import logging
 import os
 import threading
-from collections import Counter
+from collections import Counter, deque
 from time import monotonic
 from typing import Any
 
@@ -16,6 +16,7 @@ from kvguard.events.sockets import Socket, connect
 from kvguard.sidecar.notices import VERSION, Welcome
 
 MAX_QUEUED_NOTICES = 1024
+_SOCKET_QUEUE = 256
 _ROUND_SECONDS, _HERE_SECONDS = 0.01, 0.25
 
 
@@ -24,11 +25,12 @@ class Courier:
         self.boot, self.address = os.urandom(12).hex(), ""
         self._hello, self._counter, self._problem = hello, ctypes.c_int64.from_address(counter), ""
         self._waiting: list[tuple[str, bytes, Any]] = []
-        self._lost = Counter[str]()
+        self._unsent: deque[tuple[str, bytes, Any]] = deque()
+        self._gone = Counter[str]()  # sent or dropped, since the last `here`
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._socket: Socket = zmq.Context().socket(zmq.DEALER)
-        self._socket.routing_id, self._socket.sndhwm = self.boot.encode(), MAX_QUEUED_NOTICES
-        self._socket.linger = 100
+        self._socket.routing_id, self._socket.sndhwm = self.boot.encode(), _SOCKET_QUEUE
+        self._socket.linger, self._socket.immediate = 100, True
         connect(self._socket, endpoint)
         self._thread = threading.Thread(target=self._run, name="kvguard-sidecar", daemon=True)
         self._thread.start()
@@ -48,7 +50,7 @@ class Courier:
         here = 0.0
         while not self._closed.wait(_ROUND_SECONDS):
             sequence = self._deliver()
-            if monotonic() - here > _HERE_SECONDS:
+            if not self._unsent and monotonic() - here > _HERE_SECONDS:
                 self._keep_in_touch(sequence)
                 here = monotonic()
         self._deliver()
@@ -57,7 +59,11 @@ class Courier:
     def _deliver(self) -> int:
         with self._lock:
             waiting, self._waiting, sequence = self._waiting, [], self._counter.value
-        self._lost.update(kind for kind, *parts in waiting if not self._sent(b"\n".join(parts)))
+        self._unsent += waiting
+        while self._unsent and (
+            self._sent(b"\n".join(self._unsent[0][1:])) or len(self._unsent) > MAX_QUEUED_NOTICES
+        ):
+            self._gone[self._unsent.popleft()[0]] += 1
         return sequence
 
     def _sent(self, data: bytes) -> bool:
@@ -74,9 +80,9 @@ class Courier:
             latest = self._socket.recv()
         if latest:
             self._greet(latest)
-        lost = {f"lost_{kind}": self._lost[kind] for kind in ("offered", "received")}
-        if self._sent(to_json({"type": "here", "version": VERSION, "sequence": sequence, **lost})):
-            self._lost.clear()
+        gone = {kind: self._gone[kind] for kind in ("offered", "received")}
+        if self._sent(to_json({"type": "here", "version": VERSION, "sequence": sequence, **gone})):
+            self._gone.clear()
 
     def _greet(self, data: bytes) -> None:
         try:

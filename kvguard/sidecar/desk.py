@@ -56,20 +56,24 @@ class Desk:
         notice, ids = notices.decode(data)
         if boot not in self._workers and len(self._workers) >= MAX_WORKERS:
             raise Refused("too_many_agents", f"this sidecar already has {MAX_WORKERS} workers")
-        worker = self._workers.get(boot) or self._workers.setdefault(boot, Worker(boot, 0))
+        worker = self._workers.get(boot) or self._workers.setdefault(boot, Worker(boot))
         worker.heard = monotonic()
         if isinstance(notice, notices.Hello):
             if not worker.hello:
-                worker.hello = notice
+                worker.introduce(notice, self._collectors)
                 self._replace_older(worker, notice)
                 self.checker.chore(partial(self._welcome, worker, notice))
             return None
         recycled = notice.blocks if isinstance(notice, notices.Recycled) else None
         worker.history.hear(notice.sequence, not isinstance(notice, notices.Here), recycled)
+        worker.arrived[notice.type] += 1
         match notice:
             case notices.Here():
-                self.checker.unchecked(worker, SEAL, "notice_lost", notice.lost_offered)
-                self.checker.unchecked(worker, VERIFY, "notice_lost", notice.lost_received)
+                for check, kind in ((SEAL, "offered"), (VERIFY, "received")):
+                    worker.unchecked(
+                        check, "notice_lost", max(0, getattr(notice, kind) - worker.arrived[kind])
+                    )
+                worker.arrived.clear()
                 welcome = notices.Welcome(
                     address=self._address, wants_hello=not worker.hello, problem=worker.problem
                 )
@@ -111,7 +115,7 @@ class Desk:
 
     def _welcome(self, worker: Worker, hello: notices.Hello) -> None:
         try:
-            self.checker.welcome(worker, Agents(hello, worker.history, self._staging, self._collectors))
+            worker.agents = Agents(hello, worker.history, self._staging, self._collectors)
         except Exception as error:
             worker.refusal = str(error) or type(error).__name__
             raise

@@ -97,9 +97,9 @@ class Hello(_Notice):
 
 class Here(_Notice):
     type: Literal["here"]
-    # Notices that could not be sent since the last of these.
-    lost_offered: Count
-    lost_received: Count
+    # How many of each the worker has made since the last of these, whether or not they arrived.
+    offered: Count
+    received: Count
 
 
 class _Request(_Notice):

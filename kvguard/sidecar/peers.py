@@ -10,12 +10,14 @@ from time import monotonic
 import zmq
 
 from kvguard.events.keys import Keys
+from kvguard.events.rate import Allowance
 from kvguard.events.sockets import Socket, connect
 
 # A message is one of these bytes and a key. An answer is the key, a line end and the seal.
 ASK, DOUBT = b"?", b"!"
 MAX_PEERS = 512
 MAX_WAITING = 1024
+MAX_TICKETS = 64  # for one rank's transfer
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 _TICKET = re.compile(
     r"(?:tcp://(?P<host>[0-9.]+|\[[0-9a-fA-F:.]+\]):(?P<port>[0-9]{1,5}))?/(?P<key>[\w-]+)", re.A
@@ -43,6 +45,7 @@ class Peers:
         self._context = zmq.Context()
         self._context.linger = 0
         self._sockets: dict[str, Socket] = {}  # the one that was used last comes last
+        self._openings = Allowance(100, MAX_PEERS // 2)
         self.waits: list[_Wait] = []
 
     @property
@@ -60,6 +63,8 @@ class Peers:
                 if not any(address in network for network in self._allowed):
                     raise ValueError(f"a ticket names {address}, which is outside --peers")
                 tickets.append((text.rpartition("/")[0], match["key"].encode()))
+        if len(tickets) > MAX_TICKETS:
+            raise ValueError(f"it has {len(tickets)} tickets, past the limit of {MAX_TICKETS}")
         return tickets
 
     def fetch(self, tickets: list[Ticket], then: Callable[[list[bytes]], None]) -> None:
@@ -103,12 +108,16 @@ class Peers:
         self._context.destroy()
 
     def _send(self, endpoint: str, message: bytes) -> None:
-        if (socket := self._sockets.pop(endpoint, None)) is None:
-            if len(self._sockets) >= MAX_PEERS:
-                self._sockets.pop(next(iter(self._sockets))).close()
-            socket = self._context.socket(zmq.DEALER)
-            socket.immediate, socket.rcvhwm, socket.reconnect_ivl_max = True, 16, 2000
-            connect(socket, endpoint, self._keys, "agent")
-        self._sockets[endpoint] = socket
-        with suppress(zmq.Again):
-            socket.send(message, zmq.NOBLOCK)
+        """Or not: it will be asked again."""
+        with suppress(zmq.ZMQError):
+            if endpoint not in self._sockets:
+                # ZeroMQ frees a socket some time after it is closed, so they must not be replaced too fast.
+                if not self._openings.take():
+                    return
+                if len(self._sockets) >= MAX_PEERS:
+                    self._sockets.pop(next(iter(self._sockets))).close()
+                self._sockets[endpoint] = socket = self._context.socket(zmq.DEALER)
+                socket.immediate, socket.rcvhwm, socket.reconnect_ivl_max = True, 16, 2000
+                connect(socket, endpoint, self._keys, "agent")
+            self._sockets[endpoint] = self._sockets.pop(endpoint)
+            self._sockets[endpoint].send(message, zmq.NOBLOCK)

@@ -1,8 +1,9 @@
 """One worker's agents, which the checking thread runs on its notices."""
 
+import threading
 from array import array
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from kvguard.agents import Receiver, Seal, Sender, Verdict, Watch
@@ -31,7 +32,7 @@ class Agents:
         self._sender = Sender(self._pools, **both)
         self._receiver = Receiver(self._pools, policy="observe", **both)
         self._watch: Watch | None = None
-        self._own, self.reporter = own, Reporter(skips.CHECKS, hello.agent, collectors, "")
+        self._own = own
 
     def seal(self, boot: bytes, notice: Offered, ids: TokenIds) -> Offer:
         self._begin(notice.sequence)
@@ -61,25 +62,38 @@ class Agents:
             if blocks := [block for block in table if block != pool.layout.null_block]:
                 self._watch.recycled(blocks, notice.request_id, group=pool.layout.group)
 
-    def unchecked(self, check: CheckType, reason: str, number: int = 1) -> None:
-        self.reporter.count(CHECKS, (check.name, "unverified"), number)
-        self.reporter.count(UNVERIFIED, (check.name, reason), number)
-
     def _begin(self, sequence: int, is_spare: bool = False) -> None:
         self.link.since, self.link.is_spare = sequence, is_spare
 
 
-@dataclass
 class Worker:
     """From its first message on, which need not be its hello."""
 
-    boot: bytes
-    heard: float
-    history: History = field(default_factory=History)
-    hello: Hello | None = None
-    agents: Agents | None = None
-    refusal: str = ""  # of its hello
+    def __init__(self, boot: bytes) -> None:
+        self.boot, self.heard, self.history = boot, 0.0, History()
+        self.hello: Hello | None = None
+        self.agents: Agents | None = None
+        self.refusal = ""  # of its hello
+        self.arrived = Counter[str]()  # notices by type, since the last `here`
+        self._reporter: Reporter | None = None
+        self._owed, self._lock = Counter[tuple[str, str]](), threading.Lock()
 
     @property
     def problem(self) -> str:
         return self.agents.link.problem if self.agents else self.refusal
+
+    def introduce(self, hello: Hello, collectors: str) -> None:
+        with self._lock:
+            self.hello, self._reporter = hello, Reporter(skips.CHECKS, hello.agent, collectors, "")
+            self._pay()
+
+    def unchecked(self, check: CheckType, reason: str, number: int = 1) -> None:
+        with self._lock:
+            self._owed[check.name, reason] += number
+            self._pay()
+
+    def _pay(self) -> None:
+        while self._reporter and self._owed:
+            (check, reason), number = self._owed.popitem()
+            self._reporter.count(CHECKS, (check, "unverified"), number)
+            self._reporter.count(UNVERIFIED, (check, reason), number)

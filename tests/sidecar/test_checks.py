@@ -1,5 +1,6 @@
 """Real sidecars read this process's caches over NIXL."""
 
+import socket
 import subprocess
 import threading
 import time
@@ -175,6 +176,16 @@ def test_a_made_up_ticket_is_followed_nowhere(pair, ticket):
     assert pair.outcome() == "bad_seal"
 
 
+def test_tickets_to_more_peers_than_there_are_sockets_leave_the_sidecar_running(stack, attach):
+    deaf = [stack.enter_context(socket.socket()) for _ in range(700)]
+    tickets = [f"tcp://127.0.0.1:{each.bind(('127.0.0.1', 0)) or each.getsockname()[1]}/a" for each in deaf]
+    with sidecar_with("--seal-timeout", 2) as sidecar:
+        client = attach(Paged(request(), [0, 1, 2]).pool, sidecar)
+        for number in range(220):
+            client.received("r", [0, 1, 2], 40, tickets[number % 11 :: 11])
+        eventually(lambda: sidecar.outcomes("verify") == {"no_seal": 220})
+
+
 def test_released_blocks_are_scanned_if_that_is_asked_for(pair):
     pair.receiver.released("full", pair.target.blocks[:-1])
     assert pair.outcome("recycle") == "ok"
@@ -184,9 +195,10 @@ def test_released_blocks_are_scanned_if_that_is_asked_for(pair):
 
 
 def test_a_notice_that_does_not_fit_is_refused_and_the_next_is_checked(pair):
-    pair.receiver.received("r", [10**6], 1)
-    assert pair.outcome() == "notice_lost"
-    assert pair.decode.total("kvguard_collector_refused_messages_total", reason="malformed") == 1
+    for block in (10**6, -1):
+        pair.receiver.received("r", [block], 1)
+        assert pair.outcome() == "notice_lost"
+    assert pair.decode.total("kvguard_collector_refused_messages_total", reason="malformed") == 2
     pair.receive("r", pair.offer())
     assert pair.outcome() == "ok"
 
@@ -207,15 +219,17 @@ def test_notices_that_found_no_room_are_counted_when_a_sidecar_comes(stack, tmp_
     for _ in range(100):
         client.offered("r", cache.blocks, 40)
     with sidecar_with("--notices", endpoint) as sidecar:
-        eventually(lambda: sidecar.outcomes("seal") == {"notice_lost": 100})
+        eventually(lambda: sidecar.outcomes("seal") == {"notice_lost": 92, "ok": 8})
         client.offered("r", cache.blocks, 40)
-        eventually(lambda: sidecar.outcomes("seal") == {"notice_lost": 100, "ok": 1})
+        eventually(lambda: sidecar.outcomes("seal") == {"notice_lost": 92, "ok": 9})
 
 
 def test_a_worker_that_cannot_be_checked_is_told_why(attach, caplog):
     with sidecar_with("--staging", "8KiB") as sidecar:
-        attach(Paged(request(), [0, 1, 2]).pool, sidecar)
-        eventually(lambda: "--staging" in caplog.text)
+        attach(Paged(request(), [0, 1, 2]).pool, sidecar).received("r", [0, 1, 2], 40)
+        eventually(
+            lambda: "--staging" in caplog.text and sidecar.outcomes("verify") == {"transfer_failed": 1}
+        )
         assert not sidecar.is_ready()
     with sidecar_with("--read-timeout", 60, variables=LOOPBACK) as sidecar:
         client = attach(Paged(request(), [0, 1, 2]).pool, sidecar)

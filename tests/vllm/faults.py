@@ -9,6 +9,7 @@ import time
 import numpy as np
 import torch
 from vllm.distributed import get_tp_group
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlBaseConnector
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -19,7 +20,7 @@ let_nixl_sleep()
 np.nanargmax = np.argmax
 
 LAYER = 2
-tensors, beginning, clock = [], [], {"seconds": 0, "steps": 0}
+tensors, beginning, clock = [], [], {"seconds": 0, "steps": 0, "unannounced": 0}
 
 
 def around(owner):
@@ -55,11 +56,21 @@ def register_kv_caches(stock, connector, caches):
         spoil([5], "nan")
 
 
+def notices_sent():
+    client = has_kv_transfer_group() and getattr(
+        getattr(get_kv_transfer_group(), "_rank", None), "_client", None
+    )
+    return client._courier._counter.value if client else None
+
+
 @around(Worker)
 def execute_model(stock, worker, step):
     beginning[:] = step.scheduled_new_reqs
-    began = time.perf_counter()
+    began, told = time.perf_counter(), notices_sent()
     output = stock(worker, step)
+    if told is not None and step.scheduled_new_reqs and not step.scheduled_new_reqs[0].num_computed_tokens:
+        clock["unannounced"] += told == clock.get("told")
+    clock["told"] = notices_sent()
     if step.total_num_scheduled_tokens:
         clock.update(seconds=clock["seconds"] + time.perf_counter() - began, steps=clock["steps"] + 1)
     return output
@@ -103,6 +114,11 @@ class Faults:
     def step_clock(self):
         """Of the steps that computed something, without their sampling."""
         return clock
+
+    def sleep_and_wake(self):
+        """As far as the connector is concerned. A CPU worker has no sleep mode."""
+        get_kv_transfer_group().unregister_kv_caches()
+        get_kv_transfer_group().restore_kv_caches()
 
     def spoil_blocks(self, value, *blocks):
         spoil(list(map(int, blocks)) or slice(1, None), value)

@@ -53,6 +53,7 @@ def test_healthy_traffic_is_ok_with_no_false_alarm(fleet, tally):
     assert tally.count("checks", check="verify", status="ok") > 30
     assert tally.count("checks", check="recycle", status="ok")
     tally.none("scanned_bytes", worker="engine/decode")
+    assert fleet.prefill.call("step_clock")["unannounced"] == 0, "new owners are told of before the step"
 
 
 @pytest.mark.parametrize(
@@ -81,3 +82,10 @@ def test_servers_answer_while_their_sidecars_are_frozen(fleet, tally):
         assert ask(fleet, "meanwhile") == right
     tally.expect(2, "checks", check="verify")
     tally.none("findings")
+
+
+def test_checks_resume_after_sleep(fleet, tally, version):
+    if version != "0.32":  # whose connectors are not told of it
+        fleet.decode.call("sleep_and_wake")
+    ask(fleet, "awake")
+    tally.expect(1, "checks", check="verify", status="ok")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kvguard.agents.reporter import log
-from kvguard.integrations.vllm import internals, runner, steps
+from kvguard.integrations.vllm import early, internals, runner, steps
 from kvguard.integrations.vllm.cache import Cache
 from kvguard.integrations.vllm.messages import Results
 from kvguard.integrations.vllm.notifier import Notifier
@@ -29,15 +29,18 @@ class _Hooks(_Stock):  # type: ignore[misc]
         self._settings = settings_of(self._server, internals.ranks() if side == "worker" else {})
         self._shield = Shield(self._settings, side)
         self._rank: Rank | Notifier | BlindRank = BlindRank(self._shield, "internal_error")
-        if self._settings.checks_steps:
-            if side == "scheduler":
+        checks_steps, has_sidecar = self._settings.checks_steps, self._settings.sidecar
+        if side == "scheduler":
+            if checks_steps:
                 runner.wrap_scheduler()
-            elif not steps.installed:
-                raise ValueError(
-                    "token_flags, logits_guard and flagged_norm need kvguard's plugin, which did not run: "
-                    "install kvguard with pip, add it to VLLM_PLUGINS if that is set, and use no "
-                    "MultiConnector"
-                )
+        elif (checks_steps and not steps.installed) or (has_sidecar and not early.is_installed):
+            raise ValueError(
+                "token_flags, logits_guard, flagged_norm and sidecar need kvguard's plugin, which did not "
+                "run: install kvguard with pip, add it to VLLM_PLUGINS if that is set, and use no "
+                "MultiConnector"
+            )
+        elif has_sidecar:
+            early.take = self._take_orders
         super().__init__(vllm_config, role, kv_cache_config)
 
     # In the scheduler.
@@ -109,9 +112,8 @@ class _Hooks(_Stock):  # type: ignore[misc]
 
     def bind_connector_metadata(self, connector_metadata: Any) -> None:
         super().bind_connector_metadata(connector_metadata)
-        if orders := getattr(connector_metadata, "kvguard", None):
-            with self._shield:
-                self._rank.before_forward(orders)
+        if not self._settings.sidecar:
+            self._take_orders(connector_metadata)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         results = super().get_transfer_results(finished_req_ids)
@@ -130,6 +132,17 @@ class _Hooks(_Stock):  # type: ignore[misc]
         with self._shield:
             self._rank.let_go()
         super().unregister_kv_caches()
+
+    def restore_kv_caches(self) -> None:
+        super().restore_kv_caches()
+        if isinstance(self._rank, Notifier):
+            with self._shield:
+                self._rank.come_back()
+
+    def _take_orders(self, connector_metadata: Any) -> None:
+        if orders := getattr(connector_metadata, "kvguard", None):
+            with self._shield:
+                self._rank.before_forward(orders)
 
     def _rank_for(self, tensors: dict[str, torch.Tensor]) -> Rank | Notifier | BlindRank:
         obstacle = "context parallelism deals a request's tokens out among the ranks"

@@ -18,7 +18,8 @@ _NEEDS = {
     "vllm.config:KVTransferConfig": "kv_load_failure_policy kv_connector_extra_config has_connector",
     "vllm.v1.outputs:KVConnectorOutput": "kv_connector_worker_meta",
     "vllm.v1.core.sched.output:SchedulerOutput": (
-        "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens kv_cache_block_copies"
+        "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens kv_cache_block_copies "
+        "kv_connector_metadata"
     ),
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "get_blocks get_block_ids evict_blocks",
     "vllm.v1.core.kv_cache_utils:get_group_id": "",

@@ -4,6 +4,8 @@ A decoder computes the prompt's last token again, perhaps before the sidecar rea
 that token out.
 """
 
+from functools import partial
+
 from kvguard.agents.checks import SEAL, VERIFY
 from kvguard.agents.reporter import log
 from kvguard.integrations.vllm.cache import Cache
@@ -25,7 +27,8 @@ class Notifier:
         self._cache, self._shield = cache, shield
         self._tells_released = not (cache.overlaid or engine_zeroes)
         endpoint = settings.sidecar if isinstance(settings.sidecar, str) else Options.notices
-        self._client = SidecarClient(
+        self._connect = partial(
+            SidecarClient,
             cache.pools,
             endpoint,
             model=settings.weights or None,
@@ -33,6 +36,7 @@ class Notifier:
             not_covered=cache.not_covered,
             identity=settings.identity,
         )
+        self._client, self._is_away = self._connect(), False
         self._prefilled: dict[str, tuple[Prefilled, str]] = {}
         self._expected: dict[str, Expected] = {}
         self._results = Results()
@@ -75,6 +79,11 @@ class Notifier:
     def let_go(self) -> None:
         self._client.recycled(range(self._cache.pools[0].layout.num_blocks))
         self._client.close()
+        self._is_away = True
+
+    def come_back(self) -> None:
+        if self._is_away:
+            self._client, self._is_away = self._connect(), False
 
     def _offer(self, name: str, tables: Tables) -> None:
         order, ticket = self._prefilled.pop(name)

@@ -19,6 +19,7 @@ def register() -> None:
             stock(self)
             if getattr(self.vllm_config.kv_transfer_config, "kv_connector_module_path", None) == __package__:
                 import_module(f"{__package__}.needs").check_vllm()
-                import_module(f"{__package__}.steps").install(self.worker)
+                for module in ("steps", "early"):
+                    import_module(f"{__package__}.{module}").install(self.worker)
 
         wrapper.init_device = init_device

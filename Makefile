@@ -5,7 +5,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: demo test test-gpu test-sanitized lint fuzz bench bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm
+.PHONY: demo test test-gpu test-sanitized lint fuzz bench bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm test-deploy dashboards
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
@@ -49,6 +49,20 @@ bench-collector: $(VENV)/.has-dev
 fuzz: $(VENV)/.has-dev
 	@$(PIP) atheris
 	set -e; for parser in $(PARSERS); do $(BIN)/python -m tests.fuzz $$parser $(ARGS); done
+
+test-deploy: $(VENV)/.has-dev $(VENV)/.has-deploy .tools/bin/helm
+	@command -v promtool >/dev/null && command -v prometheus-alertmanager >/dev/null || { apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+		prometheus prometheus-alertmanager >/dev/null; }
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/python -m pytest tests/deploy $(ARGS)
+
+dashboards: $(VENV)/.has-deploy
+	$(BIN)/python -m dashboards.generate
+
+.tools/bin/helm:
+	@command -v micromamba >/dev/null || { echo "test-deploy: install micromamba first" >&2; exit 1; }
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" --channel conda-forge \
+		kubernetes-helm kustomize kubernetes-server kubernetes-client etcd docker-compose
 
 # vLLM pins much, so it has an environment of its own.
 vllm:

@@ -86,12 +86,12 @@ class RunningSidecar(RunningCollector):
         except HTTPError as error:
             assert error.code == 503  # noqa: PT017
 
-    def outcomes(self, check):
+    def outcomes(self, check, **labels):
         """Each status, or reason, that has been counted."""
         text = get(f"{self.http}/metrics")
         counted = Counter()
         for name, label in (("kvguard_checks_total", "status"), ("kvguard_unverified_total", "reason")):
-            for sample in samples(text, name, check=check):
+            for sample in samples(text, name, check=check, **labels):
                 counted[sample.labels[label]] += int(sample.value)
         return {name: count for name, count in counted.items() if count and name != "unverified"}
 

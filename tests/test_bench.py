@@ -58,6 +58,8 @@ def test_the_methods_for_a_gpu_run(monkeypatch):
     monkeypatch.setenv("KVGUARD_BACKEND", "triton")
     monkeypatch.setattr("kvguard.bench.gpu.IN_FLIGHT", 2)
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     cache = Cache(Case(**{**TINY, "layers": 1, "heads": 1, "tokens": 16}, device=device))
     assert measure.throughput(cache, 16, rounds=2)["fastest_read"].endswith("warps")
     assert measure.enqueue_microseconds(cache, rounds=1) > 0

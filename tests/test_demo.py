@@ -61,8 +61,11 @@ def test_a_model_that_cannot_be_loaded_is_one_clear_error(tmp_path):
     assert "Traceback" not in done.stderr
 
 
-def test_sidecars_give_the_same_blame_and_change_no_answer():
-    runs = json.loads(subprocess.check_output([*KVGUARD, "demo", "--sidecar", "--json"]))
+def test_sidecars_give_the_same_blame_and_change_no_answer(collector):
+    runs = json.loads(
+        subprocess.check_output([*KVGUARD, "demo", "--sidecar", "--json", "--collector", collector.events])
+    )
+    assert collector.total("kvguard_findings_total", check="verify") == 5
     assert [(run["fault"], run["status"], run["kind"], run["blame"]) for run in runs] == [
         ("none", "ok", None, None),
         ("nan_at_source", "corrupt", "non_finite", "sender"),

@@ -40,3 +40,12 @@ def test_every_reason_of_a_sidecar_and_of_a_refusal_is_explained():
 def test_every_format_is_listed():
     page = (ROOT / "docs/cache-formats.md").read_text()
     assert [name for name in (*KINDS, *FORMATS) if f"`{name}`" not in page] == []
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [each.lower().replace(" ", "-") for each in headings], (page.name, anchor)

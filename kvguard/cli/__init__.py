@@ -11,12 +11,13 @@ from kvguard.cli.collector import collector
 from kvguard.cli.demo import demo
 from kvguard.cli.diff import diff
 from kvguard.cli.doctor import doctor
+from kvguard.cli.drill import drill
 from kvguard.cli.keys import keys
 from kvguard.cli.scan import scan
 from kvguard.cli.sidecar import sidecar
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, scan, diff, collector, sidecar, keys, doctor, bench):
+for command in (demo, scan, diff, collector, sidecar, keys, drill, doctor, bench):
     app.command()(command)
 
 

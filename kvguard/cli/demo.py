@@ -30,6 +30,7 @@ def demo(
     sidecar: Annotated[
         bool, typer.Option("--sidecar", help="Check from sidecars, which only observe.")
     ] = False,
+    collector: Annotated[str, typer.Option(help="A collector of yours, to send the events to as well.")] = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON array, with a row a run.")] = False,
 ) -> None:
     """Move a real model's KV cache between processes over NIXL, damage it, and watch kvguard recover."""
@@ -45,7 +46,7 @@ def demo(
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     runs = []
-    with (SidecarDemo if sidecar else Demo)(model, kv_dtype.value) as cluster:
+    with (SidecarDemo if sidecar else Demo)(model, kv_dtype.value, collector) as cluster:
         with step(f"Loading {model} into a prefill and a decode process (the first run downloads it) ..."):
             prompt = cluster.start()
         if not as_json:

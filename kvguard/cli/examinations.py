@@ -4,11 +4,10 @@ import os
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-import zmq
-
 from kvguard.events import Settings
-
-_CONNECT_MILLISECONDS = 2000
+from kvguard.events.keys import read_keys
+from kvguard.events.settings import collector_endpoints
+from kvguard.events.sockets import WAY_OUT, answers
 
 
 class Result(NamedTuple):
@@ -56,19 +55,16 @@ def nixl() -> Iterator[Result]:
 
 
 def collector() -> Iterator[Result]:
-    if not (endpoint := Settings.from_environment().collector):
+    if not (settings := Settings.from_environment()).collector:
         yield Result(
             "collector", "absent", "agents publish nothing until KVGUARD_COLLECTOR=tcp://HOST:PORT is set"
         )
         return
-    with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
-        # It becomes writable only after a handshake with a socket that takes events. Nothing is sent.
-        socket.immediate, socket.ipv6, socket.linger = True, "[" in endpoint, 0
-        socket.connect(endpoint)
-        answers = socket.poll(_CONNECT_MILLISECONDS, zmq.POLLOUT)
-    way_out = "start `kvguard collector`, and give its --events address, not its --http one"
-    detail = f"answers at {endpoint}" if answers else f"no answer at {endpoint}: {way_out}"
-    yield Result("collector", "ok" if answers else "failed", detail)
+    for endpoint in collector_endpoints(settings.collector):
+        if answers(endpoint, read_keys(settings.key_file, "agent")):
+            yield Result("collector", "ok", f"answers at {endpoint}")
+        else:
+            yield Result("collector", "failed", f"no answer at {endpoint}: {WAY_OUT}")
 
 
 def examine() -> Iterator[Result]:

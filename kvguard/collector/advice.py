@@ -17,6 +17,7 @@ _BY_BLAME = {
     "router passes kv_transfer_params on, and that requests are read before their lease ends.",
 }
 _BY_KIND = {
+    "drill": "Nothing. Somebody ran kvguard drill.",
     "source_changed": "The sender's blocks were overwritten while on offer. Look in its log for an expired "
     "lease or a preemption at this time.",
     "stale_block": "A request left NaN in a block, where it can poison the next owner even in a masked slot. "

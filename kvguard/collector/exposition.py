@@ -16,7 +16,7 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 def exposition(states: Sequence[AgentState], refused: Mapping[str, int]) -> Iterator[str]:
-    identities = [_pairs(state.identity)[1:] for state in states]
+    identities = [_pairs(state.identity)[:-1] for state in states]
     for metric in METRICS:
         yield f"# HELP {metric.name} {metric.help}\n# TYPE {metric.name} {metric.type}\n"
         if metric is REFUSED:
@@ -30,15 +30,15 @@ def exposition(states: Sequence[AgentState], refused: Mapping[str, int]) -> Iter
             if metric.type == "histogram":
                 yield "".join(_histograms(metric, identity, values))
             else:
-                head, names = f"{metric.name}{{{identity}", metric.labels
+                head, names = f"{metric.name}{{", metric.labels
                 yield "".join(
-                    [f"{head}{_own(names, labels)}}} {value}\n" for labels, value in values.items()]
+                    [f"{head}{_own(names, labels)}{identity}}} {value}\n" for labels, value in values.items()]
                 )
 
 
 def _histograms(metric: Metric, identity: str, values: Mapping[Labels, float]) -> Iterator[str]:
     for labels in dict.fromkeys(each[:-1] for each in values):
-        own = identity + _own(metric.labels, labels)
+        own = _own(metric.labels, labels) + identity
         counts = list(accumulate(values.get((*labels, bucket), 0) for bucket in BUCKETS))
         for bucket, count in zip(BUCKETS, counts, strict=True):
             yield f'{metric.name}_bucket{{{own},le="{bucket}"}} {count}\n'
@@ -52,4 +52,4 @@ def _own(names: Labels, labels: Labels) -> str:
 
 
 def _pairs(pairs: Iterable[tuple[str, object]]) -> str:
-    return "".join(f',{name}="{str(value).translate(_ESCAPES)}"' for name, value in pairs)
+    return "".join(f'{name}="{str(value).translate(_ESCAPES)}",' for name, value in pairs)

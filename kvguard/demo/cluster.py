@@ -9,6 +9,8 @@ from typing import Any
 
 from kvguard.demo.process import Process
 from kvguard.demo.scenes import FAULTS, PROMPT, Fault
+from kvguard.events.publisher import HEARTBEAT_SECONDS
+from kvguard.events.settings import collector_endpoints
 
 _SHOWN = ("checks", "findings", "link_findings", "scanned_bytes")
 ENVIRONMENT = {
@@ -32,8 +34,9 @@ class Demo(ExitStack):
     faults: tuple[Fault, ...] = FAULTS
     recovers = True
 
-    def __init__(self, model: str, kv_dtype: str) -> None:
+    def __init__(self, model: str, kv_dtype: str, collector: str = "") -> None:
         super().__init__()
+        self._others = collector_endpoints(collector)
         self._model, self._kv_dtype = model, kv_dtype
         self._runs: list[dict[str, Any]] = []
 
@@ -42,11 +45,14 @@ class Demo(ExitStack):
         if find_spec("transformers") is None:
             raise ValueError('the demo needs transformers: install kvguard with its extra, as in ".[demo]"')
         events, self._http = self._process("collector", {}).call("addresses")
+        events = ",".join([events, *self._others])
         self._prefill, self._decode = (self._worker(role, events) for role in ("prefill", "decode"))
         self._decode.send(None)  # so that both load at once
         metadata = self._prefill.call("metadata")
         self._decode.receive()
         self._decode.call("connect", metadata)
+        if self._others:  # the processes are killed, and must first send their last counts
+            self.callback(time.sleep, 2 * HEARTBEAT_SECONDS)
         return PROMPT
 
     def run(self, fault: Fault) -> dict[str, Any]:

@@ -21,8 +21,8 @@ class SidecarDemo(Demo):
     faults = tuple(fault for fault in FAULTS if fault.blame in (None, "sender", "transit"))
     recovers = False
 
-    def __init__(self, model: str, kv_dtype: str) -> None:
-        super().__init__(model, kv_dtype)
+    def __init__(self, model: str, kv_dtype: str, collector: str = "") -> None:
+        super().__init__(model, kv_dtype, collector)
         self._sidecars: list[str] = []
 
     def start(self) -> str:

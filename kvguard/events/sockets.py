@@ -18,6 +18,7 @@ else:
 MAX_FRAME_BYTES = 16 << 20
 _BYTES_OF_A_MESSAGE = 16 << 10  # a longer one counts as several against a rate
 _BAD_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+WAY_OUT = "start `kvguard collector`, give its --events address, not its --http one, and a key if it has one"
 REASONS = ("malformed", "newer_schema", "too_large", "too_fast", "bad_handshake")
 
 
@@ -31,6 +32,14 @@ def connect(socket: Socket, endpoint: str, keys: Keys | None = None, server: Hol
             socket.curve_secretkey, socket.curve_publickey = bytes.fromhex(keys.secret), keys.public("agent")
             socket.curve_serverkey = keys.public(server)
     socket.connect(endpoint)
+
+
+def answers(endpoint: str, keys: Keys | None) -> bool:
+    """A socket becomes writable only after a handshake with one that takes events. Nothing is sent."""
+    with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
+        socket.immediate, socket.linger = True, 0
+        connect(socket, endpoint, keys)
+        return bool(socket.poll(2000, zmq.POLLOUT))
 
 
 class Door:

@@ -117,7 +117,7 @@ def test_findings_are_a_sign_of_life(bench):
 
 
 def test_the_docs_list_every_metric_with_its_labels():
-    rows = (ROOT / "docs/collector.md").read_text().splitlines()
+    rows = (ROOT / "docs/metrics.md").read_text().splitlines()
     for metric in METRICS:
         (row,) = (row for row in rows if row.startswith(f"| `{metric.name}`"))
         assert all(f"`{label}`" in row for label in metric.labels), row

@@ -91,7 +91,7 @@ def test_the_first_envelope_still_opens_and_later_keys_are_ignored():
         ([], "malformed"),
         ({"seals": "KVGS"}, "seals"),
         ({"seals": [["nested"]] * 10**6}, "seals"),
-        ({"seals": [{"heads": [0, 1], "seal": ""}] * 257}, "at most 256"),
+        ({"seals": [{"heads": [0, 1], "seal": "A"}] * 257}, "at most 256"),
         ({"seals": [{"heads": [0, 1], "seal": "A" * (MAX_CHARACTERS + 1)}]}, "past the limit"),
         ({"lease_ends": float("nan")}, "lease_ends"),
     ],

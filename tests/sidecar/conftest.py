@@ -23,11 +23,12 @@ def attach(stack, request):
     """Makes this process one of a sidecar's workers."""
 
     def client(pool, sidecar, role="", **options):
-        identity = Identity(role=role, worker=request.node.name)
+        identity = Identity(role=role, worker=client.worker)
         made = stack.enter_context(
             closing(SidecarClient(pool, sidecar.notices, identity=identity, **options))
         )
         eventually(lambda: made.has_met_sidecar)
         return made
 
+    client.worker = request.node.name
     return client

@@ -37,7 +37,8 @@ class Pair:
         self.target = Paged(kv, table(TOKENS, block_size, 2), block_size, order, lazy=True)
         self.sender = attach(self.source.pool, self.prefill, "prefill")
         self.receiver = attach(self.target.pool, self.decode, "decode")
-        self.before = {check: self.decode.outcomes(check) for check in ("verify", "recycle")}
+        self.worker = attach.worker  # the sidecars also have earlier tests' counts
+        self.before = {"verify": {}, "recycle": {}}
 
     def offer(self, **options):
         return self.sender.offered("sent", self.source.blocks, TOKENS, **options)
@@ -47,7 +48,7 @@ class Pair:
 
     def outcome(self, check="verify"):
         before = self.before[check]
-        (new,) = eventually(lambda: self.decode.outcomes(check).items() - before.items())
+        (new,) = eventually(lambda: self.decode.outcomes(check, worker=self.worker).items() - before.items())
         self.before[check] = {**before, new[0]: new[1]}
         assert new[1] == before.get(new[0], 0) + 1
         return new[0]

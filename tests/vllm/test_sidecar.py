@@ -5,14 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.servers import eventually, free_port, frozen, sidecar_with
-from tests.vllm.servers import Plan, guarded, route, story, tokens_of
+from tests.vllm.servers import Plan, guarded, route, stock, story, tokens_of
 
 
 @pytest.fixture(scope="module")
 def fleet(start_fleet):
     at = {role: f"tcp://127.0.0.1:{free_port()}" for role in ("kv_producer", "kv_consumer")}
-    producer, consumer = (guarded(role, kvguard={"sidecar": own}) for role, own in at.items())
-    with start_fleet(prefill=Plan(producer, "--tensor-parallel-size 2"), decode=Plan(consumer)) as fleet:
+    producer = guarded("kv_producer", kvguard={"sidecar": at["kv_producer"]})
+    # As the Kustomize Components do it.
+    variables = ("KVGUARD_ATTACH", "true"), ("KVGUARD_SIDECAR", at["kv_consumer"])
+    with start_fleet(
+        prefill=Plan(producer, "--tensor-parallel-size 2"),
+        decode=Plan(stock("kv_consumer"), variables=variables),
+    ) as fleet:
         flags = (
             "--collector",
             fleet.collector.events,

@@ -1,0 +1,207 @@
+"""Writes the Grafana dashboards beside this file: `make dashboards`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import dashboard as models
+from grafana_foundation_sdk.models.common import DataSourceRef
+from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+
+from kvguard.events import metrics as m
+from kvguard.events.metrics import Metric
+
+SOURCE = DataSourceRef("prometheus", "${datasource}")
+VARIABLES = {"model": "model_name", "role": "role", "worker": "worker"}
+REAL, VERIFY = 'check!="drill"', 'check="verify"'
+
+
+def series(metric: Metric, *matchers: str, suffix: str = "") -> str:
+    chosen = (f'{label}=~"${variable}"' for variable, label in VARIABLES.items())
+    return f"{metric.name}{suffix}{{{', '.join([*chosen, *matchers])}}}"
+
+
+def rate(metric: Metric, by: str, *matchers: str, suffix: str = "") -> str:
+    return f"sum by ({by}) (rate({series(metric, *matchers, suffix=suffix)}[$__rate_interval]))"
+
+
+def gained(metric: Metric, by: str, *matchers: str) -> str:
+    """In the dashboard's range. increase() would miss what a series had when it was born."""
+    own = series(metric, *matchers)
+    whole = f"max by ({', '.join([*VARIABLES.values(), 'tp_rank', 'pp_rank', 'dp_rank', *metric.labels])})"
+    now, before = (
+        f"{whole} (max_over_time({own}[$__range]))",
+        f"{whole} (max_over_time({own}[10m] offset $__range))",
+    )
+    return f"sum by ({by}) ({now} - ({before} or 0 * {now}))"
+
+
+def verified(by: str) -> str:
+    return f"""{rate(m.CHECKS, by, VERIFY, 'status!="unverified"')} / {rate(m.CHECKS, by, VERIFY)}"""
+
+
+def panel(kind: Any, title: str, about: Metric | str, unit: str, query: Any, width: int, height: int) -> Any:
+    own = kind.Panel().title(title).description(about if isinstance(about, str) else about.help)
+    return own.datasource(SOURCE).unit(unit).span(width).height(height).with_target(query.ref_id("A"))
+
+
+def number(
+    title: str, about: Metric | str, unit: str, expression: str, *colours: tuple[float | None, str]
+) -> Any:
+    steps = [models.Threshold(*step) for step in colours or ((None, "green"), (1, "red"))]
+    own = panel(stat, title, about, unit, prometheus.Dataquery().expr(expression).instant(), 6, 4)
+    own.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+    return own.thresholds(dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(steps))
+
+
+def graph(title: str, about: Metric | str, unit: str, expression: str, legend: str) -> Any:
+    names = " ".join(f"{{{{{label}}}}}" for label in legend.split(", "))
+    query = prometheus.Dataquery().expr(expression).legend_format(names).range()
+    own = panel(timeseries, title, about, unit, query, 12, 8).min(0)
+    return own.legend(common.VizLegendOptions().show_legend(True))
+
+
+def rates(title: str, metric: Metric, by: str, *matchers: str, unit: str = "ops") -> Any:
+    return graph(title, metric, unit, rate(metric, by, *matchers), by)
+
+
+def listing(title: str, about: Metric | str, expression: str, step: str = "", **options: Any) -> Any:
+    query = prometheus.Dataquery().expr(expression).instant().format(PromQueryFormat.TABLE)
+    own = panel(table, title, about, "short", query, 12, 8).no_value("none")
+    tidy = {"excludeByName": {"Time": True}, "renameByName": {"Value": "count"}}
+    return own.with_transformation(models.DataTransformerConfig(step or "organize", options=options or tidy))
+
+
+def findings(title: str, by: str, *matchers: str) -> Any:
+    return listing(title, m.FINDINGS, f"{gained(m.FINDINGS, by, *matchers)} > 0")
+
+
+def latency(title: str, quantile: float) -> Any:
+    buckets = rate(m.DURATION, "check, le", REAL, suffix="_bucket")
+    return graph(title, m.DURATION, "s", f"histogram_quantile({quantile}, {buckets})", "check")
+
+
+def headline() -> list[Any]:
+    about = "The share of transfers that were checked in full, whether they were ok or corrupt."
+    shares = (None, "red"), (0.9, "yellow"), (0.99, "green")
+    return [
+        number("Findings", m.FINDINGS, "short", gained(m.FINDINGS, "", REAL)),
+        number("Transfers verified", about, "percentunit", verified(""), *shares),
+        number("Agents up", m.AGENT_UP, "short", f"sum({series(m.AGENT_UP)})", (None, "red"), (1, "green")),
+        number(
+            "Agents silent",
+            "Silent for 10 seconds to an hour, with no goodbye. Scaled-down workers can be among them.",
+            "short",
+            f"sum(1 - {series(m.AGENT_UP)})",
+            (None, "green"),
+            (1, "yellow"),
+        ),
+    ]
+
+
+def fleet() -> dict[str, Sequence[Any]]:
+    hooks = f"topk(10, {rate(m.HOOK_SECONDS, 'worker, tp_rank, side')})"
+    return {
+        "Is anything wrong?": headline(),
+        "Whose fault?": [
+            rates("Findings by blame", m.FINDINGS, "blame", REAL),
+            findings("Findings by worker", "worker, kind, blame", REAL),
+            listing(
+                "Sender by receiver",
+                "Bad transfers, with a row for each sender and a column for each receiver.",
+                f"{gained(m.LINK_FINDINGS, 'sender, worker')} > 0",
+                "groupingToMatrix",
+                rowField="sender",
+                columnField="worker",
+                valueField="Value",
+            ).span(24),
+        ],
+        "How much is verified?": [
+            graph("Verified share", m.CHECKS, "percentunit", verified("model_name"), "model_name"),
+            rates("Unverified transfers", m.UNVERIFIED, "reason", VERIFY),
+        ],
+        "What does it cost?": [
+            rates("Bytes scanned", m.SCANNED_BYTES, "check", REAL, unit="Bps"),
+            graph(
+                "Time in hooks: the top ten", m.HOOK_SECONDS, "percentunit", hooks, "worker, tp_rank, side"
+            ),
+        ],
+        "kvguard itself": [
+            rates("Events dropped", m.DROPPED_EVENTS, "model_name"),
+            graph(
+                "Messages refused",
+                m.REFUSED,
+                "ops",
+                f"sum by (reason) (rate({m.REFUSED.name}[$__rate_interval]))",
+                "reason",
+            ),
+        ],
+    }
+
+
+def worker() -> dict[str, Sequence[Any]]:
+    pool, engine = 'check=~"recycle|pool|kept_digest"', 'check=~"forward|logits"'
+    return {
+        "Is anything wrong?": headline(),
+        "Checks": [
+            rates("Checks", m.CHECKS, "check, status", REAL),
+            graph("Unverified", m.UNVERIFIED, "ops", rate(m.UNVERIFIED, "reason"), "reason"),
+        ],
+        "Findings": [
+            findings("By kind", "check, kind, blame, tp_rank", REAL),
+            listing("By first bad layer", m.LAYER_FINDINGS, f"{gained(m.LAYER_FINDINGS, 'layer')} > 0"),
+        ],
+        "The pool": [
+            rates("Checks of the pool", m.CHECKS, "check, status", pool),
+            findings("Dirt", "kind", pool),
+        ],
+        "The engine": [
+            rates("Steps checked", m.CHECKS, "check, status", engine),
+            findings("Flagged requests", "check, kind", engine),
+            rates("Flagged padding", m.PADDING_FLAGS, "worker"),
+            rates("Failures in hooks", m.HOOK_ERRORS, "side"),
+        ],
+        "Latency and cost": [
+            latency("A check's median", 0.5),
+            latency("A check's 99th percentile", 0.99),
+            rates("Bytes scanned", m.SCANNED_BYTES, "check", REAL, unit="Bps"),
+            rates("Bytes only digested", m.UNSCANNED_BYTES, "check", REAL, unit="Bps"),
+        ],
+    }
+
+
+def rendered(name: str, rows: dict[str, Sequence[Any]]) -> str:
+    own = dashboard.Dashboard(f"kvguard: {name}").uid(f"kvguard-{name}").tags(["kvguard"])
+    own.description(f"The integrity of KV caches, by {name}. Counts are of the chosen time range.")
+    own.refresh("30s").time("now-1h", "now").tooltip(models.DashboardCursorSync.CROSSHAIR)
+    link = dashboard.DashboardLink("kvguard").type(models.DashboardLinkType.DASHBOARDS).tags(["kvguard"])
+    own.link(link.include_vars(True).keep_time(True))
+    own.with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
+    before: list[str] = []
+    for variable, label in VARIABLES.items():
+        query = f"label_values({m.DROPPED_EVENTS.name}{{{', '.join(before)}}}, {label})"
+        choice = dashboard.QueryVariable(variable).label(variable.title()).datasource(SOURCE).query(query)
+        choice.multi(True).include_all(True).all_value(".*").sort(models.VariableSort.ALPHABETICAL_ASC)
+        choice.current(models.VariableOption(text="All", value="$__all"))
+        own.with_variable(choice.refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED))
+        before.append(f'{label}=~"${variable}"')
+    for title, panels in rows.items():
+        own.with_row(dashboard.Row(title))
+        for each in panels:
+            own.with_panel(each)
+    built = own.build()
+    for place, each in enumerate(built.panels or (), 1):
+        each.id_val = place
+    return str(JSONEncoder(sort_keys=True, indent=1).encode(built)) + "\n"
+
+
+def files() -> dict[Path, str]:
+    own = {"fleet": fleet(), "worker": worker()}
+    return {Path(__file__).with_name(f"{name}.json"): rendered(name, rows) for name, rows in own.items()}
+
+
+if __name__ == "__main__":
+    for path, text in files().items():
+        path.write_text(text)

@@ -1,0 +1,11 @@
+# docker build -f deploy/images/collector.Dockerfile -t kvguard-collector:0.1.0 .
+FROM python:3.12-slim
+# No torch, no NIXL and no compiler.
+RUN --mount=target=/source \
+    pip install --no-cache-dir -r /source/deploy/images/collector.txt && \
+    pip install --no-cache-dir --no-deps -Cwheel.cmake=false /source
+RUN install -d -o 65532 /state
+USER 65532
+EXPOSE 9741 9742
+ENTRYPOINT ["kvguard"]
+CMD ["collector", "--events=tcp://0.0.0.0:9741", "--http=0.0.0.0:9742", "--state-dir=/state"]

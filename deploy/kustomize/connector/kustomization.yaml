@@ -1,0 +1,41 @@
+# Guards vLLM's NixlConnector in llm-d's prefill and decode pods. Their image must have kvguard in it.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+patches:
+  - target: {kind: Deployment, labelSelector: "llm-d.ai/role in (prefill, decode)"}
+    patch: |-
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: any}
+      spec:
+        template:
+          spec:
+            containers:
+              - name: modelserver
+                env:
+                  - {name: KVGUARD_ATTACH, value: "true"}
+                  - {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
+                  - {name: KVGUARD_WORKER, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+  # By place, because a merge would replace the roles unless llm-d's schema for them is loaded.
+  - target: {kind: DisaggregatedSet}
+    patch: |-
+      - {op: test, path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/name, value: modelserver}
+      - op: add
+        path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_ATTACH, value: "true"}
+      - op: add
+        path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
+      - op: add
+        path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_WORKER, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+      - {op: test, path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/name, value: modelserver}
+      - op: add
+        path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_ATTACH, value: "true"}
+      - op: add
+        path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
+      - op: add
+        path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_WORKER, valueFrom: {fieldRef: {fieldPath: metadata.name}}}

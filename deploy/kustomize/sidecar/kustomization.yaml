@@ -1,0 +1,89 @@
+# Moves the checks into a container of their own. List it after `connector`, and give it your RDMA device.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+patches:
+  - target: {kind: Deployment, labelSelector: "llm-d.ai/role in (prefill, decode)"}
+    patch: |-
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: any}
+      spec:
+        template:
+          metadata:
+            labels: {kvguard/sidecar: "true"}
+          spec:
+            containers:
+              - name: modelserver
+                env:
+                  - {name: KVGUARD_SIDECAR, value: "true"}
+              - name: kvguard
+                image: kvguard-sidecar:0.1.0
+                args: [sidecar, "--seals=tcp://$(POD_IP):9744", "--http=$(POD_IP):9745"]
+                env:
+                  - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+                  - {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
+                ports:
+                  - {name: kvguard-seals, containerPort: 9744}
+                  - {name: kvguard-http, containerPort: 9745}
+                # No readiness probe: it would take the model server out of service too.
+                livenessProbe:
+                  httpGet: {path: /healthz, port: kvguard-http}
+                  initialDelaySeconds: 30
+                  timeoutSeconds: 5
+                  failureThreshold: 6
+                resources:
+                  requests: {cpu: 500m, memory: 1Gi}
+                  limits: {memory: 2Gi}
+                securityContext:
+                  runAsNonRoot: true
+                  allowPrivilegeEscalation: false
+                  readOnlyRootFilesystem: true
+                  capabilities: {drop: [ALL]}
+                  seccompProfile: {type: RuntimeDefault}
+  # By place, because a merge would replace the roles unless llm-d's schema for them is loaded.
+  - target: {kind: DisaggregatedSet}
+    patch: |-
+      - {op: test, path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/name, value: modelserver}
+      - op: add
+        path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/metadata/labels/kvguard~1sidecar
+        value: "true"
+      - op: add
+        path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_SIDECAR, value: "true"}
+      - op: add
+        path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/-
+        value: &container
+          name: kvguard
+          image: kvguard-sidecar:0.1.0
+          args: [sidecar, "--seals=tcp://$(POD_IP):9744", "--http=$(POD_IP):9745"]
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
+          ports:
+            - {name: kvguard-seals, containerPort: 9744}
+            - {name: kvguard-http, containerPort: 9745}
+          # No readiness probe: it would take the model server out of service too.
+          livenessProbe:
+            httpGet: {path: /healthz, port: kvguard-http}
+            initialDelaySeconds: 30
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests: {cpu: 500m, memory: 1Gi}
+            limits: {memory: 2Gi}
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+      - {op: test, path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/name, value: modelserver}
+      - op: add
+        path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/metadata/labels/kvguard~1sidecar
+        value: "true"
+      - op: add
+        path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_SIDECAR, value: "true"}
+      - op: add
+        path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/-
+        value: *container

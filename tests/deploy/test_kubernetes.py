@@ -1,0 +1,185 @@
+"""The chart and the Components, against a real kube-apiserver.
+
+Custom resources get a schema that takes anything, unless CRDS names a folder of their makers' definitions.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from functools import partial
+
+import pytest
+import yaml
+from typer.main import get_command
+
+from kvguard.cli import app
+from tests.deploy import llm_d
+from tests.deploy.files import CHART, DASHBOARDS, ROOT, RULES, run
+from tests.servers import eventually, free_port, running
+
+CUSTOM = [
+    *(("monitoring.coreos.com", kind) for kind in ("PrometheusRule", "PodMonitor", "ServiceMonitor")),
+    ("disaggregatedset.x-k8s.io", "DisaggregatedSet"),
+]
+EVERYTHING = (
+    "collector.keySecret=kvguard-keys,collector.persistence.enabled=true,collector.persistence.storageClass=fast,"
+    "collector.keepIncidents=1000000,monitoring.labels.release=stack,monitoring.runbookUrl=/wiki/runbook"
+)
+VALUES = ["", EVERYTHING, "collector.enabled=false", "monitoring.enabled=false,collector.user=null"]
+
+
+def definition(group, kind):
+    names = {"kind": kind, "plural": f"{kind.lower()}s"}
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    versions = [{"name": "v1", "served": True, "storage": True, "schema": schema}]
+    own = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+    spec = {"group": group, "names": names, "scope": "Namespaced", "versions": versions}
+    return {**own, "metadata": {"name": f"{names['plural']}.{group}"}, "spec": spec}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """The environment in which kubectl and helm reach it."""
+    folder, (clients, peers, port) = tmp_path_factory.mktemp("cluster"), (free_port() for _ in range(3))
+    run("openssl", "genrsa", "-out", folder / "accounts.key", 2048)
+    (folder / "tokens").write_text(f"{(token := os.urandom(16).hex())},test,1,system:masters\n")
+    store, peer = (f"http://127.0.0.1:{each}" for each in (clients, peers))
+    etcd = (
+        f"etcd --listen-client-urls {store} --advertise-client-urls {store} --listen-peer-urls {peer} "
+        f"--initial-advertise-peer-urls {peer} --initial-cluster default={peer}"
+    )
+    server = (
+        f"kube-apiserver --etcd-servers {store} --bind-address 127.0.0.1 --advertise-address 127.0.0.1 "
+        f"--secure-port {port} --cert-dir . --token-auth-file tokens --endpoint-reconciler-type none "
+        "--service-account-key-file accounts.key --service-account-signing-key-file accounts.key "
+        "--service-account-issuer test --service-cluster-ip-range 10.96.0.0/24"
+    )
+    own = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(folder / "apiserver.crt")}
+    config = {"clusters": [{"name": "a", "cluster": own}], "users": [{"name": "a", "user": {"token": token}}]}
+    config |= {"contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}], "current-context": "a"}
+    (folder / "config").write_text(json.dumps({"apiVersion": "v1", "kind": "Config", **config}))
+    environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "KUBECONFIG": str(folder / "config")}
+    with (folder / "log").open("w") as log:
+        start = partial(running, cwd=folder, stdout=log, stderr=log, env=environment)
+        with start(etcd.split()), start(server.split()):
+            ready = partial(
+                subprocess.run, ["kubectl", "get", "--raw", "/readyz"], env=environment, capture_output=True
+            )
+            eventually(lambda: ready().returncode == 0, 180)
+            kubectl = partial(run, "kubectl", env=environment)
+            kubectl(
+                "apply", "--server-side", "-f", "-", text=yaml.dump_all(definition(*each) for each in CUSTOM)
+            )
+            if real := os.environ.get("CRDS"):
+                kubectl("apply", "--server-side", "-f", real)
+            kubectl("wait", "--for=condition=Established", "crd", "--all")
+            kubectl("create", "namespace", "strict")
+            kubectl("label", "namespace", "strict", "pod-security.kubernetes.io/warn=restricted")
+            yield environment
+
+
+def accept(cluster, resources, namespace):
+    flags = "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--namespace", namespace
+    run("kubectl", "create", *flags, "-f", "-", text=yaml.dump_all(resources), env=cluster)
+
+
+def chart(values=""):
+    text = run("helm", "template", "kvguard", CHART, "--namespace", "strict", "--set", values)
+    return list(filter(None, yaml.safe_load_all(text)))
+
+
+def of_kind(resources, kind):
+    return [each for each in resources if each["kind"] == kind]
+
+
+def parse(arguments):
+    """As `kvguard` would, without running."""
+    name, *flags = arguments
+    return get_command(app).commands[name].make_context(name, flags).params
+
+
+@pytest.mark.parametrize("values", VALUES)
+def test_the_chart_is_linted_and_accepted_under_restricted_pod_security(cluster, values):
+    run("helm", "lint", "--strict", CHART, "--set", values)
+    accept(cluster, resources := chart(values), "strict")
+    for deployment in of_kind(resources, "Deployment"):
+        (container,) = deployment["spec"]["template"]["spec"]["containers"]
+        assert container["securityContext"]["readOnlyRootFilesystem"]
+        assert bool(parse(container["args"])["key_file"]) == ("keySecret" in values)
+
+
+def test_the_packed_chart_installs_and_upgrades(cluster, tmp_path):
+    run("helm", "package", CHART, "--destination", tmp_path)
+    helm = partial(run, "helm", "upgrade", "--install", "kvguard", *tmp_path.glob("*.tgz"), env=cluster)
+    assert "KVGUARD_COLLECTOR=tcp://kvguard.default:9741" in helm()
+    helm("--set", EVERYTHING)
+    stored = json.loads(run("kubectl", "get", "prometheusrule", "kvguard", "-o", "json", env=cluster))
+    assert json.dumps(stored["spec"], sort_keys=True).replace(
+        "/wiki/runbook", "docs/runbook.md"
+    ) == json.dumps(RULES, sort_keys=True)
+
+
+def test_the_chart_ships_the_dashboards_and_scrapes_nothing_twice():
+    maps = of_kind(chart(), "ConfigMap")
+    assert [json.loads(text) for each in maps for text in each["data"].values()] == list(DASHBOARDS.values())
+    for values, central in (("", True), ("collector.enabled=false", False)):
+        ((sidecars,),) = (
+            each["spec"]["podMetricsEndpoints"] for each in of_kind(chart(values), "PodMonitor")
+        )
+        assert ("metricRelabelings" in sidecars) == bool(of_kind(chart(values), "ServiceMonitor")) == central
+
+
+@pytest.mark.parametrize("values", ["collector.keepday=3", "collector.user=0", "monitoring.interval=soon"])
+def test_the_schema_refuses_a_mistake(values):
+    with pytest.raises(AssertionError, match="schema"):
+        chart(values)
+
+
+def built(folder, resources, components):
+    shutil.copytree(ROOT / "deploy/kustomize", folder, dirs_exist_ok=True)
+    (folder / "pods.yaml").write_text("---\n".join(map(yaml.safe_dump, json.loads(json.dumps(resources)))))
+    (folder / "kustomization.yaml").write_text(
+        json.dumps({"resources": ["pods.yaml"], "components": components})
+    )
+    return {each["metadata"]["name"]: each for each in yaml.safe_load_all(run("kustomize", "build", folder))}
+
+
+@pytest.mark.parametrize(
+    "components",
+    [
+        ["connector"],
+        ["connector", "sidecar"],
+        ["connector", "keys"],
+        ["connector", "sidecar", "keys", "sidecar-keys"],
+    ],
+    ids="+".join,
+)
+def test_the_components_add_the_same_to_either_shape_and_take_nothing_away(cluster, tmp_path, components):
+    before = [*map(llm_d.deployment, ("prefill", "decode", "encode")), llm_d.disaggregated_set()]
+    after = built(tmp_path, before, components)
+    accept(cluster, after.values(), "default")
+    assert after.pop("encode") == before[2]
+    pods = [pod for name in ("prefill", "decode", "pd") for pod in llm_d.pods_of(after[name])]
+    for spec in (pod["spec"] for pod in pods):
+        for listed in (
+            spec["volumes"],
+            *(each.get(key, []) for each in spec["containers"] for key in ("env", "volumeMounts")),
+        ):
+            listed.sort(key=str)
+    assert pods[:2] == pods[2:]
+    server, *others = pods[0]["spec"]["containers"]
+    names = {each["name"].removeprefix("KVGUARD_") for each in server["env"]}
+    assert (server["args"], names >= {"OWN", "ATTACH", "COLLECTOR"}) == (
+        llm_d.pod("")["spec"]["containers"][0]["args"],
+        True,
+    )
+    assert ("SIDECAR" in names) == bool(others) == ("sidecar" in components)
+    for container in (server, *others):
+        assert ("agent.key" in str(container["env"])) == ("keys" in components)
+    for sidecar in others:
+        (monitor,) = (each["spec"] for each in of_kind(chart(), "PodMonitor"))
+        assert monitor["selector"]["matchLabels"].items() <= pods[0]["metadata"]["labels"].items()
+        assert monitor["podMetricsEndpoints"][0]["port"] in [port["name"] for port in sidecar["ports"]]
+        assert re.fullmatch(r"tcp://\$\(POD_IP\):9744", parse(sidecar["args"])["seals"])

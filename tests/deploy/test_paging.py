@@ -1,0 +1,188 @@
+"""A real NIXL transfer, collector, Prometheus and Alertmanager, at the shipped settings but for addresses."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.error import URLError
+from urllib.parse import urlencode
+
+import pytest
+import torch
+
+from kvguard import Identity, Receiver, Seal, TokenFlags, Watch
+from kvguard.agents.checks import FORWARD
+from kvguard.agents.sentry import Sentry
+from kvguard.events import publisher
+from kvguard.integrations.vllm.settings import ConnectorSettings
+from kvguard.integrations.vllm.shield import Shield
+from kvguard.transport import Transport
+from tests.caches import DIMS, Paged, request
+from tests.deploy.files import DASHBOARDS, PANELS, PROMETHEUS, ROOT
+from tests.servers import KVGUARD, LOOPBACK, collector_at, eventually, free_port, get, running
+from tests.test_transport import PEER
+
+MINUTE = 60  # what the operator is promised
+
+
+class Webhook(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.alerts += [(self.path, each) for each in body["alerts"]]
+        self.send_response(200)
+        self.end_headers()
+
+
+class Stack(ExitStack):
+    def start(self, folder):
+        self.webhook = self.enter_context(HTTPServer(("127.0.0.1", 0), Webhook))
+        self.webhook.alerts = []
+        threading.Thread(target=self.webhook.serve_forever, daemon=True).start()
+        self.callback(self.webhook.shutdown)
+        at = {
+            name: f"127.0.0.1:{free_port()}"
+            for name in ("events", "collector:9742", "alertmanager:9093", "own")
+        }
+        at["127.0.0.1:5001"] = f"127.0.0.1:{self.webhook.server_port}"
+        for name in ("prometheus.yaml", "alertmanager.yaml", "rules.yaml"):
+            text = (PROMETHEUS / name).read_text()
+            for shipped in (each for each in at if ":" in each):
+                text = text.replace(shipped, at[shipped])
+            (folder / name).write_text(text)
+        self.events, self._at = f"tcp://{at['events']}", at
+        self.start_collector()
+        for program, address, *flags in (
+            (
+                "prometheus-alertmanager",
+                "alertmanager:9093",
+                "--storage.path=alerts",
+                "--cluster.listen-address=",
+            ),
+            ("prometheus", "own", "--storage.tsdb.path=data"),
+        ):
+            own = f"--config.file={program.split('-')[-1]}.yaml", f"--web.listen-address={at[address]}"
+            self.enter_context(running([program, *own, *flags], cwd=folder, stderr=subprocess.DEVNULL))
+
+    def start_collector(self):
+        self.collector = self.enter_context(collector_at(self.events, "--http", self._at["collector:9742"]))
+
+    def ask(self, route, **arguments):
+        return json.loads(get(f"http://{self._at['own']}/api/v1/{route}?{urlencode(arguments)}"))["data"]
+
+    def query(self, expression):
+        with suppress(URLError):
+            return [float(each["value"][1]) for each in self.ask("query", query=expression)["result"]]
+
+    def paged(self, name):
+        return [
+            alert
+            for path, alert in self.webhook.alerts
+            if (path, alert["labels"]["alertname"]) == ("/pager", name)
+        ]
+
+
+class Decoder:
+    def __init__(self, peer, events):
+        metadata, sealed = json.loads(next(line for line in peer.stdout if line.startswith("[{")))
+        self._cache, self._seals = Paged(request(seed=1), [1, 2, 5]), [Seal.from_bytes(bytes.fromhex(sealed))]
+        self._transport, self._events = Transport(self._cache.pool), events
+        self._peer = self._transport.connect(metadata)
+
+    def transfer(self, worker, nan=False, sealed=True):
+        self._transport.read(self._peer, [7, 3, 9], [1, 2, 5]).wait()
+        if nan:
+            self._cache.put(torch.nan, layer=2, token=20)
+        receiver = Receiver(self._cache.pool, **self.labels(worker))
+        return receiver.verify("r", [1, 2, 5], 40, self._seals * sealed).status
+
+    def labels(self, worker):
+        return {
+            "identity": Identity(model_name="org/m", role="decode", worker=worker),
+            "collector": self._events,
+        }
+
+    def every_other_fault(self, worker):
+        own, flags, x = self.labels(worker), TokenFlags(8), torch.full((4, 2), torch.nan)
+        self.transfer(worker, sealed=False)
+        Watch(self._cache.pool, **own).recycled([0])
+        flags.check("norm", x)
+        Sentry([FORWARD], "continue", **own).forward(flags.collect(3), {f"r{time.time()}": range(3)})
+        with Shield(ConnectorSettings(**dict(own["identity"]), collector=self._events), "worker"):
+            raise RuntimeError("a hook fails")
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    with Stack() as own, pytest.MonkeyPatch.context() as patch:
+        for name, value in LOOPBACK.items():
+            patch.setenv(name, value)
+        own.start(tmp_path_factory.mktemp("stack"))
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        peer = own.enter_context(running([sys.executable, "-c", PEER, DIMS], cwd=ROOT, **pipes))
+        own.decoder = Decoder(peer, own.events)
+        yield own
+        for each in list(publisher._publishers.values()):
+            each.close()
+
+
+def test_healthy_traffic_and_a_collectors_restart_fire_nothing(stack):
+    def serve(count):
+        assert [stack.decoder.transfer("steady") for _ in range(10)] == ["ok"] * 10
+        eventually(lambda: stack.query('sum(kvguard_checks_total{status="ok"})') == [count], 120)
+
+    serve(10)
+    stack.collector.process.kill()
+    eventually(lambda: stack.query("up") == [0])
+    stack.start_collector()
+    serve(20)
+    time.sleep(21)  # for the rules, and Alertmanager's group_wait
+    assert (stack.query('count_over_time(ALERTS{alertstate="firing"}[1h])'), stack.webhook.alerts) == ([], [])
+    assert {rule["health"] for group in stack.ask("rules")["groups"] for rule in group["rules"]} == {"ok"}
+
+
+def test_a_new_workers_first_nan_and_a_drill_each_page_within_a_minute(stack):
+    began = time.monotonic()
+    assert stack.decoder.transfer("new", nan=True) == "corrupt"
+    subprocess.run([*KVGUARD, "drill", "--collector", stack.events], check=True)
+    stack.decoder.every_other_fault("other")
+    (alert,) = eventually(lambda: stack.paged("KVGuardNaNInTransfer"), began + MINUTE - time.monotonic())
+    print(f"paged after {time.monotonic() - began:.0f} s")
+    assert alert["annotations"]["summary"] == "new found NaN or Inf in a transfer (blame: transit)"
+    (drill,) = eventually(lambda: stack.paged("KVGuardDrill"), began + MINUTE - time.monotonic())
+    assert (drill["labels"]["role"], stack.collector.incidents("blame=none")[0]["check"]) == (
+        "drill",
+        "drill",
+    )
+
+
+def test_every_panel_has_data_and_its_counts_are_right(stack):
+    def result(panel, worker=".*"):
+        (target,) = panel["targets"]
+        values = {
+            "$model": "org/m",
+            "$role": "decode",
+            "$worker": worker,
+            "$__rate_interval": "1m",
+            "$__range": "1h",
+        }
+        expression = target["expr"]
+        for name, value in values.items():
+            expression = expression.replace(name, value)
+        return [value for value in stack.query(expression) or () if value == value]
+
+    stack.decoder.transfer("new", nan=True)
+    stack.decoder.every_other_fault("other")
+    (findings, *_), (matrix,) = PANELS, (each for each in PANELS if each["title"] == "Sender by receiver")
+    eventually(lambda: result(findings, "new") == result(matrix) == [2])
+    assert [panel["title"] for panel in PANELS if not result(panel)] == []
+    for variable in DASHBOARDS["fleet"]["templating"]["list"][1:]:
+        selector, label = variable["query"].removeprefix("label_values(")[:-1].rsplit(", ", 1)
+        assert stack.ask(f"label/{label}/values", **{"match[]": selector.replace('"$', '".*|')})
+
+
+def test_a_drill_that_reaches_nobody_says_so(command):
+    status, _, error = command("drill", "--collector", f"127.0.0.1:{free_port()}")
+    assert (status, "no answer" in error) == (2, True)

@@ -1,0 +1,83 @@
+"""The rules and the dashboards, as files."""
+
+import re
+
+import yaml
+
+from dashboards.generate import files
+from kvguard.agents import checks
+from kvguard.events.identity import Identity
+from kvguard.events.metrics import METRICS
+from kvguard.events.tally import CheckType
+from tests.deploy.files import ALERTS, DASHBOARDS, PANELS, PROMETHEUS, ROOT, RULES, run
+
+CHECKS = [each for each in vars(checks).values() if isinstance(each, CheckType)]
+EXPRESSIONS = [
+    *(rule["expr"] for group in RULES["groups"] for rule in group["rules"]),
+    *(target["expr"] for panel in PANELS for target in panel["targets"]),
+    *(variable["query"] for each in DASHBOARDS.values() for variable in each["templating"]["list"]),
+]
+
+
+def test_every_alert_has_a_case_in_which_it_fires_and_one_in_which_it_is_silent():
+    run("promtool", "test", "rules", "rules_test.yaml", cwd=PROMETHEUS)
+    tests = yaml.safe_load((PROMETHEUS / "rules_test.yaml").read_text())["tests"]
+    for name in ALERTS:
+        firing = [[name in str(check["exp_samples"]) for check in test["promql_expr_test"]] for test in tests]
+        assert any(True in own and False in own for own in firing), name
+
+
+def test_every_alert_has_a_severity_and_its_entry_in_the_runbook():
+    entries = dict(
+        re.findall(r"^## (KVGuard\w+)\n(.*?)(?=^## |\Z)", (ROOT / "docs/runbook.md").read_text(), re.M | re.S)
+    )
+    assert entries.keys() == ALERTS.keys()
+    for name, rule in ALERTS.items():
+        assert rule["annotations"]["runbook_url"] == f"docs/runbook.md#{name.lower()}"
+        assert all(
+            word in entries[name] for word in (rule["labels"]["severity"].title(), "**Confirm", "**Do")
+        )
+    assert set(re.findall(r"KVGuard\w+", (PROMETHEUS / "alertmanager.yaml").read_text())) <= ALERTS.keys()
+
+
+def test_every_kind_of_finding_but_the_warm_ups_raises_exactly_one_alert():
+    pattern = r"max_over_time\(kvguard_last_finding_timestamp_seconds{(.*?)}"
+    selectors = [own for rule in ALERTS.values() for own in re.findall(pattern, rule["expr"])]
+    for check in CHECKS:
+        for kind, _ in check.findings:
+            labels = {"check": check.name, "kind": kind}
+            matching = [
+                all(re.fullmatch(value, labels[name]) for name, value in re.findall(r'(\w+)=~?"(.*?)"', each))
+                for each in selectors
+            ]
+            assert sum(matching) == (kind != "warmup_residue"), labels
+
+
+def test_no_rule_or_panel_names_a_metric_a_label_or_a_value_that_does_not_exist():
+    known = {
+        metric.name + suffix: {*metric.labels, *Identity.model_fields}
+        for metric in METRICS
+        for suffix in (("_bucket", "_sum", "_count") if metric.type == "histogram" else ("",))
+    }
+    known |= {
+        rule["record"]: set() for group in RULES["groups"] for rule in group["rules"] if "record" in rule
+    }
+    words = {"drill", "unverified", *(word for each in CHECKS for word in re.findall(r"'(\w+)'", repr(each)))}
+    for expression in EXPRESSIONS:
+        for name, matchers in re.findall(r"([\w:]*kvguard_[\w:]+)(?:{(.*?)})?", expression):
+            assert name in known, expression
+            for label, values in re.findall(r'(\w+)[=!~]+"(.*?)"', matchers):
+                assert label in known[name], expression
+                assert label in Identity.model_fields or set(values.split("|")) <= words, expression
+
+
+def test_the_committed_dashboards_are_what_the_generator_writes():
+    assert [path.name for path, text in files().items() if path.read_text() != text] == [], "make dashboards"
+    assert all(panel["description"] and panel["fieldConfig"]["defaults"]["unit"] for panel in PANELS)
+    for each in DASHBOARDS.values():
+        assert [own["name"] for own in each["templating"]["list"]] == [
+            "datasource",
+            "model",
+            "role",
+            "worker",
+        ]

@@ -58,7 +58,8 @@ def test_sliding_windows_in_a_narrow_format_are_verified(start):
 
 
 def test_a_hybrid_model_is_unverified_and_its_attention_layers_are_still_guarded(start):
-    with start("hybrid", "--dtype bfloat16") as fleet:
+    # vLLM goes by this name when it lays the state out for NIXL.
+    with start("hybrid", "--dtype bfloat16", kv_connector="NixlConnector") as fleet:
         tally = Tally(fleet.collector)
         assert "not covered: 2 layers (recurrent state)" in fleet.decode.log.read_text()
         send_all(fleet)

@@ -21,7 +21,19 @@ KINDS = {
     "plain": ("llama", {}),
     "head_norms": ("qwen3", {}),
     "sliding": ("gemma2", {"sliding_window": 48, "query_pre_attn_scalar": 32}),
-    "hybrid": ("lfm2", {"conv_dim": 128, "block_dim": 128, "layer_types": ["conv", "full_attention"] * 2}),
+    "hybrid": (
+        "granitemoehybrid",
+        {
+            "layer_types": ["mamba", "attention"] * 2,
+            "num_local_experts": 0,
+            "shared_intermediate_size": 128,
+            "mamba_n_heads": 4,
+            "mamba_d_head": 32,
+            "mamba_expand": 1,
+            "mamba_d_state": 16,
+            "mamba_chunk_size": 32,
+        },
+    ),
 }
 
 

@@ -58,8 +58,10 @@ def test_sliding_windows_in_a_narrow_format_are_verified(start):
 
 
 def test_a_hybrid_model_is_unverified_and_its_attention_layers_are_still_guarded(start):
-    # vLLM goes by this name when it lays the state out for NIXL.
-    with start("hybrid", "--dtype bfloat16", kv_connector="NixlConnector") as fleet:
+    # vLLM goes by the connector's name when it lays the state out for NIXL. Its CPU kernel does not give
+    # the states in mid-prompt that its prefix cache needs.
+    arguments = "--dtype bfloat16 --no-enable-prefix-caching"
+    with start("hybrid", arguments, kv_connector="NixlConnector") as fleet:
         tally = Tally(fleet.collector)
         assert "not covered: 2 layers (recurrent state)" in fleet.decode.log.read_text()
         send_all(fleet)

@@ -25,6 +25,23 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@contextmanager
+def turning_away():
+    """An endpoint that asks one keyless caller for keys. It is free again once that caller has hung up.
+
+    Real sockets race to see such a mismatch. This one leaves it to the caller.
+    """
+    greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"CURVE".ljust(52, b"\0")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(60)
+        yield f"tcp://127.0.0.1:{listener.getsockname()[1]}"
+        with listener.accept()[0] as caller:
+            caller.settimeout(60)
+            caller.sendall(greeting)
+            while caller.recv(64):
+                pass
+
+
 def get(url):
     with build_opener(ProxyHandler({})).open(url, timeout=30) as response:
         return response.read().decode()

@@ -17,7 +17,7 @@ from kvguard.events.keys import Keys
 from kvguard.events.messages import SCHEMA_VERSION, FindingEvent, Heartbeat, Incident
 from kvguard.events.metrics import DROPPED_EVENTS, Metric
 from kvguard.events.rate import Allowance
-from kvguard.events.sockets import Socket, connect
+from kvguard.events.sockets import BAD_HANDSHAKE, Socket, connect
 from kvguard.events.tally import CheckType, Outcome, Tally
 
 HEARTBEAT_SECONDS = 1.0
@@ -93,10 +93,22 @@ class Publisher:
 
     def _run(self) -> None:
         try:
-            with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
-                # IMMEDIATE: with no collector there is nowhere to queue, so findings wait here, counted.
-                socket.immediate, socket.sndhwm, socket.sndbuf = True, _SOCKET_QUEUE, 32 << 10
-                socket.linger = round(FLUSH_SECONDS * 1000)
+            while not self._send_until_closed():
+                self._closing.wait(HEARTBEAT_SECONDS)
+        except Exception:
+            _log.exception("events to %s have stopped", self._endpoint)
+
+    def _send_until_closed(self) -> bool:
+        """False after a bad handshake, which a collector that restarts with other keys may put right."""
+        with (
+            zmq.Context() as context,
+            context.socket(zmq.PUSH) as socket,
+            socket.get_monitor_socket(BAD_HANDSHAKE) as bad_handshakes,
+        ):
+            # IMMEDIATE: with no collector there is nowhere to queue, so findings wait here, counted.
+            socket.immediate, socket.sndhwm, socket.sndbuf = True, _SOCKET_QUEUE, 32 << 10
+            socket.linger = round(FLUSH_SECONDS * 1000)
+            try:
                 connect(socket, self._endpoint, self._keys)
                 while not self._closing.is_set():
                     self._wake.clear()
@@ -104,9 +116,12 @@ class Publisher:
                         self._closing.wait(_PAUSE_SECONDS)
                         if not self._closing.is_set():
                             self._wake.wait(self._beat + HEARTBEAT_SECONDS - time.monotonic())
+                    elif bad_handshakes.poll(0):
+                        return False
                 self._send(socket, time.monotonic() + FLUSH_SECONDS, closing=True)
-        except Exception:
-            _log.exception("events to %s have stopped", self._endpoint)
+                return True
+            finally:
+                socket.disable_monitor()
 
     def _send(self, socket: Socket, deadline: float, closing: bool) -> bool:
         """The counts first, which matter most, and then the newest findings. False if it got no further."""

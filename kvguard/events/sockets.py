@@ -17,12 +17,13 @@ else:
 # ZeroMQ holds a whole message before we see it. Past this size it drops the connection instead.
 MAX_FRAME_BYTES = 16 << 20
 _BYTES_OF_A_MESSAGE = 16 << 10  # a longer one counts as several against a rate
-_BAD_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+BAD_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 WAY_OUT = "start `kvguard collector`, give its --events address, not its --http one, and a key if it has one"
 REASONS = ("malformed", "newer_schema", "too_large", "too_fast", "bad_handshake")
 
 
 def connect(socket: Socket, endpoint: str, keys: Keys | None = None, server: Holder = "collector") -> None:
+    """ZeroMQ reconnects by itself, except after a bad handshake. Then the caller needs a new socket."""
     socket.ipv6, socket.maxmsgsize = "[" in endpoint, MAX_FRAME_BYTES
     if endpoint.startswith("tcp:"):
         # A peer whose machine vanished closes no connection.
@@ -69,7 +70,7 @@ class Door:
             socket.router_handover = True
         self._judge = self._context.socket(zmq.REP)
         self._judge.bind("inproc://zeromq.zap.01")
-        self._monitor = socket.get_monitor_socket(_BAD_HANDSHAKE)
+        self._monitor = socket.get_monitor_socket(BAD_HANDSHAKE)
         self.sockets = [socket, self._judge, self._monitor]
         if endpoint.startswith("tcp:"):
             socket.rcvbuf = 64 << 10  # what waits there only makes counts late

@@ -19,6 +19,7 @@ MAX_PEERS = 512
 MAX_WAITING = 1024
 MAX_TICKETS = 64  # for one rank's transfer
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_REPLACE_SECONDS = 5  # a socket that has taken nothing for this long may have had a bad handshake
 _TICKET = re.compile(
     r"(?:tcp://(?P<host>[0-9.]+|\[[0-9a-fA-F:.]+\]):(?P<port>[0-9]{1,5}))?/(?P<key>[\w-]+)", re.A
 )
@@ -45,6 +46,7 @@ class Peers:
         self._context = zmq.Context()
         self._context.linger = 0
         self._sockets: dict[str, Socket] = {}  # the one that was used last comes last
+        self._worked: dict[str, float] = {}  # when each was opened, or last took a message
         self._openings = Allowance(100, MAX_PEERS // 2)
         self.waits: list[_Wait] = []
 
@@ -115,9 +117,17 @@ class Peers:
                 if not self._openings.take():
                     return
                 if len(self._sockets) >= MAX_PEERS:
-                    self._sockets.pop(next(iter(self._sockets))).close()
+                    self._drop(next(iter(self._sockets)))
                 self._sockets[endpoint] = socket = self._context.socket(zmq.DEALER)
+                self._worked[endpoint] = monotonic()
                 socket.immediate, socket.rcvhwm, socket.reconnect_ivl_max = True, 16, 2000
                 connect(socket, endpoint, self._keys, "agent")
             self._sockets[endpoint] = self._sockets.pop(endpoint)
             self._sockets[endpoint].send(message, zmq.NOBLOCK)
+            self._worked[endpoint] = monotonic()
+        if endpoint in self._worked and monotonic() > self._worked[endpoint] + _REPLACE_SECONDS:
+            self._drop(endpoint)
+
+    def _drop(self, endpoint: str) -> None:
+        self._sockets.pop(endpoint).close()
+        del self._worked[endpoint]

@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 import zmq
@@ -13,16 +13,17 @@ from kvguard.collector.service import MESSAGES_PER_SECOND
 from kvguard.events import publisher
 from kvguard.events.keys import read_keys, write_keys
 from kvguard.events.sockets import connect
+from kvguard.events.tally import Outcome
 from tests.agents.transfers import pair
 from tests.collector.messages import finding, heartbeat
-from tests.servers import collector_at, eventually, free_port
+from tests.servers import collector_at, eventually, free_port, turning_away
 
 
 @contextmanager
-def agent(collector, keys=None):
+def agent(collector):
     with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
         socket.linger = 0
-        connect(socket, collector.events, keys)
+        connect(socket, collector.events)
         yield socket
 
 
@@ -76,14 +77,22 @@ def test_with_keys_only_agents_that_have_them_are_heard(command, tmp_path, monke
     with collector_at("tcp://127.0.0.1:0", "--key-file", tmp_path / "collector.key") as collector:
         for keys in (None, other, other.model_copy(update={"collector": own.collector})):
             before = refused(collector, "bad_handshake")
-            with agent(collector, keys) as socket:
-                socket.send(heartbeat(1))
+            with closing(publisher.Publisher(collector.events, Identity(), keys)) as stranger:
+                stranger.record(Outcome("verify", "ok", None, 0, 0, 0), None)
                 eventually(lambda before=before: refused(collector, "bad_handshake") > before)
         monkeypatch.setenv("KVGUARD_KEY_FILE", os.fspath(tmp_path / "agent.key"))
         Watch(pair()[0].pool, collector=collector.events).recycled([0])
         eventually(lambda: collector.total("kvguard_findings_total"))
         assert collector.total("kvguard_checks_total") == 1
         publisher.publisher_for(collector.events, Identity()).close()
+
+
+def test_an_agent_that_was_turned_away_is_heard_once_the_keys_agree():
+    with turning_away() as events:
+        Watch(pair(layers=1)[0].pool, collector=events).recycled([0], "kept")
+    with collector_at(events) as collector:
+        assert [each["request_id"] for each in eventually(collector.incidents)] == ["kept"]
+        publisher.publisher_for(events, Identity()).close()
 
 
 def test_a_key_file_may_pass_through_an_editor_and_a_wrong_one_is_named(tmp_path):

@@ -4,10 +4,12 @@ import socket
 import subprocess
 import threading
 import time
+from contextlib import closing
 from ipaddress import ip_network
 
 import pytest
 import torch
+import zmq
 
 from kvguard import KVPool, Seal, Sender, SidecarClient
 from kvguard.events.keys import write_keys
@@ -15,7 +17,7 @@ from kvguard.sidecar import courier
 from kvguard.sidecar.peers import Peers
 from tests.agents.transfers import shard, table
 from tests.caches import DIMS, Paged, bits, request
-from tests.servers import KVGUARD, LOOPBACK, collector_at, eventually, frozen, sidecar_with
+from tests.servers import KVGUARD, LOOPBACK, collector_at, eventually, frozen, sidecar_with, turning_away
 
 TOKENS = 150
 # A block is 32 KiB, so a request is read in pieces of three blocks, and the ranges are cut across them.
@@ -254,6 +256,17 @@ def test_with_keys_only_a_sidecar_that_has_them_gets_seals(attach, tmp_path):
             each.received("r", cache.blocks, 40, [ticket])
         eventually(lambda: central.total("kvguard_checks_total", check="verify", status="ok"))
         eventually(lambda: other.outcomes("verify") == {"no_seal": 1})
+
+
+def test_a_sidecar_that_was_turned_away_asks_again_once_the_keys_agree():
+    with closing(Peers([ip_network("127.0.0.1")], 60, None)) as peers:
+        with turning_away() as endpoint:
+            peers.fetch(peers.opened([f"{endpoint}/key"]), list)
+            peers.turn([])
+        with zmq.Context() as context, context.socket(zmq.ROUTER) as sender:
+            sender.bind(endpoint)
+            eventually(lambda: peers.turn([]) or sender.poll(0))
+            assert sender.recv_multipart()[1] == b"?key"
 
 
 @pytest.mark.parametrize(

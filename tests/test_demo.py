@@ -46,7 +46,9 @@ def alive(pid):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_is_left_behind(number):
-    with running([*KVGUARD, "demo"], stderr=subprocess.PIPE, start_new_session=True) as demo:
+    # A shell's background job inherits SIGINT as ignored.
+    command = ["env", "--default-signal=INT", *KVGUARD, "demo"]
+    with running(command, stderr=subprocess.PIPE, start_new_session=True) as demo:
         listing = Path(f"/proc/{demo.pid}/task/{demo.pid}/children")
         children = eventually(lambda: len(pids := listing.read_text().split()) == 3 and pids)
         os.killpg(demo.pid, number)

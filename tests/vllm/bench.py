@@ -6,6 +6,7 @@ import random
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 from statistics import median, quantiles
 from tempfile import TemporaryDirectory
@@ -90,13 +91,14 @@ def memory(version, folder):
     for connector in (stock, guarded):
         with closing(Pair(template, "fail", True, connector, kv_lease_duration=12)) as pair:
             sizes, rng = [], random.Random(0)
-            for first, stop in ((0, 1000), (1000, 6000), (6000, 11_000)):
+            for first, stop in pairwise((0, *range(1000, 32_000, 10_000))):
                 pair.churn(map(str, range(first, stop)), rng)
                 gc.collect()
                 sizes.append(psutil.Process().memory_info().rss >> 10)
-        rows.append(f"| {connector.__name__} | {sizes[1] - sizes[0]:,} | {sizes[2] - sizes[0]:,} |")
+        rises = (f"{after - before:,}" for before, after in pairwise(sizes))
+        rows.append(f"| {connector.__name__} | {' | '.join(rises)} |")
     print(
-        "\n| Rise of resident memory, KiB | after 5,000 requests | after 10,000 |\n|---|---|---|",
+        "\n| Rise of resident memory, KiB | first 10,000 requests | second | third |\n|---|---|---|---|",
         *rows,
         sep="\n",
     )

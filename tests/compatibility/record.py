@@ -1,0 +1,112 @@
+"""Records a release: its interface, and a small file of each format as it writes it.
+
+Run `python -m tests.compatibility.record tests/compatibility/COMMIT` on that commit, and keep the folder.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import zmq
+
+from kvguard import Identity, Receiver, Sender, SidecarClient, Watch
+from kvguard.events import publisher
+from kvguard.integrations.vllm.envelope import entry_of
+from tests.caches import Paged
+from tests.compatibility.interface import SECTIONS
+from tests.servers import KVGUARD, collector_at, eventually
+
+TOKENS = 40
+FINGERPRINT = {"model": "released", "kv_scales": {"layers.1": (0.5, 2.0)}}
+PREFILL, DECODE = (Identity(model_name="m", role=role, worker=f"{role}-0") for role in ("prefill", "decode"))
+
+
+def cache(blocks):
+    """Returns the same request on every release of torch, which random values would not be."""
+    values = (torch.arange(2 * TOKENS * 2 * 8) % 251).view(2, TOKENS, 2, 8)
+    return Paged({f"layers.{layer}": (values + layer).bfloat16() for layer in range(2)}, blocks)
+
+
+def seal(**options):
+    sender = Sender(cache([7, 3, 9]).pool, identity=PREFILL, **FINGERPRINT, **options)
+    return sender.seal("req-1", [7, 3, 9], TOKENS, token_ids=range(TOKENS))
+
+
+def damaged_transfer(**options):
+    """Runs every kind of agent, so that each declares its series, and makes one finding."""
+    target = cache([1, 2, 5])
+    target.put(torch.nan, layer=1, token=20, head=1)
+    Watch(target.pool, identity=DECODE, collector=options["collector"])
+    sealed = seal(collector=options["collector"])
+    Receiver(target.pool, identity=DECODE, **options).verify("req-1", target.blocks, TOKENS, [sealed])
+    for each in list(publisher._publishers.values()):
+        each.close()
+
+
+def events():
+    with zmq.Context() as context, context.socket(zmq.PULL) as socket:
+        socket.rcvtimeo, messages = 60_000, []
+        damaged_transfer(collector=f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}")
+        while (text := b"".join(messages)).count(b'"closing":true') < 2 or b'"incident"' not in text:
+            messages.append(socket.recv())
+    return [each for each in messages if b'"closing":false' not in each]
+
+
+def notices():
+    """Returns one message of each type that a worker sends to its sidecar."""
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as socket:
+        socket.rcvtimeo, by_type = 60_000, {}
+        endpoint = f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}"
+        with closing(
+            SidecarClient(cache([1, 2, 5]).pool, endpoint, identity=DECODE, **FINGERPRINT)
+        ) as client:
+            client.offered("req-1", [1, 2, 5], TOKENS, token_ids=range(TOKENS), ticket="/key")
+            client.received("req-2", [1, 2, 5], TOKENS, ["tcp://127.0.0.1:9744/key"], start_token=16)
+            client.released("req-2", [1, 2, 5])
+            client.recycled([1, 2])
+            while len(by_type) < 6:
+                sender, data = socket.recv_multipart()
+                by_type[json.loads(data.partition(b"\n")[0])["type"]] = data
+                socket.send_multipart([sender, b'{"address": "", "wants_hello": true}'])
+    return by_type
+
+
+def without_nixl_metadata(notice):
+    """NIXL's metadata describes the machine that made it."""
+    return json.dumps({**json.loads(notice), "nixl": ""}).encode() if b'"nixl":' in notice else notice
+
+
+def record(folder, scratch):
+    lines = (
+        f'"{name}": {{\n'
+        + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(list_it().items()))
+        for name, list_it in SECTIONS.items()
+    )
+    (folder / "interface.json").write_text("{" + "\n},\n".join(lines) + "\n}}\n")
+    (folder / "seal.bin").write_bytes(seal().to_bytes())
+    envelope = {"seals": [entry_of(seal(), range(2))], "lease_ends": 1798300000.5}
+    (folder / "kv-transfer-params.json").write_text(json.dumps({"kvguard": envelope}) + "\n")
+    (watch := Watch(cache([7, 3, 9]).pool)).keep([7, 3])
+    (folder / "digests.json").write_text(json.dumps(watch.digests([7, 3])) + "\n")
+    (folder / "events.jsonl").write_bytes(b"\n".join(events()) + b"\n")
+    for kind, data in notices().items():
+        (folder / f"notice-{kind}.bin").write_bytes(without_nixl_metadata(data))
+    with collector_at("tcp://127.0.0.1:0", "--state-dir", scratch, "--keep-days", 3650) as collector:
+        damaged_transfer(collector=collector.events, evidence=scratch)
+        eventually(lambda: collector.incidents() and collector.total("kvguard_checks_total") == 2)
+        collector.process.terminate()
+        collector.process.wait()
+    shutil.copyfile(scratch / "collector.sqlite", folder / "collector.sqlite")
+    shutil.copyfile(next(scratch.glob("*.safetensors")), folder / "evidence.safetensors")
+    subprocess.run([*KVGUARD, "keys", folder], check=True)  # they secure nothing but this test
+
+
+if __name__ == "__main__":
+    (release := Path(sys.argv[1])).mkdir()
+    with TemporaryDirectory() as temporary:
+        record(release, Path(temporary))

@@ -1,0 +1,146 @@
+"""A program written against a release keeps working, and what a release stored still opens."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from kvguard import Receiver, Seal, Watch
+from kvguard.collector import State
+from kvguard.integrations.vllm.envelope import envelope_in, seals_of
+from kvguard.sidecar import notices
+from tests.compatibility import record
+from tests.compatibility.interface import SECTIONS
+from tests.servers import ONE_SIDED, collector_at, eventually, samples
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+def takes_the_same_calls(old, new):
+    """A signature may gain parameters that have defaults, as long as no positional one moves."""
+    if old is None or new is None:
+        return old == new
+    positional = [each for each in old if each[1] != "KEYWORD_ONLY"]
+    kept = new[: len(positional)] == positional and all(each in new for each in old)
+    return kept and all(
+        default is not None or "VAR" in kind for _, kind, default in new if [_, kind, default] not in old
+    )
+
+
+def test_a_changed_signature_is_told_from_an_extended_one():
+    a, b, optional = (
+        ["a", "POSITIONAL_OR_KEYWORD", None],
+        ["b", "KEYWORD_ONLY", "1"],
+        ["c", "KEYWORD_ONLY", "0"],
+    )
+    changed = [[a], [["x", *a[1:]], b], [a, [*b[:2], "2"]], [a, b, ["c", "KEYWORD_ONLY", None]], None]
+    assert takes_the_same_calls([a, b], [a, optional, b])
+    assert not any(takes_the_same_calls([a, b], each) for each in changed)
+
+
+def test_the_first_release_is_recorded():
+    assert "5729084" in [folder.name for folder in RELEASES]
+
+
+@pytest.mark.parametrize("section", SECTIONS)
+def test_all_that_a_release_offered_is_still_there(release, section):
+    old, new = json.loads((release / "interface.json").read_text())[section], SECTIONS[section]()
+    same = takes_the_same_calls if section == "python_names" else lambda a, b: a == b
+    assert len(old) >= 2
+    assert sorted(old.keys() - new.keys()) == []
+    assert {name: (old[name], new[name]) for name in old if not same(old[name], new[name])} == {}
+
+
+def outcomes(seals):
+    """Verifies an intact copy of the recorded request, one with a flipped bit, and another prompt."""
+    target = record.cache([1, 2, 5])
+    receiver, ids = Receiver(target.pool, **record.FINGERPRINT), range(record.TOKENS)
+    verdicts = [receiver.verify("r", target.blocks, 40, seals, token_ids=each) for each in (ids, ids[::-1])]
+    target.flip(layer=0, token=39)
+    verdicts.append(receiver.verify("r", target.blocks, 40, seals, token_ids=ids))
+    return [(each.status, each.kind, each.blame) for each in verdicts]
+
+
+OUTCOMES = [
+    ("ok", None, None),
+    ("corrupt", "config_mismatch", "config"),
+    ("corrupt", "digest_mismatch", "transit"),
+]
+
+
+def test_its_seal_verifies(release):
+    seal = Seal.from_bytes((release / "seal.bin").read_bytes())
+    assert (outcomes([seal]), seal.sender) == (OUTCOMES, record.PREFILL)
+
+
+def test_its_envelope_opens(release):
+    envelope = envelope_in(json.loads((release / "kv-transfer-params.json").read_text()))
+    assert (outcomes(seals_of(envelope, range(2))), envelope.lease_ends) == (OUTCOMES, 1798300000.5)
+
+
+def test_its_block_digests_compare(release):
+    digests, watch = json.loads((release / "digests.json").read_text()), Watch(record.cache([1, 2, 5]).pool)
+    assert [watch.reloaded(blocks, digests).status for blocks in ([1, 2], [2, 1])] == ["ok", "corrupt"]
+
+
+def test_its_events_are_counted_and_listed(release):
+    state = State(clock=iter(range(0, 100, 2)).__next__)
+    for line in (release / "events.jsonl").read_bytes().splitlines():
+        state.take(line)
+    (found,) = samples("".join(state.metrics()), "kvguard_findings_total", kind="non_finite", blame="transit")
+    (incident,) = json.loads("".join(state.incidents()))["incidents"]
+    assert (found.value, incident["token"], incident["sender"]["worker"]) == (1, 20, "prefill-0")
+
+
+def test_agents_still_send_every_series_and_key_that_it_sent(release):
+    def sent(lines):
+        messages = [json.loads(line) for line in lines]
+        series = (pair for each in messages for pair in each.get("series", {}).items())
+        (incident,) = (each["incident"] for each in messages if "incident" in each)
+        del incident["seal_ids"]
+        return {(name, *labels) for name, own in series for labels, _ in own}, incident
+
+    (old, old_incident), (new, incident) = (
+        sent((release / "events.jsonl").read_bytes().splitlines()),
+        sent(record.events()),
+    )
+    assert (len(old) > 200, old - new) == (True, set())
+    assert old_incident.items() <= incident.items()
+
+
+def test_its_notices_are_read_and_are_still_sent(release, monkeypatch):
+    for name, value in ONE_SIDED.items():
+        monkeypatch.setenv(name, value)
+    addresses = {"nixl": True, "nixl_name": True, "counter": True, "pools": {"__all__": {"buffers"}}}
+    for kind, data in record.notices().items():
+        (old, old_ids), (new, ids) = map(
+            notices.decode, ((release / f"notice-{kind}.bin").read_bytes(), data)
+        )
+        varying = {"hello": addresses, "here": {"sequence", "offered", "received"}}.get(kind)
+        assert (old.model_dump(exclude=varying), old_ids) == (new.model_dump(exclude=varying), ids)
+
+
+def test_its_evidence_is_scanned(release, command):
+    code, out, _ = command("scan", release / "evidence.safetensors", "--json")
+    report = json.loads(out)
+    assert (code, report["request_id"], report["incident"]["blame"]) == (1, "req-1", "transit")
+    assert [(each["layer"], each["block"], each["token"]) for each in report["findings"]] == [
+        ("layers.1", 2, 20)
+    ]
+
+
+def test_its_collector_state_and_its_keys_are_used(release, tmp_path, monkeypatch):
+    shutil.copy(release / "collector.sqlite", tmp_path)
+    flags = "--state-dir", tmp_path, "--keep-days", 3650, "--key-file", release / "collector.key"
+    with collector_at("tcp://127.0.0.1:0", *flags) as collector:
+        (stored,) = collector.incidents()
+        assert (stored["request_id"], stored["places"][0]["nan"]) == ("req-1", 1)
+        monkeypatch.setenv("KVGUARD_KEY_FILE", str(release / "agent.key"))
+        record.damaged_transfer(collector=collector.events)
+        eventually(lambda: collector.total("kvguard_findings_total", check="verify") == 2)

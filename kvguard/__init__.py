@@ -1,4 +1,4 @@
-"""The integrity layer for KV caches in disaggregated LLM serving.
+"""kvguard is the integrity layer for KV caches in disaggregated LLM serving.
 
 Names load on first use, so that `import kvguard` brings in neither torch nor NIXL.
 """
@@ -33,7 +33,7 @@ __all__ = [
     "known_or_opaque",
 ]
 
-_ROOMS = {
+_PACKAGES = {
     "Identity": "events",
     "SidecarClient": "sidecar.client",
     "TokenFlags": "engine",
@@ -50,4 +50,4 @@ _ROOMS = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'kvguard' has no attribute {name!r}")
-    return getattr(import_module(f"kvguard.{_ROOMS.get(name, 'agents')}"), name)
+    return getattr(import_module(f"kvguard.{_PACKAGES.get(name, 'agents')}"), name)

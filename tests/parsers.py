@@ -14,13 +14,13 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from kvguard import KVPool, Receiver, Seal
-from kvguard.agents.manifest import Manifest
+from kvguard.agents.seal import Manifest
 from kvguard.collector import State
 from kvguard.evidence import Evidence
 from kvguard.layout.strips import Strips
 from kvguard.sidecar import notices
-from kvguard.sidecar.history import History
-from kvguard.sidecar.peers import Peers
+from kvguard.sidecar.remote_backend import BlockEpochs
+from kvguard.sidecar.seal_exchange import SealFetcher
 from tests.agents.transfers import pair
 from tests.agents.transfers import seal as sealed
 from tests.caches import Paged, request
@@ -120,26 +120,26 @@ def event(data):
 
 
 @cache
-def _peers():
-    return Peers([ip_network("127.0.0.1")], 0, None)
+def _fetcher():
+    return SealFetcher([ip_network("127.0.0.1")], 0, None)
 
 
 def notice(data):
     own, ids = notices.decode(data)
-    (history := History()).hear(own.sequence, True, own.blocks if own.type == "recycled" else None)
+    (epochs := BlockEpochs()).record(own.sequence, True, own.blocks if own.type == "recycled" else None)
     if own.type == "received":
-        _peers().opened(own.tickets)
+        _fetcher().parse_tickets(own.tickets)
     if own.type in ("received", "offered"):
         tables = own.blocks[0] if own.blocks else []
         start = getattr(own, "start_token", 0)
         verdict = _receiver().verify(own.request_id, tables, own.num_tokens, start_token=start, token_ids=ids)
         assert verdict.reason != "internal_error"
-        history.vouch(tables, own.sequence)
+        epochs.assert_unchanged(tables, own.sequence)
 
 
 def layout(data):
     memory = torch.zeros(1 << 20, dtype=torch.uint8).untyped_storage()
-    staged, copies = Strips(notices.Pool.model_validate_json(data).layout()).fitted(memory.nbytes())
+    staged, copies = Strips(notices.PoolSpec.model_validate_json(data).layout()).fitted(memory.nbytes())
     assert all(each.target + staged.num_blocks * each.length <= memory.nbytes() for each in copies)
     assert KVPool(staged, [memory]).scan([0], digest=True).clean
 
@@ -164,7 +164,7 @@ def seeds(name):
         orders = "kv block token head dim", "block head token kv dim", "head kv block dim token"
         layouts = (Paged(request(layers=1), [0, 1, 2], order=order).pool.layout for order in orders)
         rest = {"memory": "DRAM", "device": 0, "buffers": [[0, 2**62]]}
-        return [json.dumps({**notices.Pool.keys_of(each), **rest}).encode() for each in layouts]
+        return [json.dumps({**notices.PoolSpec.layout_fields(each), **rest}).encode() for each in layouts]
     if name == "evidence":
         with safe_open(_EVIDENCE, "pt") as opened:
             return [opened.metadata()["kvguard_evidence"].encode()]

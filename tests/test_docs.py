@@ -3,11 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from kvguard.agents import checks
+from kvguard.check_types import POSSIBLE_FINDINGS, POSSIBLE_REASONS, SIDECAR_REASONS, CheckType
 from kvguard.collector import state
 from kvguard.layout import KINDS
 from kvguard.layout.formats import FORMATS
-from kvguard.sidecar import skips
 
 ROOT = Path(__file__).parent.parent
 
@@ -27,13 +26,17 @@ def test_a_pages_examples_hold(page):
 
 def test_every_reason_kind_and_blame_is_explained():
     page = (ROOT / "docs/agents.md").read_text() + (ROOT / "docs/faults.md").read_text()
-    for check in (each for each in vars(checks).values() if isinstance(each, checks.CheckType)):
-        for word in (check.name, *check.reasons, *(word for finding in check.findings for word in finding)):
+    for check in CheckType:
+        for word in (
+            check,
+            *POSSIBLE_REASONS[check],
+            *(word for finding in POSSIBLE_FINDINGS[check] for word in finding),
+        ):
             assert f"`{word}`" in page
 
 
 def test_every_reason_of_a_sidecar_and_of_a_refusal_is_explained():
-    for page, reasons in (("sidecar", skips.REASONS), ("collector", state.REASONS)):
+    for page, reasons in (("sidecar", SIDECAR_REASONS), ("collector", state.REASONS)):
         assert [each for each in reasons if f"`{each}`" not in (ROOT / f"docs/{page}.md").read_text()] == []
 
 

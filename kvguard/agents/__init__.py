@@ -1,4 +1,4 @@
-"""The checks that an engine calls, and what they answer."""
+"""Offers the checks that an engine calls, and the verdicts that they return."""
 
 from kvguard.agents.receiver import Receiver
 from kvguard.agents.seal import Seal

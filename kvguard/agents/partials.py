@@ -1,21 +1,20 @@
-"""A seal's range digests are sums over its layers. Where several ranks share those, their parts are added."""
+"""Lets a pipeline stage use a seal whose range digests also sum over other stages' layers."""
 
 from array import array
 from collections.abc import Sequence
 
-from kvguard.agents.manifest import Group
-from kvguard.agents.overlap import Overlap
-from kvguard.agents.ranges import range_of, spans_of
-from kvguard.agents.seal import Seal
+from kvguard.agents.ranges import find_range, to_spans
+from kvguard.agents.seal import Seal, SealedGroup
+from kvguard.agents.shards import Overlap
 from kvguard.pool import Digest
 
 
 def own_share(
-    group: Group, digest: Digest, overlap: Overlap, partials: Sequence[Seal], start: int
-) -> tuple[Group, Digest] | None:
-    """What the sender would have sealed of this rank's layers alone, if the other ranks' are intact.
+    group: SealedGroup, digest: Digest, overlap: Overlap, partials: Sequence[Seal], start: int
+) -> tuple[SealedGroup, Digest] | None:
+    """Returns what the sender would have sealed of this rank's layers alone, if the others' are intact.
 
-    None unless the partial seals make up all the rest. One with a longer prefix of its own proves nothing.
+    The partial seals must make up all the rest. One with a longer prefix of its own proves nothing.
     """
     own = [group.layers[place] for place in overlap.places]
     rest = set(group.layers) - set(own)
@@ -25,10 +24,10 @@ def own_share(
         for part, sums in zip(seal._manifest.groups, seal._digests, strict=True)
         if part.group == group.group and rest.issuperset(part.layers) and (part.start or 0) <= start
     ]
-    if not parts or overlap.unlike or any(part.ranges != parts[0][0].ranges for part, _ in parts):
+    if not parts or overlap.incomparable or any(part.ranges != parts[0][0].ranges for part, _ in parts):
         return None
-    spans, sealed = spans_of(parts[0][0].bounds), spans_of(group.bounds)
-    columns = [range_of(group.bounds, start) or 0 for start, _ in spans]
+    spans, sealed = to_spans(parts[0][0].bounds), to_spans(group.bounds)
+    columns = [find_range(group.bounds, start) or 0 for start, _ in spans]
     if not spans or not sealed or [sealed[column] for column in columns] != spans:
         return None
 
@@ -57,7 +56,7 @@ def own_share(
         "layer_shapes": [group.layer_shapes[place] for place in overlap.places],
         "scales": (),
     }
-    share = Group.model_validate(
+    share = SealedGroup.model_validate(
         {**dict(group), **changes, "ranges": parts[0][0].ranges, "non_finite": dirty}
     )
     return share, Digest(left.tobytes(), by_layer if spans == sealed else b"")

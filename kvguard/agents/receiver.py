@@ -1,18 +1,18 @@
-"""Receiver: verifies what a worker was sent."""
+"""Verifies the blocks that a worker has received."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from kvguard.agents.agent import Agent, Blocks, Folder, Pools, Starts
-from kvguard.agents.checks import RECHECK, TRANSFER_REASONS, VERIFY
-from kvguard.agents.hearing import Side
-from kvguard.agents.meaning import Meaning, Scales, checked_token_ids
-from kvguard.agents.pending import Pending
-from kvguard.agents.ranges import pieces, runs_of
+from kvguard.agents.execution import Agent, Blocks, Pending, Pools, Starts
+from kvguard.agents.fingerprint import Fingerprint, Scales, checked_token_ids
+from kvguard.agents.ranges import pieces, to_runs
+from kvguard.agents.reporter import Folder
 from kvguard.agents.seal import Seal, checked_seals
-from kvguard.agents.sealing import Layers, Sealing, Share
+from kvguard.agents.sender import GroupPlan, LayerSet, SealCheck
+from kvguard.agents.shards import Shard
 from kvguard.agents.verdict import Action, Verdict, action_on_corrupt
-from kvguard.agents.verifying import Request, Verifying
+from kvguard.agents.verify import VerifyCheck
+from kvguard.check_types import TRANSFER_REASONS, CheckType, Reason
 from kvguard.events import Identity, Settings
 
 
@@ -32,10 +32,10 @@ class Receiver(Agent):
         evidence: Folder | None = None,
     ) -> None:
         self._action = action_on_corrupt(Settings.from_environment().policy if policy is None else policy)
-        super().__init__(pool, (VERIFY, RECHECK), identity, collector, evidence)
-        self._meaning = Meaning([each.layout for each in self._pools], model, kv_scales)
+        super().__init__(pool, (CheckType.VERIFY, CheckType.RECHECK), identity, collector, evidence)
+        self._fingerprint = Fingerprint([each.layout for each in self._pools], model, kv_scales)
         self._not_covered = not_covered
-        self._sides = [Side(each) for each in self._pools]
+        self._shards = [Shard(each.layout) for each in self._pools]
 
     def verify(
         self,
@@ -54,12 +54,10 @@ class Receiver(Agent):
 
         `blocks` is the request's whole block table, from token 0.
         """
-        return self._run(
-            request_id,
-            self._verifying(
-                blocks, num_tokens, seals, start_token, token_ids, partials, bad_seal, lease_over
-            ),
+        check = self._verify(
+            blocks, num_tokens, seals, start_token, token_ids, partials, bad_seal, lease_over
         )
+        return self._run(request_id, check)
 
     def verify_async(
         self,
@@ -75,24 +73,22 @@ class Receiver(Agent):
         lease_over: bool = False,
     ) -> Pending[Verdict]:
         """Returns at once. The tokens' slots must stay as they are until the future is done."""
-        return self._submit(
-            request_id,
-            self._verifying(
-                blocks, num_tokens, seals, start_token, token_ids, partials, bad_seal, lease_over
-            ),
+        check = self._verify(
+            blocks, num_tokens, seals, start_token, token_ids, partials, bad_seal, lease_over
         )
+        return self._submit(request_id, check)
 
     def recheck(self, request_id: str, verdict: Verdict) -> Verdict:
-        """Whether what `verify` passed with this verdict is still the same, just before its first use."""
-        return self._run(request_id, self._rechecking(verdict))
+        """Checks that what `verify` passed with this verdict is still the same, just before its first use."""
+        return self._run(request_id, self._recheck(verdict))
 
     def recheck_async(self, request_id: str, verdict: Verdict) -> Pending[Verdict]:
-        return self._submit(request_id, self._rechecking(verdict))
+        return self._submit(request_id, self._recheck(verdict))
 
     def partial(
         self, blocks: Blocks, num_tokens: int, seals: Iterable[Seal], *, start_token: int = 0
     ) -> Seal:
-        """This rank's part of each digest that sums over other ranks' layers too, for their `verify`."""
+        """Returns this rank's part of each digest that sums over other ranks too, for their `verify`."""
         return self._run("", self._partial(blocks, num_tokens, seals, start_token))
 
     def partial_async(
@@ -101,15 +97,15 @@ class Receiver(Agent):
         return self._submit("", self._partial(blocks, num_tokens, seals, start_token))
 
     def abandon(self, request_id: str, reason: str = "transfer_failed", detail: str = "") -> Verdict:
-        """Instead of `verify`, for a transfer that never completed. No policy lets such a request go on."""
+        """Replaces `verify` for a transfer that never completed. No policy lets the request go on."""
         if reason not in TRANSFER_REASONS:
             raise ValueError(f"unknown reason {reason!r}: use one of {', '.join(TRANSFER_REASONS)}")
         action: Action = "recompute" if self._action == "recompute" else "fail"
-        verdict = Verdict(status="unverified", reason=reason, detail=detail or reason, action=action)
-        self._reporter.report(VERIFY, request_id, verdict, 0)
+        verdict = Verdict(status="unverified", reason=Reason(reason), detail=detail or reason, action=action)
+        self._reporter.report(CheckType.VERIFY, request_id, verdict)
         return verdict
 
-    def _verifying(
+    def _verify(
         self,
         blocks: Blocks,
         num_tokens: int,
@@ -119,51 +115,46 @@ class Receiver(Agent):
         partials: Iterable[Seal],
         bad_seal: str | None,
         lease_over: bool,
-    ) -> Verifying:
-        held = self._held(blocks, num_tokens, start_token)
-        request = Request(
-            self._sides, held, checked_seals(seals), checked_seals(partials), self._not_covered, bad_seal
+    ) -> VerifyCheck:
+        return VerifyCheck(
+            type=CheckType.VERIFY,
+            shards=self._shards,
+            slots=(slots := self._slots(blocks, num_tokens, start_token)),
+            seals=checked_seals(seals),
+            partials=checked_seals(partials),
+            token_ids=checked_token_ids(token_ids, slots[0].tokens),
+            fingerprint=self._fingerprint,
+            action=self._action,
+            not_covered=self._not_covered,
+            bad_seal=bad_seal,
+            lease_over=lease_over,
         )
-        ids = checked_token_ids(token_ids, held[0].tokens)
 
-        def if_corrupt(found: Verdict) -> Verdict:
-            if lease_over and found.blame == "transit":
-                doubt = (
-                    "it was read after the sender's lease was due to end, so the source may have been reused"
-                )
-                found = replace(found, blame="unknown", detail=f"{found.detail}; {doubt}")
-            return replace(found, action=self._action)
-
-        return Verifying(VERIFY, request, if_corrupt, self._meaning, ids)
-
-    def _rechecking(self, verdict: Verdict) -> Verifying:
+    def _recheck(self, verdict: Verdict) -> VerifyCheck:
         if not isinstance(verdict, Verdict) or verdict.status == "corrupt":
             raise ValueError("recheck takes a verdict of this receiver's verify that is not corrupt")
-        request = verdict._request
-        if request is not None and request.sides is not self._sides:
+        check: VerifyCheck | None = verdict._check
+        if check is None:
+            return VerifyCheck(type=CheckType.RECHECK, shards=(), slots=(), seals=())
+        if check.shards is not self._shards:
             raise ValueError("that verdict is another agent's")
+        return replace(check, type=CheckType.RECHECK, fingerprint=None, token_ids=None)
 
-        def if_corrupt(found: Verdict) -> Verdict:
-            return replace(found, kind="late_write", blame="receiver", sender=None, action=self._action)
-
-        return Verifying(RECHECK, request or Request((), (), ()), if_corrupt)
-
-    def _partial(self, blocks: Blocks, num_tokens: int, seals: Iterable[Seal], start_token: int) -> Sealing:
-        held, shares = self._held(blocks, num_tokens, start_token), {}
+    def _partial(self, blocks: Blocks, num_tokens: int, seals: Iterable[Seal], start_token: int) -> SealCheck:
+        slots, plans = self._slots(blocks, num_tokens, start_token), {}
         for group in (group for seal in checked_seals(seals) for group in seal._manifest.groups):
-            for side, own in zip(self._sides, held, strict=True):
-                if (
-                    group.group != side.pool.layout.group
-                    or (overlap := side.overlap_with(group)).whole
-                    or not overlap.masks
-                ):
+            for shard, own in zip(self._shards, slots, strict=True):
+                if group.group != own.pool.layout.group:
                     continue
-                touched = dict.fromkeys(pieces(group.bounds, own.bounds)[1])
-                spans = [
-                    group.bounds[2 * i : 2 * i + 2] for i in touched if group.bounds[2 * i + 1] <= own.rows
-                ]
-                ranges = runs_of([edge for span in spans for edge in span])
-                shares[group.group, overlap.layers] = Share(
-                    Layers(side.pool, overlap.layers), own, ranges, own.bounds[0] if own.bounds else own.rows
-                )
-        return Sealing(None, self._reporter.identity, list(shares.values()), held[0].tokens)
+                if (overlap := shard.overlap(*group.geometry)).masks and not overlap.whole:
+                    spans = (
+                        group.bounds[2 * i : 2 * i + 2]
+                        for i in dict.fromkeys(pieces(group.bounds, own.bounds)[1])
+                    )
+                    ranges = to_runs([edge for span in spans if span[1] <= own.rows for edge in span])
+                    layers, start = (
+                        LayerSet(own.pool.layout, overlap.layers),
+                        own.bounds[0] if own.bounds else own.rows,
+                    )
+                    plans[group.group, overlap.layers] = GroupPlan(layers, own, ranges, start)
+        return SealCheck(None, self._reporter.identity, slots, list(plans.values()))

@@ -1,31 +1,160 @@
-"""Seal: what a sender says of the blocks that it offers. docs/formats.md defines its bytes."""
+"""Defines a seal, which is what a sender says of a request's blocks, and its bytes as in docs/formats.md."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import cached_property
+from itertools import islice, pairwise
 from struct import Struct
+from typing import Annotated, NamedTuple
 from zlib import crc32
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError, model_validator
 
-from kvguard.agents.manifest import Manifest
+from kvguard.agents.ranges import Run, to_bounds
 from kvguard.agents.verdict import Status
+from kvguard.check_types import Reason
 from kvguard.events import Identity
-from kvguard.events.record import first_problem
-from kvguard.layout import KINDS
+from kvguard.events.record import MAX_LABEL_LENGTH, Count, Label, Record, first_problem
+from kvguard.layout import KINDS, Layer, Layout
+from kvguard.layout.arguments import MAX_TOKENS
+from kvguard.layout.model import MAX_FIELDS, MAX_HEADS, MAX_LAYERS
 from kvguard.pool import Digest
 
 VERSION = 1
 MAX_SEAL_BYTES = 4 << 20
 MAX_SEALS = 1024  # for one request
+MAX_GROUPS = 256
+MAX_RANGES = 1 << 14
+MAX_SCALES = 64  # of one layer
 _MAGIC = b"KVGS"
 _PREAMBLE = Struct("<4sHII")  # magic, version, length of the seal, length of the manifest
 _CHECKSUM_BYTES = 4
 
 
+class SealedPart(NamedTuple):
+    """A seal describes a field so, with nothing about where it lies in memory."""
+
+    name: Label
+    format: Label
+    row_bytes: Count
+    first_head: Count
+    num_heads: Count
+
+    @property
+    def heads(self) -> range:
+        return range(self.first_head, self.first_head + self.num_heads)
+
+
+Shape = Annotated[tuple[SealedPart, ...], Field(min_length=1, max_length=MAX_FIELDS)]
+
+
+def layer_shape(layer: Layer) -> Shape:
+    parts = (SealedPart(f.part, f.kind.name, f.row_bytes, f.head_offset, len(f.heads)) for f in layer.fields)
+    return tuple(sorted(parts))
+
+
+class Packing(NamedTuple):
+    block_size: int
+    tokens_per_row: int
+    opaque_order: str | None
+
+
+def packing(layout: Layout) -> Packing:
+    """Opaque bytes compare only if their axes lie in the same order, such as "head row element"."""
+    fields = (field for layer in layout.layers for field in layer.fields if field.kind.name == "opaque")
+    by_stride = (sorted(field.axes, key=lambda axis: -axis.stride) for field in fields)
+    orders = sorted({" ".join(axis.role for axis in axes if axis.size > 1) for axes in by_stride})
+    return Packing(layout.block_size, layout.tokens_per_row, ", ".join(orders)[:MAX_LABEL_LENGTH] or None)
+
+
+class NonFinite(Record):
+    """The sender's own scan found these counts, this first bad place, and these ranges that hold one."""
+
+    nan: Count
+    inf: Count
+    layer: Label
+    token: Count
+    head: Count
+    ranges: Annotated[tuple[Count, ...], Field(max_length=MAX_RANGES)]
+
+
+class SealedGroup(Record):
+    """A seal has one of these for the layers of each cache group, and one more for opaque layers."""
+
+    group: Count
+    block_size: Count
+    tokens_per_row: Count = 1
+    opaque_order: Label | None = None
+    layers: Annotated[tuple[Label, ...], Field(min_length=1, max_length=MAX_LAYERS)]
+    shapes: Annotated[tuple[Shape, ...], Field(min_length=1, max_length=MAX_LAYERS)]
+    layer_shapes: tuple[Count, ...]
+    ranges: Annotated[tuple[Run, ...], Field(max_length=MAX_RANGES)]
+    scales: tuple[Annotated[str, Field(pattern=rf"^([0-9a-f]{{8}}){{0,{MAX_SCALES}}}$")], ...] = ()
+    non_finite: NonFinite | None = None
+    start: Count | None = None  # in a receiver's partial seal: the rows before this are its own
+
+    @cached_property
+    def heads(self) -> range:
+        parts = [part for shape in self.shapes for part in shape]
+        return range(min(part.first_head for part in parts), max(part.heads.stop for part in parts))
+
+    @cached_property
+    def num_ranges(self) -> int:
+        return sum(run.repeat for run in self.ranges)
+
+    @property
+    def geometry(self) -> tuple[tuple[str, ...], tuple[Shape, ...], tuple[int, ...], Packing]:
+        """Returns what stays the same from one request to the next."""
+        packed = Packing(self.block_size, self.tokens_per_row, self.opaque_order)
+        return self.layers, self.shapes, self.layer_shapes, packed
+
+    @property
+    def is_opaque(self) -> bool:
+        return any(part.format == "opaque" for shape in self.shapes for part in shape)
+
+    @property
+    def bounds(self) -> Sequence[int]:
+        return to_bounds(self.ranges)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "SealedGroup":
+        count = len(self.layers)
+        if len(set(self.layers)) < count:
+            raise ValueError("a layer is named twice")
+        if len(self.layer_shapes) != count or max(self.layer_shapes) >= len(self.shapes):
+            raise ValueError("the layers and their shapes do not correspond")
+        if len(self.scales) not in (0, count):
+            raise ValueError("the layers and their scales do not correspond")
+        if self.heads.stop > MAX_HEADS or self.num_ranges > MAX_RANGES:
+            raise ValueError(f"it is past the limit of {MAX_HEADS} heads or {MAX_RANGES} ranges")
+        if any(run.start == run.stop for run in self.ranges):
+            raise ValueError("a token range is empty")
+        if any(before.stop > after.start for before, after in pairwise(self.ranges)):
+            raise ValueError("the token ranges overlap, or are out of order")
+        return self
+
+
+class Manifest(Record):
+    id: Label
+    sender: Identity
+    num_tokens: Annotated[int, Field(ge=0, le=MAX_TOKENS)]
+    digest_version: Count
+    groups: Annotated[tuple[SealedGroup, ...], Field(max_length=MAX_GROUPS)] = ()
+    model: Label | None = None
+    token_hash: Label | None = None
+    failure: Label | None = None  # why the sender could not seal
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Manifest":
+        paged = (group for group in self.groups if group.ranges and group.tokens_per_row)
+        if any(group.ranges[-1].stop * group.tokens_per_row > self.num_tokens for group in paged):
+            raise ValueError("a token range ends after the last token")
+        return self
+
+
 @dataclass(frozen=True, repr=False)
 class Seal:
-    """Made by `Sender.seal` or `Seal.from_bytes`. It holds no KV values and no token ids."""
+    """`Sender.seal` or `Seal.from_bytes` makes one. It holds no KV values and no token ids."""
 
     _manifest: Manifest
     _digests: tuple[Digest, ...] = ()  # one for each of the manifest's groups
@@ -44,19 +173,19 @@ class Seal:
 
     @property
     def status(self) -> Status:
-        """The sender's own NaN result. A seal that is `corrupt` must still be sent: it settles the blame."""
+        """Says what the sender's scan found. A `corrupt` seal must still be sent: it settles the blame."""
         if any(group.non_finite for group in self._manifest.groups):
             return "corrupt"
         return "unverified" if self.reason else "ok"
 
     @property
     def reason(self) -> str | None:
-        """Why the sender scanned nothing, if so."""
+        """Says why the sender scanned nothing, if that is so."""
         manifest = self._manifest
         if manifest.failure or not manifest.num_tokens:
-            return manifest.failure or "empty"
+            return manifest.failure or Reason.EMPTY
         formats = {part.format for group in manifest.groups for shape in group.shapes for part in shape}
-        return None if any(name in KINDS and KINDS[name].scanned for name in formats) else "opaque"
+        return None if any(name in KINDS and KINDS[name].scanned for name in formats) else Reason.OPAQUE
 
     def __repr__(self) -> str:
         return f"Seal(id={self.id!r}, worker={self.sender.worker!r}, tokens={self.num_tokens}, {self.status})"
@@ -114,7 +243,7 @@ def _checksum(body: bytes) -> bytes:
 
 
 def _unwrapped(data: bytes) -> tuple[bytes, bytes]:
-    """The manifest and the digests."""
+    """Checks a seal's frame, and returns its manifest and its digests."""
     if not _MAGIC.startswith(data[: len(_MAGIC)]):
         raise ValueError(f"not a seal: it does not start with {_MAGIC.decode()}")
     if len(data) < _PREAMBLE.size + _CHECKSUM_BYTES:

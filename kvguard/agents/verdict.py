@@ -1,9 +1,10 @@
-"""What a check answers, and what a policy makes of it."""
+"""Defines what a check answers, and what a policy makes of it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from kvguard.check_types import FindingKind, Reason
 from kvguard.events import Identity
 from kvguard.pool import Finding, Report
 
@@ -16,15 +17,15 @@ _ACTIONS: dict[str, Action] = {"observe": "continue", "recompute": "recompute", 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """About one request, never its batch. docs/agents.md lists the kinds and the reasons."""
+    """A verdict is about one request, never its batch. docs/agents.md lists the kinds and the reasons."""
 
     status: Status
     detail: str = ""  # a sentence for people
     action: Action = "continue"  # what the policy asks of the engine
-    reason: str | None = None  # when unverified
+    reason: Reason | None = None  # when unverified
 
     # When corrupt.
-    kind: str | None = None
+    kind: FindingKind | None = None
     blame: Blame | None = None
     bad_blocks: list[int] = field(default_factory=list)
     bad_blocks_by_group: dict[int, list[int]] = field(default_factory=dict, repr=False)
@@ -41,14 +42,14 @@ class Verdict:
     unscanned_bytes: int = 0
     unscanned: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)
 
-    _request: Any = field(default=None, repr=False, compare=False)  # what a recheck reads again
+    _check: Any = field(default=None, repr=False, compare=False)  # the check that a recheck repeats
 
     def __getstate__(self) -> dict[str, Any]:
         """Ranks send each other their verdicts, and a pool cannot go along."""
-        return {**vars(self), "_request": None}
+        return {**vars(self), "_check": None}
 
 
-EMPTY = Verdict(status="unverified", reason="empty", detail="there was nothing to check")
+EMPTY = Verdict(status="unverified", reason=Reason.EMPTY, detail="there was nothing to check")
 
 
 def action_on_corrupt(policy: str) -> Action:
@@ -61,10 +62,17 @@ def unless_not_covered(verdict: Verdict, not_covered: str | None) -> Verdict:
     if verdict.status != "ok" or not not_covered:
         return verdict
     detail = f"what was checked is intact, but this is not covered: {not_covered}"
-    return replace(verdict, status="unverified", reason="not_covered", detail=detail)
+    return replace(verdict, status="unverified", reason=Reason.NOT_COVERED, detail=detail)
 
 
-def coverage_of(reports: Sequence[Report | Verdict]) -> dict[str, Any]:
+def unless_taken_back(verdict: Verdict, taken_back: bool) -> Verdict:
+    if verdict.status == "corrupt" or not taken_back:
+        return verdict
+    detail = "the engine took blocks back while they were being read"
+    return replace(verdict, status="unverified", reason=Reason.CACHE_CHANGED, detail=detail)
+
+
+def coverage_fields(reports: Sequence[Report | Verdict]) -> dict[str, Any]:
     return {
         "scanned_bytes": sum(report.scanned_bytes for report in reports),
         "unscanned_bytes": sum(report.unscanned_bytes for report in reports),
@@ -72,8 +80,8 @@ def coverage_of(reports: Sequence[Report | Verdict]) -> dict[str, Any]:
     }
 
 
-def bad_blocks_of(pairs: Iterable[tuple[int, int]]) -> dict[str, Any]:
-    """From pairs of group and block. Groups need not draw their ids from one pool."""
+def bad_block_fields(pairs: Iterable[tuple[int, int]]) -> dict[str, Any]:
+    """Takes pairs of group and block. Groups need not draw their ids from one pool."""
     by_group: dict[int, list[int]] = {}
     for group, block in dict.fromkeys(pairs):
         by_group.setdefault(group, []).append(block)
@@ -81,52 +89,9 @@ def bad_blocks_of(pairs: Iterable[tuple[int, int]]) -> dict[str, Any]:
     return {"bad_blocks": list(every), "bad_blocks_by_group": by_group}
 
 
-def place_of(findings: list[Finding]) -> dict[str, Any]:
+def place_fields(findings: list[Finding]) -> dict[str, Any]:
     """A NaN spreads to later layers and later tokens, so the first finding is the nearest to its origin."""
-    first = findings[0]
+    layer, token, head = findings[0].layer, findings[0].token, findings[0].head
     nan, inf = sum(each.nan for each in findings), sum(each.inf for each in findings)
-    detail = (
-        f"{nan} NaN and {inf} Inf, first in layer {first.layer!r} at token {first.token}, head {first.head}"
-    )
-    return {
-        "findings": findings,
-        "layer": first.layer,
-        "token": first.token,
-        "head": first.head,
-        "detail": detail,
-    }
-
-
-def verdict_of_scan(scans: Sequence[tuple[int, Report]], kind: str, blame: Blame) -> Verdict:
-    """For a check that has nothing but its own scans to go by, each with its cache group."""
-    coverage = coverage_of([report for _, report in scans])
-    if findings := [finding for _, report in scans for finding in report.findings]:
-        blocks = bad_blocks_of(
-            (group, each.block)
-            for group, report in scans
-            for each in sorted(report.findings, key=lambda each: each.token)
-        )
-        return Verdict(status="corrupt", kind=kind, blame=blame, **blocks, **place_of(findings), **coverage)
-    if coverage["scanned_bytes"]:
-        return Verdict(status="ok", **coverage)
-    if coverage["unscanned_bytes"]:
-        return Verdict(
-            status="unverified", reason="opaque", detail="none of the bytes can be scanned", **coverage
-        )
-    return EMPTY
-
-
-def combined(verdicts: Sequence[Verdict]) -> Verdict:
-    """One request's, over its cache groups. The worst speaks for all."""
-    if len(verdicts) < 2:
-        return verdicts[0] if verdicts else EMPTY
-    order = ("sender", "transit", "unknown", "unverified", "ok", "empty")
-    worst = min(
-        verdicts, key=lambda each: order.index(each.blame or ("empty" if each is EMPTY else each.status))
-    )
-    return replace(
-        worst,
-        seal_ids=list(dict.fromkeys(name for each in verdicts for name in each.seal_ids)),
-        findings=[finding for each in verdicts for finding in each.findings],
-        **coverage_of(verdicts),
-    )
+    detail = f"{nan} NaN and {inf} Inf, first in layer {layer!r} at token {token}, head {head}"
+    return {"findings": findings, "layer": layer, "token": token, "head": head, "detail": detail}

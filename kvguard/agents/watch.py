@@ -1,24 +1,23 @@
-"""Watch: the health of a worker's own pool."""
+"""Checks the health of a worker's own pool."""
 
 from collections.abc import Iterable, Sequence
-from time import perf_counter
 
-from kvguard.agents.agent import Agent, Blocks, Folder, Pools
-from kvguard.agents.checks import KEPT, POOL, RECYCLE
-from kvguard.agents.keeping import Entry, Keeping
-from kvguard.agents.ledger import MAX_POOLS, Ledger
-from kvguard.agents.pending import Pending
-from kvguard.agents.scanning import Scanning, Scrubbing, one_finding_a_block
+from kvguard.agents.execution import Agent, Blocks, Pending, Pools
+from kvguard.agents.health.digests import MAX_POOLS, BlockDigestTable, DigestCheck, KeptBlock
+from kvguard.agents.health.scan import ScanCheck, ScrubCheck, WarmUpCheck
+from kvguard.agents.reporter import Folder
 from kvguard.agents.verdict import Verdict
+from kvguard.check_types import CheckType, FindingKind
 from kvguard.events import Identity
-from kvguard.evidence import Sample
-from kvguard.pool.arguments import checked_request, whole_number
+from kvguard.layout.arguments import checked_request, whole_number
+from kvguard.pool import KVPool, RequestSlots
 
+_CHECKS = CheckType.RECYCLE, CheckType.POOL, CheckType.KEPT_DIGEST
 _WARM_UP_BLOCKS = 256  # at a time
 
 
 class Watch(Agent):
-    """With `zero`, what a scan finds dirty in unowned slots is zeroed. Otherwise a watch never writes.
+    """With `zero`, what a scan finds dirty in unused slots is zeroed. Otherwise a watch never writes.
 
     `group` picks one of several pools. An `_async` form returns at once, and nothing may write to its blocks
     until the future is done, unless `forget` or `recycled` is told first.
@@ -33,16 +32,15 @@ class Watch(Agent):
         collector: str | None = None,
         evidence: Folder | None = None,
     ) -> None:
-        super().__init__(pool, (RECYCLE, POOL, KEPT), identity, collector, evidence)
+        super().__init__(pool, _CHECKS, identity, collector, evidence)
         if len(self._pools) > MAX_POOLS:
             raise ValueError(f"a watch takes at most {MAX_POOLS} pools")
-        self._zero = zero
-        self._ledger = Ledger(self._pools)
+        self._zero, self._table = zero, BlockDigestTable(self._pools)
 
     def recycled(self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None) -> Verdict:
-        """Scans whole blocks in the format of their new owner, before that owner's first write.
+        """Scans reallocated blocks in the format of their next request, before its first write.
 
-        The last owner's NaN matters even in a slot that stays masked: 0 * NaN is NaN.
+        The last request's NaN matters even in a slot that stays masked: 0 * NaN is NaN.
         """
         return self._run(request_id, self._recycled(blocks, group))
 
@@ -54,16 +52,14 @@ class Watch(Agent):
     def scrub(
         self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None
     ) -> Pending[Verdict]:
-        """`recycled`, for an engine that goes on at once: its next writes come after the zeroing.
+        """Works like `recycled` for an engine that goes on at once: its next writes come after the zeroing.
 
         On a GPU its stream waits for them, and the host does not.
         """
-        owner, table = self._table(blocks, group)
-        self._ledger.forget(owner, table)
-        check = Scrubbing(self._whole(owner, table)[1], self._zero)
-        if self._pools[owner].lags:
-            return self._submit(request_id, check)
-        return Pending.of(self._run(request_id, check))
+        pool, ids = self._find(blocks, group)
+        self._table.forget(pool, ids)
+        check = ScrubCheck(RequestSlots.whole(pool, ids), self._zero)
+        return self._submit(request_id, check) if pool.is_async else Pending.of(self._run(request_id, check))
 
     def tail(self, blocks: Blocks, num_tokens: int, request_id: str = "") -> Verdict:
         """Scans the slots of a request's last block that lie past its last token."""
@@ -80,7 +76,7 @@ class Watch(Agent):
         return self._submit("", self._null_block())
 
     def state(self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None) -> Verdict:
-        """Scans recurrent states, in which a NaN stays for good. They are owned, and so never zeroed."""
+        """Scans recurrent states, in which a NaN stays for good. They are in use, and so never zeroed."""
         return self._run(request_id, self._state(blocks, group))
 
     def state_async(
@@ -90,14 +86,12 @@ class Watch(Agent):
 
     def warmed_up(self) -> Verdict:
         """Scans every block, after profiling and graph capture and before the first request."""
-        samples = [
-            self._whole(owner, range(first, min(first + _WARM_UP_BLOCKS, pool.layout.num_blocks)))
-            for owner, pool in enumerate(self._pools)
+        slots = [
+            RequestSlots.whole(pool, range(first, min(first + _WARM_UP_BLOCKS, pool.layout.num_blocks)))
+            for pool in self._pools
             for first in range(0, pool.layout.num_blocks, _WARM_UP_BLOCKS)
         ]
-        waits = [lambda each=each: [one_finding_a_block(each.pool.scan(each.blocks))] for _, each in samples]
-        check = Scanning(POOL, "warmup_residue", self._ledger, samples, self._zero)
-        return self._finish("", check, perf_counter(), [*waits])
+        return self._run("", WarmUpCheck(FindingKind.WARMUP_RESIDUE, self._table, slots, self._zero))
 
     def keep(self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None) -> Verdict:
         """Scans blocks that have just become full, and keeps a digest of each that is clean."""
@@ -110,12 +104,12 @@ class Watch(Agent):
 
     def forget(self, blocks: Iterable[int], *, group: int | None = None) -> None:
         """Call it, or `recycled`, before any rightful write to a block that is kept or is being checked."""
-        self._ledger.forget(*self._table(blocks, group))
+        self._table.forget(*self._find(blocks, group))
 
     def digests(self, blocks: Iterable[int], *, group: int | None = None) -> list[int | None]:
-        """To store beside blocks that leave for host memory or disk."""
-        owner, table = self._table(blocks, group)
-        return [self._ledger.kept(owner, block) for block in table]
+        """Returns the kept digests, to store beside blocks that leave for host memory or disk."""
+        pool, ids = self._find(blocks, group)
+        return [self._table.get(pool, block).digest for block in ids]
 
     def prefix_hit(self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None) -> Verdict:
         """Compares blocks with their kept digests."""
@@ -154,72 +148,64 @@ class Watch(Agent):
     def sweep_async(self, max_bytes: int) -> Pending[Verdict]:
         return self._submit("", self._sweep(max_bytes))
 
-    def _recycled(self, blocks: Iterable[int], group: int | None) -> Scanning:
-        owner, table = self._table(blocks, group)
-        self._ledger.forget(owner, table)
-        return Scanning(RECYCLE, "stale_block", self._ledger, [self._whole(owner, table)], self._zero)
+    def _recycled(self, blocks: Iterable[int], group: int | None) -> ScanCheck:
+        self._table.forget(*(found := self._find(blocks, group)))
+        return ScanCheck(FindingKind.STALE_BLOCK, self._table, [RequestSlots.whole(*found)], self._zero)
 
-    def _tail(self, blocks: Blocks, num_tokens: int) -> Scanning:
-        samples = []
-        for owner, (pool, held) in enumerate(zip(self._pools, self._held(blocks, num_tokens), strict=True)):
-            if held.rows in held.bounds[-1:] and (unwritten := -held.rows % pool.layout.block_size):
-                samples.append((owner, Sample(pool, held.blocks, (held.rows, held.rows + unwritten))))
+    def _tail(self, blocks: Blocks, num_tokens: int) -> ScanCheck:
+        tails = [
+            each._replace(bounds=(each.rows, each.rows + unwritten))
+            for each in self._slots(blocks, num_tokens)
+            if each.rows in each.bounds[-1:] and (unwritten := -each.rows % each.pool.layout.block_size)
+        ]
         # An opaque block's rows need not be tokens, so no part of it is known to be unwritten.
-        opaque = any(layer.is_opaque for _, each in samples for layer in each.pool.layout.layers)
-        return Scanning(POOL, "dirty_tail", self._ledger, samples, self._zero and not opaque)
+        opaque = any(layer.is_opaque for each in tails for layer in each.pool.layout.layers)
+        return ScanCheck(FindingKind.DIRTY_TAIL, self._table, tails, self._zero and not opaque)
 
-    def _null_block(self) -> Scanning:
-        nulls = enumerate(pool.layout.null_block for pool in self._pools)
-        if not (samples := [self._whole(owner, [null]) for owner, null in nulls if null is not None]):
+    def _null_block(self) -> ScanCheck:
+        nulls = ((pool, pool.layout.null_block) for pool in self._pools)
+        if not (slots := [RequestSlots.whole(pool, [null]) for pool, null in nulls if null is not None]):
             raise ValueError("no pool has a null block: pass null_block= to KVPool.from_tensors")
-        return Scanning(POOL, "poisoned_null_block", self._ledger, samples, self._zero)
+        return ScanCheck(FindingKind.POISONED_NULL_BLOCK, self._table, slots, self._zero)
 
-    def _state(self, blocks: Iterable[int], group: int | None) -> Scanning:
-        owner, table = self._table(blocks, group)
-        live = [block for block in table if block != self._pools[owner].layout.null_block]
-        return Scanning(POOL, "latched_state", self._ledger, [self._whole(owner, live)], zero=False)
+    def _state(self, blocks: Iterable[int], group: int | None) -> ScanCheck:
+        pool, ids = self._find(blocks, group)
+        live = RequestSlots.whole(pool, [block for block in ids if block != pool.layout.null_block])
+        return ScanCheck(FindingKind.LATCHED_STATE, self._table, [live], zero=False)
 
-    def _keep(self, blocks: Iterable[int], group: int | None) -> Keeping:
-        owner, table = self._table(blocks, group)
-        self._ledger.forget(owner, table)
-        return self._keeping([Entry(owner, block, None) for block in table], None)
+    def _keep(self, blocks: Iterable[int], group: int | None) -> DigestCheck:
+        pool, ids = self._find(blocks, group)
+        self._table.forget(pool, ids)
+        return DigestCheck(self._table, [KeptBlock(pool, block) for block in ids], None)
 
-    def _prefix_hit(self, blocks: Iterable[int], group: int | None) -> Keeping:
-        owner, table = self._table(blocks, group)
-        with self._ledger.lock:
-            return self._keeping(
-                [Entry(owner, block, self._ledger.kept(owner, block)) for block in table], "late_write"
+    def _prefix_hit(self, blocks: Iterable[int], group: int | None) -> DigestCheck:
+        pool, ids = self._find(blocks, group)
+        with self._table.claims.lock:
+            return DigestCheck(
+                self._table, [self._table.get(pool, block) for block in ids], FindingKind.LATE_WRITE
             )
 
-    def _reloaded(self, blocks: Iterable[int], digests: Sequence[int | None], group: int | None) -> Keeping:
-        owner, table = self._table(blocks, group)
-        if not hasattr(digests, "__len__") or len(digests) != len(table):
-            raise ValueError(f"digests must hold one digest, or None, for each of the {len(table)} blocks")
-        expected = [None if digest is None else whole_number(digest, "a digest") for digest in digests]
-        self._ledger.forget(owner, table)
-        return self._keeping(
-            [Entry(owner, block, digest) for block, digest in zip(table, expected, strict=True)], "bad_reload"
-        )
+    def _reloaded(
+        self, blocks: Iterable[int], digests: Sequence[int | None], group: int | None
+    ) -> DigestCheck:
+        pool, ids = self._find(blocks, group)
+        if not hasattr(digests, "__len__") or len(digests) != len(ids):
+            raise ValueError(f"digests must hold one digest, or None, for each of the {len(ids)} blocks")
+        expected = (None if digest is None else whole_number(digest, "a digest") for digest in digests)
+        kept = [KeptBlock(pool, *pair) for pair in zip(ids, expected, strict=True)]
+        self._table.forget(pool, ids)
+        return DigestCheck(self._table, kept, FindingKind.BAD_RELOAD)
 
-    def _sweep(self, max_bytes: int) -> Keeping:
-        costs = [pool.layout.block_bytes for pool in self._pools]
-        budget = whole_number(max_bytes, "max_bytes, which must hold a block,", least=max(costs))
-        with self._ledger.lock:
-            chosen = self._ledger.next_to_sweep(costs, budget)
-            return self._keeping([Entry(*each, self._ledger.kept(*each)) for each in chosen], "late_write")
+    def _sweep(self, max_bytes: int) -> DigestCheck:
+        largest = max(pool.layout.block_bytes for pool in self._pools)
+        budget = whole_number(max_bytes, "max_bytes, which must hold a block,", least=largest)
+        with self._table.claims.lock:
+            return DigestCheck(self._table, self._table.next_to_sweep(budget), FindingKind.LATE_WRITE)
 
-    def _keeping(self, entries: list[Entry], kind: str | None) -> Keeping:
-        owned = [each for each in entries if each.block != self._pools[each.owner].layout.null_block]
-        return Keeping(self._pools, self._ledger, owned, kind)
-
-    def _table(self, blocks: Iterable[int], group: int | None) -> tuple[int, Sequence[int]]:
-        """The place of the group's pool, and the checked blocks."""
+    def _find(self, blocks: Iterable[int], group: int | None) -> tuple[KVPool, Sequence[int]]:
+        """Returns the group's pool, and the block ids once they are checked against it."""
         groups = [pool.layout.group for pool in self._pools]
         if group not in groups and (group is not None or len(groups) > 1):
             raise ValueError(f"group must be one of {', '.join(map(str, groups))}, not {group!r}")
-        owner = 0 if group is None else groups.index(group)
-        return owner, checked_request(self._pools[owner].layout, blocks, 0)[0]
-
-    def _whole(self, owner: int, blocks: Sequence[int]) -> tuple[int, Sample]:
-        pool = self._pools[owner]
-        return owner, Sample(pool, blocks, (0, len(blocks) * pool.layout.block_size) if blocks else ())
+        pool = self._pools[0 if group is None else groups.index(group)]
+        return pool, checked_request(pool.layout, blocks, 0)[0]

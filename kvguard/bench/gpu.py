@@ -12,8 +12,8 @@ from triton.language import constexpr, tensor
 from kvguard.bench.caches import Cache
 from kvguard.bench.methods import Method, Runs
 from kvguard.kernels import Job
+from kvguard.layout.arguments import checked_request
 from kvguard.pool import Report
-from kvguard.pool.arguments import checked_request
 
 # Requests in flight at once, as in an engine. With one, the launch and the wait would be timed, not the read.
 IN_FLIGHT = 32

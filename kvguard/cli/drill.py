@@ -16,8 +16,7 @@ def drill(
     from kvguard.events import Incident, Settings, publisher_for
     from kvguard.events.keys import read_keys
     from kvguard.events.settings import collector_endpoints
-    from kvguard.events.sockets import WAY_OUT, answers
-    from kvguard.events.tally import Outcome
+    from kvguard.events.sockets import NO_ANSWER_FIX, answers
 
     keys, name = read_keys(key_file, "agent"), f"drill-{os.urandom(4).hex()}"
     identity = Settings.from_environment().identity.model_copy(update={"role": "drill"})
@@ -30,8 +29,8 @@ def drill(
         raise ValueError("--collector is empty")
     for endpoint in endpoints:
         if not answers(endpoint, keys):
-            raise OSError(f"no answer at {endpoint}: {WAY_OUT}")
+            raise OSError(f"no answer at {endpoint}: {NO_ANSWER_FIX}")
         publisher = publisher_for(endpoint, identity, keys)
-        publisher.record(Outcome("drill", "corrupt", None, 0, 0, 0), incident)
+        publisher.record("drill", "corrupt", incident=incident)
         publisher.close()
         print(f"Sent {name} to {endpoint}. KVGuardDrill should page you within a minute.")

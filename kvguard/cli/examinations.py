@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from kvguard.events import Settings
 from kvguard.events.keys import read_keys
 from kvguard.events.settings import collector_endpoints
-from kvguard.events.sockets import WAY_OUT, answers
+from kvguard.events.sockets import NO_ANSWER_FIX, answers
 
 
 class Result(NamedTuple):
@@ -64,7 +64,7 @@ def collector() -> Iterator[Result]:
         if answers(endpoint, read_keys(settings.key_file, "agent")):
             yield Result("collector", "ok", f"answers at {endpoint}")
         else:
-            yield Result("collector", "failed", f"no answer at {endpoint}: {WAY_OUT}")
+            yield Result("collector", "failed", f"no answer at {endpoint}: {NO_ANSWER_FIX}")
 
 
 def examine() -> Iterator[Result]:

@@ -12,7 +12,7 @@ from kvguard.collector.web import TEXT, Routes, WebServer
 from kvguard.events.keys import Keys
 from kvguard.events.messages import MAX_MESSAGE_BYTES
 from kvguard.events.settings import host_and_port, zmq_endpoint
-from kvguard.events.sockets import Door
+from kvguard.events.sockets import Listener
 
 MESSAGES_PER_SECOND = 100  # of one connection
 _TIDY_EVERY_SECONDS = 0.5
@@ -36,14 +36,14 @@ class Collector:
         with ExitStack() as stack:
             stack.callback(state.close)
             limits = {"max_bytes": MAX_MESSAGE_BYTES, "per_second": MESSAGES_PER_SECOND, "queue": 4}
-            door = Door(zmq.PULL, endpoint, "events", state.refusals, keys=keys, **limits)
-            self._door = stack.enter_context(closing(door))
+            listener = Listener(zmq.PULL, endpoint, "events", state.refusals, keys=keys, **limits)
+            self._listener = stack.enter_context(closing(listener))
             try:
                 self._web = stack.enter_context(WebServer(host, port, routes))
             except OSError as error:
                 raise OSError(f"cannot serve HTTP on {host}:{port}: {error.strerror}") from None
             self._parts = stack.pop_all()
-        self.events, self.http = door.endpoint, f"http://{host}:{self._web.server_address[1]}"
+        self.events, self.http = listener.endpoint, f"http://{host}:{self._web.server_address[1]}"
 
     def run(self) -> None:
         """Until `stop`. HTTP ends with the event loop, so /healthz answers for both."""
@@ -52,8 +52,8 @@ class Collector:
             self._parts.callback(self._web.shutdown)
             tidied = time.monotonic()
             while not self._stopping:
-                zmq.select(self._door.sockets, [], [], 0.1)
-                for _, data in self._door.messages():
+                zmq.select(self._listener.sockets, [], [], 0.1)
+                for _, data in self._listener.messages():
                     self._state.take(data)
                 if time.monotonic() - tidied > _TIDY_EVERY_SECONDS:
                     self._state.tidy()

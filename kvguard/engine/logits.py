@@ -1,16 +1,17 @@
-"""The last check before a token is sampled, and the first after."""
+"""Checks the logits just before a token is sampled, and the token's id just after."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from kvguard.check_types import FindingKind
 from kvguard.engine.arguments import positive
 from kvguard.engine.library import OPS
 from kvguard.engine.reading import Detail, Reading, cleared
 
 # The rows of the flags. A last column is for requests past the limit, which a GPU cannot refuse at once.
-REASONS = ("non_finite", "all_masked", "bad_token_id")
+REASONS = FindingKind.NON_FINITE, FindingKind.ALL_MASKED, FindingKind.BAD_TOKEN_ID
 
 
 class LogitsGuard:
@@ -26,7 +27,7 @@ class LogitsGuard:
         self._flags.zero_()
 
     def audit(self, logits: Tensor, request_of_row: Tensor | Sequence[int] | None = None) -> None:
-        """By default row i is request i's. A row whose request is negative is padding: it flags nobody."""
+        """Checks logits. By default row i is request i's. A row whose request is negative is padding."""
         requests = self._prepared(logits, request_of_row)
         OPS.audit_logits(logits.detach(), requests, self._sanitise, self._flags)
         self._vocab_size = logits.shape[1]
@@ -39,7 +40,7 @@ class LogitsGuard:
         vocab_size: int | None = None,
         placeholder: int | None = None,
     ) -> None:
-        """Sampled ids, one or several a row. By default the vocabulary is as wide as the last logits."""
+        """Checks sampled ids, one or several a row. By default the vocabulary is that of the last logits."""
         if not (vocab_size := vocab_size or self._vocab_size):
             raise ValueError("pass vocab_size, or audit the logits first")
         requests = self._prepared(ids, request_of_row)
@@ -48,11 +49,11 @@ class LogitsGuard:
     def flagged(self) -> list[int]:
         return list(self.reasons())
 
-    def reasons(self) -> dict[int, str]:
-        """Each flagged request's first of REASONS."""
+    def reasons(self) -> dict[int, FindingKind]:
+        """Maps each flagged request to the first of REASONS that applies to it."""
         return self.reasons_async().result()
 
-    def reasons_async(self) -> Reading[dict[int, str]]:
+    def reasons_async(self) -> Reading[dict[int, FindingKind]]:
         return Reading(self._flags, _reasons)
 
     def _prepared(self, rows: Tensor, requests: Tensor | Sequence[int] | None) -> Tensor | None:
@@ -63,7 +64,7 @@ class LogitsGuard:
         return torch.tensor(requests, dtype=None if len(requests) else torch.int64, device=rows.device)
 
 
-def _reasons(columns: Tensor | None, detail: Detail) -> dict[int, str]:
+def _reasons(columns: Tensor | None, detail: Detail) -> dict[int, FindingKind]:
     if columns is None:
         return {}
     if columns[-1]:

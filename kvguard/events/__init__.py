@@ -1,4 +1,4 @@
-"""What agents tell the collector, and how. Nothing here imports torch."""
+"""Defines what agents tell the collector, and sends it. Nothing here imports torch."""
 
 from kvguard.events.identity import Identity
 from kvguard.events.messages import FindingEvent, Heartbeat, Incident, Place, decode

@@ -1,4 +1,4 @@
-"""Who an agent is."""
+"""Says who an agent is."""
 
 import socket
 
@@ -8,7 +8,7 @@ from kvguard.events.record import Count, Label, Record
 
 
 class Identity(Record):
-    """The labels of an agent's metrics, named as vLLM and Dynamo name them. They are never compared."""
+    """These label an agent's metrics, and are named as in vLLM and Dynamo. They are never compared."""
 
     model_name: Label = ""
     role: Label = ""

@@ -1,4 +1,4 @@
-"""The keys of CURVE. A cluster has two pairs: its collectors', and one for all its agents and sidecars."""
+"""Reads and writes CURVE keys. A cluster has a pair for its collectors, and one for agents and sidecars."""
 
 from pathlib import Path
 from typing import Annotated, Literal

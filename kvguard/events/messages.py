@@ -1,4 +1,4 @@
-"""The wire format of events, as docs/formats.md defines it: one JSON object a ZeroMQ message."""
+"""Defines events as docs/formats.md does. Each is one JSON object in one ZeroMQ message."""
 
 from typing import Annotated, Literal
 
@@ -26,7 +26,7 @@ class Place(Record):
 
 
 class Incident(Record):
-    """One corrupt check. It holds no KV values and no token ids, which are user content."""
+    """An incident describes one corrupt check. It has no KV values or token ids, which are user content."""
 
     check: Label
     kind: Label
@@ -45,7 +45,7 @@ class Incident(Record):
     places: Annotated[list[Place], Field(max_length=MAX_LISTED)]
 
 
-class _Envelope(Record):
+class _Event(Record):
     version: Annotated[int, Field(ge=1, le=SCHEMA_VERSION)]
     boot: Label  # new each time that a process starts counting from zero
     sequence: Count  # rises with every message of a boot
@@ -53,15 +53,15 @@ class _Envelope(Record):
     agent: Identity
 
 
-class Heartbeat(_Envelope):
-    """Totals since the boot, so that a lost message loses no count."""
+class Heartbeat(_Event):
+    """A heartbeat has the totals since the boot, so that a lost message loses no count."""
 
     type: Literal["heartbeat"] = "heartbeat"
     series: Annotated[dict[Label, Series], Field(max_length=MAX_LISTED)]
     closing: bool = False
 
 
-class FindingEvent(_Envelope):
+class FindingEvent(_Event):
     type: Literal["finding"] = "finding"
     incident: Incident
 

@@ -1,4 +1,4 @@
-"""The one table of metrics. Agents count by it, the collector exposes it, and the docs list it."""
+"""This is the one table of metrics. Agents count by it, the collector exposes it, and the docs list it."""
 
 from typing import Literal, NamedTuple
 

@@ -12,13 +12,14 @@ from typing import Any
 
 import zmq
 
+from kvguard.check_types import CheckType, Reason
+from kvguard.events.counters import Counters
 from kvguard.events.identity import Identity
 from kvguard.events.keys import Keys
 from kvguard.events.messages import SCHEMA_VERSION, FindingEvent, Heartbeat, Incident
 from kvguard.events.metrics import DROPPED_EVENTS, Metric
-from kvguard.events.rate import Allowance
+from kvguard.events.rate import TokenBucket
 from kvguard.events.sockets import BAD_HANDSHAKE, Socket, connect
-from kvguard.events.tally import CheckType, Outcome, Tally
 
 HEARTBEAT_SECONDS = 1.0
 MAX_QUEUED_FINDINGS = 1024
@@ -36,34 +37,45 @@ class Publisher:
     def __init__(self, endpoint: str, identity: Identity, keys: Keys | None) -> None:
         self._endpoint, self._keys = endpoint, keys
         self._identity = identity
-        self._checks: set[CheckType] = set()
-        self._reboot()
-        os.register_at_fork(after_in_child=self._reboot)
+        self._checks: set[tuple[CheckType, tuple[Reason, ...]]] = set()
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
 
-    def declare(self, check: CheckType) -> None:
+    def declare(self, check: CheckType, more_reasons: tuple[Reason, ...] = ()) -> None:
         with self._lock:
-            self._checks.add(check)
-            self._tally.declare(check)
+            self._checks.add((check, more_reasons))
+            self._counters.declare(check, more_reasons)
             self._start()
 
-    def record(self, outcome: Outcome, incident: Incident | None) -> None:
+    def record(
+        self,
+        check: str,
+        status: str,
+        reason: str | None = None,
+        cost: tuple[int, int, float] | None = (0, 0, 0),
+        incident: Incident | None = None,
+        count: int = 1,
+    ) -> None:
+        """Counts checks that have ended. `cost` is the scanned bytes, the unscanned bytes and the seconds."""
         with self._lock:
-            self._tally.count_check(outcome)
+            self._counters.count_checks(check, status, reason, count)
+            if cost:
+                self._counters.count_cost(check, *cost)
             if incident:
                 now = time.time()
-                self._tally.count_finding(incident, now)
+                self._counters.count_finding(incident, now)
                 if len(self._findings) == MAX_QUEUED_FINDINGS:
-                    self._tally.add(DROPPED_EVENTS, ())
+                    self._counters.add(DROPPED_EVENTS, ())
                 self._findings.append((now, incident))
                 self._wake.set()
             self._start()
 
     def count(self, metric: Metric, labels: tuple[str, ...], amount: float) -> None:
         with self._lock:
-            self._tally.add(metric, labels, amount)
+            self._counters.add(metric, labels, amount)
 
     def close(self) -> None:
-        """Sends what is left and says goodbye. Runs at exit."""
+        """Sends what is left, and a last heartbeat. It runs at exit."""
         with _registry_lock:
             if _publishers.get((self._endpoint, self._identity)) is self:
                 del _publishers[self._endpoint, self._identity]
@@ -72,16 +84,16 @@ class Publisher:
         if self._thread:
             self._thread.join(2 * FLUSH_SECONDS)
 
-    def _reboot(self) -> None:
-        """A forked child has no thread, and must not repeat its parent's counts."""
+    def _reset(self) -> None:
+        """Starts from zero. A forked child has no thread, and must not repeat its parent's counts."""
         self._boot, self._sequence = uuid.uuid4().hex, count()
         self._lock, self._wake, self._closing = threading.Lock(), threading.Event(), threading.Event()
         self._findings: deque[tuple[float, Incident]] = deque(maxlen=MAX_QUEUED_FINDINGS)
         self._thread: threading.Thread | None = None
-        self._allowance, self._beat = Allowance(FINDINGS_PER_SECOND, FINDINGS_AT_ONCE), -HEARTBEAT_SECONDS
-        self._tally = Tally()
-        for check in self._checks:
-            self._tally.declare(check)
+        self._bucket, self._beat = TokenBucket(FINDINGS_PER_SECOND, FINDINGS_AT_ONCE), -HEARTBEAT_SECONDS
+        self._counters = Counters()
+        for declared in self._checks:
+            self._counters.declare(*declared)
 
     def _start(self) -> None:
         if self._thread is None:
@@ -99,7 +111,7 @@ class Publisher:
             _log.exception("events to %s have stopped", self._endpoint)
 
     def _send_until_closed(self) -> bool:
-        """False after a bad handshake, which a collector that restarts with other keys may put right."""
+        """Returns False after a bad handshake, which a collector restarted with other keys may put right."""
         with (
             zmq.Context() as context,
             context.socket(zmq.PUSH) as socket,
@@ -124,7 +136,7 @@ class Publisher:
                 socket.disable_monitor()
 
     def _send(self, socket: Socket, deadline: float, closing: bool) -> bool:
-        """The counts first, which matter most, and then the newest findings. False if it got no further."""
+        """Sends the counts, which matter most, and then the newest findings. Returns False if it is stuck."""
 
         def sent(message: Heartbeat | FindingEvent) -> bool:
             try:
@@ -141,21 +153,21 @@ class Publisher:
             return False
         if closing or time.monotonic() >= self._beat + HEARTBEAT_SECONDS:
             with self._lock:
-                series = self._tally.series()
-            if not sent(Heartbeat(**self._envelope(time.time()), series=series, closing=closing)):
+                series = self._counters.series()
+            if not sent(Heartbeat(**self._header(time.time()), series=series, closing=closing)):
                 return False
             self._beat = time.monotonic()
-        while self._findings and (closing or self._allowance.take()):
+        while self._findings and (closing or self._bucket.take()):
             if not ready():
                 return False
             with self._lock:
                 when, incident = self._findings.pop()
-            if not sent(FindingEvent(**self._envelope(when), incident=incident)):
+            if not sent(FindingEvent(**self._header(when), incident=incident)):
                 with self._lock:
-                    self._tally.add(DROPPED_EVENTS, ())
+                    self._counters.add(DROPPED_EVENTS, ())
         return True
 
-    def _envelope(self, when: float) -> dict[str, Any]:
+    def _header(self, when: float) -> dict[str, Any]:
         own = {"boot": self._boot, "sequence": next(self._sequence), "agent": self._identity}
         return {"version": SCHEMA_VERSION, "time": when, **own}
 
@@ -165,7 +177,7 @@ _registry_lock = threading.Lock()
 
 
 def publisher_for(endpoint: str, identity: Identity, keys: Keys | None = None) -> Publisher:
-    """The agents of one process share a socket and a thread."""
+    """Returns the one publisher, with its socket and thread, that a process's agents share."""
     with _registry_lock:
         if (endpoint, identity) not in _publishers:
             _publishers[endpoint, identity] = Publisher(endpoint, identity, keys)

@@ -1,14 +1,12 @@
-"""Limits on how often something may happen."""
+"""Limits how often something may happen, or be logged."""
 
 import logging
 from collections.abc import Iterable
 from time import monotonic
 
-_LOG_EVERY_SECONDS = 60
 
-
-class Allowance:
-    """A token bucket that may go into debt, so that a cost above `burst` is still let through in its turn."""
+class TokenBucket:
+    """It may go into debt, so that a cost above `burst` is still let through in its turn."""
 
     def __init__(self, per_second: float, burst: float) -> None:
         self._per_second, self._burst = per_second, burst
@@ -26,6 +24,22 @@ class Allowance:
         return allowed
 
 
+class LogThrottle:
+    """Logs one kind of line at a limited rate. A line says how many were left out before it."""
+
+    def __init__(self, what: str = "like it", per_second: float = 1 / 60, burst: int = 1) -> None:
+        self._what, self._bucket, self._skipped = what, TokenBucket(per_second, burst), 0
+
+    def log(self, level: int, message: str, *values: object, error: BaseException | None = None) -> bool:
+        if not self._bucket.take():
+            self._skipped += 1
+            return False
+        if self._skipped:
+            message, self._skipped = f"{message} ({self._skipped} {self._what} before it were not logged)", 0
+        logging.getLogger("kvguard").log(level, message, *values, exc_info=error)
+        return True
+
+
 class Refused(ValueError):
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
@@ -33,15 +47,14 @@ class Refused(ValueError):
 
 
 class Refusals:
-    """Counts each, and logs each reason once a minute."""
+    """Counts refused messages, and logs each reason once a minute."""
 
     def __init__(self, reasons: Iterable[str]) -> None:
         self.counts = dict.fromkeys(reasons, 0)
-        self._lines = {reason: Allowance(1 / _LOG_EVERY_SECONDS, 1) for reason in self.counts}
+        self._lines = {reason: LogThrottle() for reason in self.counts}
 
     def add(self, error: ValueError) -> None:
         reason = error.reason if isinstance(error, Refused) else "malformed"
         self.counts[reason] += 1
-        if self._lines[reason].take():
-            told = reason, self.counts[reason], str(error)[:512]
-            logging.getLogger("kvguard").warning("refused a message (%s, %d so far): %r", *told)
+        told = reason, self.counts[reason], str(error)[:512]
+        self._lines[reason].log(logging.WARNING, "refused a message (%s, %d so far): %r", *told)

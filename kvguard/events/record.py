@@ -1,4 +1,4 @@
-"""What every stored or sent structure has in common."""
+"""Holds what every stored or sent structure has in common."""
 
 from contextlib import suppress
 from typing import Annotated, TypeVar
@@ -25,7 +25,7 @@ class _Versioned(Record):
 
 
 def parsed(shape: TypeAdapter[Message], data: bytes, version: int) -> Message:
-    """`shape` refuses any version past `version`, and this says when that was the cause."""
+    """Parses a message. `shape` refuses any version past `version`, and the error then says so."""
     try:
         return shape.validate_json(data)
     except ValidationError as error:
@@ -39,13 +39,13 @@ def parsed(shape: TypeAdapter[Message], data: bytes, version: int) -> Message:
     raise ValueError(problem)
 
 
-def label_of(text: object) -> str:
+def to_label(text: object) -> str:
     # JSON cannot carry a lone surrogate, which a client can put in a request id.
     return str(text).encode(errors="backslashreplace").decode()[:MAX_LABEL_LENGTH]
 
 
 def first_problem(error: ValidationError) -> str:
-    """One line, and without the input, which may be huge or somebody's text."""
+    """Returns one line without the input, which may be huge or somebody's text."""
     problem = error.errors(include_input=False)[0]
     where = ".".join(map(str, problem["loc"]))[:MAX_LABEL_LENGTH]
     return f"{where}: {problem['msg'].removeprefix('Value error, ')}".removeprefix(": ")

@@ -1,4 +1,4 @@
-"""The agents' KVGUARD_* variables."""
+"""Reads the agents' KVGUARD_* variables."""
 
 import re
 
@@ -28,7 +28,7 @@ def zmq_endpoint(address: str) -> str:
 
 
 def collector_endpoints(addresses: str) -> list[str]:
-    """Where agents connect, from a list with commas."""
+    """Parses a comma-separated list of the addresses to which agents connect."""
     listed = [each.strip() for each in addresses.split(",") if each.strip()]
     for address in listed:
         if address.endswith(":0") or "*" in address:

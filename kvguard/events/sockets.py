@@ -1,4 +1,4 @@
-"""How every ZeroMQ socket is opened. With keys, those on TCP use CURVE."""
+"""Opens every ZeroMQ socket. With keys, those on TCP use CURVE."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import zmq
 
 from kvguard.events.keys import Holder, Keys
-from kvguard.events.rate import Allowance, Refusals, Refused
+from kvguard.events.rate import Refusals, Refused, TokenBucket
 
 if TYPE_CHECKING:
     Socket = zmq.Socket[bytes]
@@ -18,12 +18,14 @@ else:
 MAX_FRAME_BYTES = 16 << 20
 _BYTES_OF_A_MESSAGE = 16 << 10  # a longer one counts as several against a rate
 BAD_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-WAY_OUT = "start `kvguard collector`, give its --events address, not its --http one, and a key if it has one"
+NO_ANSWER_FIX = (
+    "start `kvguard collector`, give its --events address, not its --http one, and a key if it has one"
+)
 REASONS = ("malformed", "newer_schema", "too_large", "too_fast", "bad_handshake")
 
 
 def connect(socket: Socket, endpoint: str, keys: Keys | None = None, server: Holder = "collector") -> None:
-    """ZeroMQ reconnects by itself, except after a bad handshake. Then the caller needs a new socket."""
+    """Connects a socket. ZeroMQ reconnects it by itself, but after a bad handshake a new one is needed."""
     socket.ipv6, socket.maxmsgsize = "[" in endpoint, MAX_FRAME_BYTES
     if endpoint.startswith("tcp:"):
         # A peer whose machine vanished closes no connection.
@@ -36,15 +38,15 @@ def connect(socket: Socket, endpoint: str, keys: Keys | None = None, server: Hol
 
 
 def answers(endpoint: str, keys: Keys | None) -> bool:
-    """A socket becomes writable only after a handshake with one that takes events. Nothing is sent."""
+    """Says whether a collector is there. It waits for a handshake, and sends nothing."""
     with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
         socket.immediate, socket.linger = True, 0
         connect(socket, endpoint, keys)
         return bool(socket.poll(2000, zmq.POLLOUT))
 
 
-class Door:
-    """A listening socket that lets in only messages within its limits, and only agents that have the key."""
+class Listener:
+    """A listener takes only messages that are within its limits, and only from agents that have the key."""
 
     def __init__(
         self,
@@ -59,8 +61,8 @@ class Door:
         keys: Keys | None = None,
     ) -> None:
         self._refusals, self._max_bytes, self._per_second = refusals, max_bytes, per_second
-        self._allowances: dict[int, Allowance] = {}  # by the connection's descriptor
-        self._context = zmq.Context()  # its own, because a context has one judge of keys
+        self._buckets: dict[int, TokenBucket] = {}  # by the connection's descriptor
+        self._context = zmq.Context()  # its own, because a context has one authenticator
         self._context.linger, self._keys = 0, keys
         self.socket = socket = self._context.socket(kind)
         socket.maxmsgsize, socket.ipv6, socket.backlog = MAX_FRAME_BYTES, "[" in endpoint, 1024
@@ -68,10 +70,10 @@ class Door:
         socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 60
         if kind == zmq.ROUTER:
             socket.router_handover = True
-        self._judge = self._context.socket(zmq.REP)
-        self._judge.bind("inproc://zeromq.zap.01")
+        self._authenticator = self._context.socket(zmq.REP)
+        self._authenticator.bind("inproc://zeromq.zap.01")
         self._monitor = socket.get_monitor_socket(BAD_HANDSHAKE)
-        self.sockets = [socket, self._judge, self._monitor]
+        self.sockets = [socket, self._authenticator, self._monitor]
         if endpoint.startswith("tcp:"):
             socket.rcvbuf = 64 << 10  # what waits there only makes counts late
             if keys:
@@ -86,7 +88,7 @@ class Door:
         self.endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def messages(self, most: int = 256) -> Iterator[tuple[bytes, bytes]]:
-        """Those that are waiting, each after the name of its sender where the socket gives one."""
+        """Yields the waiting messages, each after the name of its sender where the socket gives one."""
         self._answer_handshakes(most)
         for _ in range(most):
             try:
@@ -95,7 +97,7 @@ class Door:
                 return
             if len(body) > self._max_bytes:
                 self._refuse("too_large", f"it has {len(body)} bytes, past the limit of {self._max_bytes}")
-            elif not self._allowance(body).take(1 + len(body) // _BYTES_OF_A_MESSAGE):
+            elif not self._bucket(body).take(1 + len(body) // _BYTES_OF_A_MESSAGE):
                 self._refuse("too_fast", f"its connection is past {self._per_second} messages a second")
             else:
                 yield route[0].bytes if route else b"", body.bytes
@@ -104,19 +106,19 @@ class Door:
         self.socket.disable_monitor()
         self._context.destroy()
 
-    def _allowance(self, frame: zmq.Frame) -> Allowance:
+    def _bucket(self, frame: zmq.Frame) -> TokenBucket:
         connection = int(frame.get(zmq.SRCFD))
-        if connection not in self._allowances:
-            self._allowances[connection] = Allowance(self._per_second, 20 * self._per_second)
-        return self._allowances[connection]
+        if connection not in self._buckets:
+            self._buckets[connection] = TokenBucket(self._per_second, 20 * self._per_second)
+        return self._buckets[connection]
 
     def _answer_handshakes(self, most: int) -> None:
         for _ in range(most):
-            if not self._judge.poll(0):
+            if not self._authenticator.poll(0):
                 break
-            version, number, *_rest, key = self._judge.recv_multipart()
+            version, number, *_rest, key = self._authenticator.recv_multipart()
             status = b"200" if self._keys and key == self._keys.public("agent") else b"400"
-            self._judge.send_multipart([version, number, status, b"", b"", b""])
+            self._authenticator.send_multipart([version, number, status, b"", b"", b""])
         for _ in range(most):
             if not self._monitor.poll(0):
                 break

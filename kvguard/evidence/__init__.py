@@ -1,6 +1,6 @@
 """Bad blocks on disk, and how two sides' differ."""
 
-from kvguard.evidence.file import Evidence, Sample
+from kvguard.evidence.file import Evidence
 from kvguard.evidence.store import Store
 
-__all__ = ["Evidence", "Sample", "Store"]
+__all__ = ["Evidence", "Store"]

@@ -1,6 +1,6 @@
 """An evidence file, as docs/formats.md defines it. Rows are in logical order, so that any two compare."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -16,20 +16,12 @@ from kvguard.events import Identity, Incident
 from kvguard.events.record import Count, Label, Record, first_problem
 from kvguard.kernels.views import FieldBytes
 from kvguard.layout import Axis, Field, Layer, Layout, kind_named
-from kvguard.pool import Finding, KVPool, Report
+from kvguard.pool import Finding, KVPool, Report, RequestSlots
 
 VERSION = 1
 _KEY = "kvguard_evidence"
 
 Row = Annotated[int, Limits(ge=0, le=2**31)]
-
-
-class Sample(NamedTuple):
-    """Some rows of a pool."""
-
-    pool: KVPool
-    blocks: Sequence[int]
-    bounds: Sequence[int]
 
 
 class SavedPart(Record):
@@ -170,17 +162,19 @@ def _scan(group: SavedGroup, rows: list[Rows]) -> Report:
     return replace(report, findings=list(merged.values()))
 
 
-def spans_of(sample: Sample, by_group: dict[int, list[int]] | None) -> Iterator[Span]:
-    size = sample.pool.layout.block_size
-    wanted = None if by_group is None else set(by_group.get(sample.pool.layout.group, ()))
-    for start, stop in zip(sample.bounds[::2], sample.bounds[1::2], strict=True):
+def spans_of(slots: RequestSlots, by_group: dict[int, list[int]] | None) -> Iterator[Span]:
+    size = slots.pool.layout.block_size
+    wanted = None if by_group is None else set(by_group.get(slots.pool.layout.group, ()))
+    for start, stop in slots.spans:
         for place in range(start // size, -(-stop // size)):
-            if wanted is None or sample.blocks[place] in wanted:
-                yield Span(sample.blocks[place], max(start, place * size), min(stop, (place + 1) * size))
+            if wanted is None or slots.blocks[place] in wanted:
+                yield Span(slots.blocks[place], max(start, place * size), min(stop, (place + 1) * size))
 
 
-def copy_of(number: int, sample: Sample, spans: list[Span]) -> tuple[SavedGroup, dict[str, torch.Tensor]]:
-    pool, layout = sample.pool, sample.pool.layout
+def copy_of(
+    number: int, slots: RequestSlots, spans: list[Span]
+) -> tuple[SavedGroup, dict[str, torch.Tensor]]:
+    pool, layout = slots.pool, slots.pool.layout
     rows = torch.cat([torch.arange(span.start, span.stop, device="cpu") for span in spans])
     layers, tensors = dict[str, list[SavedPart]](), {}
     for index, layer in enumerate(layout.layers):
@@ -193,7 +187,7 @@ def copy_of(number: int, sample: Sample, spans: list[Span]) -> tuple[SavedGroup,
             )
             layers.setdefault(layer.name, []).append(part)
             tensors[f"{number}/{index}/{place}"] = (
-                FieldBytes(layout, pool.buffers, field).read(sample.blocks, rows).contiguous()
+                FieldBytes(layout, pool.buffers, field).read(slots.blocks, rows).contiguous()
             )
     sizes = {"block_size": layout.block_size, "tokens_per_row": layout.tokens_per_row}
     return SavedGroup(group=layout.group, spans=spans, layers=layers, **sizes), tensors

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from kvguard.events import Identity, Incident
-from kvguard.evidence.file import VERSION, Evidence, Header, Sample, Span, copy_of, spans_of
+from kvguard.evidence.file import VERSION, Evidence, Header, Span, copy_of, spans_of
+from kvguard.pool import RequestSlots
 
 # Of blocks, in one file. It bounds the memory that saving takes, and how long a verdict waits.
 MAX_FILE_BYTES = 256 << 20
@@ -28,7 +29,7 @@ class Store:
 
     def save(
         self,
-        samples: Sequence[Sample],
+        by_pool: Sequence[RequestSlots],
         wanted: dict[int, list[int]] | None,
         seals: Sequence[bytes],
         agent: Identity,
@@ -36,7 +37,7 @@ class Store:
         incident: Incident | None,
     ) -> Path:
         """The wanted blocks of each group, or as many of the first of them as fit."""
-        spans = [list(spans_of(sample, wanted)) for sample in samples]
+        spans = [list(spans_of(slots, wanted)) for slots in by_pool]
         with ExitStack() as stack:
             # A worker's ranks share the folder, and the cap.
             stack.callback(os.close, lock := os.open(self._folder, os.O_RDONLY))
@@ -45,8 +46,8 @@ class Store:
                 file.stat().st_size for file in self._folder.glob("kvguard-*.safetensors")
             )
             budget = min(room, MAX_FILE_BYTES)
-            while any(kept := _within(samples, spans, budget)):
-                pairs = [(sample, own) for sample, own in zip(samples, kept, strict=True) if own]
+            while any(kept := _within(by_pool, spans, budget)):
+                pairs = [(slots, own) for slots, own in zip(by_pool, kept, strict=True) if own]
                 copies = [copy_of(number, *pair) for number, pair in enumerate(pairs)]
                 tensors = {name: values for _, own in copies for name, values in own.items()}
                 tensors |= {
@@ -89,10 +90,10 @@ class Store:
             unfinished.unlink(missing_ok=True)
 
 
-def _within(samples: Sequence[Sample], spans: list[list[Span]], budget: int) -> list[list[Span]]:
-    kept: list[list[Span]] = [[] for _ in samples]
-    for sample, own, taken in zip(samples, spans, kept, strict=True):
-        layout = sample.pool.layout
+def _within(by_pool: Sequence[RequestSlots], spans: list[list[Span]], budget: int) -> list[list[Span]]:
+    kept: list[list[Span]] = [[] for _ in by_pool]
+    for slots, own, taken in zip(by_pool, spans, kept, strict=True):
+        layout = slots.pool.layout
         for span in own:
             if (budget := budget - (span.stop - span.start) * layout.block_bytes // layout.block_size) >= 0:
                 taken.append(span)

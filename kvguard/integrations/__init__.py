@@ -1,1 +1,1 @@
-"""What is particular to an engine. It drives the agents, and holds no checking logic."""
+"""Connects the agents to serving engines."""

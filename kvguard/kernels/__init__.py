@@ -1,6 +1,6 @@
 """The passes over memory. Every backend gives the same answers, bit for bit."""
 
-from kvguard.kernels.backend import Backend, CacheChanged, CheckSkipped, FirstPass, Hit, Job
+from kvguard.kernels.backend import Backend, FirstPass, Hit, Job
 from kvguard.kernels.choice import bind
 
-__all__ = ["Backend", "CacheChanged", "CheckSkipped", "FirstPass", "Hit", "Job", "bind"]
+__all__ = ["Backend", "FirstPass", "Hit", "Job", "bind"]

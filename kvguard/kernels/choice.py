@@ -8,7 +8,8 @@ from typing import NoReturn
 
 import torch
 
-from kvguard.kernels.backend import Backend, BadSetting, GraphCapture, SelfTestFailed
+from kvguard.check_types import CheckSkipped, Reason
+from kvguard.kernels.backend import Backend, BadSetting
 from kvguard.kernels.reference import ReferenceBackend
 from kvguard.kernels.selftest import self_test
 from kvguard.layout import Layout
@@ -49,7 +50,9 @@ def bind(layout: Layout, buffers: Sequence[torch.UntypedStorage], threads: int |
 def failure_of(name: str, device: torch.device, isa: str) -> str | None:
     """Runs the self-test, once a process. A bad setting, or a full GPU, is raised instead."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise GraphCapture("a pool cannot be bound while a CUDA graph is being captured")
+        raise CheckSkipped(
+            Reason.GRAPH_CAPTURE, "a pool cannot be bound while a CUDA graph is being captured"
+        )
     try:
         problem = self_test(partial(_make, name, isa, 1), device, 13 if name == "cpu" else 1)
     except (BadSetting, torch.cuda.OutOfMemoryError):
@@ -83,6 +86,6 @@ class _Unusable:
         self.name, self._failure = name, failure
 
     def start(self, *_: object) -> NoReturn:
-        raise SelfTestFailed(self._failure)
+        raise CheckSkipped(Reason.SELF_TEST_FAILED, self._failure)
 
     locate = zero = scrub = start

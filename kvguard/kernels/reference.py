@@ -64,7 +64,8 @@ class ReferenceBackend:
                         by_range[own].index_add_(1, ranges, sums.T)
                         by_layer[place, own] += sums.sum(0)
         tables = (table.flatten().tolist() if job.digest else [] for table in (by_range, by_layer))
-        return FirstPass(sorted(suspects), *(pack(f"<{len(sums)}q", *sums) for sums in tables))
+        ranges_table, layers_table = (pack(f"<{len(sums)}q", *sums) for sums in tables)
+        return FirstPass(sorted(suspects), ranges_table, layers_table)
 
     def _rows(self, job: Job, field: Field) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Chunks of: tokens, the range of each, and their bytes as [token, head, byte]."""

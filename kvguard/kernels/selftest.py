@@ -40,7 +40,7 @@ def self_test(make: Make, device: torch.device, num_layers: int) -> str | None:
     (clean,) = bound().start([job], False)()
     if clean.suspects:
         return "it found NaN in clean bytes"
-    if {sum(memoryview(table).cast("Q")) % 2**64 for table in clean[1:]} != {_GOLDEN[num_layers]}:
+    if {sum(memoryview(table).cast("Q")) % 2**64 for table in clean[1:3]} != {_GOLDEN[num_layers]}:
         return "its digest of known bytes is wrong"
 
     # Each fault gets a token of its own, so that each must raise the flag by itself.

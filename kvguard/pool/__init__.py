@@ -1,7 +1,7 @@
-"""A layout bound to tensors, and what a scan of it reports."""
+"""Binds a layout to tensors, and reports what a scan of them finds."""
 
-from kvguard.pool.pool import KVPool
+from kvguard.pool.pool import KVPool, RequestSlots
 from kvguard.pool.report import Digest, Finding, Report
 from kvguard.pool.tensors import Part
 
-__all__ = ["Digest", "Finding", "KVPool", "Part", "Report"]
+__all__ = ["Digest", "Finding", "KVPool", "Part", "Report", "RequestSlots"]

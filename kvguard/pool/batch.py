@@ -1,4 +1,4 @@
-"""Several requests' jobs in one launch."""
+"""Gathers several requests' jobs into one launch."""
 
 import threading
 from collections.abc import Callable, Sequence

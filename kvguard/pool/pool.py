@@ -1,23 +1,25 @@
-"""KVPool: an engine's cache, read in place."""
+"""Reads an engine's cache in place, and finds the slots in it that hold a request."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 
-from kvguard.kernels import Backend, CacheChanged, FirstPass, Job, bind
+from kvguard.check_types import CheckSkipped, Reason
+from kvguard.kernels import Backend, FirstPass, Job, bind
 from kvguard.layout import Format, Layout
-from kvguard.pool.arguments import checked_request, whole_number
+from kvguard.layout.arguments import checked_request, whole_number
 from kvguard.pool.batch import Batch, OpenBatch
-from kvguard.pool.held import held_by
-from kvguard.pool.report import Digest, Finding, Report, findings_of
+from kvguard.pool.report import Digest, Report, merge_hits
 from kvguard.pool.tensors import Tensors, describe
 
 _address_of = torch.UntypedStorage.data_ptr
 
 
 class KVPool:
-    """Keeps the cache's memory alive and never copies it. Any number of threads may scan at once."""
+    """A pool keeps the cache's memory alive and never copies it. Any number of threads may scan at once."""
 
     def __init__(
         self,
@@ -25,6 +27,8 @@ class KVPool:
         buffers: Sequence[torch.UntypedStorage],
         threads: int | None = None,
         lazy: bool = False,
+        *,
+        _backend: Backend | None = None,  # for memory of another process, which has no `buffers` here
     ) -> None:
         self.layout = layout
         self.buffers = tuple(buffers)
@@ -32,7 +36,9 @@ class KVPool:
         self._threads = None if threads is None else whole_number(threads, "threads", least=1)
         self._all_coverage = self._coverage(self.all_layers)
         self._open, self._addresses = OpenBatch(), list[int]()
-        if lazy:
+        if _backend:
+            self._backend = _backend
+        elif lazy:
             self._check_memory()
         else:
             self._bind()
@@ -74,9 +80,11 @@ class KVPool:
         return self._current().name
 
     @property
-    def lags(self) -> bool:
-        """Whether a device does the work. If not, the thread that asks for a result does."""
+    def is_async(self) -> bool:
+        """Says whether a device does the work. If not, the thread that asks for a result does."""
         return self.backend == "triton"
+
+    lags = is_async  # its name in the first release
 
     def scan(self, blocks: Iterable[int], num_tokens: int | None = None, digest: bool = False) -> Report:
         """Looks for NaN and Inf in the first `num_tokens` slots of the blocks, or in all, in every layer."""
@@ -84,7 +92,7 @@ class KVPool:
             table: Sequence[int] = checked_request(self.layout, blocks, None)[0]
             bounds: Sequence[int] = (0, len(table) * self.layout.block_size) if table else ()
         else:
-            table, bounds, *_ = held_by(self.layout, blocks, num_tokens)
+            _, table, bounds, *_ = RequestSlots.find(self, blocks, num_tokens)
         job = Job(table, bounds, self.all_layers, bool(digest))
         return self._report(job, self._current().start((job,), False)()[0])
 
@@ -96,7 +104,7 @@ class KVPool:
         self.zero_from(checked_request(self.layout, blocks, 0)[0], 0, background=False)
 
     def zero_from(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
-        """For the agents. The first block keeps its rows before `first_row`."""
+        """Zeroes blocks for the agents. The first block keeps its rows before `first_row`."""
         self._current().zero(blocks, first_row, background)
 
     @contextmanager
@@ -113,7 +121,7 @@ class KVPool:
             batch.launch(lambda jobs: self._current().start(jobs, True))
 
     def start(self, jobs: Sequence[Job], background: bool = False) -> Callable[[], list[Report]]:
-        """For the agents. Returns at once; call the result, once and on any thread, for each job's report."""
+        """Starts the agents' jobs. Call the result, once and on any thread, for each job's report."""
         if not jobs:
             return list
         batch = self._open.batch if background else None
@@ -121,25 +129,17 @@ class KVPool:
         return lambda: list(map(self._report, jobs, wait()))
 
     def scrub(self, job: Job, zero: bool) -> Callable[[], list[Report]]:
-        """For the agents. Like `start`, but the engine may write to the job's whole blocks at once."""
-        wait, (scanned, unscanned, parts), rows = (
-            self._current().scrub(job, zero),
-            self._all_coverage,
-            job.bounds[1],
-        )
-        return lambda: [
-            Report(
-                findings_of(wait(), self.layout, job.blocks), None, scanned * rows, unscanned * rows, parts
-            )
-        ]
+        """Works like `start`, but the engine may write to the job's whole blocks at once."""
+        wait = self._current().scrub(job, zero)
+        return lambda: [self._report(job, FirstPass((), b"", b"", wait()))]
 
     def _report(self, job: Job, first: FirstPass) -> Report:
-        findings: list[Finding] = []
-        if first.suspects:
-            hits = self._backend.locate(job._replace(layers=first.suspects))
-            if not hits:
-                raise CacheChanged("the blocks were written to while they were being scanned")
-            findings = findings_of(hits, self.layout, job.blocks)
+        hits = first.hits
+        if first.suspects and not (hits := hits or self._backend.locate(job._replace(layers=first.suspects))):
+            raise CheckSkipped(
+                Reason.CACHE_CHANGED, "the blocks were written to while they were being scanned"
+            )
+        findings = merge_hits(hits, self.layout, job.blocks) if hits else []
         whole = len(job.layers) == len(self.all_layers)
         scanned, unscanned, parts = self._all_coverage if whole else self._coverage(job.layers)
         digest = Digest(first.by_range, first.by_layer) if job.digest else None
@@ -148,7 +148,7 @@ class KVPool:
         return Report(findings, digest, scanned * rows, unscanned * rows, parts)
 
     def _coverage(self, indices: Sequence[int]) -> tuple[int, int, Mapping[str, tuple[str, ...]]]:
-        """Scanned and unscanned bytes a row, and the unscanned parts."""
+        """Returns the scanned and the unscanned bytes of a row, and the unscanned parts."""
         layers = [self.layout.layers[index] for index in indices]
         parts = {layer.name: layer.unscanned_parts for layer in layers if layer.unscanned_parts}
         fields = (field for layer in layers if layer.unscanned_parts for field in layer.fields)
@@ -172,3 +172,48 @@ class KVPool:
         self._check_memory()
         self._backend = bind(self.layout, self.buffers, self._threads)
         self._addresses = list(map(_address_of, self.buffers))
+
+
+class RequestSlots(NamedTuple):
+    """These are the slots of one pool that a check reads. Every check describes its request so."""
+
+    pool: KVPool
+    blocks: Sequence[int]  # the block table, from token 0
+    bounds: Sequence[int]  # start, stop, start, stop, ...: the rows that were written, and matter
+    rows: int = 0  # the request's, counting those that `bounds` leave out
+    tokens: int = 0
+    last_is_null: bool = False  # no window explains that
+
+    @classmethod
+    def find(
+        cls, pool: KVPool, blocks: Iterable[int], num_tokens: int, start_token: int = 0
+    ) -> "RequestSlots":
+        """Returns the slots of the tokens from `start_token` on, in the window and outside null blocks."""
+        layout = pool.layout
+        table, tokens = checked_request(layout, blocks, num_tokens)
+        size, null = layout.block_size, layout.null_block
+        if start_token > tokens:
+            raise ValueError(f"start_token is {start_token}, past the request's {tokens} tokens")
+        if layout.is_state:
+            # Earlier states are dropped or stale, and the latest has no position among the tokens.
+            latest, wanted = [block for block in table if block != null][-1:], start_token < tokens
+            state = (0, size) if latest and wanted else ()
+            return cls(pool, latest, state, size * len(latest), tokens, wanted and not latest)
+        stop = tokens // layout.tokens_per_row
+        start = max(start_token, tokens - (layout.window or tokens)) // layout.tokens_per_row
+        if start >= stop or null is None or null not in table:
+            return cls(pool, table, (start, stop) if start < stop else (), stop, tokens)
+        bounds, row = list[int](), 0
+        for absent, run in groupby(table, null.__eq__):
+            first, row = row, row + size * len(list(run))
+            if not absent and max(first, start) < min(row, stop):
+                bounds += max(first, start), min(row, stop)
+        return cls(pool, table, bounds, stop, tokens, table[(stop - 1) // size] == null)
+
+    @classmethod
+    def whole(cls, pool: KVPool, blocks: Sequence[int]) -> "RequestSlots":
+        return cls(pool, blocks, (0, len(blocks) * pool.layout.block_size) if blocks else ())
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        return list(zip(self.bounds[::2], self.bounds[1::2], strict=True))

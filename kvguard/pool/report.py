@@ -1,4 +1,4 @@
-"""What a scan found."""
+"""Describes what a scan found."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from kvguard.layout import Layout
 
 @dataclass(frozen=True)
 class Finding:
-    """The NaN and Inf of one block of one layer."""
+    """A finding counts and places the NaN and Inf in one block of one layer."""
 
     layer: str
     block: int
@@ -23,7 +23,7 @@ class Finding:
 
 
 class Digest(NamedTuple):
-    """Tables of little-endian 64-bit sums. Only `total` is public."""
+    """A digest is two tables of little-endian 64-bit sums. Only `total` is public."""
 
     by_range: bytes  # [head][range]
     by_layer: bytes  # [layer][head]
@@ -32,15 +32,6 @@ class Digest(NamedTuple):
     def total(self) -> int:
         """The totals of shards add, mod 2**64."""
         return sum(memoryview(self.by_layer).cast("Q")) % 2**64
-
-    def of_heads(self, heads: range, some: range) -> "Digest":
-        """Without the heads that only other layers have."""
-        if some == heads:
-            return self
-        first, last = (8 * (head - heads.start) for head in (some.start, some.stop))
-        ranges, rows = len(self.by_range) // len(heads) // 8, range(0, len(self.by_layer), 8 * len(heads))
-        by_layer = b"".join(self.by_layer[row + first : row + last] for row in rows)
-        return Digest(self.by_range[first * ranges : last * ranges], by_layer)
 
     def __repr__(self) -> str:
         return f"Digest(total={self.total:#018x})"
@@ -56,11 +47,11 @@ class Report:
 
     @property
     def clean(self) -> bool:
-        """No NaN or Inf in what was scanned."""
+        """A report is clean if there is no NaN or Inf in what was scanned."""
         return not self.findings
 
 
-def findings_of(hits: Sequence[Hit], layout: Layout, blocks: Sequence[int]) -> list[Finding]:
+def merge_hits(hits: Sequence[Hit], layout: Layout, blocks: Sequence[int]) -> list[Finding]:
     findings = []
     ordered = sorted(hits, key=lambda hit: (hit.layer, hit.place, hit.field))
     for (index, place), group in groupby(ordered, key=lambda hit: (hit.layer, hit.place)):

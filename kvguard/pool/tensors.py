@@ -1,4 +1,4 @@
-"""The layers of a cache, from its tensors."""
+"""Describes the layers of a cache from its tensors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from kvguard.layout import KINDS, Field, Format, Kind, Layer
+from kvguard.layout.arguments import whole_number
 from kvguard.layout.dims import Page, View, page_of, parse_dims
 from kvguard.layout.formats import FORMATS, fields_of, parse_format
-from kvguard.pool.arguments import whole_number
 
 DTYPES = {
     "f32": torch.float32,
@@ -24,7 +24,7 @@ _BYTES = (torch.uint8, torch.int8)
 
 @dataclass(frozen=True)
 class Part:
-    """A tensor that differs from the rest of its pool. What is left out is the pool's."""
+    """A part is a tensor that differs from the rest of its pool. The pool supplies what it leaves out."""
 
     tensor: torch.Tensor
     dims: str | Sequence[str] | None = None
@@ -38,8 +38,8 @@ Tensors = Mapping[str, torch.Tensor | Part | Mapping[str, torch.Tensor | Part]]
 def describe(
     tensors: Tensors, dims: str | Sequence[str], format: str | Format | None, head_offset: int, state: bool
 ) -> tuple[tuple[Layer, ...], int, list[torch.UntypedStorage]]:
-    """The layers, their number of blocks, and the memory that their fields point into."""
-    parts = _parts_of(tensors)
+    """Returns the layers, their number of blocks, and the memory that their fields point into."""
+    parts = _named_parts(tensors)
     # An engine may leave some layers of a quantised cache unquantised. The format is then for the others.
     mixed = any(part.tensor.dtype in _BYTES and part.format is None for *_, part in parts)
     buffers: dict[tuple[int, int], tuple[int, torch.UntypedStorage]] = {}
@@ -59,7 +59,7 @@ def describe(
         named = own if own is None or isinstance(own, Format) else parse_format(own)
         try:
             page = page_of(view, axes, first_head)
-            found = _fields_of(page, tensor.dtype, named, mixed and part.format is None)
+            found = _tensor_fields(page, tensor.dtype, named, mixed and part.format is None)
         except ValueError as error:
             raise ValueError(f"layer {name!r}{f', part {label!r},' * bool(label)} {error}") from None
         for field in found:
@@ -74,7 +74,7 @@ def describe(
     return layers, next(iter(blocks), 0), [storage for _, storage in buffers.values()]
 
 
-def _parts_of(tensors: Tensors) -> list[tuple[str, str, Part]]:
+def _named_parts(tensors: Tensors) -> list[tuple[str, str, Part]]:
     if not isinstance(tensors, Mapping) or not tensors:
         raise ValueError("tensors must map each layer's name to its tensor, and hold at least one")
     parts = []
@@ -88,13 +88,13 @@ def _parts_of(tensors: Tensors) -> list[tuple[str, str, Part]]:
     return parts
 
 
-def _fields_of(
+def _tensor_fields(
     page: Page,
     dtype: torch.dtype,
     format: Format | tuple[str | None, Kind | None] | None,
     for_bytes_only: bool,
 ) -> list[Field]:
-    """An error reads on from the layer's name."""
+    """Returns a tensor's fields. The message of an error is written to follow the layer's name."""
     what, typed = f"is {str(dtype).removeprefix('torch.')}", _KINDS.get(str(dtype))
     if isinstance(format, Format):
         try:
@@ -106,8 +106,8 @@ def _fields_of(
     if typed and for_bytes_only and kind != KINDS["opaque"]:
         name, kind = None if packed else name, None
     if kind is None and dtype in _BYTES:
-        way_out = f'format="{name}:fp8_e4m3", or' if name else f"format= (one of {', '.join(KINDS)}), or"
-        raise ValueError(f"{what}, which can hold several formats: pass {way_out} see docs/cache-formats.md")
+        fix = f'format="{name}:fp8_e4m3", or' if name else f"format= (one of {', '.join(KINDS)}), or"
+        raise ValueError(f"{what}, which can hold several formats: pass {fix} see docs/cache-formats.md")
     if (kind := kind or typed) is None or not (typed or dtype in _BYTES or not kind.scanned):
         raise ValueError(f"{what}, which is no cache format: view it as uint8 and pass format=")
     if typed and not packed and kind.scanned and kind != typed:

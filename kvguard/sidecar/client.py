@@ -1,22 +1,34 @@
-"""The worker's end. It reads no KV, and no call waits for the sidecar."""
+"""Sends a worker's notices to its sidecar. The client reads no KV, and no call waits for the sidecar."""
 
+import ctypes
+import os
+import threading
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
+from time import monotonic
 from typing import Any
 
 import torch
+import zmq
 from pydantic import ValidationError
+from pydantic_core import to_json
 
-from kvguard.agents.agent import Blocks, Pools, Starts, checked_pools
-from kvguard.agents.meaning import Meaning, Scales
+from kvguard.agents.execution import Blocks, Pools, Starts, checked_pools
+from kvguard.agents.fingerprint import Fingerprint, Scales
+from kvguard.agents.reporter import log
 from kvguard.events import Identity, Settings
-from kvguard.events.record import first_problem, label_of
+from kvguard.events.record import first_problem, to_label
 from kvguard.events.settings import collector_endpoints
-from kvguard.layout.ids import whole_numbers
-from kvguard.sidecar.courier import Courier
-from kvguard.sidecar.notices import VERSION, Hello, Pool
+from kvguard.events.sockets import Socket, connect
+from kvguard.layout.arguments import whole_numbers
+from kvguard.sidecar.notices import VERSION, Hello, PoolSpec, Welcome
 from kvguard.sidecar.options import Options
 from kvguard.transport.memory import Registered, place_of
+
+MAX_QUEUED_NOTICES = 1024
+_SOCKET_QUEUE = 256
+_ROUND_SECONDS, _HERE_SECONDS = 0.01, 0.25
 
 
 class SidecarClient:
@@ -37,7 +49,7 @@ class SidecarClient:
             raise ValueError("decoding overwrites a state before a sidecar reads it: name it in not_covered")
         if len(endpoints := collector_endpoints(endpoint)) != 1:
             raise ValueError(f"{endpoint!r} is not the address of one sidecar")
-        Meaning([each.layout for each in pools], model, kv_scales)
+        Fingerprint([each.layout for each in pools], model, kv_scales)
         # The sidecar reads this after the blocks, to learn which notices it must see before it trusts them.
         counter = torch.zeros(1, dtype=torch.int64, device="cpu").untyped_storage()
         memory = Registered([counter, *(buffer for each in pools for buffer in each.buffers)])
@@ -52,16 +64,16 @@ class SidecarClient:
             hello = Hello.model_validate({**own, "not_covered": not_covered}).model_dump_json().encode()
         except ValidationError as error:
             raise ValueError(f"a sidecar cannot take these pools: {first_problem(error)}") from None
-        self._courier, self._serials = Courier(endpoints[0], hello, counter.data_ptr()), count()
+        self._sender, self._serials = _SenderThread(endpoints[0], hello, counter.data_ptr()), count()
 
     @property
     def has_met_sidecar(self) -> bool:
-        """Until it has, a ticket cannot say where its seal is."""
-        return bool(self._courier.address)
+        """Says whether a sidecar has answered. Until one has, a ticket cannot say where its seal is."""
+        return bool(self._sender.address)
 
     def ticket(self) -> str:
-        """For an engine that must answer the router before it can call `offered`."""
-        return f"{self._courier.address}/{self._courier.boot}-{next(self._serials)}"
+        """Returns a new ticket, for an engine that must answer the router before it can call `offered`."""
+        return f"{self._sender.address}/{self._sender.boot}-{next(self._serials)}"
 
     def offered(
         self,
@@ -72,10 +84,10 @@ class SidecarClient:
         token_ids: Sequence[int] | None = None,
         ticket: str | None = None,
     ) -> str:
-        """Once the device has finished the last write to these tokens. Send the ticket with the request."""
+        """Call it once the device has finished writing these tokens. Send the ticket with the request."""
         ticket = ticket or self.ticket()
         own = {"type": "offered", "num_tokens": num_tokens, "key": ticket.rpartition("/")[2]}
-        self._tell_of(request_id, blocks, own, token_ids)
+        self._post_request(request_id, blocks, own, token_ids)
         return ticket
 
     def received(
@@ -89,35 +101,118 @@ class SidecarClient:
         token_ids: Sequence[int] | None = None,
         lease_over: bool = False,
     ) -> None:
-        """After the transfer. `num_tokens` must leave out any token that this side computes again."""
+        """Call it after the transfer. `num_tokens` must leave out any token that this side computes again."""
         if isinstance(tickets, str):
             raise ValueError("tickets must be a list, with one from each sending rank")
-        own = {"type": "received", "num_tokens": num_tokens, "tickets": [*map(label_of, tickets)]}
+        own = {"type": "received", "num_tokens": num_tokens, "tickets": [*map(to_label, tickets)]}
         own["start_token"], own["lease_over"] = start_token, lease_over
-        self._tell_of(request_id, blocks, own, token_ids)
+        self._post_request(request_id, blocks, own, token_ids)
 
     def recycled(self, blocks: Iterable[int]) -> None:
-        """Before a new owner's first write. The ids count in every pool."""
-        self._courier.post({"type": "recycled", "blocks": blocks})
+        """Call it before the first write to reallocated blocks. The ids count in every pool."""
+        self._sender.post({"type": "recycled", "blocks": blocks})
 
     def released(self, request_id: str, blocks: Blocks) -> None:
-        """The request is over, and the next owner of its blocks will find what they hold now."""
-        self._tell_of(request_id, blocks, {"type": "released"})
+        """Call it when a request is over, and its blocks hold what their next request will find."""
+        self._post_request(request_id, blocks, {"type": "released"})
 
     def close(self) -> None:
-        self._courier.close()
+        self._sender.close()
         del self._kept[:-1]  # which ends the registration. A late call still counts itself.
 
-    def _tell_of(
+    def _post_request(
         self, request_id: str, blocks: Blocks, notice: dict[str, Any], token_ids: Sequence[int] | None = None
     ) -> None:
-        notice["request_id"], notice["blocks"] = label_of(request_id), blocks if self._several else (blocks,)
+        notice["request_id"], notice["blocks"] = to_label(request_id), blocks if self._several else (blocks,)
         if token_ids is not None and getattr(token_ids, "typecode", "") != "q":
             token_ids = whole_numbers(token_ids, "token_ids")
-        self._courier.post(notice, token_ids or b"")
+        self._sender.post(notice, token_ids or b"")
 
 
 def _described(pool: Any) -> Mapping[str, Any]:
     memory, device = place_of(pool.buffers[0])
     buffers = [(buffer.data_ptr(), buffer.nbytes()) for buffer in pool.buffers]
-    return {**Pool.keys_of(pool.layout), "memory": memory, "device": device, "buffers": buffers}
+    return {**PoolSpec.layout_fields(pool.layout), "memory": memory, "device": device, "buffers": buffers}
+
+
+class _SenderThread:
+    """Sends notices in batches, since waking ZeroMQ takes longer than writing one."""
+
+    def __init__(self, endpoint: str, hello: bytes, counter: int) -> None:
+        self.boot, self.address = os.urandom(12).hex(), ""
+        self._hello, self._counter, self._problem = hello, ctypes.c_int64.from_address(counter), ""
+        self._waiting: list[tuple[str, bytes, Any]] = []
+        self._unsent: deque[tuple[str, bytes, Any]] = deque()
+        self._gone = Counter[str]()  # sent or dropped, since the last `here`
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._socket: Socket = zmq.Context().socket(zmq.DEALER)
+        self._socket.routing_id, self._socket.sndhwm = self.boot.encode(), _SOCKET_QUEUE
+        self._socket.linger, self._socket.immediate = 100, True
+        connect(self._socket, endpoint)
+        self._thread = threading.Thread(target=self._run, name="kvguard-sidecar", daemon=True)
+        self._thread.start()
+
+    def post(self, notice: dict[str, Any], ids: Any = b"") -> None:
+        with self._lock:
+            self._counter.value = notice["sequence"] = self._counter.value + 1
+            notice["version"] = VERSION
+            if not self._closed.is_set():
+                self._waiting.append((notice["type"], to_json(notice, fallback=_listed), ids))
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        here = 0.0
+        while not self._closed.wait(_ROUND_SECONDS):
+            sequence = self._deliver()
+            if not self._unsent and monotonic() - here > _HERE_SECONDS:
+                self._heartbeat(sequence)
+                here = monotonic()
+        self._deliver()
+        self._socket.context.destroy()
+
+    def _deliver(self) -> int:
+        with self._lock:
+            waiting, self._waiting, sequence = self._waiting, [], self._counter.value
+        self._unsent += waiting
+        while self._unsent and (
+            self._try_send(b"\n".join(self._unsent[0][1:])) or len(self._unsent) > MAX_QUEUED_NOTICES
+        ):
+            self._gone[self._unsent.popleft()[0]] += 1
+        return sequence
+
+    def _try_send(self, data: bytes) -> bool:
+        try:
+            self._socket.send(data, zmq.NOBLOCK)
+        except zmq.Again:
+            return False
+        return True
+
+    def _heartbeat(self, sequence: int) -> None:
+        """This is how a sidecar that has just started finds an idle worker."""
+        latest = None
+        while self._socket.poll(0):
+            latest = self._socket.recv()
+        if latest:
+            self._take_welcome(latest)
+        gone = {kind: self._gone[kind] for kind in ("offered", "received")}
+        if self._try_send(to_json({"type": "here", "version": VERSION, "sequence": sequence, **gone})):
+            self._gone.clear()
+
+    def _take_welcome(self, data: bytes) -> None:
+        try:
+            welcome = Welcome.model_validate_json(data)
+        except ValidationError:
+            welcome = Welcome(address="", wants_hello=False, problem="what answers there is no sidecar")
+        if welcome.problem and welcome.problem != self._problem:
+            log.error("kvguard: the sidecar cannot check this worker: %r", welcome.problem)
+        self.address, self._problem = welcome.address, welcome.problem
+        if welcome.wants_hello:
+            self._try_send(self._hello)
+
+
+def _listed(value: Any) -> Any:
+    """Converts tensors, arrays, ranges and numpy's numbers for JSON."""
+    return value.tolist() if hasattr(value, "tolist") else list(value)

@@ -1,4 +1,4 @@
-"""What a worker tells its sidecar, as docs/formats.md defines it: a line of JSON, and then any token ids."""
+"""Defines what a worker tells its sidecar, as docs/formats.md does: a line of JSON, then any token ids."""
 
 from array import array
 from dataclasses import asdict
@@ -24,7 +24,7 @@ _Size = Annotated[int, Field(ge=1, lt=2**31)]
 _Offset = Annotated[int, Field(ge=0, lt=2**48)]
 
 
-class _Field(Record):
+class _FieldSpec(Record):
     part: Label
     kind: Label
     buffer: Count
@@ -39,13 +39,13 @@ class _Field(Record):
         return layout.Field(**{**dict(self), "kind": layout.kind_named(self.kind), "axes": axes})
 
 
-class _Layer(Record):
+class _LayerSpec(Record):
     name: Label
-    fields: Annotated[list[_Field], Field(max_length=MAX_FIELDS, fail_fast=True)]
+    fields: Annotated[list[_FieldSpec], Field(max_length=MAX_FIELDS, fail_fast=True)]
 
 
-class Pool(Record):
-    layers: Annotated[list[_Layer], Field(max_length=MAX_LAYERS, fail_fast=True)]
+class PoolSpec(Record):
+    layers: Annotated[list[_LayerSpec], Field(max_length=MAX_LAYERS, fail_fast=True)]
     num_blocks: Annotated[int, Field(le=MAX_BLOCKS)]
     group: Count
     tokens_per_row: _Size
@@ -56,14 +56,16 @@ class Pool(Record):
     buffers: Annotated[list[tuple[Count, Count]], Field(fail_fast=True)]  # address and size
 
     @staticmethod
-    def keys_of(own: layout.Layout) -> dict[str, Any]:
+    def layout_fields(own: layout.Layout) -> dict[str, Any]:
         keys = asdict(own)
         for field in (field for layer in keys["layers"] for field in layer["fields"]):
             field["kind"] = field["kind"]["name"]
         return keys
 
     def layout(self) -> layout.Layout:
-        layers = tuple(layout.Layer(each.name, tuple(map(_Field.field, each.fields))) for each in self.layers)
+        layers = tuple(
+            layout.Layer(each.name, tuple(map(_FieldSpec.field, each.fields))) for each in self.layers
+        )
         own = layout.Layout(
             layers, self.num_blocks, self.group, self.tokens_per_row, self.null_block, self.window
         )
@@ -84,7 +86,7 @@ class Hello(_Notice):
     nixl_name: Label
     nixl: Annotated[bytes, Field(repr=False)]
     counter: Count  # the address of `sequence`, as 8 bytes of host memory
-    pools: Annotated[list[Pool], Field(min_length=1, max_length=MAX_POOLS, fail_fast=True)]
+    pools: Annotated[list[PoolSpec], Field(min_length=1, max_length=MAX_POOLS, fail_fast=True)]
     model: Label | None = None
     kv_scales: dict[Label, Annotated[list[float], Field(fail_fast=True)]] | None = None
     not_covered: Annotated[str, Field(max_length=1024)] | None = None
@@ -141,7 +143,7 @@ def decode(data: bytes) -> tuple[Notice, "array[int] | None"]:
 
 
 class Welcome(Record):
-    """The sidecar's answer to `Here`."""
+    """The sidecar answers `Here` with this."""
 
     address: Label  # at which other sidecars fetch its seals
     wants_hello: bool

@@ -1,4 +1,4 @@
-"""The flags of `kvguard sidecar`, as typed."""
+"""Holds the flags of `kvguard sidecar` as they were typed, and parses them."""
 
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network, ip_network

@@ -1,4 +1,4 @@
-"""The sidecar's sockets. For its own metrics it holds a collector, to which its agents also publish."""
+"""Serves the sidecar's sockets. For its metrics it holds a collector, to which its agents also publish."""
 
 import os
 import threading
@@ -12,15 +12,15 @@ from kvguard.collector import Collector, State
 from kvguard.collector.web import TEXT, Unavailable
 from kvguard.events.keys import read_keys
 from kvguard.events.settings import collector_endpoints, host_and_port, zmq_endpoint
-from kvguard.events.sockets import Door
-from kvguard.sidecar.desk import Desk
+from kvguard.events.sockets import Listener
+from kvguard.sidecar.dispatcher import Dispatcher
 from kvguard.sidecar.notices import MAX_NOTICE_BYTES
 from kvguard.sidecar.options import Options
-from kvguard.sidecar.peers import Peers
+from kvguard.sidecar.seal_exchange import SealFetcher
 from kvguard.sidecar.staging import Staging
 
 NOTICES_PER_SECOND = 20_000  # of one worker
-QUESTIONS_PER_SECOND = 5_000  # of one other sidecar
+PEER_REQUESTS_PER_SECOND = 5_000  # of one other sidecar
 _INCIDENTS_KEPT = 1000
 
 
@@ -45,47 +45,47 @@ class Sidecar:
         with ExitStack() as stack:
             limits = {"max_bytes": MAX_NOTICE_BYTES, "per_second": NOTICES_PER_SECOND, "queue": 256}
             self._notices = stack.enter_context(
-                closing(Door(zmq.ROUTER, notices, "notices", refusals, keys=None, **limits))
+                closing(Listener(zmq.ROUTER, notices, "notices", refusals, keys=None, **limits))
             )
-            limits = {"max_bytes": 512, "per_second": QUESTIONS_PER_SECOND, "queue": 64}
-            door = Door(zmq.ROUTER, seals, "other sidecars", refusals, keys=keys, **limits)
-            self._seals = stack.enter_context(closing(door))
-            self._peers = stack.enter_context(closing(Peers(networks, options.seal_timeout, keys)))
+            limits = {"max_bytes": 512, "per_second": PEER_REQUESTS_PER_SECOND, "queue": 64}
+            listener = Listener(zmq.ROUTER, seals, "other sidecars", refusals, keys=keys, **limits)
+            self._seals = stack.enter_context(closing(listener))
+            self._fetcher = stack.enter_context(closing(SealFetcher(networks, options.seal_timeout, keys)))
             # Over TCP the worker's UCX serves each read, and aborts the worker if the reader dies meanwhile.
             os.environ["UCX_PROTO_EMULATION_ENABLE"] = "y" if options.allow_tcp else "n"
             staging = Staging(*sizes, options.read_timeout)
             own = f"ipc://@kvguard-{os.urandom(12).hex()}"
             self._collector = Collector(own, options.http, state, more={"/readyz": (TEXT, self._ready)})
             collectors = ",".join([own, *central])
-            self._desk = Desk(
-                staging, self._peers, refusals, door.endpoint, collectors, options.scan_released
+            self._dispatcher = Dispatcher(
+                staging, self._fetcher, refusals, listener.endpoint, collectors, options.scan_released
             )
             self._parts = stack.pop_all()
-        self.notices, self.seals, self.http = self._notices.endpoint, door.endpoint, self._collector.http
+        self.notices, self.seals, self.http = self._notices.endpoint, listener.endpoint, self._collector.http
 
     def run(self) -> None:
-        """Until `stop`."""
+        """Serves until `stop` is called."""
         collecting = threading.Thread(target=self._collector.run, daemon=True)
         with self._parts:
             collecting.start()
-            self._desk.checker.thread.start()
+            self._dispatcher.checks.thread.start()
             while not self._stopping:
                 if not collecting.is_alive():
                     raise RuntimeError("the sidecar's metrics have failed")
-                sockets = [*self._notices.sockets, *self._seals.sockets, *self._peers.sockets]
-                ready = zmq.select(sockets, [], [], 0.02 if self._peers.waits else 0.1)[0]
-                self._serve(self._notices, self._desk.notice)
-                self._serve(self._seals, self._desk.question)
-                self._peers.turn(set(ready))
-                self._desk.tidy()
-            self._desk.close()
+                sockets = [*self._notices.sockets, *self._seals.sockets, *self._fetcher.sockets]
+                ready = zmq.select(sockets, [], [], 0.02 if self._fetcher.waits else 0.1)[0]
+                self._serve(self._notices, self._dispatcher.on_notice)
+                self._serve(self._seals, self._dispatcher.on_peer_request)
+                self._fetcher.poll(set(ready))
+                self._dispatcher.tidy()
+            self._dispatcher.close()
 
     def stop(self) -> None:
-        """Safe from a signal handler or another thread."""
+        """A signal handler or another thread may call this."""
         self._stopping = True
 
-    def _serve(self, door: Door, take: Callable[[bytes, bytes], bytes | None]) -> None:
-        for sender, data in door.messages():
+    def _serve(self, listener: Listener, take: Callable[[bytes, bytes], bytes | None]) -> None:
+        for sender, data in listener.messages():
             try:
                 answer = take(sender, data)
             except ValueError as error:
@@ -93,10 +93,10 @@ class Sidecar:
                 continue
             if answer:
                 with suppress(zmq.Again):
-                    door.socket.send_multipart([sender, answer], zmq.NOBLOCK)
+                    listener.socket.send_multipart([sender, answer], zmq.NOBLOCK)
 
     def _ready(self, _: str) -> list[str]:
-        if why := self._desk.unready():
+        if why := self._dispatcher.unready():
             raise Unavailable(why)
         return ["ok\n"]
 

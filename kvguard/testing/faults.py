@@ -10,8 +10,7 @@ from torch import Tensor
 
 from kvguard.kernels.views import FieldBytes
 from kvguard.layout import KINDS, Field, Layer
-from kvguard.pool import KVPool
-from kvguard.pool.held import held_by
+from kvguard.pool import KVPool, RequestSlots
 
 _Site = tuple[Layer, Field]
 
@@ -36,16 +35,14 @@ class Faults:
         self, pool: KVPool, blocks: Iterable[int], num_tokens: int, *, start_token: int = 0, seed: int = 0
     ) -> None:
         self._pool, self._layout, self._random = pool, pool.layout, random.Random(seed)
-        self._held = held = held_by(pool.layout, blocks, num_tokens, start_token)
-        self._rows = [
-            row for span in zip(held.bounds[::2], held.bounds[1::2], strict=True) for row in range(*span)
-        ]
+        self._slots = slots = RequestSlots.find(pool, blocks, num_tokens, start_token)
+        self._rows = [row for span in slots.spans for row in range(*span)]
         if not self._rows:
             raise ValueError("the request has no token to damage")
 
     def nan(self, layer: str | None = None, part: str | None = None) -> Damage:
         """One NaN: at the source, on the way, or latched in a recurrent state."""
-        return self._one_nan(self._held.blocks, self._rows, layer, part)
+        return self._one_nan(self._slots.blocks, self._rows, layer, part)
 
     def bit_flip(self, layer: str | None = None, part: str | None = None) -> Damage:
         def flip(values: Tensor, _: Field) -> Tensor:
@@ -90,14 +87,14 @@ class Faults:
         """The last owner's NaN, in any slot of the blocks."""
         size = self._layout.block_size
         return self._one_nan(
-            self._held.blocks, [p * size + row for p in self._places() for row in range(size)]
+            self._slots.blocks, [p * size + row for p in self._places() for row in range(size)]
         )
 
     def dirty_tail(self) -> Damage:
-        rows = self._held.rows
+        rows = self._slots.rows
         if not (tail := range(rows, rows + -rows % self._layout.block_size)):
             raise ValueError("the request's last block is full")
-        return self._one_nan(self._held.blocks, tail)
+        return self._one_nan(self._slots.blocks, tail)
 
     def poisoned_null_block(self) -> Damage:
         if self._layout.null_block is None:
@@ -133,7 +130,7 @@ class Faults:
     def other_prompt(self, token_ids: Sequence[int]) -> list[int]:
         """The ids of a prompt that differs in one token."""
         ids = list(token_ids)
-        ids[self._random.randrange(min(len(ids), self._held.tokens))] ^= 1
+        ids[self._random.randrange(min(len(ids), self._slots.tokens))] ^= 1
         return ids
 
     def _one_nan(
@@ -159,7 +156,7 @@ class Faults:
         change: Callable[[Tensor, Field], Tensor],
         blocks: Sequence[int] = (),
     ) -> Damage:
-        blocks, index = blocks or self._held.blocks, torch.tensor(rows, device="cpu")
+        blocks, index = blocks or self._slots.blocks, torch.tensor(rows, device="cpu")
         first, touched = None, set()
         for layer, field in sites:
             memory = FieldBytes(self._layout, self._pool.buffers, field)

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from kvguard.kernels.views import FieldBytes
+from kvguard.layout.arguments import checked_request
 from kvguard.layout.kinds import kind_named
-from kvguard.pool import KVPool
-from kvguard.pool.arguments import checked_request
-from kvguard.pool.held import held_by
+from kvguard.pool import KVPool, RequestSlots
 from kvguard.testing.outputs import baseline, changed, outputs_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -59,9 +58,9 @@ class Poison:
         size = pool.layout.block_size
         is_free = torch.ones(pool.layout.num_blocks, size, dtype=torch.bool, device="cpu")
         for blocks, num_tokens in requests:
-            held = held_by(pool.layout, blocks, num_tokens)
-            table = torch.tensor(list(held.blocks), dtype=torch.int64, device="cpu")
-            for span in zip(held.bounds[::2], held.bounds[1::2], strict=True):
+            slots = RequestSlots.find(pool, blocks, num_tokens)
+            table = torch.tensor(list(slots.blocks), dtype=torch.int64, device="cpu")
+            for span in slots.spans:
                 rows = torch.arange(*span, device="cpu")
                 is_free[table[rows // size], rows % size] = False
         self._fill_rows(pool, range(len(is_free)), is_free.flatten().nonzero().flatten())

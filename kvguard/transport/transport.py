@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from pydantic import ValidationError
 
 from kvguard.layout import Layout
-from kvguard.layout.ids import block_ids
+from kvguard.layout.arguments import block_ids
 from kvguard.transport.memory import Registered, place_of
 from kvguard.transport.peer import Peer, layer_maps
 from kvguard.transport.read import Read

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvguard import Receiver, Sender, Watch
-from kvguard.agents import background
+from kvguard.agents import execution
 from tests.agents.transfers import outcome, pair, seal, verify
 from tests.caches import Paged, request
 
@@ -17,7 +17,7 @@ from tests.caches import Paged, request
 def held_up():
     """No background check can finish inside this."""
     started, release = threading.Event(), threading.Event()
-    background.background.submit(lambda: (started.set(), release.wait()))
+    execution.background.submit(lambda: (started.set(), release.wait()))
     started.wait()
     try:
         yield
@@ -43,7 +43,7 @@ def test_a_call_returns_before_its_work_and_keeps_its_own_block_table():
 
 
 def test_past_the_queues_limit_a_check_is_unverified_at_once(monkeypatch):
-    monkeypatch.setattr(background, "MAX_WAITING", 2)
+    monkeypatch.setattr(execution, "MAX_WAITING", 2)
     watch = Watch(pair()[0].pool)
     with held_up():
         futures = [watch.recycled_async([block]) for block in (7, 3, 9)]

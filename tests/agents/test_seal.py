@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from kvguard import Identity, Seal
-from kvguard.agents.ranges import bounds_of, runs_for
+from kvguard.agents.ranges import seal_runs, to_bounds
 from tests.agents.transfers import outcome, pair, seal, shard, verify
 
 GOLDEN = Path(__file__).parent.parent / "golden"
@@ -105,7 +105,7 @@ def test_a_later_release_may_add_keys_but_its_other_digest_is_not_compared(data)
 def test_ranges_tile_the_request_and_stay_few():
     rng = random.Random(0)
     for tokens in [*range(70), 4096, 4111, 131072, 2**30, *(rng.randrange(10**6) for _ in range(200))]:
-        bounds = bounds_of(runs_for(tokens))
+        bounds = to_bounds(seal_runs(tokens))
         assert (0, *bounds[1::2]) == (*bounds[::2], tokens)
         sizes = [stop - start for start, stop in zip(bounds[::2], bounds[1::2], strict=True)]
         assert sizes == sorted(sizes, reverse=True)

@@ -78,7 +78,7 @@ class TestKeptDigests:
         pool = KVPool.from_tensors(
             {f"{i}": torch.zeros(2, 50, 16, 1, 64, dtype=torch.bfloat16) for i in range(4)}, DIMS
         )
-        assert Watch(pool)._ledger.nbytes <= 50 * pool.layout.block_bytes / 1000
+        assert Watch(pool)._table.nbytes <= 50 * pool.layout.block_bytes / 1000
 
 
 def test_a_block_that_got_a_new_owner_meanwhile_is_neither_reported_nor_zeroed():

@@ -59,7 +59,7 @@ def test_each_bad_code_is_counted_as_what_it_is_and_no_other_code_is(device, for
 @pytest.mark.parametrize("digest", [False, True])
 def test_no_finite_code_raises_a_flag(device, format, digest):
     values, floats = codes(format)
-    # Had pass one flagged anything, the scan would raise CacheChanged when pass two disagreed.
+    # Had pass one flagged anything, the scan would be skipped as cache_changed when pass two disagreed.
     assert pool_of(in_rows(values[floats.isfinite()]), format, device).scan([0], digest=digest).clean
 
 

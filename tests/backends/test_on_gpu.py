@@ -5,8 +5,9 @@ import threading
 import pytest
 import torch
 
+from kvguard.check_types import CheckSkipped
 from kvguard.engine import LogitsGuard, TokenFlags, nvfp4_quant, rms_norm
-from kvguard.kernels import CheckSkipped, Job
+from kvguard.kernels import Job
 from tests.caches import Paged, request
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -1,6 +1,7 @@
 import pytest
 
-from kvguard.kernels import CheckSkipped, choice
+from kvguard.check_types import CheckSkipped
+from kvguard.kernels import choice
 from kvguard.kernels.reference import ReferenceBackend
 from tests.caches import Paged, request
 

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from kvguard.kernels import CheckSkipped, Job
+from kvguard.check_types import CheckSkipped
+from kvguard.kernels import Job
 from kvguard.kernels.gpu import backend, queue
 from kvguard.kernels.gpu.streams import Interpreter
 from tests.caches import Paged, request

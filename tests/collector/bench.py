@@ -15,11 +15,11 @@ from tempfile import TemporaryDirectory
 import psutil
 import zmq
 
-from kvguard.agents import checks
+from kvguard.check_types import CheckType
+from kvguard.events.counters import Counters
 from kvguard.events.keys import read_keys, write_keys
 from kvguard.events.metrics import CHECKS, FINDINGS
 from kvguard.events.sockets import connect
-from kvguard.events.tally import CheckType, Tally
 from tests.collector.messages import finding
 from tests.servers import collector_at, get
 
@@ -29,12 +29,12 @@ _OK, _FOUND = ("verify", "ok"), ("verify", "non_finite", "transit")
 
 def template():
     """A heartbeat of a rank that makes every kind of check."""
-    tally, rng = Tally(), random.Random(0)
-    for check in (each for each in vars(checks).values() if isinstance(each, CheckType)):
-        tally.declare(check)
+    counters, rng = Counters(), random.Random(0)
+    for check in CheckType:
+        counters.declare(check)
     series = {
         name: [(labels, "BEATS" if rng.random() < 0.3 else 0.0) for labels, _ in own]
-        for name, own in tally.series().items()
+        for name, own in counters.series().items()
     }
     series[CHECKS.name] = [(own, "OK" if own == _OK else 0.0) for own, _ in series[CHECKS.name]]
     series[FINDINGS.name] = [(own, "FOUND" if own == _FOUND else 0.0) for own, _ in series[FINDINGS.name]]

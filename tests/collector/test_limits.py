@@ -13,7 +13,6 @@ from kvguard.collector.service import MESSAGES_PER_SECOND
 from kvguard.events import publisher
 from kvguard.events.keys import read_keys, write_keys
 from kvguard.events.sockets import connect
-from kvguard.events.tally import Outcome
 from tests.agents.transfers import pair
 from tests.collector.messages import finding, heartbeat
 from tests.servers import collector_at, eventually, free_port, turning_away
@@ -78,7 +77,7 @@ def test_with_keys_only_agents_that_have_them_are_heard(command, tmp_path, monke
         for keys in (None, other, other.model_copy(update={"collector": own.collector})):
             before = refused(collector, "bad_handshake")
             with closing(publisher.Publisher(collector.events, Identity(), keys)) as stranger:
-                stranger.record(Outcome("verify", "ok", None, 0, 0, 0), None)
+                stranger.record("verify", "ok")
                 eventually(lambda before=before: refused(collector, "bad_handshake") > before)
         monkeypatch.setenv("KVGUARD_KEY_FILE", os.fspath(tmp_path / "agent.key"))
         Watch(pair()[0].pool, collector=collector.events).recycled([0])

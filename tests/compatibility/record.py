@@ -16,7 +16,7 @@ import zmq
 
 from kvguard import Identity, Receiver, Sender, SidecarClient, Watch
 from kvguard.events import publisher
-from kvguard.integrations.vllm.envelope import entry_of
+from kvguard.integrations.common.envelope import seal_entry
 from tests.caches import Paged
 from tests.compatibility.interface import SECTIONS
 from tests.servers import KVGUARD, collector_at, eventually
@@ -89,7 +89,7 @@ def record(folder, scratch):
     )
     (folder / "interface.json").write_text("{" + "\n},\n".join(lines) + "\n}}\n")
     (folder / "seal.bin").write_bytes(seal().to_bytes())
-    envelope = {"seals": [entry_of(seal(), range(2))], "lease_ends": 1798300000.5}
+    envelope = {"seals": [seal_entry(seal(), range(2))], "lease_ends": 1798300000.5}
     (folder / "kv-transfer-params.json").write_text(json.dumps({"kvguard": envelope}) + "\n")
     (watch := Watch(cache([7, 3, 9]).pool)).keep([7, 3])
     (folder / "digests.json").write_text(json.dumps(watch.digests([7, 3])) + "\n")

@@ -8,7 +8,7 @@ import pytest
 
 from kvguard import Receiver, Seal, Watch
 from kvguard.collector import State
-from kvguard.integrations.vllm.envelope import envelope_in, seals_of
+from kvguard.integrations.common.envelope import Envelope
 from kvguard.sidecar import notices
 from tests.compatibility import record
 from tests.compatibility.interface import SECTIONS
@@ -80,8 +80,8 @@ def test_its_seal_verifies(release):
 
 
 def test_its_envelope_opens(release):
-    envelope = envelope_in(json.loads((release / "kv-transfer-params.json").read_text()))
-    assert (outcomes(seals_of(envelope, range(2))), envelope.lease_ends) == (OUTCOMES, 1798300000.5)
+    envelope = Envelope.parse(json.loads((release / "kv-transfer-params.json").read_text())["kvguard"], "it")
+    assert (outcomes(envelope.open(range(2))[0]), envelope.lease_ends) == (OUTCOMES, 1798300000.5)
 
 
 def test_its_block_digests_compare(release):

@@ -14,11 +14,11 @@ import pytest
 import torch
 
 from kvguard import Identity, Receiver, Seal, TokenFlags, Watch
-from kvguard.agents.checks import FORWARD
-from kvguard.agents.sentry import Sentry
+from kvguard.agents.forward import ForwardChecker
+from kvguard.check_types import CheckType
 from kvguard.events import publisher
-from kvguard.integrations.vllm.settings import ConnectorSettings
-from kvguard.integrations.vllm.shield import Shield
+from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.settings import GuardSettings
 from kvguard.transport import Transport
 from tests.caches import DIMS, Paged, request
 from tests.deploy.files import DASHBOARDS, PANELS, PROMETHEUS, ROOT
@@ -109,8 +109,10 @@ class Decoder:
         self.transfer(worker, sealed=False)
         Watch(self._cache.pool, **own).recycled([0])
         flags.check("norm", x)
-        Sentry([FORWARD], "continue", **own).forward(flags.collect(3), {f"r{time.time()}": range(3)})
-        with Shield(ConnectorSettings(**dict(own["identity"]), collector=self._events), "worker"):
+        ForwardChecker([CheckType.FORWARD], "continue", **own).forward(
+            flags.collect(3), {f"r{time.time()}": range(3)}
+        )
+        with ErrorBoundary(GuardSettings(**dict(own["identity"]), collector=self._events), "worker"):
             raise RuntimeError("a hook fails")
 
 

@@ -5,13 +5,11 @@ import re
 import yaml
 
 from dashboards.generate import files
-from kvguard.agents import checks
+from kvguard.check_types import POSSIBLE_FINDINGS, CheckType
 from kvguard.events.identity import Identity
 from kvguard.events.metrics import METRICS
-from kvguard.events.tally import CheckType
 from tests.deploy.files import ALERTS, DASHBOARDS, PANELS, PROMETHEUS, ROOT, RULES, run
 
-CHECKS = [each for each in vars(checks).values() if isinstance(each, CheckType)]
 EXPRESSIONS = [
     *(rule["expr"] for group in RULES["groups"] for rule in group["rules"]),
     *(target["expr"] for panel in PANELS for target in panel["targets"]),
@@ -43,9 +41,9 @@ def test_every_alert_has_a_severity_and_its_entry_in_the_runbook():
 def test_every_kind_of_finding_but_the_warm_ups_raises_exactly_one_alert():
     pattern = r"max_over_time\(kvguard_last_finding_timestamp_seconds{(.*?)}"
     selectors = [own for rule in ALERTS.values() for own in re.findall(pattern, rule["expr"])]
-    for check in CHECKS:
-        for kind, _ in check.findings:
-            labels = {"check": check.name, "kind": kind}
+    for check in CheckType:
+        for kind, _ in POSSIBLE_FINDINGS[check]:
+            labels = {"check": check, "kind": kind}
             matching = [
                 all(re.fullmatch(value, labels[name]) for name, value in re.findall(r'(\w+)=~?"(.*?)"', each))
                 for each in selectors
@@ -62,7 +60,11 @@ def test_no_rule_or_panel_names_a_metric_a_label_or_a_value_that_does_not_exist(
     known |= {
         rule["record"]: set() for group in RULES["groups"] for rule in group["rules"] if "record" in rule
     }
-    words = {"drill", "unverified", *(word for each in CHECKS for word in re.findall(r"'(\w+)'", repr(each)))}
+    words = {
+        "drill",
+        "unverified",
+        *(word for each in CheckType for word in re.findall(r"'(\w+)'", repr(each))),
+    }
     for expression in EXPRESSIONS:
         for name, matchers in re.findall(r"([\w:]*kvguard_[\w:]+)(?:{(.*?)})?", expression):
             assert name in known, expression

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from kvguard import LogitsGuard, TokenFlags
-from kvguard.agents.checks import FORWARD, LOGITS
-from kvguard.agents.sentry import Sentry
+from kvguard.agents.forward import ForwardChecker
+from kvguard.check_types import CheckType
 from kvguard.testing import find_leaks, spoiled
 from tests.servers import eventually
 
@@ -40,50 +40,50 @@ def by_a_mask(x):
 
 
 @pytest.fixture
-def sentry(collector):
-    return Sentry((FORWARD, LOGITS), "fail")
+def checker(collector):
+    return ForwardChecker((CheckType.FORWARD, CheckType.LOGITS), "fail")
 
 
 def places(verdicts):
     return {name: (each.layer, each.token, each.blame) for name, each in verdicts.items()}
 
 
-def test_nan_in_padding_is_no_alarm_until_it_enters_a_shared_scale(sentry, collector):
+def test_nan_in_padding_is_no_alarm_until_it_enters_a_shared_scale(checker, collector):
     for mix, right in (
         (torch.neg, {}),
         (by_one_scale, {"a": ("after", 0, "worker"), "b": ("after", 50, "worker")}),
     ):
         with spoiled((model := Model(mix)).embed, 5):
             model()
-        assert places(sentry.forward(model.flags.collect(5), SPANS)) == right
+        assert places(checker.forward(model.flags.collect(5), SPANS)) == right
     eventually(lambda: collector.total("kvguard_findings_total", check="forward", kind="non_finite") == 2)
     assert collector.total("kvguard_checks_total", check="forward", status="ok") == 1
     assert collector.total("kvguard_padding_flags_total") == 2
 
 
-def test_a_neighbours_nan_through_a_mask_shows_one_checkpoint_later_and_in_isolation(sentry):
+def test_a_neighbours_nan_through_a_mask_shows_one_checkpoint_later_and_in_isolation(checker):
     with spoiled((model := Model(by_a_mask)).embed, 2):
         model()
-    verdicts = sentry.forward(model.flags.collect(5), SPANS)
+    verdicts = checker.forward(model.flags.collect(5), SPANS)
     assert places(verdicts) == {"a": ("before", 2, "worker"), "b": ("after", 50, "worker")}
     assert find_leaks(by_a_mask, torch.ones(6, 4), OWNERS, modes=["eager"])[0][:3] == ("a", ["b"], "nan")
 
 
-def test_nan_logits_are_one_finding_of_their_request_however_many_steps_have_them(sentry, collector):
+def test_nan_logits_are_one_finding_of_their_request_however_many_steps_have_them(checker, collector):
     model, guard = Model(), LogitsGuard()
     for _ in range(3):
         with spoiled(model.head, 4):
             guard.audit(logits := model())
-        assert list(sentry.logits(guard.reasons(), list(SPANS))) == ["b"]
+        assert list(checker.logits(guard.reasons(), list(SPANS))) == ["b"]
     assert (model.flags.collect(5), bool(logits.isfinite().all())) == ([], True)
-    sentry.logits({}, [])
+    checker.logits({}, [])
     eventually(lambda: collector.total("kvguard_checks_total", check="logits", status="ok"))
     (found,) = collector.incidents()
     told = [found[name] for name in ("check", "kind", "blame", "request_id", "action")]
     assert told == ["logits", "non_finite", "worker", "b", "fail"]
 
 
-def test_a_step_is_not_ok_while_a_checkpoint_is_silent(sentry, collector):
-    sentry.forward(Model().flags.collect(5), SPANS)
+def test_a_step_is_not_ok_while_a_checkpoint_is_silent(checker, collector):
+    checker.forward(Model().flags.collect(5), SPANS)
     eventually(lambda: collector.total("kvguard_unverified_total", check="forward", reason="not_covered"))
     assert collector.total("kvguard_checks_total", status="ok") == 0

@@ -3,14 +3,19 @@
 import pytest
 import torch
 
-from kvguard.integrations.vllm.cache import Cache
-from kvguard.integrations.vllm.facts import Group, Layer, Platform
+from kvguard.integrations.common.pools import CacheGroup, WorkerPools
+from kvguard.integrations.vllm.formats import cache_layer
+from kvguard.integrations.vllm.specs import LayerSpec, Platform
 from tests.formats.encoders import ENCODED
 from tests.formats.ranks import logical, pool_of
 
 H100, B200, A100 = (Platform(cuda=capability) for capability in ((9, 0), (10, 0), (8, 0)))
 MI300, CPU = Platform("fp8_e4m3fnuz"), Platform()
 MLA = {"is_mla": True}
+
+
+def bound(layers, groups, platform, num_blocks):
+    return WorkerPools([cache_layer(layer, platform, num_blocks) for layer in layers], groups)
 
 
 def as_vllm_hands_it_over(name):
@@ -54,14 +59,16 @@ def as_vllm_hands_it_over(name):
 def test_each_byte_is_read_as_its_encoder_wrote_it(name, backend, cache_dtype, platform, facts):
     right, tensor, heads = as_vllm_hands_it_over(name)
     facts = {"backend": f"{backend}Backend", "cache_dtype": cache_dtype, "heads": heads, **facts}
-    layer = Layer("layers.0", 0, tensor.view(facts.pop("dtype", tensor.dtype)), **facts)
-    (pool,) = Cache([layer], [Group(32)], platform, 3).pools
+    layer = LayerSpec("layers.0", 0, tensor.view(facts.pop("dtype", tensor.dtype)), **facts)
+    (pool,) = bound([layer], [CacheGroup(32)], platform, 3).pools
     assert pool.scan([2, 1], 40, digest=True) == right.scan([2, 1], 40, digest=True)
     assert pool.layout.num_blocks == 3
 
 
 def layer_of(width=256, dtype=torch.uint8, name="a", group=0, backend="FlashAttention", **facts):
-    return Layer(name, group, torch.zeros(4, 1, 16, width, dtype=dtype), backend=f"{backend}Backend", **facts)
+    return LayerSpec(
+        name, group, torch.zeros(4, 1, 16, width, dtype=dtype), backend=f"{backend}Backend", **facts
+    )
 
 
 @pytest.mark.parametrize(
@@ -83,7 +90,7 @@ def layer_of(width=256, dtype=torch.uint8, name="a", group=0, backend="FlashAtte
     ],
 )
 def test_the_number_format_follows_the_backend_and_the_device_and_is_never_guessed(kind, platform, layer):
-    (pool,) = Cache([layer], [Group(16)], platform, 4).pools
+    (pool,) = bound([layer], [CacheGroup(16)], platform, 4).pools
     assert {field.kind.name for field in pool.layout.layers[0].fields} == {kind}
 
 
@@ -92,11 +99,14 @@ def test_the_summary_says_what_is_scanned_what_is_only_digested_and_what_is_left
         layer_of(dtype=torch.bfloat16, name="full"),
         layer_of(136, name="packed", backend="TritonAttention", cache_dtype="int4_per_token_head"),
         layer_of(name="compressed", backend="Unknown", tokens_per_row=4),
-        layer_of(name="state", group=1, obstacle="recurrent state"),
+        layer_of(name="state", group=1, not_covered="recurrent state"),
         layer_of(name="never sent", group=2),
     ]
-    cache = Cache(
-        layers, [Group(16), Group(16, obstacle="recurrent state"), Group(16, transferred=False)], H100, 4
+    cache = bound(
+        layers,
+        [CacheGroup(16), CacheGroup(16, not_covered="recurrent state"), CacheGroup(16, transferred=False)],
+        H100,
+        4,
     )
     assert cache.summary() == [
         "scanned and digested: 1 layers as kv_rows:bf16, 1 layers as int4_per_token_head",
@@ -108,4 +118,4 @@ def test_the_summary_says_what_is_scanned_what_is_only_digested_and_what_is_left
 
 def test_groups_of_one_format_can_be_scanned_for_stale_bytes():
     layers = [layer_of(dtype=torch.bfloat16, name=str(group), group=group) for group in range(2)]
-    assert not Cache(layers, [Group(16), Group(16, window=8)], H100, 4).overlaid
+    assert not bound(layers, [CacheGroup(16), CacheGroup(16, window=8)], H100, 4).overlaid

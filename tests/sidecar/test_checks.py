@@ -13,8 +13,7 @@ import zmq
 
 from kvguard import KVPool, Seal, Sender, SidecarClient
 from kvguard.events.keys import write_keys
-from kvguard.sidecar import courier
-from kvguard.sidecar.peers import Peers
+from kvguard.sidecar.seal_exchange import SealFetcher
 from tests.agents.transfers import shard, table
 from tests.caches import DIMS, Paged, bits, request
 from tests.servers import KVGUARD, LOOPBACK, collector_at, eventually, frozen, sidecar_with, turning_away
@@ -90,9 +89,9 @@ def test_a_healthy_transfer_is_ok_while_decoding_fills_its_last_block(both, atta
 def test_a_sidecars_seal_is_the_one_that_the_worker_would_make(pair):
     pair.source.put(torch.nan, layer=3, token=20)
     pair.source.put(torch.inf, layer=1, token=140, head=2)
-    peers, seals = Peers([ip_network("127.0.0.1")], 60, None), []
-    peers.fetch(peers.opened([pair.offer()]), seals.extend)
-    eventually(lambda: peers.turn(peers.sockets) or seals)
+    peers, seals = SealFetcher([ip_network("127.0.0.1")], 60, None), []
+    peers.fetch(peers.parse_tickets([pair.offer()]), seals.extend)
+    eventually(lambda: peers.poll(peers.sockets) or seals)
     peers.close()
     theirs, ours = Seal.from_bytes(seals[0]), Sender(pair.source.pool).seal("", pair.source.blocks, TOKENS)
     assert (theirs._digests, theirs._manifest.groups) == (ours._digests, ours._manifest.groups)
@@ -148,7 +147,7 @@ def test_blocks_that_are_reused_are_never_an_alarm_nor_ok(pair, monkeypatch, not
     """A late notice is still on its way when the sidecar has read the new owner's bytes."""
     pair.receive("first", ticket := pair.offer())
     assert pair.outcome() == "ok"
-    send = pair.receiver._courier._sent
+    send = pair.receiver._sender._try_send
 
     def delayed(data):
         if b"recycled" in data and notice != "in time":
@@ -157,7 +156,7 @@ def test_blocks_that_are_reused_are_never_an_alarm_nor_ok(pair, monkeypatch, not
 
     with frozen(pair.decode.process):
         pair.receive("reused", ticket)
-        monkeypatch.setattr(pair.receiver._courier, "_sent", delayed)
+        monkeypatch.setattr(pair.receiver._sender, "_try_send", delayed)
         pair.receiver.recycled(torch.tensor(pair.target.blocks[4:5]))
         pair.target.put(torch.nan, layer=0, token=70)
     assert pair.outcome() == ("notice_lost" if notice == "lost" else "blocks_reused")
@@ -216,7 +215,7 @@ def test_work_past_the_budget_and_a_seal_that_never_comes(attach):
 
 
 def test_notices_that_found_no_room_are_counted_when_a_sidecar_comes(stack, tmp_path, monkeypatch):
-    monkeypatch.setattr(courier, "MAX_QUEUED_NOTICES", 8)
+    monkeypatch.setattr("kvguard.sidecar.client.MAX_QUEUED_NOTICES", 8)
     cache, endpoint = Paged(request(), [0, 1, 2]), f"ipc://@{tmp_path.name}{id(stack)}"
     stack.callback((client := SidecarClient(cache.pool, endpoint)).close)
     for _ in range(100):
@@ -259,13 +258,13 @@ def test_with_keys_only_a_sidecar_that_has_them_gets_seals(attach, tmp_path):
 
 
 def test_a_sidecar_that_was_turned_away_asks_again_once_the_keys_agree():
-    with closing(Peers([ip_network("127.0.0.1")], 60, None)) as peers:
+    with closing(SealFetcher([ip_network("127.0.0.1")], 60, None)) as peers:
         with turning_away() as endpoint:
-            peers.fetch(peers.opened([f"{endpoint}/key"]), list)
-            peers.turn([])
+            peers.fetch(peers.parse_tickets([f"{endpoint}/key"]), list)
+            peers.poll([])
         with zmq.Context() as context, context.socket(zmq.ROUTER) as sender:
             sender.bind(endpoint)
-            eventually(lambda: peers.turn([]) or sender.poll(0))
+            eventually(lambda: peers.poll([]) or sender.poll(0))
             assert sender.recv_multipart()[1] == b"?key"
 
 

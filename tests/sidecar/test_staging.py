@@ -61,18 +61,18 @@ def test_a_slot_whose_read_timed_out_is_not_used_until_the_bytes_have_landed(tmp
         peer = Peer.model_validate_json(json.dumps(process.call("offer")[0]))
         staging.nixl.connect(peer.agent)
 
-        def read(slot):
-            staging.read(peer.name, peer.descriptors(["layers.0"], [7])[:1], "DRAM", slot, [0])
-            slot.is_held = False
-            slot.read.wait()
+        def read(buffer):
+            staging.read(peer.name, peer.descriptors(["layers.0"], [7])[:1], "DRAM", buffer, [0])
+            buffer.is_held = False
+            buffer.read.wait()
 
-        first, second, *_ = staging.slots
+        first, second, *_ = staging.buffers
         read(first)
         staging.timeout = 0.2
         with frozen(process):
             with pytest.raises(TransferError, match="did not answer"):
                 read(second)
-            assert [slot.number for slot in staging.free_slots()] == [0, 2, 3]
+            assert [buffer.number for buffer in staging.free_buffers()] == [0, 2, 3]
             assert (staging.is_awaited(peer.name), bool(second.memory.any())) == (True, False)
-        eventually(lambda: len(staging.free_slots()) == 4)
+        eventually(lambda: len(staging.free_buffers()) == 4)
         assert torch.equal(second.memory, first.memory)

@@ -58,9 +58,9 @@ def register_kv_caches(stock, connector, caches):
 
 def notices_sent():
     client = has_kv_transfer_group() and getattr(
-        getattr(get_kv_transfer_group(), "_rank", None), "_client", None
+        getattr(get_kv_transfer_group(), "_guard", None), "_client", None
     )
-    return client._courier._counter.value if client else None
+    return client._sender._counter.value if client else None
 
 
 @around(Worker)

@@ -97,6 +97,7 @@ class Engine:
         self.values = halves[:, :, :, 1]
         self._in_flight, self._tokens = deque(), {}
         self.texts, self.finished, self.preemptions = {}, {}, 0
+        self.request_ids = set()
         self.after_forward = lambda name, table: None
 
     def close(self):
@@ -107,6 +108,7 @@ class Engine:
         sampling = SamplingParams(
             max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params}
         )
+        self.request_ids.add(name)
         self._tokens[name], self.texts[name] = list(prompt), []
         self.scheduler.add_request(Request(name, list(prompt), sampling, None, block_hasher=self._hasher))
 

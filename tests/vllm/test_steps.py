@@ -11,10 +11,7 @@ import torch
 
 from kvguard.agents import Receiver, Sender, Watch
 from kvguard.integrations import vllm as ours
-from kvguard.integrations.vllm import needs, sweeper
-from kvguard.integrations.vllm.cache import Cache
-from kvguard.integrations.vllm.planner import Planner
-from kvguard.integrations.vllm.rank import Rank
+from kvguard.integrations.vllm.scheduler import SchedulerGuard
 from kvguard.kernels.cpu import CpuBackend
 from kvguard.pool import KVPool
 from tests.vllm.models import saved
@@ -54,7 +51,7 @@ def gate(monkeypatch):
         return (lambda: gate.wait(120) and wait()) if background else wait
 
     monkeypatch.setattr(CpuBackend, "start", delayed)
-    monkeypatch.setattr(KVPool, "lags", True)
+    monkeypatch.setattr(KVPool, "is_async", True)
     gate.set()
     yield gate
     gate.set()
@@ -67,13 +64,16 @@ def prefilled(pair, name, prompt):
 
 
 def state_of(pair):
-    """Every entry that the connector keeps by request."""
-    parts = []
-    for engine in (pair.prefill, pair.decode):
-        inbox, outbox = engine.worker._rank._inbox, engine.worker._rank._outbox
-        parts += [engine.connector._planner, inbox, outbox, inbox._holding, outbox._holding]
-    held = ((name, value) for part in parts for name, value in vars(part).items() if name != "_groups")
-    return {name: value for name, value in held if isinstance(value, dict | list) and value}
+    """Returns all that the connectors still keep for requests, by the name of each part that keeps any."""
+    found = {}
+    for side, engine in (("prefill", pair.prefill), ("decode", pair.decode)):
+        scheduler = engine.connector._scheduler_guard
+        found[f"{side} seals"] = [*scheduler._seals, *scheduler._answered]
+        found[f"{side} worker"] = leftovers(
+            engine.worker._guard, engine.worker._to_seal, request_ids=engine.request_ids
+        )
+        found[f"{side} scheduler"] = leftovers(scheduler, request_ids=engine.request_ids)
+    return {name: entries for name, entries in found.items() if entries}
 
 
 def test_the_stand_in_model_shows_damage(start):
@@ -171,8 +171,8 @@ def test_a_slow_check_holds_its_own_request_and_its_source_and_no_other(start, t
     pair.decode.add("held", PROMPT, 4, params)
     pair.until(
         lambda: (
-            pair.decode.worker._rank._inbox._holding._held
-            and pair.prefill.worker._rank._outbox._holding._held
+            pair.decode.worker._guard._decode._deferred.waiting
+            and pair.prefill.worker._guard._prefill._deferred.waiting
         )
     )
     for engine in (pair.prefill, pair.decode):
@@ -180,6 +180,7 @@ def test_a_slow_check_holds_its_own_request_and_its_source_and_no_other(start, t
         pair.until(lambda engine=engine: "local" in engine.finished)
     assert pair.decode.status("held") == "WAITING_FOR_REMOTE_KVS"
     assert "held" in pair.prefill.scheduler.requests
+    assert state_of(pair).keys() == {"prefill worker", "decode worker", "decode scheduler"}
     gate.set()
     pair.drain()
     assert pair.decode.texts["held"] == right_text(PROMPT, 4)
@@ -209,7 +210,7 @@ def test_an_abort_frees_the_blocks_only_when_they_are_no_longer_read_or_written(
     pair.decode.add("a", PROMPT, 4, params)
     pair.decode.step()
     if moment == "check":
-        pair.until(lambda: pair.decode.worker._rank._inbox._holding._held)
+        pair.until(lambda: pair.decode.worker._guard._decode._deferred.waiting)
     pair.decode.abort("a")
     if moment == "check":
         pair.step()
@@ -242,7 +243,7 @@ def test_only_the_tokens_that_were_sent_are_compared(start, tally):
 def test_the_sweep_finds_a_cached_block_that_changed_once_and_passes_over_refilled_ones(
     start, tally, monkeypatch, policy
 ):
-    monkeypatch.setattr(sweeper, "_ROUND_SECONDS", 0.02)
+    monkeypatch.setattr(prefix_cache, "_ROUND_SECONDS", 0.02)
     pair, names = start(policy), map(str, range(10**6))
 
     def idle_until(condition):
@@ -257,7 +258,7 @@ def test_the_sweep_finds_a_cached_block_that_changed_once_and_passes_over_refill
     pair.decode.add("cached", PROMPT, 2)
     pair.decode.step()
     block = pair.decode.scheduler.kv_cache_manager.get_block_ids("cached")[0][1]
-    idle_until(lambda: pair.decode.worker._rank._upkeep._watch.digests([block]) != [None])
+    idle_until(lambda: pair.decode.worker._guard._health._watch.digests([block]) != [None])
     tally.none("findings")
     pair.decode.values[:, block] += 1
     idle_until(lambda: tally.incidents())
@@ -290,7 +291,7 @@ def test_a_step_that_computes_nothing_reads_nothing(start, tally):
 def test_a_models_own_kind_of_mla_layer_is_known_for_one():
     from vllm.model_executor.layers.attention import Attention, MLAAttention
 
-    from kvguard.integrations.vllm.internals import _is_mla
+    from kvguard.integrations.vllm.introspect import _is_mla
 
     own, padded = (type(name, (MLAAttention,), {}) for name in ("DeepseekV32Attention", "PaddedMLA"))
     assert list(map(_is_mla, (own, padded, Attention))) == [True, False, False]
@@ -302,11 +303,11 @@ BROKEN = {
     "verify": (Receiver, "verify_async", {"verify": "internal_error"}),
     "scrub": (Watch, "scrub", {}),
     "tail": (Watch, "tail_async", {}),
-    "start-up": (Cache, "__init__", {"seal": "internal_error", "verify": "internal_error"}),
-    "orders": (Rank, "before_forward", {"verify": "internal_error"}),
-    "scheduler": (Planner, "allocated", {"seal": "internal_error", "verify": "internal_error"}),
-    "scheduler's start-up": (Planner, "__init__", {"verify": "internal_error"}),
-    "response": (Planner, "finished", {"verify": "no_seal"}),
+    "start-up": (WorkerPools, "__init__", {"seal": "internal_error", "verify": "internal_error"}),
+    "metadata": (GuardMetadata, "before_forward", {"verify": "internal_error"}),
+    "scheduler": (SchedulerGuard, "allocated", {"seal": "internal_error", "verify": "internal_error"}),
+    "scheduler's start-up": (SchedulerGuard, "__init__", {"verify": "internal_error"}),
+    "response": (SchedulerGuard, "finished", {"verify": "no_seal"}),
 }
 
 
@@ -326,11 +327,13 @@ def test_an_exception_of_ours_never_leaves_a_hook(start, tally, monkeypatch, par
 
 def test_context_parallelism_is_unverified(start, tally, monkeypatch):
     """There is no MLA backend for it on a CPU, so only kvguard is told of it."""
-    from kvguard.integrations.vllm import internals
+    from kvguard.integrations.vllm import introspect
 
-    stock = internals.server_of
-    parallel = {"context_parallel": True, "has_stock_name": True}
-    monkeypatch.setattr(internals, "server_of", lambda config: dataclasses.replace(stock(config), **parallel))
+    stock = introspect.server_spec
+    parallel = {"context_parallel": True, "has_vllm_name": True}
+    monkeypatch.setattr(
+        introspect, "server_spec", lambda config: dataclasses.replace(stock(config), **parallel)
+    )
     assert start("fail").text("a", PROMPT) == right_text(PROMPT, 4)
     tally.expect(2, "unverified", reason="not_covered")
     tally.expect(2, "checks")
@@ -351,7 +354,7 @@ def test_a_contradiction_is_refused_at_start_up(template, change, problem):
 @pytest.fixture
 def other_version(monkeypatch):
     monkeypatch.setattr("vllm.__version__", "0.99.0")
-    needs.check_vllm.cache_clear()
+    compat.check_vllm.cache_clear()
 
 
 def test_an_unknown_version_that_has_all_we_need_gets_a_warning(other_version, monkeypatch):

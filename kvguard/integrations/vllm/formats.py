@@ -1,10 +1,11 @@
-"""A layer's format, from its spec, its backend and the device. What is not known for certain is opaque."""
+"""Finds a layer's format from its spec, its backend and the device. One that is in doubt is opaque."""
 
 import torch
 
-from kvguard.integrations.vllm.facts import Layer, Platform
+from kvguard.integrations.common.pools import CacheLayer
+from kvguard.integrations.vllm.specs import LayerSpec, Platform
 from kvguard.pool import Part
-from kvguard.pool.tensors import DTYPES
+from kvguard.pool.tensors import DTYPES, describe
 
 OPAQUE = "opaque"
 
@@ -23,7 +24,19 @@ _INDEXERS = ("DeepseekV32IndexerBackend", "DeepseekV4IndexerBackend", "DeepseekV
 _TYPED = {dtype: name for name, dtype in DTYPES.items() if dtype.itemsize > 1}
 
 
-def format_of(layer: Layer, platform: Platform) -> str:
+def cache_layer(layer: LayerSpec, platform: Platform, num_blocks: int) -> CacheLayer:
+    if layer.not_covered:
+        return CacheLayer(layer.name, layer.group, layer.not_covered)
+    try:
+        part = _part(layer, _format(layer, platform), num_blocks)
+        describe({layer.name: part}, "", None, 0, False)
+    except ValueError:  # the format's name is new, or its bytes lie otherwise than we know
+        part = _part(layer, OPAQUE, num_blocks)
+    scales = layer.scales if layer.cache_dtype in ("fp8", "fp8_e4m3", "fp8_e5m2") else None
+    return CacheLayer(layer.name, layer.group, part, layer.tokens_per_row, scales)
+
+
+def _format(layer: LayerSpec, platform: Platform) -> str:
     values, backend = _values(layer, platform), layer.backend
     if not values:
         return _packed(layer, platform) or OPAQUE
@@ -41,8 +54,8 @@ def format_of(layer: Layer, platform: Platform) -> str:
     return f"{order}:{values}" if order else OPAQUE
 
 
-def _values(layer: Layer, platform: Platform) -> str | None:
-    """The number format of a cache that has no scales among its values."""
+def _values(layer: LayerSpec, platform: Platform) -> str | None:
+    """Returns the number format of a cache that has no scales among its values."""
     if layer.tensor.dtype in _TYPED:
         return _TYPED[layer.tensor.dtype]
     if layer.cache_dtype in ("fp8", "fp8_e4m3") and layer.backend not in _INDEXERS:
@@ -53,7 +66,7 @@ def _values(layer: Layer, platform: Platform) -> str | None:
     return None
 
 
-def _packed(layer: Layer, platform: Platform) -> str | None:
+def _packed(layer: LayerSpec, platform: Platform) -> str | None:
     name, backend, width = layer.cache_dtype, layer.backend, layer.tensor.shape[-1]
     if backend == "TritonAttentionBackend" and name.endswith("_per_token_head"):
         return f"{name}:{platform.fp8}" if name.startswith("fp8") else name
@@ -72,8 +85,8 @@ def _packed(layer: Layer, platform: Platform) -> str | None:
     return _PACKED_MLA.get((name, width))
 
 
-def part_of(layer: Layer, format: str, num_blocks: int) -> Part:
-    """Only the blocks that the scheduler deals out: a view may reach into addresses that have no memory."""
+def _part(layer: LayerSpec, format: str, num_blocks: int) -> Part:
+    """Takes only the blocks that the scheduler allocates: a view may reach into addresses with no memory."""
     tensor = layer.tensor[: num_blocks * layer.kernel_blocks].unflatten(0, (-1, layer.kernel_blocks))
     if tensor.element_size() == 1:
         tensor = tensor.view(torch.uint8)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kvguard.kernels.backend import DeviceTimeout
+from kvguard.check_types import CheckSkipped, Reason
 from kvguard.kernels.gpu import ferry
 from kvguard.kernels.gpu.streams import Interpreter, SideStream, stream_for
 
@@ -82,7 +82,7 @@ class Queue:
         while not parcel.words[0]:
             if (waited := time.monotonic() - parcel.sent) > DEADLINE_SECONDS:
                 self._unclaimed.append(parcel)  # used again only once the device has finished with it
-                raise DeviceTimeout(f"the GPU gave no result in {DEADLINE_SECONDS:g} s")
+                raise CheckSkipped(Reason.DEVICE_TIMEOUT, f"the GPU gave no result in {DEADLINE_SECONDS:g} s")
             time.sleep(min(waited / 8, 0.001))
         results = memoryview(parcel.words[parcel.results].tobytes()).cast("q")
         self._release(parcel)

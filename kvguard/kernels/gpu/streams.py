@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import triton
 
-from kvguard.kernels.backend import BadSetting, GraphCapture
+from kvguard.check_types import CheckSkipped, Reason
+from kvguard.kernels.backend import BadSetting
 from kvguard.kernels.gpu import ferry, passes
 
 WARPS = (
@@ -88,7 +89,9 @@ class SideStream:
 
 def _refuse_capture() -> None:
     if torch.cuda.is_current_stream_capturing():
-        raise GraphCapture("a CUDA graph is being captured, and a check must be no part of it")
+        raise CheckSkipped(
+            Reason.GRAPH_CAPTURE, "a CUDA graph is being captured, and a check must be no part of it"
+        )
 
 
 class Interpreter:

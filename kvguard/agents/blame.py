@@ -1,0 +1,239 @@
+"""Decides a verdict's status and its blame. No other file of a worker does, and blame needs proof.
+
+- `local_finding` is for checks that have no seal to compare with.
+- `pool_verdict` weighs one pool's scan against what the seals say, and `worst` joins the pools' verdicts.
+- `final_blame` then allows for which side asked, and for what it knows of the transfer.
+
+One step needs both sides' events, so the collector takes it (`collector/incidents.py`): it moves blame from
+`transit` to `sender` once the sender reports that the same seal's source changed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from kvguard.agents.ranges import Span, blocks_in, find_range, to_spans
+from kvguard.agents.seal import Seal, SealedGroup
+from kvguard.agents.shards import Mismatch, Shard
+from kvguard.agents.verdict import EMPTY, Blame, Verdict, bad_block_fields, coverage_fields, place_fields
+from kvguard.check_types import CheckType, FindingKind, Reason
+from kvguard.layout import Layout
+from kvguard.pool import Finding, Report, RequestSlots
+
+# A request full of NaN has a finding for every layer and block, and the first few settle the blame.
+_FINDINGS_WEIGHED = 256
+
+UnverifiedReason = tuple[Reason, str]  # with its detail
+_NULL_BLOCK = Reason.NULL_BLOCK, "the last token or the state has no block"
+_PREFIX = (
+    Reason.PREFIX_DIFFERS,
+    "a digest that includes tokens that were not sent differs, which proves nothing",
+)
+
+
+class HeadResult(NamedTuple):
+    """This is how one head of one seal compared with a pool."""
+
+    seal: Seal
+    group: SealedGroup
+    head: int
+    mask: int  # a bit for each of the pool's layers that the seal covers at this head
+    unsealed: Sequence[int]  # bounds of the rows that the seal leaves out
+    shortfall: UnverifiedReason | None  # why the seal cannot clear the request, even if it matches
+    compared: Sequence[int] = ()  # bounds
+    bad: Sequence[Span] = ()
+    unproven: Sequence[Span] = ()  # they differ too, but in a sum with rows that need not be the same
+    layer: int | None = None  # the first that differs, where that can be told
+
+
+def local_finding(check: CheckType, kind: FindingKind, **fields: Any) -> Verdict:
+    blame: Blame = "worker"
+    if check is CheckType.SEAL:
+        blame = "sender"
+    elif kind in (FindingKind.LATE_WRITE, FindingKind.BAD_RELOAD):
+        blame = "receiver"  # a kept digest proves that the block was right earlier
+    return Verdict(status="corrupt", kind=kind, blame=blame, **fields)
+
+
+def scan_verdict(check: CheckType, kind: FindingKind, scans: Sequence[tuple[int, Report]]) -> Verdict:
+    """Returns the verdict of a check that has only its own scans to go by, each with its cache group."""
+    coverage = coverage_fields([report for _, report in scans])
+    if findings := [finding for _, report in scans for finding in report.findings]:
+        blocks = bad_block_fields(
+            (group, each.block)
+            for group, report in scans
+            for each in sorted(report.findings, key=lambda each: each.token)
+        )
+        return local_finding(check, kind, **blocks, **place_fields(findings), **coverage)
+    if coverage["scanned_bytes"]:
+        return Verdict(status="ok", **coverage)
+    if coverage["unscanned_bytes"]:
+        detail = "none of the bytes can be scanned"
+        return Verdict(status="unverified", reason=Reason.OPAQUE, detail=detail, **coverage)
+    return EMPTY
+
+
+def config_mismatch(mismatch: Mismatch, seal: Seal) -> Verdict:
+    whose: dict[str, Any] = {"sender": seal.sender, "seal_ids": [seal.id], **mismatch._asdict()}
+    return Verdict(status="corrupt", kind=FindingKind.CONFIG_MISMATCH, blame="config", **whose)
+
+
+def pool_verdict(
+    shard: Shard,
+    slots: RequestSlots,
+    reports: list[Report],
+    results: list[HeadResult],
+    if_uncovered: UnverifiedReason | None,
+) -> tuple[Verdict, list[int]]:
+    """Returns one pool's verdict on a transfer, and its blocks that are bad or could not be cleared."""
+    layout, found = slots.pool.layout, {finding: None for report in reports for finding in report.findings}
+    findings = sorted(found, key=lambda each: (shard.layer_index[each.layer], each.token))
+    faults, coverage = _faults(results), coverage_fields(reports)
+    rows = (layout.row_of(each.token) for each in findings)
+    spans = [(row, row + 1) for row in rows] + [span for fault in faults for span in fault.bad]
+    for result in results:
+        spans += *result.unproven, *to_spans(result.unsealed)
+    blocks = blocks_in(spans, slots.blocks, layout.block_size)
+    if findings or faults:
+        blame, seals = _transfer_blame(shard, slots, findings[:_FINDINGS_WEIGHED], faults, results)
+        return Verdict(
+            status="corrupt",
+            kind=FindingKind.NON_FINITE if findings else FindingKind.DIGEST_MISMATCH,
+            blame=blame,
+            sender=seals[0].sender if seals else None,
+            seal_ids=list(dict.fromkeys(seal.id for seal in seals)),
+            **(place_fields(findings) if findings else _mismatch_place(layout, faults[0])),
+            **coverage,
+        ), blocks
+    if gap := _unverified_reason(shard, slots, results, if_uncovered):
+        return Verdict(status="unverified", reason=gap[0], detail=gap[1], **coverage), blocks
+    return Verdict(status="ok", **coverage), []
+
+
+def worst(verdicts: Sequence[Verdict]) -> Verdict:
+    """Joins one request's verdicts from its cache groups. The worst gives the status and the blame."""
+    if len(verdicts) < 2:
+        return verdicts[0] if verdicts else EMPTY
+    order = ("sender", "transit", "unknown", "unverified", "ok", "empty")
+    return replace(
+        min(
+            verdicts, key=lambda each: order.index(each.blame or ("empty" if each is EMPTY else each.status))
+        ),
+        seal_ids=list(dict.fromkeys(name for each in verdicts for name in each.seal_ids)),
+        findings=[finding for each in verdicts for finding in each.findings],
+        **coverage_fields(verdicts),
+    )
+
+
+def final_blame(
+    check: CheckType, found: Verdict, seals: Sequence[Seal], lease_over: bool, seal_is_longer: bool
+) -> Verdict:
+    """Corrects a corrupt verdict, which so far takes the comparison for that of an ordinary transfer."""
+    if check is CheckType.SOURCE_RECHECK:  # these bytes never left the sender
+        unchanged = found.kind is FindingKind.NON_FINITE and found.blame != "transit"
+        kind = FindingKind.NON_FINITE if unchanged else FindingKind.SOURCE_CHANGED
+        return replace(found, kind=kind, blame="sender", sender=None, seal_ids=[seals[0].id])
+    if check is CheckType.RECHECK:  # they had passed a verify
+        return replace(found, kind=FindingKind.LATE_WRITE, blame="receiver", sender=None)
+    if found.blame == "transit" and seal_is_longer:
+        # Its token hash cannot be compared. While the bytes agree, this prompt is only its beginning.
+        detail = "the seal is for a longer prompt, and its bytes differ from this one's"
+        return replace(
+            found, kind=FindingKind.CONFIG_MISMATCH, blame="config", differs="token_ids", detail=detail
+        )
+    if found.blame == "transit" and lease_over:
+        doubt = "it was read after the sender's lease was due to end, so the source may have been reused"
+        return replace(found, blame="unknown", detail=f"{found.detail}; {doubt}")
+    return found
+
+
+def _transfer_blame(
+    shard: Shard,
+    slots: RequestSlots,
+    findings: list[Finding],
+    faults: list[HeadResult],
+    results: list[HeadResult],
+) -> tuple[Blame, list[Seal]]:
+    """Blames the sender if it sealed the NaN, and the transit if what it sealed was clean or different."""
+
+    def covers(result: HeadResult, layer: str, head: int) -> bool:
+        index = shard.layer_index.get(layer)
+        return head == result.head and index is not None and bool(result.mask >> index & 1)
+
+    row_of, clean_when_sealed = slots.pool.layout.row_of, []
+    for result in results:
+        # With no NaN here, a replica that had one is to blame only if it is the nearest match.
+        sent = (
+            result.group.non_finite if findings or any(each.seal is result.seal for each in faults) else None
+        )
+        if (
+            sent
+            and covers(result, sent.layer, sent.head)
+            and find_range(slots.bounds, row_of(sent.token)) is not None
+        ):
+            return "sender", [result.seal]
+    for finding in findings:
+        row = row_of(finding.token)
+        for result in (each for each in results if covers(each, finding.layer, finding.head)):
+            if (sealed := find_range(result.group.bounds, row)) is None:
+                continue
+            if not (result.group.non_finite and sealed in result.group.non_finite.ranges):
+                clean_when_sealed.append(result.seal)
+            elif _matches(result, (row, row + 1)):
+                return "sender", [result.seal]
+    seals = [fault.seal for fault in faults] or clean_when_sealed
+    return "transit" if seals else "unknown", seals
+
+
+def _unverified_reason(
+    shard: Shard, slots: RequestSlots, results: list[HeadResult], if_uncovered: UnverifiedReason | None
+) -> UnverifiedReason | None:
+    """Says why a transfer with no finding is not `ok`, which needs a full match for every layer and head."""
+    missing = dict(shard.masks) if slots.bounds else {}
+    for result in results:
+        if result.compared and not (result.shortfall or result.bad or result.unproven):
+            missing[result.head] &= ~result.mask
+    if (head := next((head for head, mask in missing.items() if mask), None)) is None:
+        return _NULL_BLOCK if slots.last_is_null else None
+    for result in results:
+        if result.mask & missing[result.head] and (result.shortfall or result.unproven):
+            return result.shortfall or _PREFIX
+    layer = slots.pool.layout.layers[(missing[head] & -missing[head]).bit_length() - 1]
+    return if_uncovered or (Reason.PART_NOT_SEALED, f"no seal covers head {head} of layer {layer.name!r}")
+
+
+def _faults(results: list[HeadResult]) -> list[HeadResult]:
+    """Returns the mismatches, earliest first. Replicas need not be bit-identical, so one match will do."""
+    nearest: dict[tuple[int, int], HeadResult] = {}
+    for result in sorted((each for each in results if each.bad), key=lambda each: len(each.bad)):
+        nearest.setdefault((result.head, result.mask), result)
+    faults = []
+    for (head, mask), fault in nearest.items():
+        replicas = [
+            each for each in results if not each.bad and each.head == head and each.mask & mask == mask
+        ]
+        # A replica that could prove nothing of some rows may still be the one that sent them.
+        bad = [
+            span for span in fault.bad if not any(_matches(r, span) or span in r.unproven for r in replicas)
+        ]
+        if bad:
+            faults.append(fault._replace(bad=bad))
+    return sorted(faults, key=lambda each: (each.bad[0], each.head))
+
+
+def _matches(result: HeadResult, span: Span) -> bool:
+    """Says whether these rows are what that seal says."""
+    index = find_range(result.compared, span[0])
+    if index is None or result.compared[2 * index + 1] < span[1]:
+        return False
+    compared = result.compared[2 * index], result.compared[2 * index + 1]
+    return compared not in result.bad and compared not in result.unproven
+
+
+def _mismatch_place(layout: Layout, fault: HeadResult) -> dict[str, Any]:
+    start, stop = map(layout.token_of, fault.bad[0])
+    layer = None if fault.layer is None else layout.layers[fault.layer].name
+    where = "the state" if layout.is_state else f"tokens {start} to {stop - 1}"
+    detail = f"the bytes differ from the sealed ones, first in {where}, head {fault.head}"
+    detail += f", layer {layer!r}" if layer else ""
+    return {"layer": layer, "token": start, "head": fault.head, "detail": detail}

@@ -1,0 +1,1 @@
+"""Checks a worker's own pool, for `Watch`."""

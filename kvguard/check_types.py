@@ -1,0 +1,119 @@
+"""Names every check, every kind of finding, and every reason why a check can end unverified."""
+
+from enum import Enum
+
+
+class _Name(str, Enum):
+    """A member compares, hashes and prints as its string, on every Python that kvguard supports."""
+
+    __str__, __repr__ = str.__str__, str.__repr__
+
+
+class CheckType(_Name):
+    SEAL = "seal"
+    SOURCE_RECHECK = "source_recheck"
+    VERIFY = "verify"
+    RECHECK = "recheck"
+    RECYCLE = "recycle"
+    POOL = "pool"
+    KEPT_DIGEST = "kept_digest"
+    FORWARD = "forward"
+    LOGITS = "logits"
+
+
+class FindingKind(_Name):
+    """docs/faults.md explains each kind."""
+
+    NON_FINITE = "non_finite"
+    DIGEST_MISMATCH = "digest_mismatch"
+    CONFIG_MISMATCH = "config_mismatch"
+    SOURCE_CHANGED = "source_changed"
+    LATE_WRITE = "late_write"
+    BAD_RELOAD = "bad_reload"
+    STALE_BLOCK = "stale_block"
+    DIRTY_TAIL = "dirty_tail"
+    POISONED_NULL_BLOCK = "poisoned_null_block"
+    WARMUP_RESIDUE = "warmup_residue"
+    LATCHED_STATE = "latched_state"
+    ALL_MASKED = "all_masked"
+    BAD_TOKEN_ID = "bad_token_id"
+
+
+class Reason(_Name):
+    """docs/agents.md explains each reason, and docs/sidecar.md the last three."""
+
+    EMPTY = "empty"
+    OPAQUE = "opaque"
+    OVERLOADED = "overloaded"
+    CACHE_CHANGED = "cache_changed"
+    SELF_TEST_FAILED = "self_test_failed"
+    GRAPH_CAPTURE = "graph_capture"
+    DEVICE_TIMEOUT = "device_timeout"
+    INTERNAL_ERROR = "internal_error"
+    NO_SEAL = "no_seal"
+    BAD_SEAL = "bad_seal"
+    PART_NOT_SEALED = "part_not_sealed"
+    TOKENS_NOT_SEALED = "tokens_not_sealed"
+    SENDER_UNVERIFIED = "sender_unverified"
+    INCOMPARABLE = "incomparable"
+    PREFIX_DIFFERS = "prefix_differs"
+    PARTIAL_PAGE = "partial_page"
+    NULL_BLOCK = "null_block"
+    NOT_COVERED = "not_covered"
+    NOT_KEPT = "not_kept"
+    TIMEOUT = "timeout"
+    PEER_LOST = "peer_lost"
+    TRANSFER_FAILED = "transfer_failed"
+    BLOCKS_REUSED = "blocks_reused"
+    OVER_BUDGET = "over_budget"
+    NOTICE_LOST = "notice_lost"
+
+
+TRANSFER_REASONS = Reason.TIMEOUT, Reason.PEER_LOST, Reason.TRANSFER_FAILED
+SIDECAR_REASONS = Reason.BLOCKS_REUSED, Reason.OVER_BUDGET, Reason.NOTICE_LOST, *TRANSFER_REASONS
+
+_SCAN = "empty overloaded cache_changed self_test_failed graph_capture device_timeout timeout internal_error"
+_COMPARISON = (
+    f"{_SCAN} no_seal part_not_sealed tokens_not_sealed sender_unverified incomparable prefix_differs "
+    "partial_page null_block not_covered"
+)
+_STEP = "not_covered self_test_failed internal_error"
+# These are all the ways in which a check can end, so that each series exists at zero before its first event.
+# A row has the check's reasons, and its kinds of finding by blame. `agents/blame.py` chooses among those.
+_OUTCOMES = {
+    CheckType.SEAL: (f"{_SCAN} opaque not_covered", {"sender": "non_finite"}),
+    CheckType.SOURCE_RECHECK: (_COMPARISON, {"sender": "non_finite source_changed"}),
+    CheckType.VERIFY: (
+        f"{_COMPARISON} bad_seal peer_lost transfer_failed",
+        dict.fromkeys(("sender", "transit", "unknown"), "non_finite digest_mismatch")
+        | {"config": "config_mismatch"},
+    ),
+    CheckType.RECHECK: (_COMPARISON, {"receiver": "late_write"}),
+    CheckType.RECYCLE: (f"{_SCAN} opaque", {"worker": "stale_block"}),
+    CheckType.POOL: (
+        f"{_SCAN} opaque",
+        {"worker": "dirty_tail poisoned_null_block warmup_residue latched_state"},
+    ),
+    CheckType.KEPT_DIGEST: (
+        f"{_SCAN} not_kept",
+        {"worker": "non_finite", "receiver": "late_write bad_reload"},
+    ),
+    CheckType.FORWARD: (_STEP, {"worker": "non_finite"}),
+    CheckType.LOGITS: (_STEP, {"worker": "non_finite all_masked bad_token_id"}),
+}
+POSSIBLE_REASONS = {check: list(map(Reason, names.split())) for check, (names, _) in _OUTCOMES.items()}
+POSSIBLE_FINDINGS = {
+    check: [(FindingKind(kind), blame) for blame, kinds in by_blame.items() for kind in kinds.split()]
+    for check, (_, by_blame) in _OUTCOMES.items()
+}
+
+
+class CheckSkipped(RuntimeError):
+    """A check gave no answer, for a reason that is no bug. Agents report it as unverified."""
+
+    def __init__(self, reason: Reason, detail: str) -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[type, tuple[Reason, str]]:
+        return type(self), (self.reason, str(self))

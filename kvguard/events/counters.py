@@ -1,0 +1,67 @@
+"""Keeps an agent's cumulative counts."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from kvguard.check_types import POSSIBLE_FINDINGS, POSSIBLE_REASONS, CheckType, Reason
+from kvguard.events import metrics
+from kvguard.events.messages import Incident, Series
+from kvguard.events.metrics import Metric
+
+# Series per link and per layer come from outside text. Past this many, they share one.
+MAX_OPEN_SERIES = 256
+OTHER = "(other)"
+
+
+class Counters:
+    def __init__(self) -> None:
+        self._values: dict[str, dict[tuple[str, ...], float]] = {m.name: {} for m in metrics.FROM_AGENTS}
+        self.add(metrics.DROPPED_EVENTS, (), 0)
+
+    def declare(self, check: CheckType, more_reasons: Sequence[Reason] = ()) -> None:
+        """Makes each series that the check can raise exist, at zero."""
+        zeros: dict[Metric, list[tuple[str, ...]]] = {
+            metrics.CHECKS: [("ok",), ("corrupt",), ("unverified",)],
+            metrics.UNVERIFIED: [(reason,) for reason in (*POSSIBLE_REASONS[check], *more_reasons)],
+            metrics.FINDINGS: list(POSSIBLE_FINDINGS[check]),
+            metrics.LAST_FINDING: list(POSSIBLE_FINDINGS[check]),
+            metrics.SCANNED_BYTES: [()],
+            metrics.UNSCANNED_BYTES: [()],
+            metrics.DURATION: [(bucket,) for bucket in (*metrics.BUCKETS, metrics.SUM)],
+        }
+        for metric, each in zeros.items():
+            for labels in each:
+                self.add(metric, (check, *labels), 0)
+
+    def count_checks(self, check: str, status: str, reason: str | None, count: int = 1) -> None:
+        self.add(metrics.CHECKS, (check, status), count)
+        if reason:
+            self.add(metrics.UNVERIFIED, (check, reason), count)
+
+    def count_cost(self, check: str, scanned_bytes: int, unscanned_bytes: int, seconds: float) -> None:
+        self.add(metrics.SCANNED_BYTES, (check,), scanned_bytes)
+        self.add(metrics.UNSCANNED_BYTES, (check,), unscanned_bytes)
+        self.add(metrics.DURATION, (check, metrics.BUCKETS[bisect_left(metrics.DURATION_BOUNDS, seconds)]))
+        self.add(metrics.DURATION, (check, metrics.SUM), seconds)
+
+    def count_finding(self, incident: Incident, time: float) -> None:
+        labels = (incident.check, incident.kind, incident.blame)
+        self.add(metrics.FINDINGS, labels)
+        self._values[metrics.LAST_FINDING.name][labels] = time
+        if incident.sender:
+            self._add_open(metrics.LINK_FINDINGS, (incident.sender.worker, incident.blame))
+        if incident.layer:
+            self._add_open(metrics.LAYER_FINDINGS, (incident.layer,))
+
+    def add(self, metric: Metric, labels: tuple[str, ...], amount: float = 1) -> None:
+        values = self._values[metric.name]
+        values[labels] = values.get(labels, 0) + amount
+
+    def series(self) -> dict[str, Series]:
+        return {name: list(values.items()) for name, values in self._values.items()}
+
+    def _add_open(self, metric: Metric, labels: tuple[str, ...]) -> None:
+        values = self._values[metric.name]
+        self.add(
+            metric, labels if labels in values or len(values) < MAX_OPEN_SERIES else (OTHER, *labels[1:])
+        )

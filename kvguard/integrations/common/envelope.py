@@ -1,0 +1,88 @@
+"""Packs the ranks' seals into one JSON object that travels with a request. What arrives is client input."""
+
+import time
+from base64 import b64decode, b64encode
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import Field, PrivateAttr, StrictStr, ValidationError, model_validator
+
+from kvguard.agents import Seal
+from kvguard.events.record import Count, Label, Record, first_problem
+
+MAX_SEALS = 256
+MAX_CHARACTERS = 2 << 20
+MAX_LAYERS = 8192  # in the seals that one rank opens. It bounds the time that made-up ones can take.
+
+EntryJson = dict[str, Any]
+
+
+def seal_entry(seal: Seal, heads: range) -> EntryJson:
+    return {"heads": [heads.start, heads.stop], "seal": b64encode(seal.to_bytes()).decode()}
+
+
+def ticket_entry(ticket: str, heads: range) -> EntryJson:
+    return {"heads": [heads.start, heads.stop], "ticket": ticket}
+
+
+class Entry(Record):
+    heads: tuple[Count, Count]  # from and before. A rank does not open the seals of other heads.
+    seal: StrictStr = ""
+    ticket: Label = ""  # in its place, from a rank that has a sidecar
+
+    @model_validator(mode="after")
+    def _has_one(self) -> "Entry":
+        if not self.seal and not self.ticket:
+            raise ValueError("it has neither a seal nor a ticket")
+        return self
+
+
+class Envelope(Record):
+    seals: Annotated[tuple[Entry, ...], Field(max_length=MAX_SEALS, fail_fast=True)] = ()
+    lease_ends: float | None = None  # Unix time, unless the receiver renews it
+    _problem: str | None = PrivateAttr(None)
+
+    @classmethod
+    def parse(cls, value: object, where: str) -> "Envelope":
+        """Keeps only the problem of a malformed or huge envelope, so that no rank is sent the rest."""
+        try:
+            envelope = cls.model_validate({} if value is None else value)
+            if (size := sum(len(entry.seal) for entry in envelope.seals)) <= MAX_CHARACTERS:
+                return envelope
+            problem = f"the seals have {size} characters, past the limit of {MAX_CHARACTERS}"
+        except ValidationError as error:
+            problem = f"{where} is malformed: {first_problem(error)}"
+        (envelope := cls())._problem = problem
+        return envelope
+
+    @property
+    def lease_over(self) -> bool:
+        return self.lease_ends is not None and time.time() > self.lease_ends
+
+    def open(self, heads: range) -> tuple[list[Seal], str | None]:
+        """Returns the seals of these heads, or none and the reason why they cannot be used."""
+        try:
+            seals = [
+                Seal.from_bytes(b64decode(each.seal, validate=True))
+                for each in self._entries(heads)
+                if each.seal
+            ]
+        except ValueError as error:
+            return [], str(error)
+        if len({seal.num_tokens for seal in seals}) > 1:
+            return [], "the seals are of different requests"
+        if sum(len(group.layers) for seal in seals for group in seal._manifest.groups) > MAX_LAYERS:
+            return [], f"the seals name more than {MAX_LAYERS} layers"
+        return seals, self._problem
+
+    def tickets(self, heads: range) -> list[str]:
+        """Returns the tickets of these heads. A malformed envelope gives one that a sidecar refuses."""
+        return (
+            ["(malformed)"]
+            if self._problem
+            else [each.ticket for each in self._entries(heads) if each.ticket]
+        )
+
+    def _entries(self, heads: range) -> Sequence[Entry]:
+        own = [entry for entry in self.seals if entry.heads[0] < heads.stop and heads.start < entry.heads[1]]
+        return own or self.seals[:1]

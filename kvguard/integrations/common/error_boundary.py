@@ -1,0 +1,51 @@
+"""Keeps kvguard's own failures from reaching the engine, and counts them and the time spent in hooks."""
+
+import logging
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, TypeVar
+
+from kvguard.agents.reporter import Reporter
+from kvguard.check_types import CheckType, Reason
+from kvguard.events.metrics import HOOK_ERRORS, HOOK_SECONDS
+from kvguard.events.rate import LogThrottle
+from kvguard.integrations.common.settings import GuardSettings
+
+Answer = TypeVar("Answer")
+
+
+class ErrorBoundary:
+    """An engine's hook enters it around all that kvguard does there. Each thread needs one of its own."""
+
+    def __init__(self, settings: GuardSettings, side: str) -> None:
+        self.reporter = Reporter(
+            (CheckType.SEAL, CheckType.VERIFY), settings.engine_identity, settings.collector
+        )
+        self._side, self._errors, self._began, self._throttle = (side,), 0, 0.0, LogThrottle(burst=8)
+        for metric in (HOOK_ERRORS, HOOK_SECONDS):
+            self.reporter.count(metric, self._side, 0)
+
+    def __enter__(self) -> None:
+        self._began = perf_counter()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if failed := isinstance(error, Exception):
+            self._failed(error)
+        self.reporter.count(HOOK_SECONDS, self._side, perf_counter() - self._began)
+        return failed
+
+    def attempt(self, check: CheckType | None, step: Callable[..., Answer], *arguments: Any) -> Answer | None:
+        """Runs one request's share of a hook. If it fails, its check is unverified and the others go on."""
+        try:
+            return step(*arguments)
+        except Exception as error:
+            self._failed(error)
+            if check:
+                self.reporter.unverified(check, Reason.INTERNAL_ERROR)
+            return None
+
+    def _failed(self, error: BaseException | None) -> None:
+        self._errors += 1
+        self.reporter.count(HOOK_ERRORS, self._side, 1)
+        line = "kvguard failed in a hook (failure %d), and the engine goes on"
+        self._throttle.log(logging.ERROR, line, self._errors, error=error)

@@ -1,0 +1,195 @@
+"""Runs a worker's token flags and logits guard around each step's forward pass and sampling."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from kvguard.agents.forward import ForwardChecker
+from kvguard.agents.reporter import log
+from kvguard.check_types import CheckSkipped, CheckType, Reason
+from kvguard.engine import LogitsGuard, TokenFlags
+from kvguard.engine.selftest import self_test
+from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.settings import GuardSettings
+
+# Takes the engine's call of its sampler, the logits, their requests, and where each request's rows end if one
+# can have several. It makes that call, and returns the sampler's output.
+Sampling = Callable[[Callable[[], Any], Tensor, Sequence[str], Tensor | None], Any]
+Spans = Callable[
+    [], Mapping[str, range]
+]  # gives each request's positions in a step, in the order of the batch
+_Readers = dict[CheckType, Callable[[], Iterable[str] | None]]  # each reports, and names the flagged requests
+
+
+class ModelRunner(Protocol):
+    """An engine's integration shows one worker's model and sampler through this."""
+
+    device: torch.device
+    dtype: torch.dtype
+    max_tokens: int  # of a step, with padding
+    max_requests: int
+
+    @property
+    def is_compiled(self) -> bool: ...
+
+    def not_covered(self, check: CheckType) -> str | None:
+        """Names a mode that bypasses the hooks, or orders a batch differently on the device."""
+
+    def prepare_model(self, flagged_norm: bool) -> tuple[nn.Module, int]:
+        """Returns the model that is to be flagged, and how many of its norms were replaced by kvguard's."""
+
+    def wrap_samplers(self, around: Sampling) -> bool:
+        """Sends all sampling through `around`. Returns False on a rank that does not sample."""
+
+    def first_ids(self, sampler_output: Any) -> Tensor:
+        """Returns each request's first sampled id. Those of rejected drafts may hold anything."""
+
+
+class ForwardGuard:
+    """An engine calls the public methods in the order in which they stand here. None of them raises."""
+
+    def __init__(self, runner: ModelRunner, settings: GuardSettings) -> None:
+        self._runner, self._settings = runner, settings
+        asked = {
+            CheckType.FORWARD: settings.token_flags or settings.flagged_norm,
+            CheckType.LOGITS: settings.logits_guard,
+        }
+        # Each check that was asked for, and what it is counted as in a step that has no reading of it.
+        self._if_unread = {check: Reason.INTERNAL_ERROR for check, wanted in asked.items() if wanted}
+        # After a prefill under `recompute`, it is the decode worker that computes the prompt again.
+        goes_on = settings.action == "recompute" and settings.role == "prefill"
+        self._ends = settings.enforces and not goes_on
+        reporting = settings.engine_identity, settings.collector
+        self._checker = ForwardChecker(
+            list(self._if_unread), "fail" if self._ends else "continue", *reporting
+        )
+        # An engine may take a step's output on another thread.
+        self._boundary, self._late_boundary = (
+            ErrorBoundary(settings, "worker"),
+            ErrorBoundary(settings, "worker"),
+        )
+        self._flags: TokenFlags | None = None
+        self._step: _Readers | None = None
+        self._is_warm, self._checkpoints = False, 0
+        self._notes = dict.fromkeys(self._if_unread, "off after a failure")
+
+    def model_loaded(self) -> None:
+        """Attaches the checks. It must come before any compiling."""
+        for check in list(self._if_unread):
+            with self._boundary:
+                self._attach(check)
+
+    def warmed_up(self) -> None:
+        """Logs what is on. The warm-up's steps compile the kernels, and have no verdict."""
+        if self._is_warm:
+            return
+        self._is_warm, titles = True, {CheckType.FORWARD: "token flags", CheckType.LOGITS: "logits guard"}
+        with self._boundary:
+            log.info(
+                "kvguard: %s", "; ".join(f"{titles[check]}: {note}" for check, note in self._notes.items())
+            )
+            silent = self._flags.collect(0).unchecked if self._flags else ()
+            # An eager model on a CPU has no warm-up.
+            if silent and (self._runner.is_compiled or len(silent) < self._checkpoints):
+                log.warning(
+                    "kvguard: %d of %d checkpoints cannot fire, first %r: the model does not call them, or "
+                    "not on whole batches. A step with no finding is unverified.",
+                    *(len(silent), self._checkpoints, silent[0]),
+                )
+
+    def before_forward(self, num_tokens: int) -> None:
+        self._step = {} if num_tokens else None
+        if num_tokens and self._flags:
+            with self._boundary:
+                self._flags.clear()
+
+    def after_forward(self, num_tokens: int, batch: Callable[[], Spans]) -> None:
+        """Starts to read the flags. It calls `batch` now, and what that returns only for a flagged step."""
+        if not self._flags or self._step is None:
+            return
+        with self._boundary:
+            if (
+                self._flags.tokens_seen or num_tokens
+            ) < num_tokens:  # this rank has some, and we cannot tell which
+                self._step[CheckType.FORWARD] = partial(
+                    self._checker.reporter.unverified, CheckType.FORWARD, Reason.NOT_COVERED
+                )
+                return
+            reading, spans = self._flags.collect_async(num_tokens), batch()
+            self._step[CheckType.FORWARD] = lambda: self._checker.forward(
+                hits := reading.result(), spans() if hits else {}, reading.age
+            )
+
+    def end_step(self) -> Callable[[], dict[str, bool]] | None:
+        """Returns a call for when the device is done. It maps flagged requests to whether they must end."""
+        if self._step is None or not self._is_warm:
+            return None
+        step, self._step = self._step, None
+        return partial(self._read, step)
+
+    def _attach(self, check: CheckType) -> None:
+        try:
+            if mode := self._runner.not_covered(check):
+                raise CheckSkipped(Reason.NOT_COVERED, f"{mode} is not covered")
+            self_test(self._runner.device, self._runner.dtype)
+            self._notes[check] = (
+                self._attach_flags() if check is CheckType.FORWARD else self._attach_logits_guard()
+            )
+        except CheckSkipped as error:
+            self._if_unread[check], self._notes[check] = error.reason, f"off, because {error}"
+            log.warning("kvguard: every `%s` check is unverified, because %s", check, error)
+
+    def _attach_flags(self) -> str:
+        flags = TokenFlags(self._runner.max_tokens, device=self._runner.device)
+        model, replaced = self._runner.prepare_model(self._settings.flagged_norm)
+        self._checkpoints, self._flags = len(flags.attach(model)), flags
+        return f"{self._checkpoints} checkpoints, {replaced} of them inside kvguard's norm"
+
+    def _attach_logits_guard(self) -> str:
+        guard = LogitsGuard(
+            self._runner.max_requests, sanitise=self._settings.enforces, device=self._runner.device
+        )
+        if not self._runner.wrap_samplers(partial(self._sample, guard)):
+            del self._if_unread[CheckType.LOGITS]
+            return "this rank does not sample"
+        return "sanitises" if self._settings.enforces else "only reports"
+
+    def _sample(
+        self,
+        guard: LogitsGuard,
+        sample: Callable[[], Any],
+        logits: Tensor,
+        request_ids: Sequence[str],
+        ends: Tensor | None,
+    ) -> Any:
+        audited = False
+        with self._boundary:
+            guard.reset()
+            guard.audit(logits, None if ends is None else _request_of_row(len(logits), ends))
+            audited = True
+        output = sample()
+        if audited and self._step is not None:
+            with self._boundary:
+                guard.audit_ids(self._runner.first_ids(output))
+                reading, batch = guard.reasons_async(), list(request_ids)
+                self._step[CheckType.LOGITS] = lambda: self._checker.logits(
+                    reading.result(), batch, reading.age
+                )
+        return output
+
+    def _read(self, readers: _Readers) -> dict[str, bool]:
+        flagged, unread = set[str](), dict(self._if_unread)
+        for check, read in readers.items():
+            with self._late_boundary:
+                flagged.update(read() or ())
+                del unread[check]
+        for check, reason in unread.items():
+            self._checker.reporter.unverified(check, reason)
+        return dict.fromkeys(flagged, self._ends)
+
+
+def _request_of_row(num_rows: int, ends: Tensor) -> Tensor:
+    return torch.bucketize(torch.arange(num_rows, dtype=ends.dtype, device=ends.device), ends, right=True)

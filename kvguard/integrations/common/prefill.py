@@ -1,0 +1,110 @@
+"""Seals a request once it is prefilled, and rechecks it before its blocks are freed."""
+
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import wait
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from kvguard.agents import Seal, Sender
+from kvguard.agents.execution import DeferredCompletions, Pending
+from kvguard.check_types import CheckType, FindingKind, Reason
+from kvguard.integrations.common.envelope import EntryJson, seal_entry
+from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.pools import WorkerPools
+from kvguard.integrations.common.request import Request, Tables
+from kvguard.integrations.common.settings import GuardSettings
+
+
+@dataclass(slots=True)
+class _Sealed:
+    seal: Pending[Seal]
+    tables: Tables
+    is_final: bool  # a sliding window gives blocks back until the request finishes
+
+
+class PrefillSide:
+    """`WorkerGuard` says what each method is for."""
+
+    def __init__(
+        self, sender: Sender, cache: WorkerPools, settings: GuardSettings, boundary: ErrorBoundary
+    ) -> None:
+        self._sender, self._cache, self._boundary, self._timeout = (
+            sender,
+            cache,
+            boundary,
+            settings.seal_timeout,
+        )
+        self._requests: dict[str, _Sealed] = {}
+        self._unread: deque[_Sealed] = deque()  # whose seal has not been looked at
+        self._changed: set[int] = set()
+        self._deferred = DeferredCompletions(settings.check_timeout)
+
+    def prefilled(self, requests: Sequence[Request]) -> dict[str, EntryJson]:
+        with ExitStack() as batches:
+            for pool in self._cache.pools:
+                batches.enter_context(pool.batch())
+            started = {
+                each.request_id: self._boundary.attempt(CheckType.SEAL, self._seal, each) for each in requests
+            }
+        done, _ = wait(filter(None, started.values()), self._timeout)
+        in_time = ((request_id, seal) for request_id, seal in started.items() if seal and seal in done)
+        return {request_id: seal_entry(seal.result(), self._cache.heads) for request_id, seal in in_time}
+
+    def held(self, request_id: str, tables: Tables) -> None:
+        if sealed := self._requests.get(request_id):
+            sealed.tables, sealed.is_final = tables, True
+
+    def sent(self, request_id: str) -> bool:
+        if not (is_deferred := self._boundary.attempt(CheckType.SOURCE_RECHECK, self._recheck, request_id)):
+            self._requests.pop(request_id, None)
+        return bool(is_deferred)
+
+    def dropped(self, request_id: str) -> None:
+        if sealed := self._requests.pop(request_id, None):
+            sealed.seal.withdraw()
+
+    def poll(self) -> set[str]:
+        released = self._deferred.release()
+        for request_id, verdict in released.items():
+            if (
+                (sealed := self._requests.pop(request_id, None))
+                and verdict
+                and verdict.kind is FindingKind.SOURCE_CHANGED
+            ):
+                self._changed.update(*sealed.tables)
+        return set(released)
+
+    def take_bad_blocks(self) -> set[int]:
+        blocks, self._changed = self._changed, set()
+        while self._unread and self._unread[0].seal.done():
+            if (sealed := self._unread.popleft()).seal.result().status == "corrupt":
+                blocks.update(*sealed.tables)
+        return blocks
+
+    def _seal(self, request: Request) -> Pending[Seal]:
+        pools, arguments = (
+            self._cache.pools,
+            (request.request_id, self._cache.by_pool(request.tables), request.num_tokens),
+        )
+        if pools[0].is_async:
+            seal = self._sender.seal_async(*arguments, token_ids=request.token_ids)
+        else:  # to hand the work to another thread and wait for it would only cost more
+            seal = Pending.of(self._sender.seal(*arguments, token_ids=request.token_ids))
+        self._unread.append(_Sealed(seal, request.tables, not any(pool.layout.window for pool in pools)))
+        self._requests[request.request_id] = self._unread[-1]
+        return seal
+
+    def _recheck(self, request_id: str) -> bool:
+        if (sealed := self._requests.get(request_id)) is None:
+            return False
+        if not (seal := sealed.seal.withdraw()) or not sealed.is_final:
+            reason = Reason.NOT_COVERED if seal else Reason.TIMEOUT
+            self._boundary.reporter.unverified(CheckType.SOURCE_RECHECK, reason)
+            return False
+        if seal.status == "corrupt":  # it has been reported, and has settled the blame
+            return False
+        self._deferred.add(
+            request_id, self._sender.recheck_async(request_id, self._cache.by_pool(sealed.tables), seal)
+        )
+        return True

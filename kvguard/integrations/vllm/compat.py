@@ -1,0 +1,61 @@
+"""Lists what the other files here need of vLLM, and checks it before they are imported."""
+
+import logging
+from functools import cache
+from pkgutil import resolve_name
+
+KNOWN = ("0.32", "0.35")
+
+_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
+_NEEDS = {
+    f"{_CONNECTORS}.nixl:NixlPullConnector": (
+        "bind_kv_cache_manager get_num_new_matched_tokens update_state_after_alloc build_connector_meta "
+        "update_connector_output request_finished_all_groups register_kv_caches get_handshake_metadata "
+        "bind_connector_metadata get_transfer_results build_connector_worker_meta"
+    ),
+    f"{_CONNECTORS}.nixl:NixlPushConnector": "",
+    f"{_CONNECTORS}.base:KVConnectorTransferResults": "finished_sending finished_recving failed_recving",
+    "vllm.config:KVTransferConfig": "kv_load_failure_policy kv_connector_extra_config has_connector",
+    "vllm.v1.outputs:KVConnectorOutput": "kv_connector_worker_meta",
+    "vllm.v1.core.sched.output:SchedulerOutput": (
+        "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens kv_cache_block_copies "
+        "kv_connector_metadata"
+    ),
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": "get_blocks get_block_ids evict_blocks",
+    "vllm.v1.core.kv_cache_utils:get_group_id": "",
+    "vllm.distributed.kv_transfer": "get_kv_transfer_group has_kv_transfer_group",
+    "vllm.v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups num_blocks needs_kv_cache_zeroing",
+    "vllm.v1.kv_cache_interface:AttentionSpec": "num_kv_heads num_states tokens_per_state max_tp_shards",
+    "vllm.v1.core.sched.scheduler:Scheduler": "update_from_output finish_requests",
+    "vllm.v1.engine:EngineCoreOutput": "finish_reason events trace_headers",
+    "vllm.v1.outputs:AsyncModelRunnerOutput": "get_output",
+    "vllm.v1.worker.worker_base:WorkerWrapperBase": "init_device",
+    "vllm.model_executor.layers.layernorm:RMSNorm": "",
+}
+
+
+@cache
+def check_vllm() -> None:
+    version = resolve_name("vllm:__version__")
+    if missing := [name for path, members in _NEEDS.items() for name in _missing(path, members.split())]:
+        raise ImportError(
+            f"kvguard cannot guard vLLM {version}, which lacks {', '.join(missing)}. "
+            f"Use vLLM {' or '.join(KNOWN)}, upgrade kvguard, or go back to the stock NixlConnector"
+        )
+    # So that our lines have vLLM's format, level and destination.
+    (log := logging.getLogger("kvguard")).parent = logging.getLogger("vllm")
+    if ".".join(version.split(".")[:2]) not in KNOWN:
+        log.warning(
+            "kvguard was tested on vLLM %s, not %s. What it needs is there: begin with `observe`",
+            " and ".join(KNOWN),
+            version,
+        )
+
+
+def _missing(path: str, members: list[str]) -> list[str]:
+    try:
+        found = resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        return [f"{path} ({error})"]
+    present = {*dir(found), *getattr(found, "__dataclass_fields__", ())}
+    return [f"{path}.{name}" for name in members if name not in present]

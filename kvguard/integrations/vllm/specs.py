@@ -1,0 +1,44 @@
+"""Holds what `introspect` reads of a vLLM server as plain data, which needs no vLLM to test."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    connector: str  # the name that was configured
+    has_vllm_name: bool
+    extra_config: Mapping[str, Any]
+    load_failure_policy: str
+    role: str
+    model_name: str
+    dp_rank: int
+    context_parallel: bool
+
+
+@dataclass(frozen=True)
+class Platform:
+    fp8: str = "fp8_e4m3"
+    cuda: tuple[int, int] | None = None  # the compute capability, on an NVIDIA GPU
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    name: str
+    group: int
+    tensor: torch.Tensor  # [kernel blocks, heads or slots, rows, bytes or elements]
+    not_covered: str | None = None  # why it cannot be checked
+    is_mla: bool = False  # a row is one token's latent
+    backend: str = ""  # its class
+    cache_dtype: str = "auto"
+    model_version: str | None = None
+    isa: str | None = None  # of the CPU backend
+    heads: int = 1
+    has_slots: bool = False  # its second axis is not simply the heads
+    shard: int = 0  # its place among the ranks that hold other heads
+    kernel_blocks: int = 1  # in one of the scheduler's
+    tokens_per_row: int = 1
+    scales: Callable[[], Sequence[float]] | None = None  # per tensor

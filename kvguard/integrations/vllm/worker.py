@@ -1,0 +1,175 @@
+"""Hooks a worker's steps, for the checks of the forward pass and for a sidecar's early notice."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm import envs
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput
+
+from kvguard.check_types import CheckType
+from kvguard.engine import hooks, rms_norm
+from kvguard.engine.arguments import MAX_WIDTH
+from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.forward import ForwardGuard, Sampling, Spans
+from kvguard.integrations.vllm import introspect, patches
+from kvguard.integrations.vllm.metadata import GuardWorkerMetadata
+from kvguard.integrations.vllm.settings import read_settings
+
+installed: "WorkerHooks | None" = None  # vLLM gives a connector no way to reach its worker
+
+
+def install(worker: Any) -> None:
+    global installed
+    installed = WorkerHooks(worker)
+
+
+class WorkerHooks:
+    def __init__(self, worker: Any) -> None:
+        settings = read_settings(introspect.server_spec(worker.vllm_config), introspect.ranks())
+        self.forward: ForwardGuard | None = None
+        if settings.checks_forward:
+            with ErrorBoundary(settings, "worker"):
+                runner = Runner(worker)
+                guard = ForwardGuard(runner, settings)
+                patches.wrap(worker, "load_model", partial(_load_model, guard))
+                patches.wrap(worker, "execute_model", partial(_execute_model, guard, runner))
+                patches.wrap(
+                    worker, "sample_tokens", lambda original, grammar: _with_flags(guard, original(grammar))
+                )
+                self.forward = guard
+        if settings.sidecar:
+            patches.wrap(worker, "execute_model", _notify_first)
+
+
+def _notify_first(original: Callable[[Any], Any], step: Any) -> Any:
+    """vLLM's runner writes to reallocated blocks before it calls the connector, which is too late."""
+    if has_kv_transfer_group():
+        get_kv_transfer_group().before_forward(step.kv_connector_metadata)
+    return original(step)
+
+
+def _load_model(guard: ForwardGuard, original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    original(*arguments, **options)
+    guard.model_loaded()
+
+
+def _execute_model(guard: ForwardGuard, runner: "Runner", original: Callable[[Any], Any], step: Any) -> Any:
+    guard.before_forward(step.total_num_scheduled_tokens)
+    output = original(step)
+    guard.after_forward(step.total_num_scheduled_tokens, partial(runner.batch, step))
+    return _with_flags(guard, output)
+
+
+def _with_flags(guard: ForwardGuard, output: Any) -> Any:
+    return _FlaggedOutput(output, flagged) if output is not None and (flagged := guard.end_step()) else output
+
+
+class _FlaggedOutput(AsyncModelRunnerOutput):  # type: ignore[misc]
+    """The flags join a step's output when vLLM takes it, by which time the device has finished the step."""
+
+    def __init__(self, output: Any, flagged: Callable[[], dict[str, bool]]) -> None:
+        self._output, self._flagged = output, flagged
+        self._is_async = isinstance(output, AsyncModelRunnerOutput)
+
+    def get_output(self) -> Any:
+        output = self._output.get_output() if self._is_async else self._output
+        if flagged := self._flagged():
+            output = copy(output)  # an empty one is shared
+            part = output.kv_connector_output = copy(output.kv_connector_output) or KVConnectorOutput()
+            others = part.kv_connector_worker_meta or GuardWorkerMetadata()
+            part.kv_connector_worker_meta = GuardWorkerMetadata(flagged=flagged).aggregate(others)
+        return output
+
+    def get_kv_connector_output(self) -> Any:
+        return self._output.get_kv_connector_output() if self._is_async else self._output.kv_connector_output
+
+
+class Runner:
+    """Shows either of vLLM's model runners as the `ModelRunner` of `common.forward`."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker, self._config = worker, worker.vllm_config
+        self.device, self.dtype = torch.device(worker.model_runner.device), self._config.model_config.dtype
+        self.max_requests = self._config.scheduler_config.max_num_seqs
+        padded = self._config.compilation_config.max_cudagraph_capture_size or 0
+        self.max_tokens = max(self._config.scheduler_config.max_num_batched_tokens, padded) + 1024
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self._config.compilation_config.mode)
+
+    def not_covered(self, check: CheckType) -> str | None:
+        config, parallel, by_token = self._config, self._config.parallel_config, check is CheckType.FORWARD
+        found = {
+            "adaptive verification": getattr(
+                config.speculative_config, "enable_adaptive_verification", False
+            ),
+            "context-parallel prefill": parallel.prefill_context_parallel_size > 1,
+            "Ray's compiled graphs": parallel.use_ray
+            and not getattr(envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True),
+            "micro-batching": by_token and parallel.use_ubatching,
+            "sequence parallelism": by_token and self._shards_tokens(),
+            "fast prefill with shared KV": by_token and config.cache_config.kv_sharing_fast_prefill,
+            "an encoder": by_token and config.model_config.is_encoder_decoder,
+        }
+        return next((name for name, present in found.items() if present), None)
+
+    def prepare_model(self, flagged_norm: bool) -> tuple[nn.Module, int]:
+        model = self._language_model()
+        patches.separate_compile_cache(self._config, "flagged_norm" if flagged_norm else "token_flags")
+        norms: list[Any] = [each for each in model.modules() if flagged_norm and type(each) is RMSNorm]
+        plain = [
+            n for n in norms if n.has_weight and not n.variance_size_override and n.hidden_size <= MAX_WIDTH
+        ]
+        patches.replace_norms(plain, FlaggedRMSNorm)
+        return model, len(plain)
+
+    def wrap_samplers(self, around: Sampling) -> bool:
+        return patches.wrap_samplers(self._worker.model_runner, around)
+
+    def first_ids(self, sampler_output: Any) -> Any:
+        return sampler_output.sampled_token_ids[:, :1]
+
+    def batch(self, step: Any) -> Spans:
+        """Records the batch's order, which is known only between the forward pass and the sampling."""
+        own = self._worker.model_runner
+        return partial(
+            _spans,
+            step,
+            list((getattr(own.execute_model_state, "input_batch", None) or own.input_batch).req_ids),
+        )
+
+    def _shards_tokens(self) -> bool:
+        """Some models decide on sequence parallelism for themselves."""
+        switches = "use_sequence_parallel", "use_residual_sequence_parallel"
+        own = (vars(module).get(name) for module in self._language_model().modules() for name in switches)
+        return self._config.parallel_config.use_sequence_parallel_moe or any(own)
+
+    def _language_model(self) -> Any:
+        model = self._worker.model_runner.get_model()
+        return model.get_language_model() if hasattr(model, "get_language_model") else model
+
+
+def _spans(step: Any, request_ids: Sequence[str]) -> dict[str, range]:
+    cached = step.scheduled_cached_reqs
+    first = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+    first.update((new.req_id, new.num_computed_tokens) for new in step.scheduled_new_reqs)
+    return {each: range(first[each], first[each] + step.num_scheduled_tokens[each]) for each in request_ids}
+
+
+class FlaggedRMSNorm(RMSNorm, hooks.FlagsItself):  # type: ignore[misc]
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        weight = self.weight.data
+        if x.dim() < 2 or any(each is not None and each.dtype != weight.dtype for each in (x, residual)):
+            hooks.check_inputs(self, (x, residual), {})
+            return super().forward(x, residual)
+        y = rms_norm(
+            x, weight, self.variance_epsilon, residual=residual, checkpoint=self.kvguard_checkpoints[0]
+        )
+        return y if residual is None else (y, residual)

@@ -1,0 +1,173 @@
+"""Passes seals between sidecars. The sender's keeps each, and the receiver's fetches it by its ticket."""
+
+import re
+import threading
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from ipaddress import IPv4Network, IPv6Network, ip_address
+from time import monotonic
+
+import zmq
+
+from kvguard.events.keys import Keys
+from kvguard.events.rate import TokenBucket
+from kvguard.events.sockets import Socket, connect
+
+# A message is one of these bytes and a key. An answer is the key, a line end and the seal.
+FETCH, RECHECK = b"?", b"!"
+KEEP_SECONDS = 600
+MAX_BYTES = 64 << 20  # of the seals that are kept
+_BYTES_OF_AN_ENTRY = 1024
+MAX_PEERS = 512
+MAX_WAITING = 1024
+MAX_TICKETS = 64  # for one rank's transfer
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_REPLACE_SECONDS = 5  # a socket that has taken nothing for this long may have had a bad handshake
+_TICKET = re.compile(
+    r"(?:tcp://(?P<host>[0-9.]+|\[[0-9a-fA-F:.]+\]):(?P<port>[0-9]{1,5}))?/(?P<key>[\w-]+)", re.A
+)
+
+Networks = Sequence[IPv4Network | IPv6Network]
+Ticket = tuple[str, bytes]  # an endpoint and a key
+
+
+@dataclass(slots=True)
+class CachedSeal:
+    boot: bytes
+    sequence: int
+    request_id: str
+    tables: "list[array[int]]"
+    seal: bytes
+    is_rechecked: bool = False
+
+    @property
+    def size(self) -> int:
+        return _BYTES_OF_AN_ENTRY + len(self.seal) + 8 * sum(map(len, self.tables))
+
+
+class SealCache:
+    """Keeps the seals that this sidecar has made, until another asks for them."""
+
+    def __init__(self) -> None:
+        self._lock, self._size = threading.Lock(), 0
+        self._entries: OrderedDict[str, tuple[float, CachedSeal]] = OrderedDict()
+
+    def add(self, key: str, entry: CachedSeal) -> None:
+        with self._lock:
+            if earlier := self._entries.pop(key, None):
+                self._size -= earlier[1].size
+            self._entries[key], self._size = (now := monotonic(), entry), self._size + entry.size
+            while self._size > MAX_BYTES or now - next(iter(self._entries.values()))[0] > KEEP_SECONDS:
+                self._size -= self._entries.popitem(last=False)[1][1].size
+
+    def get(self, key: str) -> CachedSeal | None:
+        with self._lock:
+            return self._entries[key][1] if key in self._entries else None
+
+
+@dataclass
+class _Wait:
+    tickets: list[Ticket]
+    then: Callable[[list[bytes]], None]
+    deadline: float
+    seals: dict[Ticket, bytes] = field(default_factory=dict)
+    due: float = 0
+    pause: float = _FIRST_PAUSE
+
+
+class SealFetcher:
+    """Repeats each request until it is answered, so either end may restart. The sockets' thread runs it."""
+
+    def __init__(self, allowed: Networks, timeout: float, keys: Keys | None) -> None:
+        self._allowed, self._timeout, self._keys = allowed, timeout, keys
+        self._context = zmq.Context()
+        self._context.linger = 0
+        self._sockets: dict[str, Socket] = {}  # the one that was used last comes last
+        self._worked: dict[str, float] = {}  # when each was opened, or last took a message
+        self._openings = TokenBucket(100, MAX_PEERS // 2)
+        self.waits: list[_Wait] = []
+
+    @property
+    def sockets(self) -> list[Socket]:
+        return list(self._sockets.values())
+
+    def parse_tickets(self, texts: Iterable[str]) -> list[Ticket]:
+        """A client can make a ticket up, so it cannot send us to a name, or outside the allowed networks."""
+        tickets = []
+        for text in dict.fromkeys(texts):
+            if not (match := _TICKET.fullmatch(text)) or not 0 < int(match["port"] or 1) < 65536:
+                raise ValueError(f"{text!r} is not a ticket")
+            if match["host"]:  # or the sender has not met its sidecar
+                address = ip_address(match["host"].strip("[]"))
+                if not any(address in network for network in self._allowed):
+                    raise ValueError(f"a ticket names {address}, which is outside --peers")
+                tickets.append((text.rpartition("/")[0], match["key"].encode()))
+        if len(tickets) > MAX_TICKETS:
+            raise ValueError(f"it has {len(tickets)} tickets, past the limit of {MAX_TICKETS}")
+        return tickets
+
+    def fetch(self, tickets: list[Ticket], then: Callable[[list[bytes]], None]) -> None:
+        """Starts to fetch seals. `then` gets those that came in time."""
+        self.waits.append(_Wait(tickets, then, monotonic() + self._timeout))
+        if len(self.waits) > MAX_WAITING:
+            (oldest := self.waits.pop(0)).then(list(oldest.seals.values()))
+
+    def give_up(self) -> None:
+        while self.waits:
+            self.waits.pop().then([])
+
+    def request_recheck(self, tickets: Iterable[Ticket]) -> None:
+        """Asks the senders' sidecars to check whether their own copies have changed."""
+        for endpoint, key in tickets:
+            self._send(endpoint, RECHECK + key)
+
+    def poll(self, ready: Container[object]) -> None:
+        answers: dict[Ticket, bytes] = {}
+        for endpoint, socket in self._sockets.items():
+            for _ in range(64) if socket in ready else ():
+                with suppress(zmq.Again):
+                    key, _line_end, seal = socket.recv(zmq.NOBLOCK).partition(b"\n")
+                    answers[endpoint, key] = seal
+                    continue
+                break
+        now, waits, self.waits = monotonic(), self.waits, []
+        for wait in waits:
+            if answers:
+                wait.seals.update((ticket, answers[ticket]) for ticket in wait.tickets if ticket in answers)
+            if len(wait.seals) == len(wait.tickets) or now > wait.deadline:
+                wait.then(list(wait.seals.values()))
+                continue
+            if now >= wait.due:
+                wait.due, wait.pause = now + wait.pause, min(2 * wait.pause, _LONGEST_PAUSE)
+                for endpoint, key in (ticket for ticket in wait.tickets if ticket not in wait.seals):
+                    self._send(endpoint, FETCH + key)
+            self.waits.append(wait)
+
+    def close(self) -> None:
+        self._context.destroy()
+
+    def _send(self, endpoint: str, message: bytes) -> None:
+        """Sends a message if that is possible now. A request that is not sent is repeated later."""
+        with suppress(zmq.ZMQError):
+            if endpoint not in self._sockets:
+                # ZeroMQ frees a socket some time after it is closed, so they must not be replaced too fast.
+                if not self._openings.take():
+                    return
+                if len(self._sockets) >= MAX_PEERS:
+                    self._drop(next(iter(self._sockets)))
+                self._sockets[endpoint] = socket = self._context.socket(zmq.DEALER)
+                self._worked[endpoint] = monotonic()
+                socket.immediate, socket.rcvhwm, socket.reconnect_ivl_max = True, 16, 2000
+                connect(socket, endpoint, self._keys, "agent")
+            self._sockets[endpoint] = self._sockets.pop(endpoint)
+            self._sockets[endpoint].send(message, zmq.NOBLOCK)
+            self._worked[endpoint] = monotonic()
+        if endpoint in self._worked and monotonic() > self._worked[endpoint] + _REPLACE_SECONDS:
+            self._drop(endpoint)
+
+    def _drop(self, endpoint: str) -> None:
+        self._sockets.pop(endpoint).close()
+        del self._worked[endpoint]

@@ -1,0 +1,33 @@
+import pytest
+
+from kvguard.agents.execution import background
+from kvguard.events import Identity, Publisher
+
+
+class Counts(Publisher):
+    """Takes every agent's events, and keeps them where a test can read them at once."""
+
+    def _start(self):
+        """It has no thread and no socket."""
+
+    def by(self, metric, *labels):
+        """Returns what is above zero in the series that begin with these labels, by their other labels."""
+        background.drain(60)
+        series = self._counters.series()[f"kvguard_{metric}_total"]
+        return {
+            " ".join(own[len(labels) :]): count
+            for own, count in series
+            if count and own[: len(labels)] == labels
+        }
+
+    def incidents(self):
+        background.drain(60)
+        return [incident for _, incident in self._findings]
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    monkeypatch.setenv("KVGUARD_COLLECTOR", "ipc://unused")
+    own = Counts("", Identity(), None)
+    monkeypatch.setattr("kvguard.agents.reporter.publisher_for", lambda *_: own)
+    return own

@@ -6,8 +6,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 
-set(sources module.cpp plan.cpp geometry.cpp route.cpp company.cpp locate.cpp isa.cpp isa_portable.cpp
-  engine/bindings.cpp)
+set(sources module.cpp plan.cpp geometry.cpp access_order.cpp layer_order.cpp locate.cpp isa.cpp
+  isa_portable.cpp engine/bindings.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND sources isa_avx2.cpp isa_avx512.cpp)
   set_source_files_properties(csrc/isa_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <numeric>
 
-#include "route.h"
+#include "access_order.h"
 
 namespace kvguard {
 namespace {
 
 constexpr int64_t kMaxSliceRows = 128;
 
-std::vector<int64_t> offsets_of(const Axes& axes) {
+std::vector<int64_t> expand_offsets(const Axes& axes) {
     std::vector<int64_t> offsets{0};
     for (const auto& [size, stride] : axes) {
         std::vector<int64_t> finer;
@@ -27,20 +27,20 @@ Field expand(const FieldSpec& spec) {
     int64_t run = spec.kind.bytes();
     for (; !outer.empty() && (outer.back().first == 1 || outer.back().second == run); outer.pop_back())
         run *= outer.back().first;
-    Field field{offsets_of(spec.heads),
-                offsets_of(spec.rows),
+    Field field{expand_offsets(spec.heads),
+                expand_offsets(spec.rows),
                 {},
                 (uint32_t)run,
                 (uint32_t)std::gcd(run, kPieceBytes)};
     if (outer.empty()) return field;
     outer.emplace_back(run / field.unit, field.unit);
-    field.units = offsets_of(outer);
+    field.units = expand_offsets(outer);
     field.row_bytes = field.units.size() * field.unit;
     field.units.resize(field.units.size() + kMaxVectorBytes);
     return field;
 }
 
-FieldLoop loop_of(const Kind& kind, const Field& field) {
+FieldLoop make_field_loop(const Kind& kind, const Field& field) {
     FieldLoop loop{Test::kNone, 0, 0, field.row_bytes, field.unit, field.units.data()};
     if (kind.width == 0) return loop;
     const uint32_t sign = 1u << (8 * kind.width - 1);
@@ -69,16 +69,16 @@ bool repeats_every(const Field& field, size_t period) {
 Geometry::Geometry(const LayerSpec& layer) {
     for (const FieldSpec& spec : layer) fields.push_back(expand(spec));
     for (size_t f = 0; f < fields.size(); ++f) {
-        loops.push_back(loop_of(layer[f].kind, fields[f]));
+        loops.push_back(make_field_loop(layer[f].kind, fields[f]));
         token_bytes += fields[f].heads.size() * fields[f].row_bytes;
-        owners += fields[f].heads.size();
+        field_heads += fields[f].heads.size();
     }
     slice_rows = fields[0].rows.size();
     if (std::all_of(fields.begin(), fields.end(),
                     [](const Field& f) { return repeats_every(f, kMaxSliceRows); }))
         slice_rows = std::min(slice_rows, kMaxSliceRows);
-    by_rows = route_of(layer, *this, true);
-    by_runs = route_of(layer, *this, false);
+    by_rows = build_access_order(layer, *this, true);
+    by_runs = build_access_order(layer, *this, false);
 }
 
 std::optional<int64_t> distance_in_page(const FieldSpec& a, const FieldSpec& b) {

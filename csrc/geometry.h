@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "walk.h"
+#include "loop_args.h"
 
 namespace kvguard {
 
@@ -46,9 +46,9 @@ struct Field {
     uint32_t row_bytes, unit;
 };
 
-struct Route {
+struct AccessOrder {
     std::vector<Step> steps;
-    std::vector<Sweep> sweeps;  // points into `steps`
+    std::vector<Segment> segments;  // points into `steps`
 };
 
 class Geometry {
@@ -58,10 +58,10 @@ public:
 
     std::vector<Field> fields;
     std::vector<FieldLoop> loops;
-    Route by_rows;
-    Route by_runs;          // for a whole slice and no digest, where rows do not matter
+    AccessOrder by_rows;
+    AccessOrder by_runs;    // for a whole slice and no digest, where rows do not matter
     int64_t slice_rows;     // rows that a route covers; the rest of a long block repeats them
-    size_t owners{};        // (field, head) pairs
+    size_t field_heads{};   // (field, head) pairs
     int64_t token_bytes{};  // over all fields and heads
 };
 

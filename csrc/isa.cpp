@@ -15,7 +15,7 @@ std::vector<const Isa*> supported_isas() {
     return isas;
 }
 
-const Isa& isa_named(const std::string& name) {
+const Isa& find_isa(const std::string& name) {
     for (const Isa* isa : supported_isas())
         if (name == isa->name) return *isa;
     throw std::invalid_argument("this processor cannot run the loop \"" + name + "\"");

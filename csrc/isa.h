@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "walk.h"
+#include "loop_args.h"
 
 namespace kvguard {
 
 std::vector<const Isa*> supported_isas();  // the fastest first
-const Isa& isa_named(const std::string& name);
+const Isa& find_isa(const std::string& name);
 
 }  // namespace kvguard

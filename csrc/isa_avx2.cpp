@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "walk.h"
+#include "loop_args.h"
 
 namespace kvguard {
 namespace {

@@ -1,6 +1,6 @@
 #include <immintrin.h>
 
-#include "walk.h"
+#include "loop_args.h"
 
 namespace kvguard {
 namespace {

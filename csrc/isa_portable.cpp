@@ -2,7 +2,7 @@
 // This file also says what each operation means.
 #include <cstring>
 
-#include "walk.h"
+#include "loop_args.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the digest reads rows as little-endian words");
 

@@ -36,7 +36,7 @@ void count_row(const uint8_t* row, const Field& field, const Kind& kind, Counts&
 }  // namespace
 
 std::vector<Hit> Plan::locate(const Job& job) const {
-    check(job);
+    validate(job);
     std::vector<Hit> hits;
     for (const int64_t layer : job.layers) {
         for (size_t f = 0; f < layers_[layer].size(); ++f) {

@@ -37,7 +37,7 @@ std::vector<Hit> locate(const Plan& plan, Integers blocks, Integers bounds, Inte
 uint64_t plain_read(const std::string& isa, uint64_t table, size_t count, size_t bytes, int streams,
                     bool prefetch) {
     if (bytes % kLineBytes) throw nb::value_error("a plain read takes whole cache lines");
-    return isa_named(isa).read({(const uint64_t*)table, count, bytes, streams, prefetch});
+    return find_isa(isa).read({(const uint64_t*)table, count, bytes, streams, prefetch});
 }
 
 }  // namespace
@@ -53,7 +53,7 @@ NB_MODULE(_native, m) {
     nb::class_<Plan>(m, "Plan")
         .def("__init__",
              [](Plan* self, std::vector<LayerSpec> layers, int64_t num_blocks, const std::string& isa) {
-                 new (self) Plan(std::move(layers), num_blocks, isa_named(isa));
+                 new (self) Plan(std::move(layers), num_blocks, find_isa(isa));
              })
         .def("scan", scan)
         .def("locate", locate, without_gil);

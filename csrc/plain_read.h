@@ -14,7 +14,7 @@ Lanes read_side_by_side(const uint64_t* addresses, const uint64_t* next, size_t 
         for (int s = 0; s < S; ++s) {
             if (Prefetch) {
                 const uint64_t ahead = at + distance < bytes ? addresses[s] : next[s] - bytes;
-                fetch_soon(ahead + at + distance);
+                prefetch_l2(ahead + at + distance);
             }
             for (int i = 0; i < kLineBytes; i += kBytes)
                 seen[s] ^= load<Lanes>((const void*)(addresses[s] + at + i));
@@ -25,7 +25,7 @@ Lanes read_side_by_side(const uint64_t* addresses, const uint64_t* next, size_t 
 }
 
 template <int S, bool Prefetch>
-uint64_t read_runs(const Read& read) {
+uint64_t read_runs(const ReadArgs& read) {
     Lanes seen{};
     const uint64_t *at = read.addresses, *end = at + read.count;
     for (; end - at >= S; at += S)
@@ -36,7 +36,7 @@ uint64_t read_runs(const Read& read) {
     return folded;
 }
 
-uint64_t plain_read(const Read& read) {
+uint64_t plain_read(const ReadArgs& read) {
     if (read.streams == 8) return read.prefetch ? read_runs<8, true>(read) : read_runs<8, false>(read);
     if (read.streams == 4) return read.prefetch ? read_runs<4, true>(read) : read_runs<4, false>(read);
     return read.prefetch ? read_runs<1, true>(read) : read_runs<1, false>(read);

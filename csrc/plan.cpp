@@ -7,18 +7,18 @@
 #include <stdexcept>
 #include <system_error>
 
-#include "company.h"
-#include "mix.h"
-#include "worker.h"
+#include "digest_keys.h"
+#include "layer_order.h"
+#include "scan_thread.h"
 
 namespace kvguard {
 namespace {
 
 // Starting a thread costs as much as reading about half a MiB.
 constexpr int64_t kBytesPerThread = 8 << 20;
-constexpr int64_t kSharesPerThread = 16;
+constexpr int64_t kTasksPerThread = 16;
 
-bool alike(const LayerSpec& a, const LayerSpec& b) {
+bool same_geometry(const LayerSpec& a, const LayerSpec& b) {
     if (a.size() != b.size()) return false;
     for (size_t f = 0; f < a.size(); ++f) {
         if (a[f].geometry() != b[f].geometry()) return false;
@@ -31,14 +31,15 @@ bool alike(const LayerSpec& a, const LayerSpec& b) {
 }  // namespace
 
 Plan::Plan(std::vector<LayerSpec> layers, int64_t num_blocks, const Isa& isa)
-    : layers_(std::move(layers)), ranks_(reading_ranks(layers_)), num_blocks_(num_blocks), isa_(isa) {
+    : layers_(std::move(layers)), positions_(layer_positions(layers_)), num_blocks_(num_blocks), isa_(isa) {
     size_t longest_row = 0;
     for (const LayerSpec& layer : layers_) {
-        const size_t twin = std::find_if(layers_.begin(), layers_.end(),
-                                         [&](const LayerSpec& other) { return alike(layer, other); }) -
-                            layers_.begin();
-        geometries_.push_back(twin < geometries_.size() ? geometries_[twin]
-                                                        : std::make_shared<const Geometry>(layer));
+        const size_t match =
+            std::find_if(layers_.begin(), layers_.end(),
+                         [&](const LayerSpec& other) { return same_geometry(layer, other); }) -
+            layers_.begin();
+        geometries_.push_back(match < geometries_.size() ? geometries_[match]
+                                                         : std::make_shared<const Geometry>(layer));
         for (size_t f = 0; f < layer.size(); ++f) {
             const Field& field = geometries_.back()->fields[f];
             heads_ = std::max(heads_, layer[f].first_head + field.heads.size());
@@ -56,41 +57,41 @@ Plan::Plan(std::vector<LayerSpec> layers, int64_t num_blocks, const Isa& isa)
 }
 
 // KVPool has checked the same, with better messages. This is what keeps a slip there from being a crash.
-void Plan::check(const Job& job) const {
+void Plan::validate(const Job& job) const {
     const auto within = [](const std::vector<int64_t>& values, int64_t limit) {
         return std::all_of(values.begin(), values.end(),
                            [&](int64_t value) { return value >= 0 && value < limit; });
     };
-    bool sound = job.bounds.size() % 2 == 0 && std::is_sorted(job.bounds.begin(), job.bounds.end()) &&
+    bool valid = job.bounds.size() % 2 == 0 && std::is_sorted(job.bounds.begin(), job.bounds.end()) &&
                  within(job.bounds, job.blocks.size() * block_rows_ + 1) && within(job.blocks, num_blocks_) &&
                  within(job.layers, layers_.size());
-    for (size_t i = 0; sound && i < job.bounds.size(); i += 2) sound = job.bounds[i] < job.bounds[i + 1];
-    if (!sound) throw std::invalid_argument("the blocks, token ranges or layers do not fit this pool");
+    for (size_t i = 0; valid && i < job.bounds.size(); i += 2) valid = job.bounds[i] < job.bounds[i + 1];
+    if (!valid) throw std::invalid_argument("the blocks, token ranges or layers do not fit this pool");
 }
 
 FirstPass Plan::scan(const Job& job, bool digest, int max_threads) const {
-    check(job);
-    Worker own(*this, job, digest);
+    validate(job);
+    ScanThread own(*this, job, digest);
     if (job.bounds.empty() || job.layers.empty()) return std::move(own.result);
 
-    std::vector<Batch> batches, filling;
+    std::vector<LayerBatch> batches, filling;
     int64_t token_bytes = 0;
     std::vector<size_t> places(job.layers.size());
     std::iota(places.begin(), places.end(), 0);
     std::sort(places.begin(), places.end(),
-              [&](size_t a, size_t b) { return ranks_[job.layers[a]] < ranks_[job.layers[b]]; });
+              [&](size_t a, size_t b) { return positions_[job.layers[a]] < positions_[job.layers[b]]; });
     for (const size_t place : places) {
         const Geometry* geometry = geometries_[job.layers[place]].get();
         token_bytes += geometry->token_bytes;
         auto batch = std::find_if(filling.begin(), filling.end(),
-                                  [&](const Batch& b) { return b.geometry == geometry; });
+                                  [&](const LayerBatch& b) { return b.geometry == geometry; });
         if (batch == filling.end()) batch = filling.insert(batch, {geometry, 0, {}});
         batch->members[batch->streams++] = place;
         if (batch->streams == kStreams) batches.push_back(*batch), batch->streams = 0;
     }
-    for (Batch& rest : filling) {
+    for (LayerBatch& rest : filling) {
         while (rest.streams) {
-            Batch part{rest.geometry, rest.streams >= 4 ? 4 : 1, {}};
+            LayerBatch part{rest.geometry, rest.streams >= 4 ? 4 : 1, {}};
             rest.streams -= part.streams;
             std::copy_n(rest.members + rest.streams, part.streams, part.members);
             batches.push_back(part);
@@ -102,13 +103,13 @@ FirstPass Plan::scan(const Job& job, bool digest, int max_threads) const {
     const int64_t bytes = token_bytes * (job.bounds.back() - job.bounds.front());
     const int64_t threads = std::max<int64_t>(1, std::min<int64_t>(bytes / kBytesPerThread, max_threads));
     const int64_t cuts =
-        threads == 1 ? 1 : std::min<int64_t>(blocks, threads * kSharesPerThread / batches.size() + 1);
+        threads == 1 ? 1 : std::min<int64_t>(blocks, threads * kTasksPerThread / batches.size() + 1);
     std::atomic<int64_t> next{0};
-    const auto work = [&](Worker& worker) {
+    const auto work = [&](ScanThread& thread) {
         const auto edge = [&](int64_t cut) { return (first + blocks * cut / cuts) * block_rows_; };
-        for (int64_t share; (share = next++) < (int64_t)batches.size() * cuts;)
-            worker.run(batches[share / cuts], edge(share % cuts), edge(share % cuts + 1));
-        return std::move(worker.result);
+        for (int64_t task; (task = next++) < (int64_t)batches.size() * cuts;)
+            thread.run(batches[task / cuts], edge(task % cuts), edge(task % cuts + 1));
+        return std::move(thread.result);
     };
 
     // Threads live for one call: nothing spins beside the engine between calls, and fork() stays safe.
@@ -116,8 +117,8 @@ FirstPass Plan::scan(const Job& job, bool digest, int max_threads) const {
     try {
         while ((int64_t)helpers.size() + 1 < threads)
             helpers.push_back(std::async(std::launch::async, [&] {
-                Worker worker(*this, job, digest);
-                return work(worker);
+                ScanThread thread(*this, job, digest);
+                return work(thread);
             }));
     } catch (const std::system_error&) {
         // Out of threads: those that did start take all the shares.

@@ -32,13 +32,13 @@ public:
     std::vector<Hit> locate(const Job& job) const;
 
 private:
-    struct Batch;
-    class Worker;
+    struct LayerBatch;
+    class ScanThread;
 
-    void check(const Job& job) const;
+    void validate(const Job& job) const;
 
     std::vector<LayerSpec> layers_;
-    std::vector<size_t> ranks_;                                // per layer
+    std::vector<size_t> positions_;                            // per layer
     std::vector<std::shared_ptr<const Geometry>> geometries_;  // likewise
     std::vector<uint32_t> word_keys_, tile_keys_;
     int64_t num_blocks_, block_rows_;

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "walk.h"
+#include "loop_args.h"
 
 #define KVGUARD_INLINE inline __attribute__((always_inline))
 #define KVGUARD_LAMBDA __attribute__((always_inline))
@@ -13,12 +13,12 @@ namespace kvguard {
 namespace {
 
 template <class Element, int Bytes>
-struct VectorOf {
+struct VectorType {
     typedef Element Type __attribute__((vector_size(Bytes)));
 };
 
 template <class Element, int Bytes = kBytes>
-using Vector = typename VectorOf<Element, Bytes>::Type;
+using Vector = typename VectorType<Element, Bytes>::Type;
 
 using Words = Vector<uint32_t>;
 using Quad = Vector<uint64_t, 32>;
@@ -38,22 +38,22 @@ KVGUARD_INLINE void store(void* at, T value) {
 
 // Into the second-level cache, which can have far more misses outstanding than the first.
 // It takes an integer, since the address may lie past the end of a buffer.
-KVGUARD_INLINE void fetch_soon(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
+KVGUARD_INLINE void prefetch_l2(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
 
 // These two keep their order. Left alone, GCC bunches the prefetches, so that they wait for each other,
 // and loads a vector again for each use.
 #ifdef __x86_64__
-KVGUARD_INLINE void fetch_in_turn(uintptr_t address) {
+KVGUARD_INLINE void prefetch_in_order(uintptr_t address) {
     asm volatile("prefetcht1 %0" ::"m"(*(const char*)address));
 }
 
-KVGUARD_INLINE Lanes held(Lanes data) {
+KVGUARD_INLINE Lanes in_register(Lanes data) {
     asm volatile("" : "+v"(data));
     return data;
 }
 #else
-KVGUARD_INLINE void fetch_in_turn(uintptr_t address) { fetch_soon(address); }
-KVGUARD_INLINE Lanes held(Lanes data) { return data; }
+KVGUARD_INLINE void prefetch_in_order(uintptr_t address) { prefetch_l2(address); }
+KVGUARD_INLINE Lanes in_register(Lanes data) { return data; }
 #endif
 
 // Ones in the first `count` lanes.
@@ -70,14 +70,14 @@ KVGUARD_INLINE bool any(Mask mask) {
 }
 
 // Lane r gets bytes r, r + 4, r + 8, ...
-KVGUARD_INLINE Quad unweave(Quad woven) {
+KVGUARD_INLINE Quad deinterleave(Quad data) {
 #ifdef __AVX2__
     const __m128i order = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    const __m256i words = _mm256_shuffle_epi8((__m256i)woven, _mm256_broadcastsi128_si256(order));
+    const __m256i words = _mm256_shuffle_epi8((__m256i)data, _mm256_broadcastsi128_si256(order));
     return (Quad)_mm256_permutevar8x32_epi32(words, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 #else
-    uint8_t bytes[sizeof woven];
-    for (size_t i = 0; i < sizeof woven; ++i) bytes[i] = ((const uint8_t*)&woven)[i % 8 * 4 + i / 8];
+    uint8_t bytes[sizeof data];
+    for (size_t i = 0; i < sizeof data; ++i) bytes[i] = ((const uint8_t*)&data)[i % 8 * 4 + i / 8];
     return load<Quad>(bytes);
 #endif
 }

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "rows.h"
+#include "norm_loops.h"
 
 namespace kvguard {
 namespace {
@@ -14,7 +14,7 @@ inline void quantise(const NormCall& call, const typename T::Bits* y, int64_t ro
     for (int64_t at = 0; at < width; at += block, y += block) {
         float scale = call.output == kStaticFp8 ? *call.scales : 0;
         if (call.output != kStaticFp8) {
-            const float most = T::load(largest<T>(y, block));
+            const float most = T::load(max_magnitude<T>(y, block));
             scale = call.output == kDynamicFp8 ? larger(most / 448, 1.f / (448 * 512))
                                                : larger(most / 127, 0x1p-23f);
             call.scales[(row * width + at) / block] = scale;
@@ -36,7 +36,7 @@ void norm_rows(const NormCall& call, int64_t first, int64_t stop) {
     };
     const int64_t width = call.x.width;
     const std::unique_ptr<Element[]> scratch(call.output == kPlain ? nullptr : new Element[width]);
-    each_row<const Bits>(call.x, first, stop, [&](const Bits* x, int64_t row, int64_t token) {
+    for_each_row<const Bits>(call.x, first, stop, [&](const Bits* x, int64_t row, int64_t token) {
         if (call.residual) {
             Bits* sum = (Bits*)call.residual + row * width;
             add_to<T>(sum, x, width);
@@ -44,8 +44,8 @@ void norm_rows(const NormCall& call, int64_t first, int64_t stop) {
         }
         const float squares = sum_of_squares<T>(x, width);
         // Finite values can overflow the sum, so it only says when to look.
-        if (call.flags && !__builtin_isfinite(squares) && largest<T>(x, width) >= T::kInf)
-            raise(call.flags + token);
+        if (call.flags && !__builtin_isfinite(squares) && max_magnitude<T>(x, width) >= T::kInf)
+            set_flag(call.flags + token);
         const float factor = 1 / __builtin_sqrtf(squares / width + call.eps);
         Bits* y = scratch ? (Bits*)scratch.get() : (Bits*)call.out + row * width;
         scale_to<T>(y, x, factor, call.weight, width);

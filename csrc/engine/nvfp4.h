@@ -1,7 +1,7 @@
 // NVFP4: e2m1 values, with an e4m3 scale for each 16.
 #pragma once
 
-#include "numbers.h"
+#include "number_formats.h"
 
 namespace kvguard {
 namespace {
@@ -16,7 +16,7 @@ inline int64_t swizzled(int64_t row, int64_t column, int64_t columns) {
 
 template <class T>
 inline void block_maxima(const typename T::Bits* x, int blocks, typename T::Bits* __restrict most) {
-    for (int block = 0; block < blocks; ++block) most[block] = largest<T>(x + block * kBlock, kBlock);
+    for (int block = 0; block < blocks; ++block) most[block] = max_magnitude<T>(x + block * kBlock, kBlock);
 }
 
 // Returns whether it masked anything.
@@ -26,7 +26,7 @@ inline bool quantise_blocks(const typename T::Bits* x, int blocks, float global,
     typename T::Bits most[kBlocksAtOnce], masked[kBlocksAtOnce * kBlock];
     block_maxima<T>(x, blocks, most);
     // The scales need the maxima anyway, and a NaN or an Inf is always its block's.
-    const bool dirty = mask && largest<T>(most, blocks) >= T::kInf;
+    const bool dirty = mask && max_magnitude<T>(most, blocks) >= T::kInf;
     if (dirty) {
         for (int i = 0; i < blocks * kBlock; ++i) masked[i] = (x[i] & T::kMagnitude) < T::kInf ? x[i] : 0;
         block_maxima<T>(x = masked, blocks, most);
@@ -35,7 +35,7 @@ inline bool quantise_blocks(const typename T::Bits* x, int blocks, float global,
     const float inverse = 1 / global;
     for (int block = 0; block < blocks; ++block) {
         const uint8_t code = scales[block] = to_e4m3(global * (T::load(most[block]) * (1.f / 6)));
-        const float factor = 1 / (decoded<3, -6>(code & 0x7F) * inverse);
+        const float factor = 1 / (decode<3, -6>(code & 0x7F) * inverse);
         factors[block] = code ? factor : 0;
     }
     float scaled[kBlocksAtOnce * kBlock];
@@ -51,12 +51,12 @@ inline bool quantise_blocks(const typename T::Bits* x, int blocks, float global,
 template <class T>
 void nvfp4_rows(const Nvfp4Call& call, int64_t first, int64_t stop) {
     const int64_t columns = call.x.width / kBlock;
-    each_row<const typename T::Bits>(call.x, first, stop, [&](auto* x, int64_t row, int64_t token) {
+    for_each_row<const typename T::Bits>(call.x, first, stop, [&](auto* x, int64_t row, int64_t token) {
         for (int64_t column = 0; column < columns; column += kBlocksAtOnce) {
             const int blocks = smaller<int64_t>(kBlocksAtOnce, columns - column);
             uint8_t scales[kBlocksAtOnce] = {}, *out = call.out + (row * columns + column) * kBlock / 2;
             if (quantise_blocks<T>(x + column * kBlock, blocks, *call.global_scale, call.mask, out, scales))
-                if (call.flags) raise(call.flags + token);
+                if (call.flags) set_flag(call.flags + token);
             if (call.swizzled)
                 for (int block = 0; block < blocks; block += 4)
                     std::memcpy(call.scales + swizzled(row, column, columns) + block * 128, scales + block,

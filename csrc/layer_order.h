@@ -8,6 +8,6 @@
 namespace kvguard {
 
 // A rank for each layer. Taken in that order, kStreams at a time, they get in each other's way least.
-std::vector<size_t> reading_ranks(const std::vector<LayerSpec>& layers);
+std::vector<size_t> layer_positions(const std::vector<LayerSpec>& layers);
 
 }  // namespace kvguard

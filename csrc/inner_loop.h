@@ -2,7 +2,7 @@
 // from the same load.
 #pragma once
 
-#include "extremes.h"
+#include "nonfinite.h"
 
 namespace kvguard {
 namespace {
@@ -24,9 +24,9 @@ void drain(Sums& sums, int streams, uint64_t (&totals)[kStreams]) {
     }
 }
 
-KVGUARD_INLINE Words keys_of(Lanes row_keys, Lanes word_keys) { return (Words)row_keys * (Words)word_keys; }
+KVGUARD_INLINE Words combine_keys(Lanes row, Lanes word) { return (Words)row * (Words)word; }
 
-KVGUARD_INLINE Lanes keyed(Lanes data, Words keys) { return (Lanes)((Words)data + keys); }
+KVGUARD_INLINE Lanes add_keys(Lanes data, Words keys) { return (Lanes)((Words)data + keys); }
 
 KVGUARD_INLINE Lanes term(Lanes x) { return multiply(x, x >> 32) + x; }
 
@@ -47,21 +47,23 @@ __attribute__((noinline)) void gather(const FieldLoop& field, const uint8_t* row
 }
 
 template <int S, class Extremes>
-struct Visit {
-    const Walk& walk;
+struct StepReader {
+    const SliceArgs& slice;
     const FieldLoop& field;
     const uint8_t* const (&bases)[S];
     const int64_t offset, ahead;
-    const uint32_t owner;
+    const uint32_t field_head;
     Extremes& extremes;
 
     KVGUARD_INLINE void prefetch(int s, size_t at) const {
-        fetch_in_turn((uintptr_t)bases[s] + (ahead + at));
+        prefetch_in_order((uintptr_t)bases[s] + (ahead + at));
     }
 
-    KVGUARD_INLINE uint64_t row_key(uint32_t row) const { return load<uint64_t>(walk.row_keys + 2 * row); }
+    KVGUARD_INLINE uint64_t row_key(uint32_t row) const { return load<uint64_t>(slice.row_keys + 2 * row); }
 
-    KVGUARD_INLINE uint8_t* running(uint32_t row) const { return walk.sums[walk.slots[row] + owner].bytes; }
+    KVGUARD_INLINE uint8_t* running_sums(uint32_t row) const {
+        return slice.sums[slice.sum_index[row] + field_head].bytes;
+    }
 
     // Calls take(at, lanes in use, read) for each vector of bytes [begin, end), where read(stream) loads and
     // tests it. whole(stream, at) gives a vector, and partial(stream, at, bytes) the shorter rest.
@@ -85,22 +87,23 @@ struct Visit {
     }
 
     KVGUARD_INLINE Lanes tested(Lanes data) {
-        data = held(data);
-        extremes.see(data);
+        data = in_register(data);
+        extremes.update(data);
         return data;
     }
 
     template <class Whole, class Partial>
     KVGUARD_INLINE void digest(uint32_t row, size_t begin, size_t end, Whole whole, Partial partial) {
-        uint8_t* const kept = running(row);
+        uint8_t* const stored = running_sums(row);
         const Lanes row_keys = Lanes{} + row_key(row);
         Lanes sums[S];
-        for (int s = 0; s < S; ++s) sums[s] = load<Lanes>(kept + s * kBytes);
+        for (int s = 0; s < S; ++s) sums[s] = load<Lanes>(stored + s * kBytes);
         vectors(begin, end, whole, partial, [&](size_t at, Lanes in_row, auto read) KVGUARD_LAMBDA {
-            const Words keys = keys_of(row_keys, load<Lanes>(walk.word_keys + at / 4));
-            for (int s = 0; s < S; ++s) sums[s] = held(sums[s] + term(keyed(read(s), keys) & in_row));
+            const Words keys = combine_keys(row_keys, load<Lanes>(slice.word_keys + at / 4));
+            for (int s = 0; s < S; ++s)
+                sums[s] = in_register(sums[s] + term(add_keys(read(s), keys) & in_row));
         });
-        for (int s = 0; s < S; ++s) store(kept + s * kBytes, sums[s]);
+        for (int s = 0; s < S; ++s) store(stored + s * kBytes, sums[s]);
     }
 
     KVGUARD_INLINE auto whole() const {
@@ -122,7 +125,7 @@ struct Visit {
 
     // A row of scales: here the layers, not the row, fill the vector.
     KVGUARD_INLINE void short_row(uint32_t row, size_t skip, size_t bytes) {
-        uint8_t* const kept = running(row) + kShortSums;
+        uint8_t* const stored = running_sums(row) + kShortSums;
         for (int s = 0; s < S; ++s) prefetch(s, 0);
         for (size_t at = 0; at < bytes; at += 8) {
             const size_t left = bytes - at;
@@ -135,31 +138,31 @@ struct Visit {
                 for (size_t i = 0; i < left; ++i) bits |= (uint64_t)from[i] << 8 * i;
                 return bits;
             };
-            const auto words = (QuadWords)(Quad{} + load<uint64_t>(walk.word_keys + at / 4));
+            const auto words = (QuadWords)(Quad{} + load<uint64_t>(slice.word_keys + at / 4));
             const auto keys = (QuadWords)(Quad{} + row_key(row)) * words;
             for (int s = 0; s < S; s += 4) {
                 const Quad data = {lane(s), lane(s + 1), lane(s + 2), lane(s + 3)};
-                extremes.see(data);
+                extremes.update(data);
                 const auto x = (Quad)((QuadWords)data + keys);
-                store(kept + 8 * s, load<Quad>(kept + 8 * s) + multiply_quads(x, x >> 32) + x);
+                store(stored + 8 * s, load<Quad>(stored + 8 * s) + multiply_quads(x, x >> 32) + x);
             }
         }
     }
 
     // Here each of four rows has a lane.
-    template <bool Woven>
+    template <bool Interleaved>
     KVGUARD_INLINE void four_rows(uint32_t row) {
-        uint8_t* const kept = running(row);
-        for (size_t at = 0; at < (Woven ? field.row_bytes : 8); at += 8) {
-            const auto words = (QuadWords)(Quad{} + load<uint64_t>(walk.word_keys + at / 4));
-            const auto keys = load<QuadWords>(walk.row_keys + 2 * row) * words;
+        uint8_t* const stored = running_sums(row);
+        for (size_t at = 0; at < (Interleaved ? field.row_bytes : 8); at += 8) {
+            const auto words = (QuadWords)(Quad{} + load<uint64_t>(slice.word_keys + at / 4));
+            const auto keys = load<QuadWords>(slice.row_keys + 2 * row) * words;
             for (int s = 0; s < S; ++s) {
                 prefetch(s, 4 * at);
                 const auto data = load<Quad>(bases[s] + (offset + 4 * at));
-                extremes.see(data);
-                const auto x = (Quad)((QuadWords)(Woven ? unweave(data) : data) + keys);
+                extremes.update(data);
+                const auto x = (Quad)((QuadWords)(Interleaved ? deinterleave(data) : data) + keys);
                 const Quad terms = multiply_quads(x, x >> 32) + x;
-                uint8_t* const sum = kept + s * kBytes;
+                uint8_t* const sum = stored + s * kBytes;
                 if constexpr (kBytes >= sizeof terms) store(sum, load<Quad>(sum) + terms);
                 else store(sum, load<uint64_t>(sum) + terms[0] + terms[1] + terms[2] + terms[3]);
             }
@@ -210,21 +213,21 @@ struct Visit {
     template <int Unit>
     KVGUARD_INLINE void tile(uint32_t row) {
         constexpr int kRows = kPieceBytes / Unit, kUnits = 8 / Unit, kPieces = kBytes / kPieceBytes;
-        uint8_t* const kept = running(row);
+        uint8_t* const stored = running_sums(row);
         const size_t lanes = field.row_bytes / 8;
         const auto take = [&](size_t lane, Lanes in_row) KVGUARD_LAMBDA {
             Words keys[kUnits];
             for (int u = 0; u < kUnits; ++u)
-                keys[u] = keys_of(repeat_piece(walk.row_keys + 2 * row + 4 * u),
-                                  load<Lanes>(walk.tile_keys + 4 * lane));
+                keys[u] = combine_keys(repeat_piece(slice.row_keys + 2 * row + 4 * u),
+                                       load<Lanes>(slice.tile_keys + 4 * lane));
             for (int s = 0; s < S; ++s) {
                 for (int i = 0; i < kUnits * kBytes; i += kLineBytes) prefetch(s, lane * 8 * kRows + i);
-                Lanes v[kUnits], sum = load<Lanes>(kept + s * kBytes);
+                Lanes v[kUnits], sum = load<Lanes>(stored + s * kBytes);
                 for (int u = 0; u < kUnits; ++u)
                     v[u] = tested(load_pieces(bases[s] + offset, field.units + lane * kUnits + u, kUnits));
                 transpose<Unit>(v);
-                for (int u = 0; u < kUnits; ++u) sum += term(keyed(v[u], keys[u]) & in_row);
-                store(kept + s * kBytes, sum);
+                for (int u = 0; u < kUnits; ++u) sum += term(add_keys(v[u], keys[u]) & in_row);
+                store(stored + s * kBytes, sum);
             }
         };
         size_t lane = 0;

@@ -2,12 +2,12 @@
 // two with the same hash evict each other. Layers that lie a power of two apart, as allocators leave
 // them, collide all the way through, which costs a fifth of the speed. Other processors do not mind the
 // order.
-#include "company.h"
+#include "layer_order.h"
 
 #include <algorithm>
 #include <numeric>
 
-#include "mix.h"
+#include "digest_keys.h"
 
 namespace kvguard {
 namespace {
@@ -29,8 +29,8 @@ int collisions(uint64_t a, uint64_t b) {
 
 }  // namespace
 
-std::vector<size_t> reading_ranks(const std::vector<LayerSpec>& layers) {
-    std::vector<size_t> order(layers.size()), ranks(layers.size());
+std::vector<size_t> layer_positions(const std::vector<LayerSpec>& layers) {
+    std::vector<size_t> order(layers.size()), positions(layers.size());
     std::iota(order.begin(), order.end(), 0);
     for (size_t place = 0; place < order.size(); ++place) {
         size_t best = place;
@@ -42,9 +42,9 @@ std::vector<size_t> reading_ranks(const std::vector<LayerSpec>& layers) {
             if (count < fewest) best = next, fewest = count;
         }
         std::swap(order[place], order[best]);
-        ranks[order[place]] = place;
+        positions[order[place]] = place;
     }
-    return ranks;
+    return positions;
 }
 
 }  // namespace kvguard

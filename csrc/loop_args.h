@@ -20,15 +20,15 @@ constexpr int kPrefetchBytes = 2048;
 // How pass one spots NaN and Inf: by the extremes of the elements, read as integers.
 enum class Test : uint8_t { kNone, kMax8, kMax16, kMax32, kMin8 };
 
-enum class Shape : uint8_t {
-    kRun,      // any contiguous bytes, for a scan with no digest
-    kRow,      // one row, contiguous
-    kShort,    // the same, too short to be worth a vector of its own
-    kFour,     // four rows of 8 bytes, end to end
-    kWoven,    // four rows whose bytes alternate, as NVFP4's V scales do
-    kPieces,   // one row, in runs of 16 bytes
-    kTile,     // transposed: 16 / unit rows, whose units lie side by side
-    kScatter,  // one row, in any other order
+enum class Pattern : uint8_t {
+    kRun,          // any contiguous bytes, for a scan with no digest
+    kRow,          // one row, contiguous
+    kShort,        // the same, too short to be worth a vector of its own
+    kFour,         // four rows of 8 bytes, end to end
+    kInterleaved,  // four rows whose bytes alternate, as NVFP4's V scales do
+    kPieces,       // one row, in runs of 16 bytes
+    kTile,         // transposed: 16 / unit rows, whose units lie side by side
+    kScatter,      // one row, in any other order
 };
 
 struct FieldLoop {
@@ -45,17 +45,17 @@ struct Step {
     int64_t offset;
     int64_t ahead;  // what to prefetch meanwhile
     uint32_t bytes;
-    uint32_t owner;  // index of this (field, head)
+    uint32_t field_head;  // index of this (field, head)
     uint32_t row;
 };
 
 // Successive steps that one loop can take with no decision between them.
-struct Sweep {
+struct Segment {
     const FieldLoop* loop;
     const Step *begin, *end;
     uint32_t anchor;  // a field
     bool wraps;       // it prefetches from the next slice
-    Shape shape;
+    Pattern pattern;
 };
 
 // Room for the running sums of one owner in one range, in whatever form an instruction set keeps them.
@@ -64,13 +64,13 @@ struct alignas(kMaxVectorBytes) Sums {
 };
 
 // Pass one over one slice of a block, in layers that are laid out alike.
-struct Walk {
-    const Sweep* sweeps;
-    size_t num_sweeps;
+struct SliceArgs {
+    const Segment* segments;
+    size_t num_segments;
     int streams;
     const uint8_t* const* bases;  // [field][kStreams]
     const int64_t* to_next;       // [field]: how far off the next slice is
-    const int32_t* slots;         // [row]: where its range starts in `sums`; negative to leave it unread
+    const int32_t* sum_index;     // [row]: where its range starts in `sums`; negative to leave it unread
     const uint32_t* row_keys;     // two a row
     const uint32_t* word_keys;    // one per 32-bit word of a row
     const uint32_t* tile_keys;    // the same, with every 64-bit lane twice
@@ -78,7 +78,7 @@ struct Walk {
 };
 
 // The benchmark's baseline: `count` runs of `bytes` each, `streams` of them side by side.
-struct Read {
+struct ReadArgs {
     const uint64_t* addresses;
     size_t count;
     size_t bytes;
@@ -88,9 +88,9 @@ struct Read {
 
 struct Isa {
     const char* name;
-    bool (*walk)(const Walk&);                                        // true if it met a NaN or an Inf
+    bool (*scan)(const SliceArgs&);                                   // true if it met a NaN or an Inf
     void (*drain)(Sums&, int streams, uint64_t (&totals)[kStreams]);  // and leaves zeros
-    uint64_t (*read)(const Read&);
+    uint64_t (*read)(const ReadArgs&);
     EngineLoops engine;
 };
 

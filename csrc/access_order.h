@@ -5,6 +5,6 @@
 
 namespace kvguard {
 
-Route route_of(const LayerSpec& layer, const Geometry& geometry, bool by_rows);
+AccessOrder build_access_order(const LayerSpec& layer, const Geometry& geometry, bool by_rows);
 
 }  // namespace kvguard

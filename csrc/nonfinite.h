@@ -11,13 +11,13 @@ namespace kvguard {
 namespace {
 
 template <class Signed, class Unsigned>
-struct Maxima {
+struct MaxTest {
     template <int Bytes>
-    struct Of {
+    struct State {
         Vector<Signed, Bytes> as_signed{};
         Vector<Unsigned, Bytes> as_unsigned{};
 
-        KVGUARD_INLINE void see(Vector<uint64_t, Bytes> data) {
+        KVGUARD_INLINE void update(Vector<uint64_t, Bytes> data) {
             const auto s = (Vector<Signed, Bytes>)data;
             const auto u = (Vector<Unsigned, Bytes>)data;
             as_signed = s > as_signed ? s : as_signed;
@@ -30,12 +30,12 @@ struct Maxima {
     };
 };
 
-struct Minimum {
+struct MinTest {
     template <int Bytes>
-    struct Of {
+    struct State {
         Vector<int8_t, Bytes> least{};
 
-        KVGUARD_INLINE void see(Vector<uint64_t, Bytes> data) {
+        KVGUARD_INLINE void update(Vector<uint64_t, Bytes> data) {
             const auto s = (Vector<int8_t, Bytes>)data;
             least = s < least ? s : least;
         }
@@ -44,10 +44,10 @@ struct Minimum {
     };
 };
 
-struct Untested {
+struct NoTest {
     template <int Bytes>
-    struct Of {
-        KVGUARD_INLINE void see(Vector<uint64_t, Bytes>) {}
+    struct State {
+        KVGUARD_INLINE void update(Vector<uint64_t, Bytes>) {}
         KVGUARD_INLINE bool hit(const FieldLoop&) const { return false; }
     };
 };

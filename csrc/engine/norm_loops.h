@@ -1,7 +1,7 @@
 // A norm's three loops over a row.
 #pragma once
 
-#include "numbers.h"
+#include "number_formats.h"
 
 #ifdef __F16C__
 #include <immintrin.h>

@@ -30,8 +30,8 @@ def main(
     if plot and (plot.suffix.lower() not in (".svg", ".png", ".pdf") or not plot.parent.is_dir()):
         raise ValueError(f"--plot needs a .svg, .png or .pdf file in a folder that exists, not {str(plot)!r}")
     if not find_spec("xxhash"):
-        _tell('xxh3 is left out: it needs the extra, as in ".[bench]"')
-    runs = [suite.run(each, only, quick, 31, _tell) for each in ([device] if device else devices)]
+        _print_progress('xxh3 is left out: it needs the extra, as in ".[bench]"')
+    runs = [suite.run(each, only, quick, 31, _print_progress) for each in ([device] if device else devices)]
     print(json.dumps(runs, indent=2) if as_json else "\n\n".join(map(tables, runs)))
     if plot:
         from kvguard.bench.plot import draw
@@ -39,5 +39,5 @@ def main(
         draw(runs, plot)
 
 
-def _tell(line: str) -> None:
+def _print_progress(line: str) -> None:
     print(line, file=sys.stderr)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvguard import engine
 from kvguard.bench.measure import Row
-from kvguard.bench.timing import ratio, take_turns
+from kvguard.bench.timing import median_ratio, time_interleaved
 
 
 class Sizes(NamedTuple):
@@ -35,15 +35,15 @@ def run(device: str, quick: bool, rounds: int) -> dict[str, list[Row]]:
         timed = {title: _repeated(method, calls, device) for title, method in methods(x).items()}
         base, ours, *others = timed
         # The two that differ least go by themselves: a slow rival leaves the allocator and the caches cold.
-        close = take_turns({title: timed[title] for title in (base, ours)}, rounds)
-        wide = take_turns({title: timed[title] for title in (base, *others)}, min(rounds, 7))
+        close = time_interleaved({title: timed[title] for title in (base, ours)}, rounds)
+        wide = time_interleaved({title: timed[title] for title in (base, *others)}, min(rounds, 7))
         times = {base: close, ours: close} | dict.fromkeys(others, wide)
         return {
             "name": name,
             "shape": [shape[0], x[0].numel()],
             "microseconds": {title: median(own[title]) / calls * 1e6 for title, own in times.items()},
             "times_as_long": {
-                title: ratio(times[title][title], times[title][base]) for title in (ours, *others)
+                title: median_ratio(times[title][title], times[title][base]) for title in (ours, *others)
             },
         }
 
@@ -83,11 +83,11 @@ def _norms(kind: str, add: bool, x: Tensor) -> dict[str, Callable[[], object]]:
     }[kind]
     ours = partial(op, x, weight, _EPS, residual=residual)
 
-    def apart() -> object:
+    def with_separate_flag() -> object:
         flags.check("apart", x)
         return ours()
 
-    def torchs() -> Tensor:
+    def with_torch() -> Tensor:
         y = torch.nn.functional.rms_norm(
             x if residual is None else residual.add_(x), weight.shape, weight, _EPS
         )
@@ -102,9 +102,9 @@ def _norms(kind: str, add: bool, x: Tensor) -> dict[str, Callable[[], object]]:
     return {
         "no flag": ours,
         "flag in the kernel": partial(ours, checkpoint=flags.checkpoint("fused")),
-        "flag as our own op": apart,
+        "flag as our own op": with_separate_flag,
         "flag by isfinite": lambda: (x.isfinite().flatten(1).all(1), ours()),
-        "torch's, no flag": torchs,
+        "torch's, no flag": with_torch,
     }
 
 
@@ -118,10 +118,8 @@ def _quantisers(x: Tensor) -> dict[str, Callable[[], object]]:
 
 
 def _guards(logits: Tensor) -> dict[str, Callable[[], object]]:
-    guard, requests = (
-        engine.LogitsGuard(device=logits.device),
-        torch.arange(len(logits), device=logits.device),
-    )
+    guard = engine.LogitsGuard(device=logits.device)
+    requests = torch.arange(len(logits), device=logits.device)
     return {
         "amax + nan_to_num_": lambda: (logits.amax(1), logits.nan_to_num_()),
         "the guard": partial(guard.audit, logits, requests),

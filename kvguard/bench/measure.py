@@ -15,7 +15,7 @@ import torch
 from kvguard.bench import methods
 from kvguard.bench.caches import Cache
 from kvguard.bench.methods import Method
-from kvguard.bench.timing import Prepare, ratio, spread, take_turns
+from kvguard.bench.timing import Prepare, median_ratio, ratio_quartiles, time_interleaved
 
 Row = dict[str, Any]
 
@@ -28,12 +28,12 @@ def throughput(cache: Cache, tokens: int, rounds: int, rivals: bool = False) -> 
         reads, ours, repeats = gpu.plain_reads(cache), gpu.scans(cache), gpu.IN_FLIGHT
     else:
         reads, ours = methods.plain_reads(cache), methods.scans(cache)
-    trial = take_turns(_on_fresh_blocks(cache, tokens, reads), min(rounds, 7))
+    trial = time_interleaved(_on_fresh_blocks(cache, tokens, reads), min(rounds, 7))
     best = min(trial, key=lambda name: median(trial[name]))
-    others: dict[str, Method] = {"isnan": partial(methods.usual, cache.tensors)} if rivals else {}
+    others: dict[str, Method] = {"isnan": partial(methods.torch_isnan, cache.tensors)} if rivals else {}
     if rivals and case.device == "cpu":
         others |= methods.checksums(cache)
-    times = take_turns(_on_fresh_blocks(cache, tokens, {"read": reads[best], **ours, **others}), rounds)
+    times = time_interleaved(_on_fresh_blocks(cache, tokens, {"read": reads[best], **ours, **others}), rounds)
     for name in ("read", *ours):
         times[name] = [seconds / repeats for seconds in times[name]]
     size = -(-tokens // case.block_size) * case.block_size * case.token_bytes
@@ -44,9 +44,9 @@ def throughput(cache: Cache, tokens: int, rounds: int, rivals: bool = False) -> 
         "bytes": size,
         "fastest_read": best,
         "gb_per_s": {name: size / median(each) / 1e9 for name, each in times.items()},
-        "of_read": {name: ratio(times["read"], times[name]) for name in ours},
-        "of_read_quartiles": {name: spread(times["read"], times[name]) for name in ours},
-        "times_faster_than": {name: ratio(times[name], times["scan_digest"]) for name in others},
+        "of_read": {name: median_ratio(times["read"], times[name]) for name in ours},
+        "of_read_quartiles": {name: ratio_quartiles(times["read"], times[name]) for name in ours},
+        "times_faster_than": {name: median_ratio(times[name], times["scan_digest"]) for name in others},
     }
 
 
@@ -56,10 +56,10 @@ def scaling(cache: Cache, counts: Sequence[int], rounds: int) -> list[Row]:
     def prepare(tokens: int) -> Callable[[], object]:
         return partial(cache.pool.scan, cache.scattered_blocks(tokens), tokens, digest=True)
 
-    times = take_turns({str(tokens): partial(prepare, tokens) for tokens in counts}, rounds)
+    times = time_interleaved({str(tokens): partial(prepare, tokens) for tokens in counts}, rounds)
     pairs = pairwise(counts)
     return [
-        {"tokens": [few, many], "times_as_long": ratio(times[str(many)], times[str(few)])}
+        {"tokens": [few, many], "times_as_long": median_ratio(times[str(many)], times[str(few)])}
         for few, many in pairs
     ]
 
@@ -70,12 +70,12 @@ def fixed_cost(cache: Cache, rounds: int, calls: int = 100) -> Row:
     def repeated(run: Callable[[], object]) -> Prepare:
         return lambda: lambda: [run() for _ in range(calls)]
 
-    scan, usual = partial(cache.pool.scan, [0]), methods.usual(cache.tensors[:1], [0])
-    times = take_turns({"scan": repeated(scan), "usual": repeated(usual)}, rounds)
+    scan, torch_isnan = partial(cache.pool.scan, [0]), methods.torch_isnan(cache.tensors[:1], [0])
+    times = time_interleaved({"scan": repeated(scan), "usual": repeated(torch_isnan)}, rounds)
     return {
         **asdict(cache.case),
         "microseconds": {name: median(each) / calls * 1e6 for name, each in times.items()},
-        "of_usual": ratio(times["scan"], times["usual"]),
+        "of_usual": median_ratio(times["scan"], times["usual"]),
     }
 
 
@@ -96,16 +96,16 @@ def extra_memory(cache: Cache, tokens: int) -> Row:
     blocks = cache.scattered_blocks(tokens)
     runs = {
         "scan_digest": methods.scans(cache)["scan_digest"](blocks),
-        "isnan": methods.usual(cache.tensors, blocks),
+        "isnan": methods.torch_isnan(cache.tensors, blocks),
     }
     return {
         "tokens": tokens,
         "bytes": tokens * cache.case.token_bytes,
-        "extra_bytes": {name: _rise(run) for name, run in runs.items()},
+        "extra_bytes": {name: _peak_rss_increase(run) for name, run in runs.items()},
     }
 
 
-def _rise(run: Callable[[], object]) -> int:
+def _peak_rss_increase(run: Callable[[], object]) -> int:
     def peak() -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kvguard.bench.caches import Cache
-from kvguard.kernels.choice import asked_isa
+from kvguard.kernels.dispatch import asked_isa
 
 Method = Callable[[list[int]], Callable[[], object]]
 
@@ -58,7 +58,7 @@ def scans(cache: Cache) -> dict[str, Method]:
     }
 
 
-def usual(tensors: list[torch.Tensor], blocks: list[int]) -> Callable[[], object]:
+def torch_isnan(tensors: list[torch.Tensor], blocks: list[int]) -> Callable[[], object]:
     """For each layer: gather, test, and wait for the answer."""
     index = torch.tensor(blocks, device=tensors[0].device)
     return lambda: [bool(torch.isnan(layer.index_select(1, index)).any()) for layer in tensors]

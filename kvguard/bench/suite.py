@@ -13,7 +13,7 @@ import torch
 
 from kvguard.bench import engine, measure
 from kvguard.bench.caches import Cache, Case
-from kvguard.kernels.choice import asked_isa
+from kvguard.kernels.dispatch import asked_isa
 
 _BF16, _FP8 = Case("bf16"), Case("fp8_e4m3")
 HEADLINE = [
@@ -58,7 +58,7 @@ def run(
 
 
 def _scans(device: str, quick: bool, rounds: int, progress: Callable[[str], None]) -> dict[str, Any]:
-    def cache_of(case: Case) -> Cache:
+    def make_cache(case: Case) -> Cache:
         shape = f"{case.heads} x {case.head_size}, {case.threads} thread{'s' * (case.threads > 1)}"
         progress(f"{device}: {case.format}, {case.layout}, {shape}")
         torch.set_num_threads(case.threads)
@@ -66,19 +66,19 @@ def _scans(device: str, quick: bool, rounds: int, progress: Callable[[str], None
 
     results: dict[str, Any] = {}
     results["headline"] = [
-        measure.throughput(cache_of(case), case.tokens, rounds, rivals=True) for case in HEADLINE
+        measure.throughput(make_cache(case), case.tokens, rounds, rivals=True) for case in HEADLINE
     ]
     if device != "cpu":
-        results["enqueue_microseconds"] = measure.enqueue_microseconds(cache_of(_BF16), rounds)
+        results["enqueue_microseconds"] = measure.enqueue_microseconds(make_cache(_BF16), rounds)
     if quick:
         return results
     cores = min(8, len(os.sched_getaffinity(0))) if device == "cpu" else 1
     threaded = [replace(case, threads=cores) for case in (_BF16, _FP8) if cores > 1]
     results["others"] = [
-        measure.throughput(cache_of(case), case.tokens, rounds) for case in OTHERS + threaded
+        measure.throughput(make_cache(case), case.tokens, rounds) for case in OTHERS + threaded
     ]
-    results["fixed_cost"] = [measure.fixed_cost(cache_of(case), rounds) for case in SMALL_BLOCKS]
-    long = cache_of(LONG)
+    results["fixed_cost"] = [measure.fixed_cost(make_cache(case), rounds) for case in SMALL_BLOCKS]
+    long = make_cache(LONG)
     results["lengths"] = [measure.throughput(long, tokens, rounds) for tokens in LENGTHS]
     results["scaling"] = measure.scaling(long, TENFOLD, rounds)
     if device == "cpu":

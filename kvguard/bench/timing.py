@@ -11,7 +11,7 @@ Prepare = Callable[[], Callable[[], object]]
 _SLOW, _SLOW_ROUNDS = 30, 3
 
 
-def take_turns(methods: Mapping[str, Prepare], rounds: int) -> dict[str, list[float]]:
+def time_interleaved(methods: Mapping[str, Prepare], rounds: int) -> dict[str, list[float]]:
     def seconds(name: str) -> float:
         run = methods[name]()
         start = perf_counter()
@@ -20,18 +20,18 @@ def take_turns(methods: Mapping[str, Prepare], rounds: int) -> dict[str, list[fl
 
     warm_up = {name: seconds(name) for name in methods}
     times: dict[str, list[float]] = {name: [] for name in methods}
-    for turn in range(rounds):
+    for round_index in range(rounds):
         for name in methods:
-            if turn < _SLOW_ROUNDS or warm_up[name] < max(0.5, _SLOW * min(warm_up.values())):
+            if round_index < _SLOW_ROUNDS or warm_up[name] < max(0.5, _SLOW * min(warm_up.values())):
                 times[name].append(seconds(name))
     return times
 
 
-def ratio(over: list[float], under: list[float]) -> float:
+def median_ratio(over: list[float], under: list[float]) -> float:
     """The median of each round's own."""
     return median(a / b for a, b in zip(over, under, strict=False))
 
 
-def spread(over: list[float], under: list[float]) -> list[float]:
+def ratio_quartiles(over: list[float], under: list[float]) -> list[float]:
     """The quartiles of the same."""
     return quantiles((a / b for a, b in zip(over, under, strict=False)), n=4)[::2]

@@ -22,7 +22,7 @@ class Checkpoint(NamedTuple):
 
 
 @dataclass
-class Trail:
+class CheckpointTrace:
     """Of one TokenFlags."""
 
     order: list[int] = field(default_factory=list)  # the rows, as each was first reached
@@ -30,7 +30,7 @@ class Trail:
 
 
 @dataclass
-class Model:
+class ForwardPass:
     """Its first checkpoint says how many tokens a forward pass has."""
 
     first: int | None = None
@@ -38,63 +38,64 @@ class Model:
 
 
 @dataclass(eq=False)
-class Site:
+class CheckpointState:
     name: str
     row: int
     checkpoint: Checkpoint
-    trail: Trail
-    tokens_from: int | Model  # so many leading axes, or the forward pass
+    trace: CheckpointTrace
+    tokens_from: int | ForwardPass  # so many leading axes, or the forward pass
     is_narrow: bool = False  # than the model's widest norm
     is_reached: bool = False
-    is_lost: bool = False
+    is_disabled: bool = False
 
     def __post_init__(self) -> None:
-        self.trail.unchecked[self.row] = self.name
-        _SITES[self.checkpoint.row.data_ptr()] = self
+        self.trace.unchecked[self.row] = self.name
+        _STATES[self.checkpoint.row.data_ptr()] = self
 
-    def lose(self) -> None:
+    def disable(self) -> None:
         """For good: a later shape that fits would do so by chance, and so fail the wrong request."""
-        self.is_lost, self.trail.unchecked[self.row] = True, self.name
+        self.is_disabled, self.trace.unchecked[self.row] = True, self.name
 
 
-_SITES: dict[int, Site] = {}
+_STATES: dict[int, CheckpointState] = {}
 
 
-def site_of(index: Tensor) -> Site | None:
-    return _SITES.get(index.data_ptr())
+def find_state(index: Tensor) -> CheckpointState | None:
+    return _STATES.get(index.data_ptr())
 
 
-def forget(sites: dict[str, Site]) -> None:
-    for site in sites.values():
-        del _SITES[site.checkpoint.row.data_ptr()]
+def unregister(states: dict[str, CheckpointState]) -> None:
+    for state in states.values():
+        del _STATES[state.checkpoint.row.data_ptr()]
 
 
-def token_major(x: Tensor, site: Site | None) -> Tensor:
+def token_major(x: Tensor, state: CheckpointState | None) -> Tensor:
     """Some models norm their heads as [batch, head, token, element]."""
-    if x.dim() != 4 or not site or not isinstance(model := site.tokens_from, Model):
+    if x.dim() != 4 or not state or not isinstance(model := state.tokens_from, ForwardPass):
         return x
-    by_sizes = model.first != site.row and x.shape[0] * x.shape[2] == model.tokens != x.shape[0] * x.shape[1]
+    by_sizes = model.first != state.row and x.shape[0] * x.shape[2] == model.tokens != x.shape[0] * x.shape[1]
     return x.transpose(1, 2) if by_sizes or x.stride(1) < x.stride(2) else x
 
 
-def tokens_in(shape: tuple[int, ...], flags: Tensor, site: Site | None) -> int | None:
+def count_tokens(shape: tuple[int, ...], flags: Tensor, state: CheckpointState | None) -> int | None:
     """How many tokens share a tensor's elements equally and in order. None if it must not be flagged."""
-    tokens = _tokens_in(shape, site) if site else shape[0]
+    tokens = _infer_tokens(shape, state) if state else shape[0]
     if tokens and tokens > flags.shape[1]:
         raise ValueError(f"a tensor has {tokens} tokens, but max_tokens is {flags.shape[1]}: raise that")
     return tokens
 
 
-def _tokens_in(shape: tuple[int, ...], site: Site) -> int | None:
-    if not site.is_reached and not site.is_lost:
-        site.is_reached = True
-        site.trail.order.append(site.row)
-        del site.trail.unchecked[site.row]
-    if not isinstance(model := site.tokens_from, Model):
+def _infer_tokens(shape: tuple[int, ...], state: CheckpointState) -> int | None:
+    if not state.is_reached and not state.is_disabled:
+        state.is_reached = True
+        state.trace.order.append(state.row)
+        del state.trace.unchecked[state.row]
+    if not isinstance(model := state.tokens_from, ForwardPass):
         return shape[0] if model == 1 else prod(shape[:model])
-    if model.first in (None, site.row):
-        model.first, model.tokens = site.row, prod(shape[: -2 if site.is_narrow and len(shape) > 2 else -1])
+    if model.first in (None, state.row):
+        model.first = state.row
+        model.tokens = prod(shape[: -2 if state.is_narrow and len(shape) > 2 else -1])
     folds_heads = len(shape) == 2 and model.tokens and shape[0] % model.tokens == 0
     if not folds_heads and (model.tokens or -1) not in accumulate(shape[:-1], mul, initial=1):
-        site.lose()
-    return None if site.is_lost else model.tokens
+        state.disable()
+    return None if state.is_disabled else model.tokens

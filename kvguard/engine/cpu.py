@@ -18,7 +18,7 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _cells(checkpoint: Checkpoint | None) -> int:
+def _flags_address(checkpoint: Checkpoint | None) -> int:
     if not checkpoint:
         return 0
     rows, columns = checkpoint.flags.shape
@@ -36,7 +36,7 @@ class CpuOps:
     def flag(self, tensors: list[Tensor], checkpoint: Checkpoint) -> None:
         for x in tensors:
             test = x.element_size(), *BIT_TESTS[x.dtype]
-            self._loops.flag(torch.get_num_threads(), _rows(x), *test, _cells(checkpoint))
+            self._loops.flag(torch.get_num_threads(), _rows(x), *test, _flags_address(checkpoint))
 
     def norm(
         self,
@@ -61,7 +61,7 @@ class CpuOps:
             out.data_ptr(),
             _address(scales),
             block or x.shape[2],
-            _cells(checkpoint),
+            _flags_address(checkpoint),
         )
 
     def nvfp4(
@@ -85,7 +85,7 @@ class CpuOps:
             mask,
             out.data_ptr(),
             scales.data_ptr(),
-            _cells(checkpoint),
+            _flags_address(checkpoint),
         )
 
     def audit_logits(self, logits: Tensor, requests: Tensor | None, sanitise: bool, flags: Tensor) -> None:

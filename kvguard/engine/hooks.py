@@ -20,7 +20,7 @@ class FlagsItself:
     """Marks a norm layer that hands `kvguard_checkpoints` to its own kernel, and so needs no hook."""
 
 
-def norms_of(model: nn.Module) -> dict[str, nn.Module]:
+def find_norms(model: nn.Module) -> dict[str, nn.Module]:
     def is_norm(module: nn.Module) -> bool:
         names = " ".join(kind.__name__ for kind in type(module).__mro__)
         return bool(
@@ -30,11 +30,11 @@ def norms_of(model: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if is_norm(module)}
 
 
-def width_of(norm: nn.Module) -> int:
+def norm_width(norm: nn.Module) -> int:
     return weight.numel() if isinstance(weight := getattr(norm, "weight", None), Tensor) else 0
 
 
-def device_of(model: nn.Module, norms: dict[str, nn.Module]) -> torch.device:
+def find_device(model: nn.Module, norms: dict[str, nn.Module]) -> torch.device:
     """The norms' own, since an engine may keep large weights elsewhere."""
     devices = {weight.device for norm in norms.values() for weight in norm.parameters()}
     if len(devices) > 1:

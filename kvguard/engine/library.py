@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from kvguard.engine import arguments, reference
-from kvguard.engine.checkpoints import Checkpoint, Site, site_of, token_major, tokens_in
-from kvguard.kernels.choice import asked_isa, backend_name
+from kvguard.engine.checkpoints import Checkpoint, CheckpointState, count_tokens, find_state, token_major
+from kvguard.kernels.dispatch import asked_isa, backend_name
 
 OPS: Any = torch.ops.kvguard
 _LIBRARY = torch.library.Library("kvguard", "DEF")
@@ -54,19 +54,19 @@ def _as_rows(x: Tensor, tokens: int, width: int) -> Tensor:
     return rows if rows.stride(2) == 1 else rows.contiguous()
 
 
-def _checkpoint(x: Tensor, flags: Tensor, index: Tensor) -> tuple[Checkpoint, Site | None]:
-    site = site_of(index)
-    if site and site.checkpoint.flags is flags and x.get_device() == flags.get_device():
-        return site.checkpoint, site
+def _checkpoint(x: Tensor, flags: Tensor, index: Tensor) -> tuple[Checkpoint, CheckpointState | None]:
+    state = find_state(index)
+    if state and state.checkpoint.flags is flags and x.get_device() == flags.get_device():
+        return state.checkpoint, state
     arguments.check_flags(flags, x)  # a copy that a compiler made, or somebody's own
-    return Checkpoint(flags, index), site
+    return Checkpoint(flags, index), state
 
 
 def _by_token(x: Tensor, flags: Tensor | None, index: Tensor | None) -> tuple[Tensor, Checkpoint | None]:
     shape = x.shape
     if flags is not None and index is not None:
-        checkpoint, site = _checkpoint(x, flags, index)
-        if tokens := tokens_in(shape, flags, site):
+        checkpoint, state = _checkpoint(x, flags, index)
+        if tokens := count_tokens(shape, flags, state):
             if shape.numel() // tokens % shape[-1]:
                 raise ValueError(f"the checkpoint's token_axes leave no axis of {list(shape)} for a row")
             return _as_rows(x, tokens, shape[-1]), checkpoint
@@ -78,12 +78,12 @@ def _flag(real: bool, x: Tensor, other: Tensor | None, flags: Tensor, index: Ten
     arguments.check_tensor(x)
     if not real or not x.numel():
         return
-    checkpoint, site = _checkpoint(x, flags, index)
-    both = [token_major(x, site)]
+    checkpoint, state = _checkpoint(x, flags, index)
+    both = [token_major(x, state)]
     if other is not None and other.numel() == x.numel() and other.device == x.device:
         arguments.check_tensor(other)
-        both.append(token_major(other, site))
-    if tokens := tokens_in(both[0].shape, flags, site):
+        both.append(token_major(other, state))
+    if tokens := count_tokens(both[0].shape, flags, state):
         rows = [_as_rows(each, tokens, x.numel() // tokens) for each in both]
         for alike in [rows] if rows[0].dtype == rows[-1].dtype else [rows[:1], rows[1:]]:
             _backend(alike[0]).flag(alike, checkpoint)

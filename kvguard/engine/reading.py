@@ -40,10 +40,10 @@ class Reading(Generic[Answer]):
 
 def cleared(rows: int, columns: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # so that it can be cleared in either mode
-        return pinned_down(torch.zeros(rows, columns, dtype=torch.uint8, device=device))
+        return mark_static(torch.zeros(rows, columns, dtype=torch.uint8, device=device))
 
 
-def pinned_down(tensor: Tensor) -> Tensor:
+def mark_static(tensor: Tensor) -> Tensor:
     """torch.compile's CUDA graphs would otherwise work on a copy."""
     if not tensor.is_cpu:  # to import the compiler takes a second
         torch._dynamo.mark_static_address(tensor)

@@ -70,7 +70,7 @@ def nvfp4(
     scales.copy_(padded)
 
 
-def _raise(flags: Tensor, bad: Tensor, requests: Tensor | None) -> None:
+def _flag_requests(flags: Tensor, bad: Tensor, requests: Tensor | None) -> None:
     if requests is None:
         requests = torch.arange(len(bad), device=bad.device)
     hits = (bad & (requests >= 0)).to(torch.uint8)
@@ -80,8 +80,8 @@ def _raise(flags: Tensor, bad: Tensor, requests: Tensor | None) -> None:
 def audit_logits(logits: Tensor, requests: Tensor | None, sanitise: bool, flags: Tensor) -> None:
     top = logits.amax(1)
     non_finite, all_masked = top.isnan() | top.isposinf(), top.isneginf()
-    _raise(flags[0], non_finite, requests)
-    _raise(flags[1], all_masked, requests)
+    _flag_requests(flags[0], non_finite, requests)
+    _flag_requests(flags[1], all_masked, requests)
     if sanitise:
         logits.masked_fill_(non_finite[:, None] & ~logits.isneginf() | all_masked[:, None], 0)
 
@@ -90,6 +90,6 @@ def audit_ids(
     ids: Tensor, requests: Tensor | None, size: int, allowed: int, sanitise: bool, flags: Tensor
 ) -> None:
     bad = ((ids < 0) | (ids >= size)) & (ids != allowed)
-    _raise(flags[2], bad.any(1), requests)
+    _flag_requests(flags[2], bad.any(1), requests)
     if sanitise:
         ids.masked_fill_(bad, 0)

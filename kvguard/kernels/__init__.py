@@ -1,6 +1,6 @@
 """The passes over memory. Every backend gives the same answers, bit for bit."""
 
 from kvguard.kernels.backend import Backend, FirstPass, Hit, Job
-from kvguard.kernels.choice import bind
+from kvguard.kernels.dispatch import bind
 
 __all__ = ["Backend", "FirstPass", "Hit", "Job", "bind"]

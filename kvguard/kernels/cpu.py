@@ -6,7 +6,7 @@ import torch
 
 from kvguard.kernels import _native
 from kvguard.kernels.backend import BadSetting, FirstPass, Hit, Job, scrub_now
-from kvguard.kernels.keys import weights_of
+from kvguard.kernels.keys import head_weights
 from kvguard.kernels.views import zero_blocks
 from kvguard.layout import Field, Layer, Layout
 
@@ -59,5 +59,5 @@ class CpuBackend:
             field.along("head"),
             field.along("row"),
             field.along("element"),
-            weights_of(layer, field),
+            head_weights(layer, field),
         )

@@ -9,7 +9,7 @@ WORD_KEY_STEP = 0x9E3779B9
 ROW_KEY_START = 0x6A09E667
 
 
-def weights_of(layer: Layer, field: Field) -> list[int]:
+def head_weights(layer: Layer, field: Field) -> list[int]:
     """An odd 64-bit weight for each head of the field."""
     names = [text.encode() for text in (layer.name, field.part)]
     prefix = b"".join(len(name).to_bytes(4, "little") + name for name in names)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvguard.kernels.backend import FirstPass, Hit, Job, scrub_now
-from kvguard.kernels.keys import ROW_KEY_START, WORD_KEY_STEP, as_int64, weights_of
+from kvguard.kernels.keys import ROW_KEY_START, WORD_KEY_STEP, as_int64, head_weights
 from kvguard.kernels.views import FieldBytes, zero_blocks
 from kvguard.layout import Field, Layout
 
@@ -30,7 +30,7 @@ class ReferenceBackend:
         for index in job.layers:
             for number, field in enumerate(self._layout.layers[index].fields):
                 for tokens, _, rows in self._rows(job, field):
-                    nan, inf = (bad.sum(-1) for bad in _judge(rows, field))
+                    nan, inf = (bad.sum(-1) for bad in _find_nonfinite(rows, field))
                     places = tokens // self._layout.block_size
                     for place in places[(nan + inf).any(-1)].unique().tolist():
                         nans, infs = nan[places == place], inf[places == place]
@@ -57,10 +57,10 @@ class ReferenceBackend:
             for field in layer.fields:
                 own = slice(field.heads.start - heads.start, field.heads.stop - heads.start)
                 for tokens, ranges, rows in self._rows(job, field):
-                    if any(bad.any() for bad in _judge(rows, field)):
+                    if any(bad.any() for bad in _find_nonfinite(rows, field)):
                         suspects.add(index)
                     if job.digest:
-                        sums = _digest(rows, tokens, weights_of(layer, field))
+                        sums = _digest(rows, tokens, head_weights(layer, field))
                         by_range[own].index_add_(1, ranges, sums.T)
                         by_layer[place, own] += sums.sum(0)
         tables = (table.flatten().tolist() if job.digest else [] for table in (by_range, by_layer))
@@ -81,16 +81,16 @@ class ReferenceBackend:
             yield tokens, ranges, source.read(blocks, tokens - start // size * size)
 
 
-def _integers(rows: Tensor, width: int) -> Tensor:
+def _to_integers(rows: Tensor, width: int) -> Tensor:
     """Little-endian and unsigned."""
     groups = rows.unflatten(-1, (-1, width)).long()
     return torch.sum(groups << 8 * torch.arange(width, device="cpu"), -1)
 
 
-def _judge(rows: Tensor, field: Field) -> tuple[Tensor, Tensor]:
+def _find_nonfinite(rows: Tensor, field: Field) -> tuple[Tensor, Tensor]:
     """Which elements are NaN, and which are an Inf that is not allowed."""
     kind = field.kind
-    bits = _integers(rows, kind.width)
+    bits = _to_integers(rows, kind.width)
     magnitude = bits & kind.mask
     nan = (magnitude >= kind.nan_first) & (magnitude <= kind.nan_last) & kind.scanned
     return nan, ((bits if field.allow_neg_inf else magnitude) == kind.inf) & (kind.inf != 0)
@@ -105,7 +105,7 @@ def _mix(x: Tensor) -> Tensor:
 
 def _digest(rows: Tensor, tokens: Tensor, weights: list[int]) -> Tensor:
     """One sum for each token and head. int64 arithmetic wraps just as arithmetic mod 2**64 does."""
-    words = _integers(torch.nn.functional.pad(rows, (0, -rows.shape[-1] % 8)), 4).unflatten(-1, (-1, 2))
+    words = _to_integers(torch.nn.functional.pad(rows, (0, -rows.shape[-1] % 8)), 4).unflatten(-1, (-1, 2))
     row_keys = _mix(2 * tokens[:, None] + torch.arange(2, device="cpu") + ROW_KEY_START) | 1
     word_keys = _mix(torch.arange(1, 2 * words.shape[-2] + 1, device="cpu") * WORD_KEY_STEP).view(-1, 2) | 1
     low, high = (words + row_keys[:, None, None] * word_keys & _WORD).unbind(-1)

@@ -7,7 +7,7 @@ import torch
 from kvguard.kernels.backend import Backend, Hit, Job
 from kvguard.layout import KINDS, Axis, Field, Layer, Layout
 
-Make = Callable[[Layout, Sequence[torch.UntypedStorage]], Backend]
+BackendFactory = Callable[[Layout, Sequence[torch.UntypedStorage]], Backend]
 
 _ROWS, _PAGE, _BLOCKS = 8, 6144, (1, 0)
 
@@ -27,7 +27,7 @@ _FIELDS = (
 _GOLDEN = {1: 0xCCE02F32887D1ACB, 13: 0xD0137CA2ECCDC7DB}
 
 
-def self_test(make: Make, device: torch.device, num_layers: int) -> str | None:
+def self_test(make: BackendFactory, device: torch.device, num_layers: int) -> str | None:
     """What went wrong, if anything."""
     layers = tuple(Layer(f"layers.{index}", _fields(index)) for index in range(num_layers))
     # No byte is above 0x70, so that all are finite in every format.

@@ -9,7 +9,7 @@ KERNELS = ["cpu-portable", "cpu-avx2", "cpu-avx512", "triton"]
 def select(name, monkeypatch):
     backend, _, isa = name.partition("-")
     if isa and isa not in pytest.importorskip("kvguard.kernels._native", reason="csrc is not built").isas():
-        pytest.skip(f"this processor has no {isa}")
+        pytest.skip(f"this CPU has no {isa}")
     monkeypatch.setenv("KVGUARD_BACKEND", backend)
     monkeypatch.setenv("KVGUARD_CPU_ISA", isa)
     return "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"

@@ -60,9 +60,13 @@ def random_layout(rng):
 
 def random_job(rng, layout):
     blocks = [rng.randrange(layout.num_blocks) for _ in range(rng.randint(1, 4))]
-    room = len(blocks) * layout.block_size
+    capacity = len(blocks) * layout.block_size
     cuts = sorted(
-        {0, rng.choice([room, rng.randint(1, room)]), *rng.sample(range(room), min(room, rng.randint(0, 3)))}
+        {
+            0,
+            rng.choice([capacity, rng.randint(1, capacity)]),
+            *rng.sample(range(capacity), min(capacity, rng.randint(0, 3))),
+        }
     )
     bounds = [edge for i in range(len(cuts) - 1) if rng.random() < 0.85 for edge in cuts[i : i + 2]]
     layers = [index for index in range(len(layout.layers)) if rng.random() < 0.9]
@@ -73,8 +77,8 @@ def random_job(rng, layout):
 def test_kernels_agree_with_the_reference_on_any_field(kernel_device, monkeypatch, seed):
     rng, source = random.Random(seed), torch.Generator().manual_seed(seed)
     outcomes = set()
-    for turn in range(40):
-        if turn >= (5 if interpreted() else 12) and len(outcomes) == 2:
+    for attempt in range(40):
+        if attempt >= (5 if interpreted() else 12) and len(outcomes) == 2:
             break
         layout, sizes = random_layout(rng)
         # Finite in every format at any alignment; then a few bytes that are not.

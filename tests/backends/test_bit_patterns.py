@@ -37,7 +37,7 @@ def in_rows(values):
     return torch.nn.functional.pad(values, (0, -len(values) % 1024)).view(1, 16, -1)
 
 
-def pool_of(blocks, format, device):
+def make_pool(blocks, format, device):
     return KVPool.from_tensors(
         {"layer": blocks.contiguous().to(device).view(torch.uint8)}, "block token dim", format
     )
@@ -47,11 +47,11 @@ def pool_of(blocks, format, device):
 def test_each_bad_code_is_counted_as_what_it_is_and_no_other_code_is(device, format):
     values, floats = codes(format)
     bad = ~floats.isfinite()
-    report = pool_of(values[bad, None, None], format, device).scan(range(int(bad.sum())))
+    report = make_pool(values[bad, None, None], format, device).scan(range(int(bad.sum())))
     expected = [(int(each.isnan()), int(each.isinf())) for each in floats[bad]]
     assert expected
     assert [(finding.nan, finding.inf) for finding in report.findings] == expected
-    (whole,) = pool_of(in_rows(values), format, device).scan([0]).findings
+    (whole,) = make_pool(in_rows(values), format, device).scan([0]).findings
     assert (whole.nan, whole.inf) == (floats.isnan().sum(), floats.isinf().sum())
 
 
@@ -60,7 +60,7 @@ def test_each_bad_code_is_counted_as_what_it_is_and_no_other_code_is(device, for
 def test_no_finite_code_raises_a_flag(device, format, digest):
     values, floats = codes(format)
     # Had pass one flagged anything, the scan would be skipped as cache_changed when pass two disagreed.
-    assert pool_of(in_rows(values[floats.isfinite()]), format, device).scan([0], digest=digest).clean
+    assert make_pool(in_rows(values[floats.isfinite()]), format, device).scan([0], digest=digest).clean
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -71,7 +71,7 @@ def test_each_bad_code_raises_the_flag_on_its_own(device, format):
     rows = values[floats.isfinite()][-1].repeat(len(bad), 1, width)
     rows[range(len(bad)), 0, torch.arange(len(bad)) % width] = bad
     jobs = [Job((block,), (0, 1), (0,), False) for block in range(len(bad))]
-    assert all(first.suspects for first in pool_of(rows, format, device)._backend.start(jobs, False)())
+    assert all(first.suspects for first in make_pool(rows, format, device)._backend.start(jobs, False)())
 
 
 @pytest.mark.parametrize("format", ["f32", "f16", "bf16", "fp8_e5m2"])

@@ -1,7 +1,7 @@
 import pytest
 
 from kvguard.check_types import CheckSkipped
-from kvguard.kernels import choice
+from kvguard.kernels import dispatch
 from kvguard.kernels.reference import ReferenceBackend
 from tests.caches import Paged, request
 
@@ -14,9 +14,9 @@ def spoilt_first_pass(**fields):
 @pytest.fixture
 def afresh(monkeypatch):
     monkeypatch.setenv("KVGUARD_BACKEND", "reference")
-    choice.failure_of.cache_clear()
+    dispatch.self_test_failure.cache_clear()
     yield
-    choice.failure_of.cache_clear()
+    dispatch.self_test_failure.cache_clear()
 
 
 @pytest.mark.parametrize(

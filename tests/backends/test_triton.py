@@ -19,11 +19,11 @@ without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it runs in t
 COMPILE = """
 import sys
 from triton.backends.compiler import GPUTarget
-from kvguard.kernels.gpu.streams import WARPS, compiled
+from kvguard.kernels.gpu.streams import WARPS, compile_kernel
 
 kind, arch, warp, binary = sys.argv[1:]
 target = GPUTarget(kind, int(arch) if arch.isdigit() else arch, int(warp))
-kernels = [compiled(kernel, warps, target) for kernel, warps in WARPS]
+kernels = [compile_kernel(kernel, warps, target) for kernel, warps in WARPS]
 assert all(kernel.asm[binary] for kernel in kernels)
 print(kernels[0].asm.get("ptx") or kernels[0].asm["amdgcn"])
 """
@@ -56,7 +56,7 @@ for op, *arguments in calls("cpu").values():
 TARGETS = {"sm_90": "cuda 90 32 cubin", "sm_100": "cuda 100 32 cubin", "gfx942": "hip gfx942 64 hsaco"}
 
 
-def output_of(code, target):
+def run_for_target(code, target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     return subprocess.check_output(
         [sys.executable, "-c", code, *TARGETS[target].split()],
@@ -67,13 +67,13 @@ def output_of(code, target):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_kernels_compile_and_pass_one_loads_16_bytes_at_a_time(target):
-    assert ("load_dwordx4" if target == "gfx942" else ".v4.b32") in output_of(COMPILE, target)
+    assert ("load_dwordx4" if target == "gfx942" else ".v4.b32") in run_for_target(COMPILE, target)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_engine_side_kernels_compile(target):
     kernels = ("_flag", "_norm", "_nvfp4", "_audit_logits", "_audit_ids")
-    assert set(output_of(COMPILE_OPS, target).splitlines()) == {f"{name} True" for name in kernels}
+    assert set(run_for_target(COMPILE_OPS, target).splitlines()) == {f"{name} True" for name in kernels}
 
 
 class SlowDevice(Interpreter):
@@ -106,8 +106,8 @@ class SlowDevice(Interpreter):
 @pytest.fixture
 def slow(triton_device, monkeypatch):
     Paged(request(1, 1, 1, 1), [0])  # the self-test runs on the usual queue
-    own = queue.Queue(SlowDevice())
-    monkeypatch.setattr(backend, "queue_for", lambda device, use: own)
+    own = queue.LaunchQueue(SlowDevice())
+    monkeypatch.setattr(backend, "get_queue", lambda device, use: own)
     return own.stream
 
 
@@ -124,7 +124,7 @@ def test_a_batch_is_one_launch_and_nobody_waits_for_it(slow):
         with cache.pool.batch():
             waits = [cache.pool.start([job], background=True) for job in jobs]
             assert not slow.launches
-        assert [kernel.fn.__name__ for kernel, *_ in slow.launches] == ["bring", "pass_one", "deliver"]
+        assert [kernel.fn.__name__ for kernel, *_ in slow.launches] == ["copy_in", "pass_one", "copy_out"]
     assert [wait() for wait in waits] == [[cache.pool.scan(job.blocks, 8, digest=True)] for job in jobs]
 
 

@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 
 from kvguard.engine.arguments import BIT_TESTS
 from kvguard.engine.checkpoints import Checkpoint
-from kvguard.engine.gpu.common import cells_of, launch, narrowed, raise_flags, widened
+from kvguard.engine.gpu.common import flag_arguments, from_f32, launch, raise_flags, to_f32
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _FLAG_BYTES = 2048
@@ -29,11 +29,9 @@ def _flag(
     MASK: constexpr,
     FIRST_BAD: constexpr,
 ) -> None:
-    shares: constexpr = (WIDTH + STEP - 1) // STEP
-    token, each = (
-        (tl.program_id(0) // shares).to(tl.int64),
-        tl.program_id(0) % shares * STEP + tl.arange(0, STEP),
-    )
+    chunks: constexpr = (WIDTH + STEP - 1) // STEP
+    token = (tl.program_id(0) // chunks).to(tl.int64)
+    each = tl.program_id(0) % chunks * STEP + tl.arange(0, STEP)
     most = (tl.load(x + token * stride + each, each < WIDTH, other=0).to(tl.int32) ^ FLIP) & MASK
     if other is not None:
         bits = tl.load(other + token * other_stride + each, each < WIDTH, other=0).to(tl.int32)
@@ -52,7 +50,7 @@ def flag(tensors: list[torch.Tensor], checkpoint: Checkpoint) -> None:
         tokens * -(-width // step),
         x,
         other[0] if other else None,
-        *cells_of(checkpoint),
+        *flag_arguments(checkpoint),
         x.stride(0),
         tensors[-1].stride(0),
         WIDTH=width,
@@ -65,7 +63,7 @@ def flag(tensors: list[torch.Tensor], checkpoint: Checkpoint) -> None:
 
 
 @triton.jit
-def _raise(flags: tensor, reason: tensor, columns: tensor, requests: tensor, row: tensor) -> None:
+def _flag_request(flags: tensor, reason: tensor, columns: tensor, requests: tensor, row: tensor) -> None:
     request = row if requests is None else tl.load(requests + row)
     tl.store(flags + reason * columns + tl.minimum(request, columns - 1), 1, request >= 0)
 
@@ -85,17 +83,17 @@ def _audit_logits(
     start, tops = logits + row.to(tl.int64) * stride, tl.full((STEP,), -float("inf"), tl.float32)
     for first in tl.range(0, WIDTH, STEP, loop_unroll_factor=2):
         live = first + each < WIDTH
-        values = tl.where(live, widened(tl.load(start + first + each, live)), -float("inf"))
+        values = tl.where(live, to_f32(tl.load(start + first + each, live)), -float("inf"))
         tops = tl.maximum(tops, values, tl.PropagateNan.ALL)
     top = tl.max(tl.where(tops == tops, tops, float("inf")))
     if tl.abs(top) == float("inf"):
-        _raise(flags, (top < 0).to(tl.int32), columns, requests, row)
+        _flag_request(flags, (top < 0).to(tl.int32), columns, requests, row)
         if SANITISE:
             masked = tl.where(top > 0, -float("inf"), 0.0)
             for first in range(0, WIDTH, STEP):
                 live = first + each < WIDTH
-                was_masked = widened(tl.load(start + first + each, live)) == -float("inf")
-                safe = narrowed(tl.where(was_masked, masked, 0.0), logits.dtype.element_ty)
+                was_masked = to_f32(tl.load(start + first + each, live)) == -float("inf")
+                safe = from_f32(tl.where(was_masked, masked, 0.0), logits.dtype.element_ty)
                 tl.store(start + first + each, safe, live)
 
 
@@ -138,7 +136,7 @@ def _audit_ids(
         own = ids + row * row_stride + place * stride
         value = tl.load(own)
         if ((value < 0) | (value >= size)) & (value != allowed):
-            _raise(flags, 2, columns, requests, row)
+            _flag_request(flags, 2, columns, requests, row)
             if SANITISE:
                 tl.store(own, 0)
         place += 1

@@ -18,7 +18,7 @@ def launch(kernel: Any, programs: int, x: torch.Tensor, *arguments: Any, **const
         kernel[programs,](x, *arguments, **constants)
 
 
-def cells_of(checkpoint: Checkpoint | None) -> tuple[Any, Any, int]:
+def flag_arguments(checkpoint: Checkpoint | None) -> tuple[Any, Any, int]:
     return (*checkpoint, checkpoint.flags.shape[1]) if checkpoint else (None, None, 0)
 
 
@@ -32,28 +32,28 @@ _INTERPRETED = tl.constexpr(not isinstance(raise_flags, triton.JITFunction))
 
 
 @triton.jit
-def bits_of(value: tensor) -> tensor:
+def to_bits(value: tensor) -> tensor:
     return value.to(tl.int32, bitcast=True)
 
 
 @triton.jit
-def float_of(bits: tensor) -> tensor:
+def from_bits(bits: tensor) -> tensor:
     return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def nearest(magnitude: tensor, MANTISSA: constexpr, LEAST_EXPONENT: constexpr) -> tensor:
-    """As in csrc/engine/numbers.h: the nearest code, ties to even."""
+def nearest_code(magnitude: tensor, MANTISSA: constexpr, LEAST_EXPONENT: constexpr) -> tensor:
+    """As in csrc/engine/number_formats.h: the nearest code, ties to even."""
     least: constexpr = (127 + LEAST_EXPONENT) << 23
-    exponent = tl.maximum(bits_of(magnitude) & INF, least)
+    exponent = tl.maximum(to_bits(magnitude) & INF, least)
     power = exponent + ((23 - MANTISSA) << 23)
-    return bits_of(magnitude + float_of(power)) - power + ((exponent - least) >> (23 - MANTISSA))
+    return to_bits(magnitude + from_bits(power)) - power + ((exponent - least) >> (23 - MANTISSA))
 
 
 @triton.jit
 def e4m3_code(value: tensor) -> tensor:
-    code = tl.where(value != value, 0x7F, nearest(tl.minimum(tl.abs(value), 448.0), 3, -6))
-    return code | bits_of(value) >> 24 & 0x80
+    code = tl.where(value != value, 0x7F, nearest_code(tl.minimum(tl.abs(value), 448.0), 3, -6))
+    return code | to_bits(value) >> 24 & 0x80
 
 
 @triton.jit
@@ -66,17 +66,17 @@ def to_e4m3(value: tensor) -> tensor:
 
 
 @triton.jit
-def widened(value: tensor) -> tensor:
+def to_f32(value: tensor) -> tensor:
     if _INTERPRETED and value.dtype == tl.bfloat16:
-        return float_of(value.to(tl.int16, bitcast=True).to(tl.int32) << 16)
+        return from_bits(value.to(tl.int16, bitcast=True).to(tl.int32) << 16)
     else:
         return value.to(tl.float32)
 
 
 @triton.jit
-def narrowed(value: tensor, dtype: constexpr) -> tensor:
+def from_f32(value: tensor, dtype: constexpr) -> tensor:
     if _INTERPRETED and dtype == tl.bfloat16:
-        bits = bits_of(value)
+        bits = to_bits(value)
         return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     else:
         return value.to(dtype)

@@ -9,14 +9,14 @@ from kvguard.engine.checkpoints import Checkpoint
 from kvguard.engine.gpu.common import (
     INF,
     MAGNITUDE,
-    bits_of,
-    cells_of,
-    float_of,
+    flag_arguments,
+    from_bits,
+    from_f32,
     launch,
-    narrowed,
     raise_flags,
+    to_bits,
     to_e4m3,
-    widened,
+    to_f32,
 )
 
 _WARP_ELEMENTS = 512
@@ -50,22 +50,22 @@ def _norm(
     if GROUPED:
         starts += (rows - tokens * groups).to(tl.int64) * group_stride
     places = rows.to(tl.int64)[:, None] * WIDTH + each[None, :]
-    values = widened(tl.load(x + starts[:, None] + each[None, :], live, other=0))
-    weights = widened(tl.load(weight + each, each < WIDTH, other=0))
+    values = to_f32(tl.load(x + starts[:, None] + each[None, :], live, other=0))
+    weights = to_f32(tl.load(weight + each, each < WIDTH, other=0))
     if residual is not None:
-        total = narrowed(values + widened(tl.load(residual + places, live, other=0)), dtype)
+        total = from_f32(values + to_f32(tl.load(residual + places, live, other=0)), dtype)
         tl.store(residual + places, total, live)
-        values = widened(total)
+        values = to_f32(total)
     squares = tl.sum(values * values, 1)
-    y = widened(narrowed(values * tl.rsqrt(squares / WIDTH + eps)[:, None], dtype))
-    y = narrowed(y * weights[None, :], dtype)
+    y = to_f32(from_f32(values * tl.rsqrt(squares / WIDTH + eps)[:, None], dtype))
+    y = from_f32(y * weights[None, :], dtype)
     if scales is None:
         tl.store(out + places, y, live)
     else:
-        tl.store(out + places, _quantised(widened(y), out, scales, rows, count, WIDTH, BLOCK), live)
+        tl.store(out + places, _quantised(to_f32(y), out, scales, rows, count, WIDTH, BLOCK), live)
     if flags is not None:  # noqa: SIM102
         # Finite values can overflow the sum, so it only says when to look. Reading again saves registers.
-        if tl.max(bits_of(squares) & MAGNITUDE) >= INF:
+        if tl.max(to_bits(squares) & MAGNITUDE) >= INF:
             tl.debug_barrier()
             own = x + starts if residual is None else residual + rows.to(tl.int64) * WIDTH
             raise_flags(flags, index, columns, tokens, _has_bad(own, rows < count, WIDTH))
@@ -77,7 +77,7 @@ def _has_bad(starts: tensor, live: tensor, WIDTH: constexpr) -> tensor:
     for first in range(0, WIDTH, 128):
         each = first + tl.arange(0, 128)
         values = tl.load(starts[:, None] + each[None, :], live[:, None] & (each < WIDTH)[None, :], other=0)
-        most = tl.maximum(most, tl.max(bits_of(widened(values)) & MAGNITUDE, 1))
+        most = tl.maximum(most, tl.max(to_bits(to_f32(values)) & MAGNITUDE, 1))
     return most >= INF
 
 
@@ -90,7 +90,7 @@ def _quantised(
         y *= tl.div_rn(1.0, tl.load(scales))
     else:
         blocks = tl.reshape(y, (y.shape[0], y.shape[1] // BLOCK, BLOCK))
-        scale = tl.div_rn(float_of(tl.max(bits_of(blocks) & MAGNITUDE, 2)), 127.0 if is_int8 else 448.0)
+        scale = tl.div_rn(from_bits(tl.max(to_bits(blocks) & MAGNITUDE, 2)), 127.0 if is_int8 else 448.0)
         least: constexpr = 2.0**-23 if is_int8 else 1 / (448 * 512)
         scale = tl.where(scale < least, least, scale)
         each, number = tl.arange(0, y.shape[1] // BLOCK)[None, :], (WIDTH + BLOCK - 1) // BLOCK
@@ -98,7 +98,7 @@ def _quantised(
         tl.store(scales + places, scale, (rows < count)[:, None] & (each < number))
         y = tl.reshape(blocks * tl.div_rn(1.0, scale)[:, :, None], y.shape)
     if is_int8:  # the sum's low bits are the nearest whole number
-        return bits_of(tl.where(y == y, y, 0.0) + 12582912.0).to(tl.int8)
+        return to_bits(tl.where(y == y, y, 0.0) + 12582912.0).to(tl.int8)
     else:
         return to_e4m3(y)
 
@@ -124,7 +124,7 @@ def norm(
         weight,
         out.view(torch.uint8) if out.dtype == torch.float8_e4m3fn else out,
         scales,
-        *cells_of(checkpoint),
+        *flag_arguments(checkpoint),
         tokens * groups,
         groups,
         *x.stride()[:2],

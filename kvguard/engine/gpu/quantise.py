@@ -9,14 +9,14 @@ from kvguard.engine.checkpoints import Checkpoint
 from kvguard.engine.gpu.common import (
     INF,
     MAGNITUDE,
-    bits_of,
-    cells_of,
     e4m3_code,
-    float_of,
+    flag_arguments,
+    from_bits,
     launch,
-    nearest,
+    nearest_code,
     raise_flags,
-    widened,
+    to_bits,
+    to_f32,
 )
 
 _BLOCKS = 64  # of one row
@@ -41,29 +41,27 @@ def _nvfp4(
     MASK: constexpr,
     GROUPED: constexpr,
 ) -> None:
-    shares: constexpr = (NUMBER + BLOCKS - 1) // BLOCKS
-    row, blocks = tl.program_id(0) // shares, tl.program_id(0) % shares * BLOCKS + tl.arange(0, BLOCKS)
+    chunks: constexpr = (NUMBER + BLOCKS - 1) // BLOCKS
+    row, blocks = tl.program_id(0) // chunks, tl.program_id(0) % chunks * BLOCKS + tl.arange(0, BLOCKS)
     token, live = row // groups if GROUPED else row, blocks < tl.where(row < count, NUMBER, 0)
     start = x + token.to(tl.int64) * token_stride
     if GROUPED:
         start += (row - token * groups).to(tl.int64) * group_stride
-    values = widened(
-        tl.load(start + blocks[:, None] * 16 + tl.arange(0, 16)[None, :], live[:, None], other=0)
-    )
+    values = to_f32(tl.load(start + blocks[:, None] * 16 + tl.arange(0, 16)[None, :], live[:, None], other=0))
     overall = tl.load(global_scale)
-    most = tl.max(bits_of(values) & MAGNITUDE, 1)
+    most = tl.max(to_bits(values) & MAGNITUDE, 1)
     if MASK:  # noqa: SIM102
         # The scales need the maxima anyway, and a NaN or an Inf is always its block's.
         if tl.max(most) >= INF:
-            values = tl.where(bits_of(values) & MAGNITUDE < INF, values, 0.0)
-            most = tl.max(bits_of(values) & MAGNITUDE, 1)
+            values = tl.where(to_bits(values) & MAGNITUDE < INF, values, 0.0)
+            most = tl.max(to_bits(values) & MAGNITUDE, 1)
             if flags is not None:
                 raise_flags(flags, index, columns, token, True)
-    code = e4m3_code(overall * (float_of(most) * (1 / 6)))
-    scale = tl.where(code < 8, code.to(tl.float32) / 512, float_of((code << 20) + (120 << 23)))
+    code = e4m3_code(overall * (from_bits(most) * (1 / 6)))
+    scale = tl.where(code < 8, code.to(tl.float32) / 512, from_bits((code << 20) + (120 << 23)))
     factors = tl.where(code == 0, 0.0, tl.div_rn(1.0, scale * tl.div_rn(1.0, overall)))
     values *= factors[:, None]
-    codes = nearest(tl.minimum(tl.abs(values), 6.0), 1, 0) | bits_of(values) >> 28 & 8
+    codes = nearest_code(tl.minimum(tl.abs(values), 6.0), 1, 0) | to_bits(values) >> 28 & 8
     words = tl.sum(tl.reshape(codes, (BLOCKS, 2, 8)) << (4 * tl.arange(0, 8))[None, None, :], 2)
     places = row.to(tl.int64) * NUMBER + blocks
     tl.store(out + 2 * places[:, None] + tl.arange(0, 2)[None, :], words, live[:, None])
@@ -92,7 +90,7 @@ def nvfp4(
         global_scale,
         out.view(torch.int32),
         scales,
-        *cells_of(checkpoint),
+        *flag_arguments(checkpoint),
         len(out),
         x.shape[1],
         *x.stride()[:2],

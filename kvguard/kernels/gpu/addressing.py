@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from kvguard.kernels.gpu import words as at
+from kvguard.kernels.gpu import abi
 
 
 @triton.jit
@@ -25,19 +25,19 @@ def count_up_to(values: tensor, count: tensor, stride: constexpr, limit: tensor)
 
 
 @triton.jit
-def own_share(pool: tensor, num_units: tensor, work: tensor, num_jobs: tensor) -> tuple[tensor, ...]:
+def find_work(pool: tensor, num_units: tensor, work: tensor, num_jobs: tensor) -> tuple[tensor, ...]:
     """This program's unit, its job, its first token, and its layer's place in the job."""
     program, units = tl.program_id(0), num_units.to(tl.int32)
-    unit, tile = pool + (program % units).to(tl.int64) * at.UNIT_WORDS, program // units
-    job = work + (count_up_to(work + at.TILES_BEFORE, num_jobs, at.JOB_WORDS, tile) - 1) * at.JOB_WORDS
-    first = (tile - tl.load(job + at.TILES_BEFORE) + tl.load(job + at.FIRST_TILE)).to(tl.int32) * at.TILE
-    return unit, job, first, tl.load(work + tl.load(job + at.LAYERS_AT) + tl.load(unit + at.LAYER))
+    unit, tile = pool + (program % units).to(tl.int64) * abi.UNIT_WORDS, program // units
+    job = work + (count_up_to(work + abi.TILES_BEFORE, num_jobs, abi.JOB_WORDS, tile) - 1) * abi.JOB_WORDS
+    first = (tile - tl.load(job + abi.TILES_BEFORE) + tl.load(job + abi.FIRST_TILE)).to(tl.int32) * abi.TILE
+    return unit, job, first, tl.load(work + tl.load(job + abi.LAYERS_AT) + tl.load(unit + abi.LAYER))
 
 
 @triton.jit
 def range_at(work: tensor, job: tensor, index: tensor) -> tuple[tensor, tensor]:
     """Its start and stop. Past the last range, they are past every token."""
-    bounds, exists = work + tl.load(job + at.BOUNDS_AT), 2 * index < tl.load(job + at.NUM_BOUNDS)
+    bounds, exists = work + tl.load(job + abi.BOUNDS_AT), 2 * index < tl.load(job + abi.NUM_BOUNDS)
     start = tl.load(bounds + 2 * index, exists, other=0x7FFFFFFF)
     return start.to(tl.int32), tl.load(bounds + 2 * index + 1, exists, other=0x7FFFFFFF).to(tl.int32)
 
@@ -45,24 +45,24 @@ def range_at(work: tensor, job: tensor, index: tensor) -> tuple[tensor, tensor]:
 @triton.jit
 def range_from(work: tensor, job: tensor, token: tensor) -> tensor:
     """The range that holds the token, or else the next."""
-    return count_up_to(work + tl.load(job + at.BOUNDS_AT), tl.load(job + at.NUM_BOUNDS), 1, token) // 2
+    return count_up_to(work + tl.load(job + abi.BOUNDS_AT), tl.load(job + abi.NUM_BOUNDS), 1, token) // 2
 
 
 @triton.jit
-def rows_of(
+def row_addresses(
     pool: tensor, unit: tensor, work: tensor, job: tensor, block_size: tensor, tokens: tensor, live: tensor
 ) -> tensor:
     """The address of each token, before a head's offset."""
     size = block_size.to(tl.int32)
-    blocks = tl.load(work + tl.load(job + at.BLOCKS_AT) + tokens // size, live, other=0)
-    within = tl.load(pool + tl.load(unit + at.ROWS_AT) + tokens % size)
-    return tl.load(unit + at.ADDRESS) + blocks * tl.load(unit + at.BLOCK_STRIDE) + within
+    blocks = tl.load(work + tl.load(job + abi.BLOCKS_AT) + tokens // size, live, other=0)
+    within = tl.load(pool + tl.load(unit + abi.ROWS_AT) + tokens % size)
+    return tl.load(unit + abi.ADDRESS) + blocks * tl.load(unit + abi.BLOCK_STRIDE) + within
 
 
 @triton.jit
-def offsets_of(pool: tensor, unit: tensor, columns: tensor, wanted: tensor) -> tensor:
+def byte_offsets(pool: tensor, unit: tensor, columns: tensor, wanted: tensor) -> tensor:
     """Where these bytes of a row lie, from its start."""
-    runs, shift = tl.load(unit + at.RUNS_AT), tl.load(unit + at.RUN_SHIFT).to(tl.int32)
+    runs, shift = tl.load(unit + abi.RUNS_AT), tl.load(unit + abi.RUN_SHIFT).to(tl.int32)
     offsets = columns.to(tl.int64)
     if runs != 0:
         run = columns >> shift
@@ -85,19 +85,19 @@ def load_words(
     index = tl.arange(0, STEP // 4)
     if LOAD == 16:
         wanted = index // 4 < (end - begin) >> 4
-        if STEP >= at.PLAIN_STEP:
+        if STEP >= abi.PLAIN_STEP:
             rows, offsets = rows + begin, index
         else:
-            offsets = offsets_of(pool, unit, begin + 4 * index, wanted) >> 2
+            offsets = byte_offsets(pool, unit, begin + 4 * index, wanted) >> 2
             offsets = tl.max_contiguous(tl.multiple_of(offsets, 4), 4)
         starts = tl.multiple_of(rows.to(tl.pointer_type(tl.uint32)), 16)
         mask = live[:, None] & wanted[None, :]
         words = tl.load(starts[:, None] + offsets[None, :], mask, other=0, eviction_policy="evict_first")
     else:
-        words = tl.zeros((at.TILE, STEP // 4), tl.uint32)
+        words = tl.zeros((abi.TILE, STEP // 4), tl.uint32)
         for byte in tl.static_range(0, 4, LOAD):
             wanted = begin + 4 * index + byte < end
-            addresses = rows[:, None] + offsets_of(pool, unit, begin + 4 * index + byte, wanted)[None, :]
+            addresses = rows[:, None] + byte_offsets(pool, unit, begin + 4 * index + byte, wanted)[None, :]
             if LOAD == 4:
                 pointers = addresses.to(tl.pointer_type(tl.uint32))
             elif LOAD == 2:

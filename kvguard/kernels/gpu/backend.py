@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from kvguard.kernels.backend import FirstPass, Hit, Job
-from kvguard.kernels.gpu import passes
-from kvguard.kernels.gpu import words as at
-from kvguard.kernels.gpu.queue import SCRATCH_WORDS, Parcel, Queue, queue_for
-from kvguard.kernels.gpu.units import pool_table
+from kvguard.kernels.gpu import abi, passes
+from kvguard.kernels.gpu.pool_table import build_pool_table
+from kvguard.kernels.gpu.queue import SCRATCH_WORDS, LaunchQueue, PinnedBuffer, get_queue
 from kvguard.layout import Layout
 
-_TILE, _JOB_WORDS, _LATEST = at.TILE.value, at.JOB_WORDS.value, at.LATEST.value
+_TILE, _JOB_WORDS, _MAX_LOCATION = abi.TILE.value, abi.JOB_WORDS.value, abi.MAX_LOCATION.value
 _MAX_PROGRAMS = 2**31 - 1
 
 
@@ -23,9 +22,9 @@ class TritonBackend:
 
     def __init__(self, layout: Layout, buffers: Sequence[torch.UntypedStorage]) -> None:
         self._layout, self._buffers, self._heads = layout, buffers, len(layout.heads)
-        self._queue, self._scrubs = (queue_for(buffers[0].device, use) for use in ("checks", "scrubs"))
-        words, self._units = pool_table(layout, [buffer.data_ptr() for buffer in buffers])
-        with self._queue.stream.turn(from_engine=True):
+        self._queue, self._scrubs = (get_queue(buffers[0].device, use) for use in ("checks", "scrubs"))
+        words, self._units = build_pool_table(layout, [buffer.data_ptr() for buffer in buffers])
+        with self._queue.stream.launch_scope(from_engine=True):
             self._table = torch.frombuffer(words, dtype=torch.int64).to(buffers[0].device)
         self._pool = (self._table.data_ptr(), self._units, layout.block_size)
 
@@ -36,11 +35,11 @@ class TritonBackend:
             by_layer = by_range + self._heads * len(job.bounds) // 2 * job.digest
             places.append((size, by_range * job.digest, by_layer))
             size = by_layer + self._heads * len(job.layers) * job.digest
-        with self._queue.stream.turn(from_engine=True):
-            parcel = self._send(passes.pass_one, (self._heads,), jobs, places, size)
+        with self._queue.stream.launch_scope(from_engine=True):
+            pinned = self._submit(passes.pass_one, (self._heads,), jobs, places, size)
 
         def wait() -> list[FirstPass]:
-            results, answers = self._queue.collect(parcel), []
+            results, answers = self._queue.collect(pinned), []
             for job, (flags, _, by_layer), (end, *_) in zip(
                 jobs, places, [*places[1:], (size,)], strict=False
             ):
@@ -67,17 +66,17 @@ class TritonBackend:
         for first in range(0, len(blocks), step):
             some = blocks[first : first + step]
             job = Job(some, (0 if first else first_row, len(some) * size), layers, False)
-            with self._queue.stream.turn(from_engine=not background):
-                parcel = self._send(passes.zero, (), [job], [(0, 0, 0)], 0)
-            self._queue.collect(parcel)
+            with self._queue.stream.launch_scope(from_engine=not background):
+                pinned = self._submit(passes.zero, (), [job], [(0, 0, 0)], 0)
+            self._queue.collect(pinned)
 
     def scrub(self, job: Job, zero: bool) -> Callable[[], list[Hit]]:
         """On a stream of its own, so that the engine's never waits behind a long check."""
         queue = self._scrubs
-        with queue.stream.turn(from_engine=True):
-            parcel = self._send(passes.scrub, (int(zero),), [job], [(0, 0, 0)], 3 * len(job.blocks), queue)
-            queue.stream.hold_engine()
-        return lambda: _hits(queue.collect(parcel), self._layout.block_size)
+        with queue.stream.launch_scope(from_engine=True):
+            pinned = self._submit(passes.scrub, (int(zero),), [job], [(0, 0, 0)], 3 * len(job.blocks), queue)
+            queue.stream.make_engine_wait()
+        return lambda: _decode_hits(queue.collect(pinned), self._layout.block_size)
 
     def _locate(self, job: Job, fields: int) -> Iterator[Hit]:
         size, place_words = self._layout.block_size, 3 * fields * len(job.layers)
@@ -88,19 +87,19 @@ class TritonBackend:
             clipped = ((max(start, first * size), min(stop, last * size)) for start, stop in pairs)
             part = job._replace(bounds=[edge for pair in clipped if pair[0] < pair[1] for edge in pair])
             places, count = [(-first * place_words, 0, 0)], (last - first) * place_words
-            with self._queue.stream.turn(from_engine=False):
-                parcel = self._send(passes.pass_two, (fields, place_words), [part], places, count)
-            yield from _hits(self._queue.collect(parcel), size)
+            with self._queue.stream.launch_scope(from_engine=False):
+                pinned = self._submit(passes.pass_two, (fields, place_words), [part], places, count)
+            yield from _decode_hits(self._queue.collect(pinned), size)
 
-    def _send(
+    def _submit(
         self,
         kernel: Any,
         arguments: tuple[int, ...],
         jobs: Sequence[Job],
         places: Sequence[tuple[int, int, int]],
         results: int,
-        queue: Queue | None = None,
-    ) -> Parcel:
+        queue: LaunchQueue | None = None,
+    ) -> PinnedBuffer:
         size, tiles = self._layout.block_size, 0
         work, lists = array("q"), array("q")
         for job, place in zip(jobs, places, strict=True):
@@ -112,23 +111,23 @@ class TritonBackend:
             work.extend((tiles, start // _TILE, *lists_at, *place))
             lists.extend(blocks)
             lists.extend(job.bounds)
-            lists.extend(_places_of(tuple(job.layers), len(self._layout.layers)))
+            lists.extend(_layer_indices(tuple(job.layers), len(self._layout.layers)))
             tiles += -(-stop // _TILE) - start // _TILE
         if tiles * self._units > _MAX_PROGRAMS:
             raise ValueError(f"{tiles * _TILE} tokens are too many for one launch: check fewer at a time")
         arguments = (*self._pool, *arguments, len(jobs))
-        return (queue or self._queue).send(
+        return (queue or self._queue).submit(
             kernel, tiles * self._units, arguments, work + lists, results, self
         )
 
 
-def _hits(cells: memoryview, block_size: int) -> list[Hit]:
+def _decode_hits(cells: memoryview, block_size: int) -> list[Hit]:
     hits = []
     for cell, earliest in enumerate(cells[2::3]):
         if earliest:
-            layer, spot = divmod(_LATEST - earliest, 1 << at.SPOT_LAYER.value)
-            token, spot = divmod(spot, 1 << at.SPOT_TOKEN.value)
-            head, field = divmod(spot, 1 << at.SPOT_HEAD.value)
+            layer, location = divmod(_MAX_LOCATION - earliest, 1 << abi.LAYER_SHIFT.value)
+            token, location = divmod(location, 1 << abi.TOKEN_SHIFT.value)
+            head, field = divmod(location, 1 << abi.HEAD_SHIFT.value)
             hits.append(
                 Hit(layer, field, token // block_size, cells[3 * cell], cells[3 * cell + 1], token, head)
             )
@@ -136,7 +135,7 @@ def _hits(cells: memoryview, block_size: int) -> list[Hit]:
 
 
 @lru_cache(maxsize=256)
-def _places_of(layers: tuple[int, ...], count: int) -> "array[int]":
+def _layer_indices(layers: tuple[int, ...], count: int) -> "array[int]":
     places = array("q", [-1]) * count
     for place, layer in enumerate(layers):
         places[layer] = place

@@ -5,22 +5,22 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from kvguard.kernels import keys
-from kvguard.kernels.gpu import words as at
+from kvguard.kernels.gpu import abi
 from kvguard.kernels.gpu.addressing import (
+    byte_offsets,
+    find_work,
     load_words,
-    offsets_of,
-    own_share,
     range_at,
     range_from,
-    rows_of,
+    row_addresses,
     table_at,
 )
 
 _WORD_KEY_STEP = tl.constexpr(keys.WORD_KEY_STEP)
 _ROW_KEY_START = tl.constexpr(keys.ROW_KEY_START)
-_SHAPES = tl.constexpr(len(at.LOAD_SHAPES))
-_LOADS = tl.constexpr(tuple(load for load, _ in at.LOAD_SHAPES))
-_STEPS = tl.constexpr(tuple(step for _, step in at.LOAD_SHAPES))
+_SHAPES = tl.constexpr(len(abi.LOAD_SHAPES))
+_LOADS = tl.constexpr(tuple(load for load, _ in abi.LOAD_SHAPES))
+_STEPS = tl.constexpr(tuple(step for _, step in abi.LOAD_SHAPES))
 
 
 @triton.jit
@@ -36,9 +36,9 @@ def _odd_mix(x: tensor) -> tensor:
 
 
 @triton.jit
-def _any_of(bits: tensor, top: tensor, STEP: constexpr) -> tensor:
+def _any_top_bit(bits: tensor, top: tensor, STEP: constexpr) -> tensor:
     """A thread holds four neighbouring words, and an OR of them merges into the instruction before it."""
-    even, odd = tl.split(tl.reshape(bits, (at.TILE, STEP // 16, 2, 2)))
+    even, odd = tl.split(tl.reshape(bits, (abi.TILE, STEP // 16, 2, 2)))
     low, high = tl.split(even | odd)
     return tl.max((low | high) & top)
 
@@ -48,7 +48,7 @@ def _digest(words: tensor, row_keys: tensor, begin: tensor, end: tensor, STEP: c
     """docs/digest.md, before the weight. Bytes that were not read are zero, and add nothing if a key is."""
     index = (begin >> 2) + tl.arange(0, STEP // 4)
     word_keys = tl.where(index >> 1 << 3 < end, _odd_mix((index + 1).to(tl.uint32) * _WORD_KEY_STEP), 0)
-    low, high = tl.split(tl.reshape(words + row_keys * word_keys[None, :], (at.TILE, STEP // 8, 2)))
+    low, high = tl.split(tl.reshape(words + row_keys * word_keys[None, :], (abi.TILE, STEP // 8, 2)))
     low, high = low.to(tl.uint64), high.to(tl.uint64)
     return tl.sum(low * high + (low | high << 32)).to(tl.int64)
 
@@ -67,43 +67,43 @@ def _scan_tile(
     LOAD: constexpr,
     STEP: constexpr,
 ) -> tensor:
-    tokens, each_head = first + tl.arange(0, at.TILE), tl.arange(0, at.UNIT_HEADS)
-    start_byte, end = tl.load(unit + at.BEGIN).to(tl.int32), tl.load(unit + at.END).to(tl.int32)
-    heads, num_heads = pool + tl.load(unit + at.HEADS_AT), tl.load(unit + at.NUM_HEADS).to(tl.int32)
-    flip, magnitude, carry = _u32(unit, at.FLIP), _u32(unit, at.MAGNITUDE), _u32(unit, at.CARRY)
-    top, any_sign = _u32(unit, at.TOP), _u32(unit, at.ANY_SIGN)
-    digest, found = tl.load(job + at.BY_RANGE_AT) != 0, top * 0
+    tokens, each_head = first + tl.arange(0, abi.TILE), tl.arange(0, abi.UNIT_HEADS)
+    start_byte, end = tl.load(unit + abi.BEGIN).to(tl.int32), tl.load(unit + abi.END).to(tl.int32)
+    heads, num_heads = pool + tl.load(unit + abi.HEADS_AT), tl.load(unit + abi.NUM_HEADS).to(tl.int32)
+    flip, magnitude, carry = _u32(unit, abi.FLIP), _u32(unit, abi.MAGNITUDE), _u32(unit, abi.CARRY)
+    top, any_sign = _u32(unit, abi.TOP), _u32(unit, abi.ANY_SIGN)
+    digest, found = tl.load(job + abi.BY_RANGE_AT) != 0, top * 0
     index = range_from(work, job, first)
     start, stop = range_at(work, job, index)
-    while start < first + at.TILE:
+    while start < first + abi.TILE:
         live = (tokens >= start) & (tokens < stop)
-        rows = rows_of(pool, unit, work, job, block_size, tokens, live)
+        rows = row_addresses(pool, unit, work, job, block_size, tokens, live)
         halves = 2 * tokens[:, None] + (tl.arange(0, STEP // 4) & 1)[None, :]
         row_keys = tl.where(live[:, None], _odd_mix(halves.to(tl.uint32) + _ROW_KEY_START), 0)
-        sums, head, begin = tl.zeros((at.UNIT_HEADS,), tl.int64), num_heads * 0, start_byte
-        coming = load_words(pool, unit, rows + tl.load(heads), live, begin, end, LOAD, STEP)
+        sums, head, begin = tl.zeros((abi.UNIT_HEADS,), tl.int64), num_heads * 0, start_byte
+        prefetched = load_words(pool, unit, rows + tl.load(heads), live, begin, end, LOAD, STEP)
         while head < num_heads:
-            words, last = coming, begin + STEP >= end
+            words, last = prefetched, begin + STEP >= end
             next_head, next_begin = head + last.to(tl.int32), tl.where(last, start_byte, begin + STEP)
             if next_head < num_heads:  # the next step is on its way while this one is worked on
-                coming = load_words(
+                prefetched = load_words(
                     pool, unit, rows + tl.load(heads + 2 * next_head), live, next_begin, end, LOAD, STEP
                 )
             # Only the magnitude of a NaN or an Inf, plus CARRY, reaches its element's top bit. FLIP turns the
             # fnuz NaN into all ones. Without ANY_SIGN the top bit must be set already.
             carried = ((words ^ flip) & magnitude) + carry
-            if STEP < at.PLAIN_STEP:  # where -Inf is allowed, a negative element must be one further on
-                carried -= (words & _u32(unit, at.LENIENT)) >> (_u32(unit, at.BITS) - 1)
-            found |= _any_of(carried & (words | any_sign), top, STEP)
+            if STEP < abi.PLAIN_STEP:  # where -Inf is allowed, a negative element must be one further on
+                carried -= (words & _u32(unit, abi.ALLOW_NEG_INF)) >> (_u32(unit, abi.BITS) - 1)
+            found |= _any_top_bit(carried & (words | any_sign), top, STEP)
             if digest:
                 sums += tl.where(each_head == head, _digest(words, row_keys, begin, end, STEP), 0)
             head, begin = next_head, next_begin
         if digest:
             # All heads at once: atomics on the few lines of these tables queue up.
-            held, columns = each_head < num_heads, tl.load(unit + at.POOL_HEAD) + each_head
+            held, columns = each_head < num_heads, tl.load(unit + abi.POOL_HEAD) + each_head
             sums *= tl.load(heads + 2 * each_head + 1, held, other=0)
-            by_range = tl.load(job + at.BY_RANGE_AT) + columns * (tl.load(job + at.NUM_BOUNDS) // 2) + index
-            by_layer = tl.load(job + at.BY_LAYER_AT) + layer * pool_heads + columns
+            by_range = tl.load(job + abi.BY_RANGE_AT) + columns * (tl.load(job + abi.NUM_BOUNDS) // 2) + index
+            by_layer = tl.load(job + abi.BY_LAYER_AT) + layer * pool_heads + columns
             tl.atomic_add(results + by_range, sums, held, sem="relaxed")
             tl.atomic_add(results + by_layer, sums, held, sem="relaxed")
         index += 1
@@ -123,7 +123,7 @@ def _is_suspect(
     first: tensor,
     layer: tensor,
 ) -> tensor:
-    shape, found = tl.where(layer >= 0, tl.load(unit + at.LOADS), -1), first.to(tl.uint32) * 0
+    shape, found = tl.where(layer >= 0, tl.load(unit + abi.LOADS), -1), first.to(tl.uint32) * 0
     for each in tl.static_range(_SHAPES):
         if shape == each:
             found = _scan_tile(
@@ -153,20 +153,20 @@ def pass_one(
     results_at: tensor,
 ) -> None:
     pool, work, results = table_at(pool_at), table_at(work_at), table_at(results_at)
-    unit, job, first, layer = own_share(pool, num_units, work, num_jobs)
+    unit, job, first, layer = find_work(pool, num_units, work, num_jobs)
     if _is_suspect(pool, block_size, pool_heads, work, results, unit, job, first, layer):
-        tl.store(results + tl.load(job + at.RESULTS_AT) + layer, 1)
+        tl.store(results + tl.load(job + abi.RESULTS_AT) + layer, 1)
 
 
 @triton.jit
 def _count(unit: tensor, words: tensor) -> tuple[tensor, tensor]:
     """The NaNs and the Infs of each row."""
-    bits, inf = tl.load(unit + at.BITS), tl.load(unit + at.INF)
+    bits, inf = tl.load(unit + abi.BITS), tl.load(unit + abi.INF)
     # Four elements a word. Wider ones run out, and leave zeros.
     elements = words.to(tl.int64)[:, :, None] >> tl.minimum(tl.arange(0, 4) * bits, 32)[None, None, :]
-    magnitudes = elements & tl.load(unit + at.MASK)
-    nan = (magnitudes >= tl.load(unit + at.NAN_FIRST)) & (magnitudes <= tl.load(unit + at.NAN_LAST))
-    infinite = (elements & tl.load(unit + at.INF_MASK)) == inf
+    magnitudes = elements & tl.load(unit + abi.MASK)
+    nan = (magnitudes >= tl.load(unit + abi.NAN_FIRST)) & (magnitudes <= tl.load(unit + abi.NAN_LAST))
+    infinite = (elements & tl.load(unit + abi.INF_MASK)) == inf
     return tl.sum(tl.sum(nan.to(tl.int32), 2), 1), tl.sum(tl.sum(infinite.to(tl.int32), 2), 1)
 
 
@@ -182,24 +182,24 @@ def _count_tile(
     place_words: tensor,
 ) -> None:
     """It runs only after a hit, so it loads byte by byte, which suits every field."""
-    tokens, heads = first + tl.arange(0, at.TILE), pool + tl.load(unit + at.HEADS_AT)
+    tokens, heads = first + tl.arange(0, abi.TILE), pool + tl.load(unit + abi.HEADS_AT)
     cells = cells + (tokens // block_size.to(tl.int32)).to(tl.int64) * place_words
-    spot = tl.load(unit + at.LAYER) << at.SPOT_LAYER | tokens.to(tl.int64) << at.SPOT_TOKEN
-    end, index = tl.load(unit + at.END).to(tl.int32), range_from(work, job, first)
+    location = tl.load(unit + abi.LAYER) << abi.LAYER_SHIFT | tokens.to(tl.int64) << abi.TOKEN_SHIFT
+    end, index = tl.load(unit + abi.END).to(tl.int32), range_from(work, job, first)
     start, stop = range_at(work, job, index)
-    while start < first + at.TILE:
+    while start < first + abi.TILE:
         live = (tokens >= start) & (tokens < stop)
-        rows = rows_of(pool, unit, work, job, block_size, tokens, live)
-        begin = tl.load(unit + at.BEGIN).to(tl.int32)
+        rows = row_addresses(pool, unit, work, job, block_size, tokens, live)
+        begin = tl.load(unit + abi.BEGIN).to(tl.int32)
         while begin < end:
             head = begin * 0
-            while head < tl.load(unit + at.NUM_HEADS):
+            while head < tl.load(unit + abi.NUM_HEADS):
                 words = load_words(pool, unit, rows + tl.load(heads + 2 * head), live, begin, end, 1, 16)
                 nan, inf = _count(unit, words)
-                own = (tl.load(unit + at.FIELD_HEAD) + head) << at.SPOT_HEAD | tl.load(unit + at.FIELD)
+                own = (tl.load(unit + abi.FIELD_HEAD) + head) << abi.HEAD_SHIFT | tl.load(unit + abi.FIELD)
                 tl.atomic_add(cells, nan.to(tl.int64), nan > 0, sem="relaxed")
                 tl.atomic_add(cells + 1, inf.to(tl.int64), inf > 0, sem="relaxed")
-                tl.atomic_max(cells + 2, -(spot | own) + at.LATEST, nan + inf > 0, sem="relaxed")
+                tl.atomic_max(cells + 2, -(location | own) + abi.MAX_LOCATION, nan + inf > 0, sem="relaxed")
                 head += 1
             begin += 16
         index += 1
@@ -218,9 +218,9 @@ def pass_two(
     results_at: tensor,
 ) -> None:
     pool, work = table_at(pool_at), table_at(work_at)
-    unit, job, first, layer = own_share(pool, num_units, work, num_jobs)
-    if (layer >= 0) & (tl.load(unit + at.MASK) != 0):
-        cell = tl.load(job + at.RESULTS_AT) + 3 * (layer * fields + tl.load(unit + at.FIELD))
+    unit, job, first, layer = find_work(pool, num_units, work, num_jobs)
+    if (layer >= 0) & (tl.load(unit + abi.MASK) != 0):
+        cell = tl.load(job + abi.RESULTS_AT) + 3 * (layer * fields + tl.load(unit + abi.FIELD))
         _count_tile(pool, block_size, work, unit, job, first, table_at(results_at) + cell, place_words)
 
 
@@ -229,17 +229,17 @@ def _zero_tile(
     pool: tensor, block_size: tensor, work: tensor, unit: tensor, job: tensor, first: tensor
 ) -> None:
     """Its job has one range."""
-    tokens, heads = first + tl.arange(0, at.TILE), pool + tl.load(unit + at.HEADS_AT)
+    tokens, heads = first + tl.arange(0, abi.TILE), pool + tl.load(unit + abi.HEADS_AT)
     start, stop = range_at(work, job, first * 0)
     live = (tokens >= start) & (tokens < stop)
-    rows = rows_of(pool, unit, work, job, block_size, tokens, live)
-    begin = tl.load(unit + at.BEGIN).to(tl.int32)
-    while begin < tl.load(unit + at.END):
+    rows = row_addresses(pool, unit, work, job, block_size, tokens, live)
+    begin = tl.load(unit + abi.BEGIN).to(tl.int32)
+    while begin < tl.load(unit + abi.END):
         columns = begin + tl.arange(0, 32)
-        wanted = columns < tl.load(unit + at.END)
-        addresses = rows[:, None] + offsets_of(pool, unit, columns, wanted)[None, :]
+        wanted = columns < tl.load(unit + abi.END)
+        addresses = rows[:, None] + byte_offsets(pool, unit, columns, wanted)[None, :]
         head = begin * 0
-        while head < tl.load(unit + at.NUM_HEADS):
+        while head < tl.load(unit + abi.NUM_HEADS):
             pointers = (addresses + tl.load(heads + 2 * head)).to(tl.pointer_type(tl.uint8))
             tl.store(pointers, 0, live[:, None] & wanted[None, :])
             head += 1
@@ -256,7 +256,7 @@ def zero(
     results_at: tensor,
 ) -> None:
     pool, work = table_at(pool_at), table_at(work_at)
-    unit, job, first, _ = own_share(pool, num_units, work, num_jobs)
+    unit, job, first, _ = find_work(pool, num_units, work, num_jobs)
     _zero_tile(pool, block_size, work, unit, job, first)
 
 
@@ -272,7 +272,7 @@ def scrub(
 ) -> None:
     """Both passes and the zeroing, with no host between them. Its results are one cell a block."""
     pool, work, results = table_at(pool_at), table_at(work_at), table_at(results_at)
-    unit, job, first, layer = own_share(pool, num_units, work, num_jobs)
+    unit, job, first, layer = find_work(pool, num_units, work, num_jobs)
     if _is_suspect(pool, block_size, num_units * 0, work, results, unit, job, first, layer):
         _count_tile(pool, block_size, work, unit, job, first, results, 3)
         if zeroing != 0:

@@ -11,100 +11,93 @@ from typing import Any
 import torch
 
 from kvguard.check_types import CheckSkipped, Reason
-from kvguard.kernels.gpu import ferry
+from kvguard.kernels.gpu import copy
 from kvguard.kernels.gpu.streams import Interpreter, SideStream, stream_for
 
 DEADLINE_SECONDS = 30.0
 SCRATCH_WORDS = 1 << 17  # on the device from the start, for work and again for results
-_LEAST_PARCEL_WORDS = 1 << 13
+_MIN_BUFFER_WORDS = 1 << 13
 _SPARE_WORDS = SCRATCH_WORDS * 3 // 2  # no power of two, so that the engine's own launches never take it
-_CHUNK = ferry.CHUNK.value
+_CHUNK = copy.CHUNK.value
 
 
 @dataclass(eq=False)
-class Parcel:
+class PinnedBuffer:
     """Pinned words: a flag, a launch's work, and then its results."""
 
     memory: torch.Tensor
     words: memoryview
     results: slice
-    sent: float = 0
-    keeps: object = None  # whatever the launch reads, alive until it is done
+    submitted_at: float = 0
+    keep_alive: object = None  # whatever the launch reads, alive until it is done
 
 
-class Queue:
+class LaunchQueue:
     """Launches run one after another, so they share the device's scratch."""
 
     def __init__(self, stream: SideStream | Interpreter) -> None:
         self.stream = stream
         self._grow(SCRATCH_WORDS)
-        self._free: defaultdict[int, list[Parcel]] = defaultdict(list)
-        self._in_flight: set[Parcel] = set()
-        self._unclaimed: list[Parcel] = []
+        self._free: defaultdict[int, list[PinnedBuffer]] = defaultdict(list)
+        self._in_flight: set[PinnedBuffer] = set()
+        self._timed_out: list[PinnedBuffer] = []
         # Enough for pass two, which may run while the engine captures a graph and nothing can be allocated.
-        self._free[_SPARE_WORDS].append(self._new_parcel(_SPARE_WORDS))
+        self._free[_SPARE_WORDS].append(self._allocate(_SPARE_WORDS))
 
-    def send(
+    def submit(
         self,
         kernel: Any,
         programs: int,
         arguments: tuple[int, ...],
         work: "array[int]",
         results: int,
-        keeps: object,
-    ) -> Parcel:
+        keep_alive: object,
+    ) -> PinnedBuffer:
         """Within a turn of the stream. The kernel's last argument, the results' address, is added here."""
         size = len(work)
         if max(size, results) > self._scratch_words:
             self._grow(1 << max(size, results).bit_length())
-        parcel = self._parcel(1 + size + results)
-        parcel.words[0], parcel.words[1 : 1 + size] = 0, memoryview(work)
-        parcel.results, parcel.keeps = slice(1 + size, 1 + size + results), keeps
-        parcel.sent = time.monotonic()
-        self._in_flight.add(parcel)
-        pinned, launch, (*rest, jobs) = parcel.memory.data_ptr(), self.stream.launch, arguments
-        launch(
-            ferry.bring,
-            max(size, results) // _CHUNK + 1,
-            pinned + 8,
-            self._work,
-            size,
-            self._results,
-            results,
-        )
+        pinned = self._acquire(1 + size + results)
+        pinned.words[0], pinned.words[1 : 1 + size] = 0, memoryview(work)
+        pinned.results, pinned.keep_alive = slice(1 + size, 1 + size + results), keep_alive
+        pinned.submitted_at = time.monotonic()
+        self._in_flight.add(pinned)
+        address, launch, (*rest, jobs) = pinned.memory.data_ptr(), self.stream.launch, arguments
+        chunks = max(size, results) // _CHUNK + 1
+        launch(copy.copy_in, chunks, address + 8, self._work, size, self._results, results)
         if programs:
             launch(kernel, programs, *rest, self._work, jobs, self._results)
-        launch(ferry.deliver, 1, self._results, results, pinned + 8 * (1 + size), pinned)
-        return parcel
+        launch(copy.copy_out, 1, self._results, results, address + 8 * (1 + size), address)
+        return pinned
 
-    def collect(self, parcel: Parcel) -> memoryview:
+    def collect(self, pinned: PinnedBuffer) -> memoryview:
         """Waits on any thread, with no call to the GPU's runtime."""
-        while not parcel.words[0]:
-            if (waited := time.monotonic() - parcel.sent) > DEADLINE_SECONDS:
-                self._unclaimed.append(parcel)  # used again only once the device has finished with it
+        while not pinned.words[0]:
+            if (waited := time.monotonic() - pinned.submitted_at) > DEADLINE_SECONDS:
+                self._timed_out.append(pinned)  # used again only once the device has finished with it
                 raise CheckSkipped(Reason.DEVICE_TIMEOUT, f"the GPU gave no result in {DEADLINE_SECONDS:g} s")
             time.sleep(min(waited / 8, 0.001))
-        results = memoryview(parcel.words[parcel.results].tobytes()).cast("q")
-        self._release(parcel)
+        results = memoryview(pinned.words[pinned.results].tobytes()).cast("q")
+        self._release(pinned)
         return results
 
-    def _release(self, parcel: Parcel) -> None:
-        parcel.keeps = None
-        self._in_flight.discard(parcel)
-        self._free[len(parcel.words)].append(parcel)
+    def _release(self, pinned: PinnedBuffer) -> None:
+        pinned.keep_alive = None
+        self._in_flight.discard(pinned)
+        self._free[len(pinned.words)].append(pinned)
 
-    def _parcel(self, words: int) -> Parcel:
-        while self._unclaimed and self._unclaimed[0].words[0]:
-            self._release(self._unclaimed.pop(0))
-        size = max(_LEAST_PARCEL_WORDS, 1 << (words - 1).bit_length())
+    def _acquire(self, words: int) -> PinnedBuffer:
+        while self._timed_out and self._timed_out[0].words[0]:
+            self._release(self._timed_out.pop(0))
+        size = max(_MIN_BUFFER_WORDS, 1 << (words - 1).bit_length())
         if not self.stream.from_engine and words <= _SPARE_WORDS:
             size = _SPARE_WORDS
-        return self._free[size].pop() if self._free[size] else self._new_parcel(size)
+        return self._free[size].pop() if self._free[size] else self._allocate(size)
 
-    def _new_parcel(self, size: int) -> Parcel:
+    def _allocate(self, size: int) -> PinnedBuffer:
         memory = self.stream.host_words(size)
         words = memoryview((ctypes.c_int64 * size).from_address(memory.data_ptr())).cast("B").cast("q")
-        return Parcel(memory, words, slice(0))
+        return PinnedBuffer(memory, words, slice(0))
 
     def _grow(self, words: int) -> None:
         self._scratch, self._scratch_words = self.stream.device_words(2 * words), words
@@ -113,6 +106,6 @@ class Queue:
 
 
 @cache
-def queue_for(device: torch.device, use: str) -> Queue:
+def get_queue(device: torch.device, use: str) -> LaunchQueue:
     """One for each use."""
-    return Queue(stream_for(device))
+    return LaunchQueue(stream_for(device))

@@ -12,21 +12,21 @@ import triton
 
 from kvguard.check_types import CheckSkipped, Reason
 from kvguard.kernels.backend import BadSetting
-from kvguard.kernels.gpu import ferry, passes
+from kvguard.kernels.gpu import copy, passes
 
 WARPS = (
     (passes.pass_one, 1),
     (passes.pass_two, 1),
     (passes.zero, 1),
     (passes.scrub, 1),
-    (ferry.bring, 4),
-    (ferry.deliver, 8),
+    (copy.copy_in, 4),
+    (copy.copy_out, 8),
 )
 # So that 20 programs share a multiprocessor, each with two steps' loads in flight. The fastest on an H100.
 _REGISTERS = 96
 
 
-def compiled(kernel: Any, warps: int, target: Any = None) -> Any:
+def compile_kernel(kernel: Any, warps: int, target: Any = None) -> Any:
     """Not through Triton's launcher, which compiles again for each new alignment or size of an argument."""
     signature = dict.fromkeys(inspect.signature(kernel.fn).parameters, "i64")
     return triton.compile(
@@ -37,9 +37,9 @@ def compiled(kernel: Any, warps: int, target: Any = None) -> Any:
 
 
 @cache
-def _loaded(device: torch.device) -> dict[object, Any]:
+def _load_kernels(device: torch.device) -> dict[object, Any]:
     with torch.cuda.device(device):
-        kernels = {kernel.fn: compiled(kernel, warps) for kernel, warps in WARPS}
+        kernels = {kernel.fn: compile_kernel(kernel, warps) for kernel, warps in WARPS}
         for kernel in kernels.values():
             _ = kernel.run  # loads it now, which must not happen during a capture
     return kernels
@@ -51,10 +51,10 @@ class SideStream:
         self._on_device = torch.cuda.device(device)  # made once: that costs more than to enter it
         self._stream, self._event = torch.cuda.Stream(device), torch.Event(device)
         self._handle = self._stream.cuda_stream
-        self._kernels = _loaded(device)
+        self._kernels = _load_kernels(device)
 
     @contextmanager
-    def turn(self, from_engine: bool) -> Iterator[None]:
+    def launch_scope(self, from_engine: bool) -> Iterator[None]:
         """For one caller's launches. Those from the engine's thread come after all that it has enqueued."""
         with self._lock, self._on_device:
             self.from_engine = from_engine
@@ -72,7 +72,7 @@ class SideStream:
         own = self._kernels[kernel.fn]
         own.run(programs, 1, 1, self._handle, own.function, own.packed_metadata, None, None, None, *arguments)
 
-    def hold_engine(self) -> None:
+    def make_engine_wait(self) -> None:
         """What the caller's stream does next comes after this turn's launches. The host does not wait."""
         self._event.record(self._stream)
         self._event.wait()
@@ -99,7 +99,7 @@ class Interpreter:
         self._lock = threading.RLock()  # the interpreter's state is global
 
     @contextmanager
-    def turn(self, from_engine: bool) -> Iterator[None]:
+    def launch_scope(self, from_engine: bool) -> Iterator[None]:
         with self._lock:
             self.from_engine = from_engine
             yield
@@ -107,7 +107,7 @@ class Interpreter:
     def launch(self, kernel: Any, programs: int, *arguments: int) -> None:
         kernel[programs,](*arguments)
 
-    def hold_engine(self) -> None:
+    def make_engine_wait(self) -> None:
         """A launch here is over when it returns."""
 
     def device_words(self, count: int) -> torch.Tensor:

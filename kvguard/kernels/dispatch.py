@@ -16,7 +16,7 @@ from kvguard.layout import Layout
 
 BACKENDS = ("reference", "cpu", "triton")
 _DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
-_WAYS_OUT = {
+_FIXES = {
     "reference": "install another release of torch",
     "cpu": "set KVGUARD_CPU_ISA=portable, or reinstall kvguard with another compiler",
     "triton": "install a C compiler and the triton that torch asks for, or set KVGUARD_BACKEND=reference",
@@ -41,32 +41,32 @@ def asked_isa() -> str:
 def bind(layout: Layout, buffers: Sequence[torch.UntypedStorage], threads: int | None) -> Backend:
     device = buffers[0].device
     name, isa = backend_name(device), asked_isa()
-    if failure := failure_of(name, device, isa):
-        return _Unusable(name, failure)
-    return _make(name, isa, threads, layout, buffers)
+    if failure := self_test_failure(name, device, isa):
+        return _FailedBackend(name, failure)
+    return _new_backend(name, isa, threads, layout, buffers)
 
 
 @cache
-def failure_of(name: str, device: torch.device, isa: str) -> str | None:
+def self_test_failure(name: str, device: torch.device, isa: str) -> str | None:
     """Runs the self-test, once a process. A bad setting, or a full GPU, is raised instead."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise CheckSkipped(
             Reason.GRAPH_CAPTURE, "a pool cannot be bound while a CUDA graph is being captured"
         )
     try:
-        problem = self_test(partial(_make, name, isa, 1), device, 13 if name == "cpu" else 1)
+        problem = self_test(partial(_new_backend, name, isa, 1), device, 13 if name == "cpu" else 1)
     except (BadSetting, torch.cuda.OutOfMemoryError):
         raise
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
     if problem is None:
         return None
-    failure = f"the {name} backend failed its self-test on {device} ({problem}): {_WAYS_OUT[name]}"
+    failure = f"the {name} backend failed its self-test on {device} ({problem}): {_FIXES[name]}"
     _log.error("%s. Until then every check there is unverified.", failure)
     return failure
 
 
-def _make(
+def _new_backend(
     name: str, isa: str, threads: int | None, layout: Layout, buffers: Sequence[torch.UntypedStorage]
 ) -> Backend:
     # Imported here, so that each works without what the other needs: a build of csrc, or Triton.
@@ -81,7 +81,7 @@ def _make(
     return ReferenceBackend(layout, buffers)
 
 
-class _Unusable:
+class _FailedBackend:
     def __init__(self, name: str, failure: str) -> None:
         self.name, self._failure = name, failure
 

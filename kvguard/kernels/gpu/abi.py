@@ -32,7 +32,7 @@ UNIT_HEADS = tl.constexpr(8)  # and its most heads
     CARRY,
     TOP,
     ANY_SIGN,
-    LENIENT,
+    ALLOW_NEG_INF,
     # Pass two's test of one element: a Kind.
     BITS,
     MASK,
@@ -65,5 +65,5 @@ PLAIN_STEP = tl.constexpr(128)  # is only for rows in one piece in which -Inf is
 
 # Pass two's results are [place in the block table][job's layer][field] of cells. A cell is the NaNs, the
 # Infs, and LATEST less the first bad spot, so that zero means none. A spot has its field in the lowest bits.
-SPOT_HEAD, SPOT_TOKEN, SPOT_LAYER = map(tl.constexpr, (6, 18, 49))
-LATEST = tl.constexpr(1 << 62)
+HEAD_SHIFT, TOKEN_SHIFT, LAYER_SHIFT = map(tl.constexpr, (6, 18, 49))
+MAX_LOCATION = tl.constexpr(1 << 62)

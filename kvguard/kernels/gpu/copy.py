@@ -14,7 +14,7 @@ CHUNK = tl.constexpr(1024)
 
 
 @triton.jit
-def bring(
+def copy_in(
     pinned_at: tensor, work_at: tensor, work_words: tensor, results_at: tensor, result_words: tensor
 ) -> None:
     """Copies the work in, and clears the results."""
@@ -25,7 +25,7 @@ def bring(
 
 
 @triton.jit
-def deliver(results_at: tensor, result_words: tensor, pinned_at: tensor, done_at: tensor) -> None:
+def copy_out(results_at: tensor, result_words: tensor, pinned_at: tensor, done_at: tensor) -> None:
     """One program. The host may read the results as soon as it sees the flag."""
     first = result_words.to(tl.int64) * 0
     while first < result_words:

@@ -7,7 +7,7 @@ namespace {
 
 constexpr uint32_t kShortRowBytes = 16;
 constexpr int64_t kMaxPrefetchBytes = 16384;
-// Within this many bytes, rows are taken loop by loop and not in memory order, so that sweeps are long.
+// Within this many bytes, rows are ordered by loop and not by address, so that segments are long.
 constexpr int64_t kWindowBytes = 8192;
 constexpr int64_t kMaxRunBytes = 2048;
 
@@ -64,7 +64,7 @@ uint32_t rows_in(Pattern pattern, uint32_t unit) {
                                                                            : 1;
 }
 
-// The first field that lies the same distance from this one in every slice of every layer of the geometry.
+// Returns the first field that lies the same distance from `f` in every slice of every layer of the geometry.
 size_t find_anchor(const LayerSpec& layer, const Geometry& geometry, size_t f) {
     for (size_t g = 0; g < f; ++g) {
         const auto &a = geometry.fields[f].rows, &b = geometry.fields[g].rows;
@@ -76,7 +76,7 @@ size_t find_anchor(const LayerSpec& layer, const Geometry& geometry, size_t f) {
     return f;
 }
 
-// The rows of the fields that have this anchor, in memory order.
+// Returns the rows of the fields that have this anchor, in memory order.
 std::vector<Access> list_rows(const LayerSpec& layer, const Geometry& geometry, size_t anchor) {
     std::vector<Access> accesses;
     uint32_t field_head = 0;
@@ -99,7 +99,7 @@ std::vector<Access> list_rows(const LayerSpec& layer, const Geometry& geometry, 
     return accesses;
 }
 
-// Their bytes in memory order, with neighbours joined where one test serves both.
+// Returns the accessed bytes in memory order, with neighbours merged where one test serves both.
 std::vector<Run> merge_runs(const Geometry& geometry, const std::vector<Access>& accesses) {
     std::vector<Run> runs, joined;
     for (const Access& each : accesses) {
@@ -132,7 +132,7 @@ std::vector<Access> split_runs(const Geometry& geometry, const std::vector<Run>&
     return accesses;
 }
 
-// True if that changed the order.
+// Sorts the accesses by loop within each window. Returns whether that changed the order.
 bool group_by_loop(std::vector<Access>& accesses) {
     const auto by_loop = [](const Access& a, const Access& b) {
         return std::tie(a.loop, a.pattern) < std::tie(b.loop, b.pattern);
@@ -189,7 +189,7 @@ AccessOrder build_access_order(const LayerSpec& layer, const Geometry& geometry,
         count += accesses.back().size();
     }
     AccessOrder order;
-    order.steps.reserve(count);  // so that they stay where the sweeps point
+    order.steps.reserve(count);  // so that the segments' pointers stay valid
     for (size_t anchor = 0; anchor < layer.size(); ++anchor)
         append_steps(order, geometry, anchor, layer[anchor].address, accesses[anchor], runs[anchor]);
     return order;

@@ -1,4 +1,4 @@
-// The order in which pass one reads a slice, and what it prefetches on the way.
+// Computes the order in which pass one reads a slice, and what each step prefetches.
 #pragma once
 
 #include "geometry.h"

@@ -1,4 +1,4 @@
-// The digest's keys (docs/digest.md).
+// Defines the digest's keys (docs/digest.md).
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// A layer's fields, compiled into the steps that read one slice of a block in memory order.
+// Compiles a layer's fields into the steps that read one slice of a block in memory order.
 // Layers that differ only in their addresses share one Geometry.
 #pragma once
 
@@ -37,12 +37,12 @@ struct FieldSpec {
 
 using LayerSpec = std::vector<FieldSpec>;
 
-// How far `b` lies from `a` if they share a block's page, as interleaved K and V do.
+// Returns how far `b` lies from `a`, if they share a block's page as interleaved K and V do.
 std::optional<int64_t> distance_in_page(const FieldSpec& a, const FieldSpec& b);
 
 struct Field {
     std::vector<int64_t> heads, rows;  // byte offsets
-    std::vector<int64_t> units;        // likewise; empty where a row is contiguous
+    std::vector<int64_t> units;        // byte offsets; empty where a row is contiguous
     uint32_t row_bytes, unit;
 };
 
@@ -60,7 +60,7 @@ public:
     std::vector<FieldLoop> loops;
     AccessOrder by_rows;
     AccessOrder by_runs;    // for a whole slice and no digest, where rows do not matter
-    int64_t slice_rows;     // rows that a route covers; the rest of a long block repeats them
+    int64_t slice_rows;     // rows that an access order covers; the rest of a long block repeats them
     size_t field_heads{};   // (field, head) pairs
     int64_t token_bytes{};  // over all fields and heads
 };

@@ -1,5 +1,5 @@
-// One step of pass one, in each of S layers: test each element and digest each row (docs/digest.md)
-// from the same load.
+// Runs one step of pass one in each of S layers. It tests each element and digests each row
+// (docs/digest.md) from the same load.
 #pragma once
 
 #include "nonfinite.h"
@@ -37,7 +37,7 @@ KVGUARD_INLINE void copy_units(const uint8_t* row, const int64_t* units, size_t 
         std::memcpy(to + (at - begin), row + units[at / Unit], Unit);
 }
 
-// Copies bytes [begin, end) of a reordered row together.
+// Copies bytes [begin, end) of a reordered row into contiguous memory.
 __attribute__((noinline)) void gather(const FieldLoop& field, const uint8_t* row, size_t begin, size_t end,
                                       uint8_t* to) {
     if (field.unit == 1) copy_units<1>(row, field.units, begin, end, to);
@@ -123,7 +123,7 @@ struct StepReader {
 
     KVGUARD_INLINE void row(uint32_t row, size_t bytes) { digest(row, 0, bytes, whole(), partial()); }
 
-    // A row of scales: here the layers, not the row, fill the vector.
+    // Reads a short row, such as one of scales. The layers fill the vector, because the row cannot.
     KVGUARD_INLINE void short_row(uint32_t row, size_t skip, size_t bytes) {
         uint8_t* const stored = running_sums(row) + kShortSums;
         for (int s = 0; s < S; ++s) prefetch(s, 0);
@@ -149,7 +149,7 @@ struct StepReader {
         }
     }
 
-    // Here each of four rows has a lane.
+    // Reads four rows at once, one in each lane.
     template <bool Interleaved>
     KVGUARD_INLINE void four_rows(uint32_t row) {
         uint8_t* const stored = running_sums(row);
@@ -173,13 +173,12 @@ struct StepReader {
         const auto whole = [&](int s, size_t at) KVGUARD_LAMBDA {
             return load_pieces(bases[s] + offset, field.units + at / kPieceBytes, 1);
         };
-        // Pieces past the end repeat the row's first, which is harmless to test and is masked from the
-        // digest.
+        // Pieces past the end repeat the row's first, which is safe to test and is masked from the digest.
         digest(row, 0, field.row_bytes, whole,
                [&](int s, size_t at, size_t) KVGUARD_LAMBDA { return whole(s, at); });
     }
 
-    // Any order at all, by way of a copy. The row starts `skip` bytes into the step.
+    // Reads a row in any order, by way of a copy. The row starts `skip` bytes into the step.
     KVGUARD_INLINE void scatter(uint32_t row, size_t skip) {
         constexpr size_t kChunk = 256;
         uint8_t copies[S][kChunk];
@@ -208,8 +207,7 @@ struct StepReader {
         }
     }
 
-    // Each 16-byte piece of a vector holds one unit of all the tile's rows, and each piece serves its own
-    // lane.
+    // Each 16-byte piece of a vector holds one unit of all the tile's rows, and serves its own lane.
     template <int Unit>
     KVGUARD_INLINE void tile(uint32_t row) {
         constexpr int kRows = kPieceBytes / Unit, kUnits = 8 / Unit, kPieces = kBytes / kPieceBytes;

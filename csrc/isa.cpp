@@ -8,7 +8,7 @@ std::vector<const Isa*> supported_isas() {
     std::vector<const Isa*> isas;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) isas.push_back(&kAvx512);
-    if (__builtin_cpu_supports("avx2"))  // every processor that has it has F16C too
+    if (__builtin_cpu_supports("avx2"))  // every CPU that has it has F16C too
         isas.push_back(&kAvx2);
 #endif
     isas.push_back(&kPortable);

@@ -1,4 +1,4 @@
-// Which loops this processor can run.
+// Finds the instruction sets whose loops this CPU can run.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// No intrinsics: the compiler makes of these what the baseline has (SSE2, NEON).
+// These use no intrinsics, so the compiler builds them for the baseline instruction set (SSE2, NEON).
 // This file also says what each operation means.
 #include <cstring>
 
@@ -12,12 +12,12 @@ namespace {
 constexpr int kBytes = kPieceBytes;
 typedef uint64_t Lanes __attribute__((vector_size(kBytes)));
 
-// The full product of the low halves of each lane.
+// Returns the full product of the low halves of each lane.
 inline Lanes multiply(Lanes a, Lanes b) {
     return Lanes{(a[0] & 0xFFFFFFFF) * (b[0] & 0xFFFFFFFF), (a[1] & 0xFFFFFFFF) * (b[1] & 0xFFFFFFFF)};
 }
 
-// Touches nothing past `bytes`, and fills up with zeros.
+// Reads nothing past `bytes`, and pads with zeros.
 inline Lanes load_partial(const void* at, size_t bytes) {
     Lanes lanes{};
     std::memcpy(&lanes, at, bytes);
@@ -31,8 +31,7 @@ inline Lanes load_pieces(const uint8_t* base, const int64_t* offsets, size_t) {
 
 inline Lanes repeat_piece(const void* at) { return load_partial(at, kPieceBytes); }
 
-// Within each piece, alternates the units of the two: their low halves to out[0], their high halves to
-// out[1].
+// Interleaves the two vectors' units within each piece. Low halves go to out[0], high halves to out[1].
 template <int Unit>
 inline void zip(Lanes first, Lanes second, Lanes* out) {
     for (int at = 0; at < kPieceBytes; at += Unit) {
@@ -41,7 +40,7 @@ inline void zip(Lanes first, Lanes second, Lanes* out) {
     }
 }
 
-// The sum of the lanes of each of four vectors.
+// Writes the sum of the lanes of each of four vectors.
 inline void sum_each(const Lanes* sums, void* out) {
     uint64_t each[4];
     for (int s = 0; s < 4; ++s) each[s] = sums[s][0] + sums[s][1];

@@ -1,7 +1,6 @@
 // AMD's first-level cache tells the lines of a set apart by an 8-bit hash of address bits 12 to 27, and
 // two with the same hash evict each other. Layers that lie a power of two apart, as allocators leave
-// them, collide all the way through, which costs a fifth of the speed. Other processors do not mind the
-// order.
+// them, collide all the way through, which costs a fifth of the speed. On other CPUs any order will do.
 #include "layer_order.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Which layers to read side by side.
+// Chooses which layers to read side by side.
 #pragma once
 
 #include <vector>
@@ -7,7 +7,7 @@
 
 namespace kvguard {
 
-// A rank for each layer. Taken in that order, kStreams at a time, they get in each other's way least.
+// Returns each layer's position in the order whose batches of kStreams layers collide least in the cache.
 std::vector<size_t> layer_positions(const std::vector<LayerSpec>& layers);
 
 }  // namespace kvguard

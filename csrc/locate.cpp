@@ -1,4 +1,4 @@
-// Pass two: count and place what pass one noticed. It runs only after a hit, so it is kept plain.
+// Pass two counts and locates what pass one detected. It runs only after a hit, so it is kept simple.
 #include <algorithm>
 #include <cstring>
 

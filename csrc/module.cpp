@@ -1,4 +1,4 @@
-// kvguard.kernels._native. It takes addresses and strides and knows nothing of torch,
+// Defines kvguard.kernels._native. It takes addresses and strides and knows nothing of torch,
 // so that one build works beside any engine's.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/pair.h>

@@ -1,4 +1,4 @@
-// The NaN and Inf test of pass one, at two operations a vector.
+// Pass one tests for NaN and Inf with two operations a vector.
 //
 // In a sign-and-magnitude format the non-finite codes are the largest of each sign. So the signed
 // maximum finds the positive ones and the unsigned maximum the negative ones, and the two limits

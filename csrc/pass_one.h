@@ -1,4 +1,4 @@
-// Pass one, written once for every instruction set: each sweep gets the tightest loop that fits it.
+// Pass one is written once for all instruction sets. Each segment gets the tightest loop that fits it.
 #pragma once
 
 #include "inner_loop.h"
@@ -12,10 +12,10 @@ KVGUARD_INLINE bool in_one_range(const int32_t* sum_index, int rows) {
     return differences == 0 && sum_index[0] >= 0;
 }
 
-// `Size` is the row's bytes, where they are worth knowing while compiling, or a tile's unit.
+// `Size` is the row's bytes, where a compile-time constant pays off, or a tile's unit.
 template <int S, class Tester, Pattern kPattern, int Size = 0>
 __attribute__((noinline)) bool run_steps(const SliceArgs& shared, const Segment& segment) {
-    // Copies cannot be aliased by the stores to the sums.
+    // These are copies, so that the stores to the sums cannot alias them.
     const SliceArgs slice = shared;
     const FieldLoop field = *segment.loop;
     const int64_t wrap = segment.wraps ? slice.to_next[segment.anchor] : 0;

@@ -1,4 +1,4 @@
-// The benchmark's baseline: load every byte once and do nothing with it but XOR.
+// The benchmark's baseline loads every byte once and does nothing with it but XOR.
 #pragma once
 
 #include "vector.h"

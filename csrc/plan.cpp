@@ -56,7 +56,7 @@ Plan::Plan(std::vector<LayerSpec> layers, int64_t num_blocks, const Isa& isa)
     }
 }
 
-// KVPool has checked the same, with better messages. This is what keeps a slip there from being a crash.
+// KVPool has checked the same, with better messages. This keeps a bug there from becoming a crash.
 void Plan::validate(const Job& job) const {
     const auto within = [](const std::vector<int64_t>& values, int64_t limit) {
         return std::all_of(values.begin(), values.end(),
@@ -121,7 +121,7 @@ FirstPass Plan::scan(const Job& job, bool digest, int max_threads) const {
                 return work(thread);
             }));
     } catch (const std::system_error&) {
-        // Out of threads: those that did start take all the shares.
+        // No more threads can start, so those that did take all the tasks.
     }
     FirstPass all = work(own);
     for (auto& helper : helpers) {

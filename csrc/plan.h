@@ -1,5 +1,5 @@
-// A pool as the CPU sees it, and the two passes over it. A Plan is immutable, so any number of
-// threads may use one at once. Its caller vouches that the fields lie inside live memory.
+// A Plan describes a pool to the CPU and runs the two passes over it. It is immutable, so any number of
+// threads may use one at once. Its caller guarantees that the fields lie inside live memory.
 #pragma once
 
 #include <memory>
@@ -16,12 +16,12 @@ struct Job {
 };
 
 struct FirstPass {
-    std::vector<int64_t> suspects;   // layers, among which is every one that holds a NaN or an Inf
+    std::vector<int64_t> suspects;   // layers; includes every one that holds a NaN or an Inf
     std::vector<uint64_t> by_range;  // [head][range]
     std::vector<uint64_t> by_layer;  // [job's layer][head]
 };
 
-// Layer, field, place in the block table, NaNs, Infs, first bad token, its first bad head.
+// A Hit holds: layer, field, index in the block table, NaNs, Infs, first bad token, its first bad head.
 using Hit = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>;
 
 class Plan {
@@ -39,7 +39,7 @@ private:
 
     std::vector<LayerSpec> layers_;
     std::vector<size_t> positions_;                            // per layer
-    std::vector<std::shared_ptr<const Geometry>> geometries_;  // likewise
+    std::vector<std::shared_ptr<const Geometry>> geometries_;  // per layer
     std::vector<uint32_t> word_keys_, tile_keys_;
     int64_t num_blocks_, block_rows_;
     size_t heads_ = 0;

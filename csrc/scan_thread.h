@@ -1,4 +1,4 @@
-// From a job's blocks and ranges to slices for the inner loops, and from their sums to the result.
+// Cuts a job's blocks and ranges into slices for the inner loops, and adds their sums to the result.
 #pragma once
 
 #include <algorithm>
@@ -8,14 +8,14 @@
 
 namespace kvguard {
 
-// Layers that are read side by side.
+// The layers of a batch are read side by side.
 struct Plan::LayerBatch {
     const Geometry* geometry;
     int streams;
-    size_t members[kStreams];  // places in the job's layers
+    size_t members[kStreams];  // indices into the job's layers
 };
 
-// One thread's share of pass one.
+// Runs one thread's share of pass one.
 class Plan::ScanThread {
 public:
     ScanThread(const Plan& plan, const Job& job, bool digest) : plan_(plan), job_(job), digest_(digest) {
@@ -56,12 +56,12 @@ private:
         row_keys_.resize(2 * geometry.slice_rows);
     }
 
-    // An odd answer means that the token is inside a range; half of it is that range, or the next one.
+    // An odd count means that the token is inside a range. Half the count indexes that range, or the next.
     size_t bounds_up_to(int64_t token) const {
         return std::upper_bound(job_.bounds.begin(), job_.bounds.end(), token) - job_.bounds.begin();
     }
 
-    // The first token of the first slice, from `token` on, that has something to read.
+    // Returns the first token of the first slice, from `token` on, that has something to read.
     int64_t next_slice(const LayerBatch& batch, int64_t token) const {
         const size_t passed = bounds_up_to(token);
         if (passed == job_.bounds.size()) return INT64_MAX;
@@ -139,7 +139,7 @@ private:
     std::vector<int32_t> sum_index_;
     std::vector<int64_t> to_next_;
     std::vector<uint32_t> row_keys_;
-    std::vector<Sums> sums_;  // [slot][owner], where slot 0 is `first_range_`
+    std::vector<Sums> sums_;  // [range][field_head], where ranges count from `first_range_`
     size_t first_range_ = 0, used_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// The vector vocabulary of the loops. The including file has defined, for its instruction set:
+// Defines the vector operations of the loops. The including file has defined, for its instruction set:
 // kBytes, Lanes, multiply, load_partial, load_pieces, repeat_piece, zip and sum_each.
 #pragma once
 
@@ -36,12 +36,12 @@ KVGUARD_INLINE void store(void* at, T value) {
     std::memcpy(at, &value, sizeof value);
 }
 
-// Into the second-level cache, which can have far more misses outstanding than the first.
+// Prefetches into the second-level cache, which can have far more misses outstanding than the first.
 // It takes an integer, since the address may lie past the end of a buffer.
 KVGUARD_INLINE void prefetch_l2(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
 
-// These two keep their order. Left alone, GCC bunches the prefetches, so that they wait for each other,
-// and loads a vector again for each use.
+// The compiler cannot reorder these two. Otherwise GCC bunches the prefetches, so that they wait for each
+// other, and loads a vector again for each use.
 #ifdef __x86_64__
 KVGUARD_INLINE void prefetch_in_order(uintptr_t address) {
     asm volatile("prefetcht1 %0" ::"m"(*(const char*)address));
@@ -56,7 +56,7 @@ KVGUARD_INLINE void prefetch_in_order(uintptr_t address) { prefetch_l2(address);
 KVGUARD_INLINE Lanes in_register(Lanes data) { return data; }
 #endif
 
-// Ones in the first `count` lanes.
+// Returns a mask with ones in the first `count` lanes.
 KVGUARD_INLINE Lanes first_lanes(size_t count) {
     static constexpr uint64_t kEdge[16] = {~0ull, ~0ull, ~0ull, ~0ull, ~0ull, ~0ull, ~0ull, ~0ull};
     return load<Lanes>(kEdge + 8 - count);

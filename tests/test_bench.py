@@ -1,4 +1,4 @@
-"""That the benchmark reads what it says that it reads. How fast is for the benchmark to say."""
+"""Tests that the benchmark reads what it says that it reads. Speed is left to the benchmark itself."""
 
 import json
 from dataclasses import replace

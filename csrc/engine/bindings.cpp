@@ -1,4 +1,4 @@
-// The engine-side ops in Python. They run on the engine's thread, so they use OpenMP's threads as torch does.
+// Binds the engine-side ops. They run on the engine's thread, so they use OpenMP's threads as torch does.
 #include "bindings.h"
 
 #include <nanobind/stl/array.h>

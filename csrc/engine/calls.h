@@ -1,4 +1,4 @@
-// What the engine-side ops are asked. kvguard/engine has checked every argument.
+// Declares the arguments of the engine-side ops. kvguard/engine has checked every one.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@ namespace kvguard {
 enum Dtype { kF32, kF16, kBf16 };
 enum Output { kPlain, kStaticFp8, kDynamicFp8, kDynamicInt8 };
 
-// Rows as [token][group], with strides in elements. A row's own elements are neighbours.
+// Rows are indexed [token][group], with strides in elements. A row's own elements are contiguous.
 struct Rows {
     void* at;
     int64_t tokens, groups, width, token_stride, group_stride;

@@ -1,4 +1,4 @@
-// The loops that only look: at any tensor's tokens, and at rows of logits.
+// These loops check any tensor's tokens, and rows of logits, for NaN and Inf.
 #pragma once
 
 #include <type_traits>

@@ -1,4 +1,4 @@
-// RMSNorm, with or without an add before it and quantising after it.
+// Computes RMSNorm, with an optional residual add before it and optional quantisation after it.
 #pragma once
 
 #include <memory>

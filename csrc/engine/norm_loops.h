@@ -1,4 +1,4 @@
-// A norm's three loops over a row.
+// A norm makes three loops over a row: the residual add, the sum of squares and the scaling.
 #pragma once
 
 #include "number_formats.h"
@@ -10,10 +10,10 @@
 namespace kvguard {
 namespace {
 
-// Partial sums: several vectors of them, and as many on every instruction set, so that all round alike.
+// The partial sums fill several vectors. Every instruction set keeps as many, so that all round alike.
 constexpr int kPartials = 64;
 
-// A format whose "element" is a vector, where the compiler would not find the instructions by itself.
+// Widest<T> is a format whose "element" is a vector, where the compiler would not find the instructions.
 template <class T>
 struct Widest : T {};
 
@@ -30,7 +30,7 @@ struct Widest<F16> {
 template <class T>
 constexpr int kAtOnce = sizeof(typename Widest<T>::Bits) / sizeof(typename T::Bits);
 
-// Calls `loop(format, first, stop)`, with places counted in that format's elements.
+// Calls `loop(format, first, stop)`, with indices counted in that format's elements.
 template <class T, class Loop>
 inline void over_row(int64_t width, Loop loop) {
     loop(Widest<T>{}, 0, width / kAtOnce<T>);

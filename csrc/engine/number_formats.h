@@ -1,4 +1,4 @@
-// Number formats in plain arithmetic with no branch, so that the compiler vectorises the loops around them.
+// Converts number formats in branch-free arithmetic, so that the compiler vectorises the loops that do so.
 #pragma once
 
 #include <cstring>
@@ -15,7 +15,7 @@ inline To bits_as(From from) {
     return to;
 }
 
-// Not std::min and std::max, of which the linker would keep one instruction set's copy for all.
+// These replace std::min and std::max, of which the linker would keep one instruction set's copy for all.
 template <class T>
 inline T smaller(T a, T b) {
     return b < a ? b : a;
@@ -27,7 +27,7 @@ inline T larger(T a, T b) {
 
 constexpr int32_t kFloatInf = 0x7F800000;
 
-// The code of the nearest value, ties to even, in a format with these mantissa bits and least exponent.
+// Returns the nearest value's code, ties to even, in a format with these mantissa bits and least exponent.
 // Adding a power of two whose last place is the format's step leaves the count of steps in the low bits.
 template <int Mantissa, int LeastExponent>
 inline int32_t nearest_code(int32_t magnitude) {
@@ -37,7 +37,7 @@ inline int32_t nearest_code(int32_t magnitude) {
     return steps + ((exponent - least) >> (23 - Mantissa));
 }
 
-// It saturates at `Most`, which is the bits of a float.
+// Saturates at `Most`, which is given as the bits of a float.
 template <int Bits, int Mantissa, int LeastExponent, int32_t Most, int32_t Nan>
 inline int32_t encode(float value) {
     const uint32_t bits = bits_as<uint32_t>(value);
@@ -46,7 +46,7 @@ inline int32_t encode(float value) {
     return (magnitude > kFloatInf ? Nan : code) | sign;
 }
 
-// The value of a code that has no sign and is finite.
+// Returns the value of a code that has no sign and is finite.
 template <int Mantissa, int LeastExponent>
 inline float decode(int32_t code) {
     constexpr int32_t least = (127 + LeastExponent) << 23;
@@ -57,7 +57,7 @@ inline float decode(int32_t code) {
 inline uint8_t to_e4m3(float value) { return encode<8, 3, -6, 0x43E00000, 0x7F>(value); }
 inline uint8_t to_e2m1(float value) { return encode<4, 1, 0, 0x40C00000, 7>(value); }
 
-// For values from -127 to 127.
+// The value must be from -127 to 127.
 inline uint8_t to_int8(float value) { return value == value ? bits_as<uint32_t>(value + 0x1.8p23f) : 0; }
 
 struct F32 {
@@ -97,7 +97,7 @@ inline void with_dtype(int dtype, Work work) {
     dtype == kBf16 ? work(Bf16{}) : dtype == kF16 ? work(F16{}) : work(F32{});
 }
 
-// As bits, in which NaN is above Inf, and Inf above all else.
+// Returns the largest magnitude as bits, in which NaN is above Inf, and Inf above all else.
 template <class T>
 inline typename T::Bits max_magnitude(const typename T::Bits* values, int64_t count) {
     typename T::Bits most = 0;

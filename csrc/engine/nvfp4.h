@@ -1,4 +1,4 @@
-// NVFP4: e2m1 values, with an e4m3 scale for each 16.
+// Quantises to NVFP4: e2m1 values, with an e4m3 scale for each 16.
 #pragma once
 
 #include "number_formats.h"
@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kBlock = 16, kBlocksAtOnce = 64;
 
-// Tiles of 128 rows by 4 scales, in which rows that are 32 apart lie side by side.
+// Returns a scale's offset among tiles of 128 rows by 4 scales, where rows 32 apart lie side by side.
 inline int64_t swizzled(int64_t row, int64_t column, int64_t columns) {
     return (row / 128 * ((columns + 3) / 4) + column / 4) * 512 + row % 32 * 16 + row / 32 % 4 * 4 +
            column % 4;
@@ -25,7 +25,7 @@ inline bool quantise_blocks(const typename T::Bits* x, int blocks, float global,
                             uint8_t* __restrict out, uint8_t* __restrict scales) {
     typename T::Bits most[kBlocksAtOnce], masked[kBlocksAtOnce * kBlock];
     block_maxima<T>(x, blocks, most);
-    // The scales need the maxima anyway, and a NaN or an Inf is always its block's.
+    // The scales need the maxima anyway, and a NaN or an Inf is always its block's maximum.
     const bool dirty = mask && max_magnitude<T>(most, blocks) >= T::kInf;
     if (dirty) {
         for (int i = 0; i < blocks * kBlock; ++i) masked[i] = (x[i] & T::kMagnitude) < T::kInf ? x[i] : 0;

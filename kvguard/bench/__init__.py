@@ -1,4 +1,4 @@
-"""`kvguard bench`: the scan and the engine-side ops, each beside its baseline in the same run."""
+"""`kvguard bench` times the scan and the engine-side ops, each beside its baseline in the same run."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""The caches that the benchmark reads."""
+"""Builds the caches that the benchmark reads."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from kvguard.layout import KINDS
 from kvguard.pool import KVPool
 from kvguard.pool.tensors import DTYPES
 
-# The order of the axes in memory, and the named format that reorders them further.
+# Each layout is the order of the axes in memory, and the named format that reorders them further.
 LAYOUTS = {
     "token-major": ("kv block token head dim", None),  # FlashAttention, SGLang
     "head-major": ("block head token dim", "kv_rows"),  # vLLM with NIXL
@@ -30,7 +30,7 @@ class Case:
     head_size: int = 128
     block_size: int = 16
     device: str = "cpu"
-    least_pool_bytes: int = 1 << 30  # far more than any processor caches
+    least_pool_bytes: int = 1 << 30  # far more than any CPU's caches hold
 
     @property
     def token_bytes(self) -> int:
@@ -39,7 +39,7 @@ class Case:
         return self.layers * 2 * self.heads * self.head_size * KINDS[self.format].width
 
 
-# The sizes of a vLLM tensor's head and dim axes.
+# Each function returns the sizes of a vLLM tensor's head and dim axes.
 PACKED: dict[str, Callable[[Case], tuple[int, int]]] = {
     "fp8_ds_mla": lambda _: (1, 656),
     "fp8_ds_mla_v4": lambda _: (1, 584),
@@ -49,7 +49,7 @@ PACKED: dict[str, Callable[[Case], tuple[int, int]]] = {
 
 
 class Cache:
-    """Random, healthy values. `tensors` are for torch, and have the block as their second axis."""
+    """Holds random, healthy values. `tensors` are for torch, and have the block as their second axis."""
 
     def __init__(self, case: Case) -> None:
         self.case = case
@@ -75,6 +75,6 @@ class Cache:
         self.tensors = [layer.view(planes, blocks, -1) for layer in layers.values()]
 
     def scattered_blocks(self, tokens: int) -> list[int]:
-        """A new draw each time, so that no method finds the last one's blocks in the processor's cache."""
+        """Draws new blocks each time, so that no method finds the last one's blocks in the CPU's cache."""
         shuffled = torch.randperm(self.pool.layout.num_blocks, generator=self._random)
         return shuffled[: -(-tokens // self.case.block_size)].tolist()

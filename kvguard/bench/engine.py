@@ -1,4 +1,4 @@
-"""The engine-side ops. Each method is timed against the first of its row, which does not check."""
+"""Times the engine-side ops. Each method is compared with the first of its row, which does not check."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -34,7 +34,7 @@ def run(device: str, quick: bool, rounds: int) -> dict[str, list[Row]]:
         calls = min(200, max(1, sizes.elements // x.numel()))
         timed = {title: _repeated(method, calls, device) for title, method in methods(x).items()}
         base, ours, *others = timed
-        # The two that differ least go by themselves: a slow rival leaves the allocator and the caches cold.
+        # The closest two are timed on their own, as a slow method leaves the allocator and the caches cold.
         close = time_interleaved({title: timed[title] for title in (base, ours)}, rounds)
         wide = time_interleaved({title: timed[title] for title in (base, *others)}, min(rounds, 7))
         times = {base: close, ours: close} | dict.fromkeys(others, wide)
@@ -131,14 +131,14 @@ def _one(like: Tensor) -> Tensor:
 
 
 def _repeated(method: Callable[[], object], calls: int, device: str) -> Callable[[], Callable[[], object]]:
-    """On a GPU as an engine runs them: in a CUDA graph."""
+    """Repeats a method `calls` times. On a GPU it does so in a CUDA graph, as an engine would."""
 
     def run() -> None:
         for _ in range(calls):
             method()
 
     if device == "cpu":
-        return lambda: (method(), run)[1]  # the call before warms the processor's caches
+        return lambda: (method(), run)[1]  # the extra call warms the CPU's caches
     method()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         run()

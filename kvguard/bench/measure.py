@@ -1,4 +1,4 @@
-"""The benchmark's measurements. Each is a ratio to a baseline that is timed beside it."""
+"""Takes the benchmark's measurements. Each is a ratio to a baseline that is timed beside it."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -51,7 +51,7 @@ def throughput(cache: Cache, tokens: int, rounds: int, rivals: bool = False) -> 
 
 
 def scaling(cache: Cache, counts: Sequence[int], rounds: int) -> list[Row]:
-    """A scan and digest of each count of tokens against one of the count before."""
+    """Compares the time to scan and digest each count of tokens with that of the count before."""
 
     def prepare(tokens: int) -> Callable[[], object]:
         return partial(cache.pool.scan, cache.scattered_blocks(tokens), tokens, digest=True)
@@ -65,7 +65,7 @@ def scaling(cache: Cache, counts: Sequence[int], rounds: int) -> list[Row]:
 
 
 def fixed_cost(cache: Cache, rounds: int, calls: int = 100) -> Row:
-    """One block in every layer against the usual method on that block in one layer."""
+    """Compares a scan of one block in every layer with torch.isnan on that block in one layer."""
 
     def repeated(run: Callable[[], object]) -> Prepare:
         return lambda: lambda: [run() for _ in range(calls)]
@@ -92,7 +92,7 @@ def enqueue_microseconds(cache: Cache, rounds: int) -> float:
 
 
 def extra_memory(cache: Cache, tokens: int) -> Row:
-    """How far the process's peak resident memory rises during a call."""
+    """Measures how far the process's peak resident memory rises during a call."""
     blocks = cache.scattered_blocks(tokens)
     runs = {
         "scan_digest": methods.scans(cache)["scan_digest"](blocks),

@@ -1,4 +1,4 @@
-"""The ways to read a request's blocks. Each takes the blocks, does its set-up, and returns what is timed."""
+"""Each method takes a request's blocks, does its set-up, and returns the read that is timed."""
 
 import ctypes
 import zlib
@@ -18,7 +18,7 @@ Method = Callable[[list[int]], Callable[[], object]]
 
 
 class Runs:
-    """The contiguous runs that make up blocks."""
+    """Computes the addresses of the contiguous runs that make up blocks."""
 
     def __init__(self, cache: Cache) -> None:
         planes = [plane for tensor in cache.tensors for plane in tensor]
@@ -30,7 +30,7 @@ class Runs:
 
 
 def plain_reads(cache: Cache) -> dict[str, Method]:
-    """The fastest of these is the baseline. Which one that is depends on the processor."""
+    """Returns several plain reads. The fastest, which depends on the CPU, is the baseline."""
     from kvguard.kernels import _native
     from kvguard.kernels.cpu import chosen_isa
 
@@ -59,13 +59,13 @@ def scans(cache: Cache) -> dict[str, Method]:
 
 
 def torch_isnan(tensors: list[torch.Tensor], blocks: list[int]) -> Callable[[], object]:
-    """For each layer: gather, test, and wait for the answer."""
+    """Returns the usual check: for each layer it gathers the blocks, tests them and waits for the answer."""
     index = torch.tensor(blocks, device=tensors[0].device)
     return lambda: [bool(torch.isnan(layer.index_select(1, index)).any()) for layer in tensors]
 
 
 def checksums(cache: Cache) -> dict[str, Method]:
-    """Host code on one thread, over the blocks in place. Neither looks for NaN."""
+    """Returns checksums that run on one host thread, over the blocks in place. Neither looks for NaN."""
     runs = Runs(cache)
 
     def prepare(checksum: Callable[[Any], int], blocks: list[int]) -> Callable[[], object]:

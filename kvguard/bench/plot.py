@@ -1,4 +1,4 @@
-"""The results as a picture for the docs."""
+"""Draws the results as a picture for the docs."""
 
 from pathlib import Path
 from typing import Any

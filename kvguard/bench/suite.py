@@ -1,4 +1,4 @@
-"""What the benchmark measures."""
+"""Lists the cases that the benchmark measures, and runs them."""
 
 import os
 import platform
@@ -31,7 +31,7 @@ OTHERS = [
     ),
     *(Case(format, "head-major") for format in ("nvfp4", "nvfp4_sm100")),
 ]
-# One head a rank, as at a tensor-parallel size of 8, so that the longest request takes 2 GiB and not 16.
+# This has one head a rank, as at a tensor-parallel size of 8, so the longest request takes 2 GiB and not 16.
 LONG = Case(heads=1, tokens=131_072)
 LENGTHS = (16, 128, 1024, 8192, 131_072)
 TENFOLD = (128, 1280, 12_800, 128_000)

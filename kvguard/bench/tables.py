@@ -1,4 +1,4 @@
-"""The results as Markdown, which reads as well in a terminal as in the docs."""
+"""Formats the results as Markdown, which reads as well in a terminal as in the docs."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

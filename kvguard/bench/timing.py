@@ -1,10 +1,10 @@
-"""Methods take turns, so that a busy neighbour slows them alike and their ratios hold."""
+"""Times methods in alternation, so that other load on the machine slows them alike and their ratios hold."""
 
 from collections.abc import Callable, Mapping
 from statistics import median, quantiles
 from time import perf_counter
 
-# Does its set-up, and returns what is timed.
+# A Prepare does its set-up, and returns what is timed.
 Prepare = Callable[[], Callable[[], object]]
 
 # A method this many times slower than the fastest is timed in the first rounds only.
@@ -28,10 +28,10 @@ def time_interleaved(methods: Mapping[str, Prepare], rounds: int) -> dict[str, l
 
 
 def median_ratio(over: list[float], under: list[float]) -> float:
-    """The median of each round's own."""
+    """Returns the median of the rounds' ratios."""
     return median(a / b for a, b in zip(over, under, strict=False))
 
 
 def ratio_quartiles(over: list[float], under: list[float]) -> list[float]:
-    """The quartiles of the same."""
+    """Returns the lower and upper quartiles of the rounds' ratios."""
     return quantiles((a / b for a, b in zip(over, under, strict=False)), n=4)[::2]

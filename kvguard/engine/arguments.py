@@ -1,4 +1,4 @@
-"""What the ops refuse. The kernels take addresses, so nothing wrong may get past this."""
+"""Validates the ops' arguments. The kernels take addresses, so nothing wrong may get past this."""
 
 import torch
 from torch import Tensor

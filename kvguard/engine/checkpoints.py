@@ -1,4 +1,4 @@
-"""What only the running ops can tell: the order of the checkpoints, and which rows belong to which token.
+"""Tracks what only the running ops can tell: the checkpoints' order, and which rows belong to which token.
 
 An op's body runs with real shapes whether it is called eagerly, from compiled code or in a graph capture. It
 finds its checkpoint by a tensor's address. A name or a number would be a constant of the compiled graph, and
@@ -23,7 +23,7 @@ class Checkpoint(NamedTuple):
 
 @dataclass
 class CheckpointTrace:
-    """Of one TokenFlags."""
+    """Records the order in which one TokenFlags' checkpoints ran, and which of them are unchecked."""
 
     order: list[int] = field(default_factory=list)  # the rows, as each was first reached
     unchecked: dict[int, str] = field(default_factory=dict)
@@ -31,10 +31,10 @@ class CheckpointTrace:
 
 @dataclass
 class ForwardPass:
-    """Its first checkpoint says how many tokens a forward pass has."""
+    """Holds the token count of a model's forward pass, which the model's first checkpoint sets."""
 
     first: int | None = None
-    tokens: int | None = None  # None while that has not run, as when its graph is replayed
+    tokens: int | None = None  # None until that checkpoint runs, which it does not in a graph replay
 
 
 @dataclass(eq=False)
@@ -43,8 +43,8 @@ class CheckpointState:
     row: int
     checkpoint: Checkpoint
     trace: CheckpointTrace
-    tokens_from: int | ForwardPass  # so many leading axes, or the forward pass
-    is_narrow: bool = False  # than the model's widest norm
+    tokens_from: int | ForwardPass  # a number of leading axes, or the forward pass
+    is_narrow: bool = False  # narrower than the model's widest norm
     is_reached: bool = False
     is_disabled: bool = False
 
@@ -53,7 +53,7 @@ class CheckpointState:
         _STATES[self.checkpoint.row.data_ptr()] = self
 
     def disable(self) -> None:
-        """For good: a later shape that fits would do so by chance, and so fail the wrong request."""
+        """Stops flagging for good. A later shape would fit only by chance, and so fail the wrong request."""
         self.is_disabled, self.trace.unchecked[self.row] = True, self.name
 
 
@@ -70,7 +70,7 @@ def unregister(states: dict[str, CheckpointState]) -> None:
 
 
 def token_major(x: Tensor, state: CheckpointState | None) -> Tensor:
-    """Some models norm their heads as [batch, head, token, element]."""
+    """Puts tokens before heads, because some models norm their heads as [batch, head, token, element]."""
     if x.dim() != 4 or not state or not isinstance(model := state.tokens_from, ForwardPass):
         return x
     by_sizes = model.first != state.row and x.shape[0] * x.shape[2] == model.tokens != x.shape[0] * x.shape[1]
@@ -78,7 +78,7 @@ def token_major(x: Tensor, state: CheckpointState | None) -> Tensor:
 
 
 def count_tokens(shape: tuple[int, ...], flags: Tensor, state: CheckpointState | None) -> int | None:
-    """How many tokens share a tensor's elements equally and in order. None if it must not be flagged."""
+    """Returns how many tokens share a tensor's elements equally and in order, or None to skip flagging."""
     tokens = _infer_tokens(shape, state) if state else shape[0]
     if tokens and tokens > flags.shape[1]:
         raise ValueError(f"a tensor has {tokens} tokens, but max_tokens is {flags.shape[1]}: raise that")

@@ -1,4 +1,4 @@
-"""The ops in `csrc/engine`."""
+"""Runs the ops on a CPU, with the native loops of `csrc/engine`."""
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def _flags_address(checkpoint: Checkpoint | None) -> int:
 
 
 class CpuOps:
-    audit_ids = staticmethod(reference.audit_ids)  # a few numbers
+    audit_ids = staticmethod(reference.audit_ids)  # too few numbers to need a native loop
 
     def __init__(self, isa: str) -> None:
         self._loops = _native.EngineLoops(chosen_isa(isa))

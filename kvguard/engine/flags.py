@@ -1,4 +1,4 @@
-"""Which token first went bad, and at which point of the forward pass."""
+"""Finds which token first went bad, and at which point of the forward pass."""
 
 import weakref
 from collections.abc import Iterable, Sequence
@@ -19,11 +19,11 @@ from kvguard.engine.reading import Detail, Reading, cleared, mark_static
 class Hit(NamedTuple):
     checkpoint: str
     tokens: list[int]
-    requests: list[object]  # empty unless the caller said whose each token is
+    requests: list[object]  # empty unless the caller gave each token's request
 
 
 class Hits(list[Hit]):
-    """On real tokens, in forward order."""
+    """Lists the hits on real tokens, in forward order."""
 
     padding = 0  # how many padding tokens were flagged, which is no alarm
     unchecked: Sequence[str] = ()  # checkpoints that have never run, or whose tokens cannot be told
@@ -43,7 +43,7 @@ class TokenFlags:
         weakref.finalize(self, unregister, self._states)
 
     def attach(self, model: nn.Module) -> list[str]:
-        """Checks what goes into each norm layer. Returns their names. It must come before any compiling."""
+        """Adds a checkpoint at each norm layer's input, and returns their names. Call it before compiling."""
         if not isinstance(model, nn.Module):
             raise ValueError(f"attach takes a torch.nn.Module, not a {type(model).__name__}")
         if not (norms := hooks.find_norms(model)):
@@ -67,7 +67,7 @@ class TokenFlags:
         hooks.remove(self._attached)
 
     def checkpoint(self, name: str, token_axes: int | None = None) -> Checkpoint:
-        """For the ops that flag as they work. A tensor's tokens are its first `token_axes` axes."""
+        """Returns a checkpoint for the ops that flag. A tensor's tokens are its first `token_axes` axes."""
         if name in self._states:
             if token_axes not in (None, self._states[name].tokens_from):
                 raise ValueError(f"the checkpoint {name!r} was made with other token_axes than {token_axes}")
@@ -89,11 +89,11 @@ class TokenFlags:
 
     @property
     def tokens_seen(self) -> int | None:
-        """By the first model's first checkpoint since `clear`, unless that was in a replayed graph."""
+        """Counts the tokens at the first model's first checkpoint since `clear`. A replay gives None."""
         return self._forwards[0].tokens if self._forwards else None
 
     def collect(self, num_tokens: int, request_of_token: Iterable[object] | Tensor | None = None) -> Hits:
-        """Tokens from `num_tokens` on are padding, as are those whose request is None or -1."""
+        """Returns the hits. Tokens from `num_tokens` on are padding, as are those of request None or -1."""
         return self.collect_async(num_tokens, request_of_token).result()
 
     def collect_async(

@@ -1,4 +1,4 @@
-"""Checkpoints at a model's norm layers.
+"""Adds checkpoints to a model's norm layers.
 
 All that a hook needs is on its module, so that a compiled graph which is loaded from a cache finds it again.
 """
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from kvguard.engine.checkpoints import Checkpoint
 from kvguard.engine.library import OPS
 
-# The others have their channels first, and no axis of tokens.
+# Batch, group and instance norms have their channels first, and no axis of tokens.
 _NORM, _OTHERS = re.compile("Norm(?![a-z])"), re.compile("(Batch|Group|Instance)Norm")
 
 
@@ -35,7 +35,7 @@ def norm_width(norm: nn.Module) -> int:
 
 
 def find_device(model: nn.Module, norms: dict[str, nn.Module]) -> torch.device:
-    """The norms' own, since an engine may keep large weights elsewhere."""
+    """Returns the norm layers' own device, since an engine may keep large weights elsewhere."""
     devices = {weight.device for norm in norms.values() for weight in norm.parameters()}
     if len(devices) > 1:
         found = " and ".join(sorted(map(str, devices)))
@@ -61,7 +61,7 @@ def remove(attached: list[tuple[Any, Checkpoint]]) -> None:
 
 
 def check_inputs(norm: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    """Before the norm, which may work in place. A second tensor is a residual or a gate."""
+    """Flags the inputs before the norm, which may work in place. A second tensor is a residual or a gate."""
     tensors = [
         each.detach()
         for each in (*arguments, *keywords.values())

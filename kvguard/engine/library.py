@@ -1,4 +1,4 @@
-"""The ops as torch knows them. Each checks its arguments, makes its outputs and calls a backend.
+"""Registers the ops with torch. Each checks its arguments, allocates its outputs and calls a backend.
 
 A backend is `reference`, `cpu` or `gpu`. It gets `x` as [token, row of the token, element], with a row's
 elements side by side.
@@ -26,7 +26,7 @@ Op = Callable[..., Any]
 
 
 def _op(signature: str) -> Callable[[Op], None]:
-    """The function's first argument says whether the tensors are real, or only shapes to a compiler."""
+    """Registers an op. Its first argument says whether the tensors are real, or a compiler's fake ones."""
 
     def register(function: Op) -> None:
         name = function.__name__.lstrip("_")
@@ -39,7 +39,7 @@ def _op(signature: str) -> Callable[[Op], None]:
 
 @cache
 def backend_on(device: torch.device) -> Any:
-    """Chosen at the first call: to read the environment costs a sixth of a small one."""
+    """Returns the device's backend. It is cached, as reading the environment costs a sixth of a small op."""
     if (name := backend_name(device)) == "cpu":
         return import_module("kvguard.engine.cpu").CpuOps(asked_isa())
     return import_module("kvguard.engine.gpu") if name == "triton" else reference
@@ -58,7 +58,7 @@ def _checkpoint(x: Tensor, flags: Tensor, index: Tensor) -> tuple[Checkpoint, Ch
     state = find_state(index)
     if state and state.checkpoint.flags is flags and x.get_device() == flags.get_device():
         return state.checkpoint, state
-    arguments.check_flags(flags, x)  # a copy that a compiler made, or somebody's own
+    arguments.check_flags(flags, x)  # they are a compiler's copy, or the caller's own
     return Checkpoint(flags, index), state
 
 
@@ -100,7 +100,7 @@ def _norm(
     flags: Tensor | None,
     index: Tensor | None,
 ) -> None:
-    """A `block` of 0 says that the scale is given."""
+    """Runs a norm on its backend. A `block` of 0 means that the scale is static."""
     if x.numel():
         rows, checkpoint = _by_token(x, flags, index)
         total = None if residual is None else residual.contiguous()

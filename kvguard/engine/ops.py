@@ -1,4 +1,4 @@
-"""Kernels that flag as they work. docs/engine.md defines their arithmetic.
+"""These kernels flag bad tokens as they work. docs/engine.md defines their arithmetic.
 
 With `residual`, a norm first adds `x` to it in place, and then norms that sum.
 """
@@ -47,7 +47,7 @@ def rms_norm_dynamic(
     residual: Tensor | None = None,
     checkpoint: Checkpoint | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The values, and a float32 scale for each row or for each `block` of its elements."""
+    """Returns the values, and a float32 scale for each row or for each `block` of its elements."""
     values, scales = OPS.rms_norm_dynamic(x, weight, eps, dtype, block, residual, *(checkpoint or _OFF))
     return values, scales
 
@@ -60,6 +60,6 @@ def nvfp4_quant(
     mask: bool = True,
     checkpoint: Checkpoint | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Pairs of e2m1 values and their e4m3 scales, as matrices. With `mask`, NaN and Inf count as zero."""
+    """Returns matrices of e2m1 pairs and of their e4m3 scales. With `mask`, NaN and Inf count as zero."""
     values, scales = OPS.nvfp4_quant(x, global_scale, swizzled, mask, *(checkpoint or _OFF))
     return values, scales

@@ -1,4 +1,4 @@
-"""Flags on their way to the host."""
+"""Allocates flags, and copies them to the host without waiting for the device."""
 
 from collections.abc import Callable
 from time import perf_counter
@@ -12,7 +12,7 @@ Detail = Callable[[], Tensor]
 
 
 class Reading(Generic[Answer]):
-    """Of the flags as they are at this point of the caller's stream, which may then clear them at once.
+    """Snapshots the flags at this point of the caller's stream, which may then clear them at once.
 
     One byte a column is sent. `interpret` gets those, or None if all are zero, and a way to fetch the rest.
     """
@@ -44,7 +44,7 @@ def cleared(rows: int, columns: int, device: torch.device) -> Tensor:
 
 
 def mark_static(tensor: Tensor) -> Tensor:
-    """torch.compile's CUDA graphs would otherwise work on a copy."""
+    """Marks the tensor's address as static. torch.compile's CUDA graphs would otherwise work on a copy."""
     if not tensor.is_cpu:  # to import the compiler takes a second
         torch._dynamo.mark_static_address(tensor)
     return tensor

@@ -1,11 +1,11 @@
-"""The ops in plain torch, which the kernels are tested against. Nothing here waits for a device."""
+"""Implements the ops in plain torch, to test the kernels against. Nothing here waits for a device."""
 
 import torch
 from torch import Tensor
 
 from kvguard.engine.checkpoints import Checkpoint
 
-# Where an e2m1 code gives way to the next. A tie goes to the even code.
+# These are the boundaries between successive e2m1 codes. A tie goes to the even code.
 _E2M1_EDGES = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 

@@ -1,4 +1,4 @@
-"""Known faults through the flags and the guard, before an engine relies on them."""
+"""Runs known faults through the token flags and the logits guard, before an engine relies on them."""
 
 import torch
 

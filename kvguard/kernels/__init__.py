@@ -1,4 +1,4 @@
-"""The passes over memory. Every backend gives the same answers, bit for bit."""
+"""Runs the passes over a cache's memory. Every backend gives the same answers, bit for bit."""
 
 from kvguard.kernels.backend import Backend, FirstPass, Hit, Job
 from kvguard.kernels.dispatch import bind

@@ -1,4 +1,4 @@
-"""The native loops of `csrc`."""
+"""The CPU backend calls the native loops of `csrc`."""
 
 from collections.abc import Callable, Sequence
 

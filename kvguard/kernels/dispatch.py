@@ -1,4 +1,4 @@
-"""Which backend serves a pool."""
+"""Selects, self-tests and creates the backend for a pool."""
 
 import logging
 import os
@@ -48,7 +48,7 @@ def bind(layout: Layout, buffers: Sequence[torch.UntypedStorage], threads: int |
 
 @cache
 def self_test_failure(name: str, device: torch.device, isa: str) -> str | None:
-    """Runs the self-test, once a process. A bad setting, or a full GPU, is raised instead."""
+    """Runs the self-test once a process, and returns its failure. Raises for a bad setting or a full GPU."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise CheckSkipped(
             Reason.GRAPH_CAPTURE, "a pool cannot be bound while a CUDA graph is being captured"
@@ -69,7 +69,7 @@ def self_test_failure(name: str, device: torch.device, isa: str) -> str | None:
 def _new_backend(
     name: str, isa: str, threads: int | None, layout: Layout, buffers: Sequence[torch.UntypedStorage]
 ) -> Backend:
-    # Imported here, so that each works without what the other needs: a build of csrc, or Triton.
+    # The imports are lazy, so that each backend works without what the other needs: csrc's build, or Triton.
     if name == "cpu":
         from kvguard.kernels.cpu import CpuBackend
 

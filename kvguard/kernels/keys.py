@@ -1,4 +1,4 @@
-"""The digest's keys, as docs/digest.md defines them. They are a wire format: never change them."""
+"""Computes the digest's keys, as docs/digest.md defines them. They are a wire format: never change them."""
 
 from hashlib import blake2b
 
@@ -10,7 +10,7 @@ ROW_KEY_START = 0x6A09E667
 
 
 def head_weights(layer: Layer, field: Field) -> list[int]:
-    """An odd 64-bit weight for each head of the field."""
+    """Returns an odd 64-bit weight for each head of the field."""
     names = [text.encode() for text in (layer.name, field.part)]
     prefix = b"".join(len(name).to_bytes(4, "little") + name for name in names)
     hashes = (blake2b(prefix + head.to_bytes(4, "little"), digest_size=8) for head in field.heads)

@@ -1,4 +1,4 @@
-"""Both passes in plain torch: slow, on any device, and the standard that the others are tested against."""
+"""Runs both passes in plain torch, slowly and on any device. The other backends are tested against it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from struct import pack
@@ -68,7 +68,7 @@ class ReferenceBackend:
         return FirstPass(sorted(suspects), ranges_table, layers_table)
 
     def _rows(self, job: Job, field: Field) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Chunks of: tokens, the range of each, and their bytes as [token, head, byte]."""
+        """Yields chunks of tokens, each token's range index, and their bytes as [token, head, byte]."""
         source = FieldBytes(self._layout, self._buffers, field)
         bounds = torch.tensor(list(job.bounds), dtype=torch.int64, device="cpu")
         step = max(1, _CHUNK_BYTES // (len(field.heads) * field.row_bytes))
@@ -82,13 +82,13 @@ class ReferenceBackend:
 
 
 def _to_integers(rows: Tensor, width: int) -> Tensor:
-    """Little-endian and unsigned."""
+    """Reads each `width` bytes as a little-endian unsigned integer."""
     groups = rows.unflatten(-1, (-1, width)).long()
     return torch.sum(groups << 8 * torch.arange(width, device="cpu"), -1)
 
 
 def _find_nonfinite(rows: Tensor, field: Field) -> tuple[Tensor, Tensor]:
-    """Which elements are NaN, and which are an Inf that is not allowed."""
+    """Returns a mask of the NaNs, and a mask of the Infs that are not allowed."""
     kind = field.kind
     bits = _to_integers(rows, kind.width)
     magnitude = bits & kind.mask
@@ -104,7 +104,7 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def _digest(rows: Tensor, tokens: Tensor, weights: list[int]) -> Tensor:
-    """One sum for each token and head. int64 arithmetic wraps just as arithmetic mod 2**64 does."""
+    """Returns one sum for each token and head. int64 arithmetic wraps just as arithmetic mod 2**64 does."""
     words = _to_integers(torch.nn.functional.pad(rows, (0, -rows.shape[-1] % 8)), 4).unflatten(-1, (-1, 2))
     row_keys = _mix(2 * tokens[:, None] + torch.arange(2, device="cpu") + ROW_KEY_START) | 1
     word_keys = _mix(torch.arange(1, 2 * words.shape[-2] + 1, device="cpu") * WORD_KEY_STEP).view(-1, 2) | 1

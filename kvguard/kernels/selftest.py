@@ -1,4 +1,4 @@
-"""Known bytes through a backend, before it is trusted with a cache: compilers do get loops wrong."""
+"""Runs known bytes through a backend before it is trusted with a cache: compilers do get loops wrong."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,7 +11,7 @@ BackendFactory = Callable[[Layout, Sequence[torch.UntypedStorage]], Backend]
 
 _ROWS, _PAGE, _BLOCKS = 8, 6144, (1, 0)
 
-# One field for each way of loading: kind, offset, (size, stride) of its rows and of its elements,
+# There is one field for each way of loading: kind, offset, (size, stride) of its rows and of its elements,
 # and a fault's bytes, with the NaNs and Infs that they make.
 _FIELDS = (
     ("e8m0", 4480, [(2, 32), (4, 1)], [(8, 4)], b"\xff", (1, 0)),
@@ -23,12 +23,12 @@ _FIELDS = (
     ("fp8_e5m2", 4161, [(8, 37)], [(37, 1)], b"\x7c", (0, 1)),
 )
 
-# By the number of layers. The CPU has a loop each for 8, 4 and 1 at a time.
+# The key is the number of layers. The CPU has a loop each for 8, 4 and 1 layers at a time.
 _GOLDEN = {1: 0xCCE02F32887D1ACB, 13: 0xD0137CA2ECCDC7DB}
 
 
 def self_test(make: BackendFactory, device: torch.device, num_layers: int) -> str | None:
-    """What went wrong, if anything."""
+    """Returns what went wrong, or None if the backend passed."""
     layers = tuple(Layer(f"layers.{index}", _fields(index)) for index in range(num_layers))
     # No byte is above 0x70, so that all are finite in every format.
     memory = (torch.arange(num_layers * 2 * _PAGE, device="cpu") * 37 % 113).to(torch.uint8)

@@ -1,4 +1,4 @@
-"""A field's bytes by way of torch's own indexing: slow, but right for any layout."""
+"""Reads and writes a field's bytes with torch's own indexing, which is slow but right for any layout."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""One suite for every backend. It needs nothing but torch, triton and pytest."""
+"""Runs one suite on every backend. It needs nothing but torch, triton and pytest."""
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ def device(request, monkeypatch):
 
 @pytest.fixture(params=KERNELS)
 def kernel_device(request, monkeypatch):
-    """The same, for tests that compare with the reference."""
+    """Selects each backend but the reference, for tests that compare with the reference."""
     return select(request.param, monkeypatch)
 
 

@@ -1,4 +1,4 @@
-"""Seeded property tests: each kernel against the reference, over random fields, strides and ranges."""
+"""Compares each kernel with the reference, over seeded random fields, strides and ranges."""
 
 import random
 from math import prod
@@ -13,13 +13,13 @@ from tests.caches import DIMS, DTYPES, Paged, bits, interpreted, request
 
 
 def split(rng, role, size):
-    """One axis, or two digits as in a tiled layout."""
+    """Returns one axis, or two digits as in a tiled layout."""
     inner = rng.choice([digit for digit in (1, 2, 4, 8, 16) if size % digit == 0])
     return [(role, size // inner), (role, inner)] if rng.random() < 0.4 else [(role, size)]
 
 
 def random_field(rng, rows):
-    """Its kind, its axes and the bytes that a block of it spans."""
+    """Returns a field's kind, its axes and the bytes that a block of it spans."""
     kind = rng.choice(list(KINDS.values()))
     elements = rng.choice([1, 2, 3, 4, 7, 8, 16, 24, 40, 51, 64, 80, 128, 300])
     digits = [
@@ -53,7 +53,7 @@ def random_layout(rng):
             )
             offset += span
         layers.append(Layer(f"layers.{number}", tuple(fields)))
-        # Not a byte to spare, so that a sanitizer sees any read past the end.
+        # The buffer has no byte to spare, so that a sanitizer sees any read past the end.
         sizes.append(max(field.end(blocks) for field in fields))
     return Layout(tuple(layers), blocks), sizes
 
@@ -81,7 +81,7 @@ def test_kernels_agree_with_the_reference_on_any_field(kernel_device, monkeypatc
         if attempt >= (5 if interpreted() else 12) and len(outcomes) == 2:
             break
         layout, sizes = random_layout(rng)
-        # Finite in every format at any alignment; then a few bytes that are not.
+        # These bytes are finite in every format at any alignment. A few are then overwritten.
         memory = [torch.randint(1, 0x7C, (size,), dtype=torch.uint8, generator=source) for size in sizes]
         for _ in range(rng.choice([0, 3, 30])):
             each = rng.choice(memory)

@@ -1,4 +1,4 @@
-"""Every code of every format, judged by torch's conversion to float32 and by each backend."""
+"""Compares each backend with torch's conversion to float32, on every code of every format."""
 
 import pytest
 import torch
@@ -33,7 +33,7 @@ def codes(format):
 
 
 def in_rows(values):
-    """One block, filled up with zeros."""
+    """Returns the values as one block, padded with zeros."""
     return torch.nn.functional.pad(values, (0, -len(values) % 1024)).view(1, 16, -1)
 
 

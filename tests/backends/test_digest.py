@@ -1,4 +1,4 @@
-"""The digest's promises, one test each."""
+"""Tests each of the digest's promises."""
 
 from hashlib import blake2b
 from itertools import permutations
@@ -13,7 +13,7 @@ BLOCKS = [7, 3, 9]
 
 
 def written_from_the_docs(layer, part, head, token, row):
-    """docs/digest.md in plain Python, sharing no code with the package."""
+    """Implements docs/digest.md in plain Python, sharing no code with the package."""
 
     def mix(x):
         x %= 2**32

@@ -1,4 +1,4 @@
-"""Faults that are built to cancel, by the hundred thousand."""
+"""Tests the digest on hundreds of thousands of faults that are built to cancel."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ def _any_backend(monkeypatch):
 
 
 def row_sums(rows):
-    """The digest of each row of [token, byte]."""
+    """Returns the digest of each row of [token, byte]."""
     pool = KVPool.from_tensors({"layer": rows[None]}, "block token dim", "opaque")
     bounds = [edge for token in range(len(rows)) for edge in (token, token + 1)]
     (report,) = pool.start([Job((0,), bounds, (0,), True)])()

@@ -1,4 +1,4 @@
-"""Every format, on bytes from an independent encoder, through every backend."""
+"""Runs every format through every backend, on bytes from an independent encoder."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from tests.formats.ranks import logical, pool_of
 
 
 def digest_of_plain_parts(kv, monkeypatch):
-    """The same rows with no format at all: one block, a tensor a part."""
+    """Digests the same rows with no format at all: one block, and one tensor for each part."""
     with monkeypatch.context() as patch:
         patch.setenv("KVGUARD_BACKEND", "reference")
         tensors = {

@@ -10,7 +10,7 @@ INF = torch.inf
 
 
 def spoiled(dtype, device, width):
-    """Two rows a request. Odd tokens are masked, and the rows are a view of wider ones."""
+    """Returns two rows of logits a request. Odd tokens are masked, and the rows are a view of wider ones."""
     whole = torch.randn(12, width + 3, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     whole[:, width:] = torch.nan
     logits = whole[:, :width]

@@ -1,4 +1,4 @@
-"""The promises that only a real device can test."""
+"""Tests the promises that need a real GPU."""
 
 import threading
 

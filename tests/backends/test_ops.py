@@ -1,4 +1,4 @@
-"""The kernels that flag as they work, against the reference and against what they are defined to be."""
+"""Compares the kernels that flag as they work with the reference and with their definitions."""
 
 from functools import partial
 from unittest.mock import patch
@@ -45,7 +45,7 @@ def as_bytes(tensor):
 
 
 def codes(tensor):
-    """Neighbouring values have neighbouring codes."""
+    """Returns integer codes in which neighbouring values are neighbours."""
     if tensor.dtype == torch.int8:
         return tensor.long()
     bits = tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]).long()

@@ -1,4 +1,4 @@
-"""What is particular to the Triton backend, as far as it can be shown without a GPU."""
+"""Tests what is particular to the Triton backend, as far as that can be done without a GPU."""
 
 import os
 import subprocess

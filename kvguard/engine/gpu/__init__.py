@@ -1,4 +1,4 @@
-"""The ops in Triton. They run on the caller's stream, and can be captured in a CUDA graph."""
+"""Implements the ops in Triton. They run on the caller's stream, and can be captured in a CUDA graph."""
 
 from kvguard.engine.gpu.checks import audit_ids, audit_logits, flag
 from kvguard.engine.gpu.norms import norm

@@ -1,4 +1,4 @@
-"""The kernels that only look: at any tensor's tokens, at rows of logits, and at sampled ids."""
+"""These kernels check any tensor's tokens, rows of logits, and sampled ids."""
 
 import torch
 import triton

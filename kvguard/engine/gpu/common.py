@@ -1,4 +1,4 @@
-"""What the kernels share: their launch, the flag and the number formats."""
+"""Holds what the kernels share: their launch, the setting of flags and the number formats."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ def from_bits(bits: tensor) -> tensor:
 
 @triton.jit
 def nearest_code(magnitude: tensor, MANTISSA: constexpr, LEAST_EXPONENT: constexpr) -> tensor:
-    """As in csrc/engine/number_formats.h: the nearest code, ties to even."""
+    """Returns the nearest code, ties to even, as csrc/engine/number_formats.h does."""
     least: constexpr = (127 + LEAST_EXPONENT) << 23
     exponent = tl.maximum(to_bits(magnitude) & INF, least)
     power = exponent + ((23 - MANTISSA) << 23)
@@ -58,7 +58,7 @@ def e4m3_code(value: tensor) -> tensor:
 
 @triton.jit
 def to_e4m3(value: tensor) -> tensor:
-    """As a byte. The hardware's cast saturates."""
+    """Returns the e4m3 code as a byte. The hardware's cast saturates."""
     if _INTERPRETED:
         return e4m3_code(value).to(tl.uint8)
     else:

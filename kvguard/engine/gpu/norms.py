@@ -1,4 +1,4 @@
-"""RMSNorm. A program holds whole rows in registers, so each element is read once."""
+"""Computes RMSNorm. A program holds whole rows in registers, so each element is read once."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""NVFP4. A program is one warp, so its test for NaN needs no barrier."""
+"""Quantises to NVFP4. A program is one warp, so its test for NaN needs no barrier."""
 
 import torch
 import triton
@@ -19,7 +19,7 @@ from kvguard.engine.gpu.common import (
     to_f32,
 )
 
-_BLOCKS = 64  # of one row
+_BLOCKS = 64  # blocks of one row that a program quantises
 
 
 @triton.jit(do_not_specialize=["count", "groups", "columns"])
@@ -35,7 +35,7 @@ def _nvfp4(
     groups: tensor,
     token_stride: tensor,
     group_stride: tensor,
-    NUMBER: constexpr,  # of blocks in a row
+    NUMBER: constexpr,  # the number of blocks in a row
     BLOCKS: constexpr,
     SWIZZLED: constexpr,
     MASK: constexpr,
@@ -51,7 +51,7 @@ def _nvfp4(
     overall = tl.load(global_scale)
     most = tl.max(to_bits(values) & MAGNITUDE, 1)
     if MASK:  # noqa: SIM102
-        # The scales need the maxima anyway, and a NaN or an Inf is always its block's.
+        # The scales need the maxima anyway, and a NaN or an Inf is always its block's maximum.
         if tl.max(most) >= INF:
             values = tl.where(to_bits(values) & MAGNITUDE < INF, values, 0.0)
             most = tl.max(to_bits(values) & MAGNITUDE, 1)
@@ -65,7 +65,7 @@ def _nvfp4(
     words = tl.sum(tl.reshape(codes, (BLOCKS, 2, 8)) << (4 * tl.arange(0, 8))[None, None, :], 2)
     places = row.to(tl.int64) * NUMBER + blocks
     tl.store(out + 2 * places[:, None] + tl.arange(0, 2)[None, :], words, live[:, None])
-    if SWIZZLED:  # with its padding, whose scales come out as zero
+    if SWIZZLED:  # the padding is written too, and its scales come out as zero
         tiles: constexpr = (NUMBER + 3) // 4
         first = (row // 128).to(tl.int64) * tiles * 512 + row % 32 * 16 + row // 32 % 4 * 4
         tl.store(scales + first + blocks // 4 * 512 + blocks % 4, code.to(tl.uint8), blocks < 4 * tiles)

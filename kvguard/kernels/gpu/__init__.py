@@ -1,4 +1,4 @@
-"""The Triton backend. Without a GPU it runs under TRITON_INTERPRET=1, slowly, on tensors in host memory."""
+"""Provides the Triton backend. Without a GPU it runs slowly on host tensors, under TRITON_INTERPRET=1."""
 
 from kvguard.kernels.gpu.backend import TritonBackend
 

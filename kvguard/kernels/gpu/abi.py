@@ -1,4 +1,4 @@
-"""Where things are in the two tables of 64-bit words that the host writes and the kernels read.
+"""Defines the offsets in the two tables of 64-bit words that the host writes and the kernels read.
 
 Every argument of a kernel is a plain 64-bit integer and everything else is in these tables. So each kernel
 is compiled once, whatever the pool or the request, and the self-test runs the very code that checks do.
@@ -7,10 +7,10 @@ is compiled once, whatever the pool or the request, and the self-test runs the v
 import triton.language as tl
 
 TILE = tl.constexpr(16)  # tokens that one program reads
-UNIT_HEADS = tl.constexpr(8)  # and its most heads
+UNIT_HEADS = tl.constexpr(8)  # the most heads that one program reads
 
 # A unit is a program's share of a token: some bytes of the rows of some heads of one field.
-# A pool's table starts with its units. "At" is an index into the same table.
+# A pool's table starts with its units. A name that ends in _AT is an index into the same table.
 (
     ADDRESS,
     BLOCK_STRIDE,
@@ -18,7 +18,7 @@ UNIT_HEADS = tl.constexpr(8)  # and its most heads
     HEADS_AT,  # an offset and a weight for each of its heads
     NUM_HEADS,
     POOL_HEAD,  # its first head, among the pool's
-    FIELD_HEAD,  # and within its field
+    FIELD_HEAD,  # its first head, within its field
     RUNS_AT,  # the offset of each run of a reordered row, or 0
     RUN_SHIFT,  # a run has 1 << this bytes
     BEGIN,  # its bytes of each row
@@ -26,14 +26,14 @@ UNIT_HEADS = tl.constexpr(8)  # and its most heads
     LOADS,  # one of LOAD_SHAPES
     LAYER,
     FIELD,
-    # Pass one's test of all the elements in a 32-bit word: see `passes._scan_tile`.
+    # Pass one tests all the elements in a 32-bit word with these: see `passes._scan_tile`.
     FLIP,
     MAGNITUDE,
     CARRY,
     TOP,
     ANY_SIGN,
     ALLOW_NEG_INF,
-    # Pass two's test of one element: a Kind.
+    # Pass two tests one element with these, which come from its Kind.
     BITS,
     MASK,
     NAN_FIRST,
@@ -43,27 +43,27 @@ UNIT_HEADS = tl.constexpr(8)  # and its most heads
     UNIT_WORDS,
 ) = map(tl.constexpr, range(27))
 
-# Bytes a load, and bytes of a row a step. The first that a field's alignment and width allow is used.
+# Each is (bytes a load, bytes of a row a step). A field uses the first that its alignment and width allow.
 LOAD_SHAPES = ((16, 128), (16, 64), (4, 32), (2, 16), (1, 16))
 
-PLAIN_STEP = tl.constexpr(128)  # is only for rows in one piece in which -Inf is a finding
+PLAIN_STEP = tl.constexpr(128)  # this step is only for contiguous rows in which -Inf is a finding
 
 # A launch's table starts with its jobs.
 (
     TILES_BEFORE,  # in earlier jobs
     FIRST_TILE,  # counted from the request's token 0
-    BLOCKS_AT,  # where the block table's place 0 would be
+    BLOCKS_AT,  # where the block table's entry 0 would be
     BOUNDS_AT,
     NUM_BOUNDS,
-    LAYERS_AT,  # for each of the pool's layers, its place among the job's, or -1
-    RESULTS_AT,  # into the results
-    # Pass one's results: a flag a layer, and then these two tables, which are at 0 without a digest.
+    LAYERS_AT,  # for each of the pool's layers, its index among the job's, or -1
+    RESULTS_AT,  # an index into the results
+    # Pass one's results are a flag a layer and then these two tables, which are at 0 without a digest.
     BY_RANGE_AT,
     BY_LAYER_AT,
     JOB_WORDS,
 ) = map(tl.constexpr, range(10))
 
-# Pass two's results are [place in the block table][job's layer][field] of cells. A cell is the NaNs, the
-# Infs, and LATEST less the first bad spot, so that zero means none. A spot has its field in the lowest bits.
+# Pass two's results are cells, indexed [block table entry][job's layer][field]. A cell holds the NaNs, the
+# Infs, and MAX_LOCATION less the first bad location, so zero means none. A location's low bits are its field.
 HEAD_SHIFT, TOKEN_SHIFT, LAYER_SHIFT = map(tl.constexpr, (6, 18, 49))
 MAX_LOCATION = tl.constexpr(1 << 62)

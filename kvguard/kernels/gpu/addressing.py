@@ -1,4 +1,4 @@
-"""Device code that the passes share: which bytes are this program's."""
+"""These device functions, which the passes share, find and load the bytes that a program must read."""
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ def table_at(address: tensor) -> tensor:
 
 @triton.jit
 def count_up_to(values: tensor, count: tensor, stride: constexpr, limit: tensor) -> tensor:
-    """How many of the ascending values are at most `limit`."""
+    """Returns how many of the ascending values are at most `limit`."""
     high = count.to(tl.int32)
     low = high * 0
     while low < high:
@@ -26,7 +26,7 @@ def count_up_to(values: tensor, count: tensor, stride: constexpr, limit: tensor)
 
 @triton.jit
 def find_work(pool: tensor, num_units: tensor, work: tensor, num_jobs: tensor) -> tuple[tensor, ...]:
-    """This program's unit, its job, its first token, and its layer's place in the job."""
+    """Returns this program's unit, its job, its first token, and its layer's index in the job."""
     program, units = tl.program_id(0), num_units.to(tl.int32)
     unit, tile = pool + (program % units).to(tl.int64) * abi.UNIT_WORDS, program // units
     job = work + (count_up_to(work + abi.TILES_BEFORE, num_jobs, abi.JOB_WORDS, tile) - 1) * abi.JOB_WORDS
@@ -36,7 +36,7 @@ def find_work(pool: tensor, num_units: tensor, work: tensor, num_jobs: tensor) -
 
 @triton.jit
 def range_at(work: tensor, job: tensor, index: tensor) -> tuple[tensor, tensor]:
-    """Its start and stop. Past the last range, they are past every token."""
+    """Returns a range's start and stop. Past the last range, they are past every token."""
     bounds, exists = work + tl.load(job + abi.BOUNDS_AT), 2 * index < tl.load(job + abi.NUM_BOUNDS)
     start = tl.load(bounds + 2 * index, exists, other=0x7FFFFFFF)
     return start.to(tl.int32), tl.load(bounds + 2 * index + 1, exists, other=0x7FFFFFFF).to(tl.int32)
@@ -44,7 +44,7 @@ def range_at(work: tensor, job: tensor, index: tensor) -> tuple[tensor, tensor]:
 
 @triton.jit
 def range_from(work: tensor, job: tensor, token: tensor) -> tensor:
-    """The range that holds the token, or else the next."""
+    """Returns the index of the range that holds the token, or else of the next range."""
     return count_up_to(work + tl.load(job + abi.BOUNDS_AT), tl.load(job + abi.NUM_BOUNDS), 1, token) // 2
 
 
@@ -52,7 +52,7 @@ def range_from(work: tensor, job: tensor, token: tensor) -> tensor:
 def row_addresses(
     pool: tensor, unit: tensor, work: tensor, job: tensor, block_size: tensor, tokens: tensor, live: tensor
 ) -> tensor:
-    """The address of each token, before a head's offset."""
+    """Returns the address of each token's row, before a head's offset is added."""
     size = block_size.to(tl.int32)
     blocks = tl.load(work + tl.load(job + abi.BLOCKS_AT) + tokens // size, live, other=0)
     within = tl.load(pool + tl.load(unit + abi.ROWS_AT) + tokens % size)
@@ -61,7 +61,7 @@ def row_addresses(
 
 @triton.jit
 def byte_offsets(pool: tensor, unit: tensor, columns: tensor, wanted: tensor) -> tensor:
-    """Where these bytes of a row lie, from its start."""
+    """Returns the offsets of these bytes of a row from the row's start."""
     runs, shift = tl.load(unit + abi.RUNS_AT), tl.load(unit + abi.RUN_SHIFT).to(tl.int32)
     offsets = columns.to(tl.int64)
     if runs != 0:
@@ -81,7 +81,7 @@ def load_words(
     LOAD: constexpr,
     STEP: constexpr,
 ) -> tensor:
-    """STEP bytes of each row from `begin`, as [row, 32-bit word]. Nothing past the unit's end is touched."""
+    """Loads STEP bytes of each row from `begin`, as [row, 32-bit word]. Reads nothing past the unit's end."""
     index = tl.arange(0, STEP // 4)
     if LOAD == 16:
         wanted = index // 4 < (end - begin) >> 4

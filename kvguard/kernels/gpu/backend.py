@@ -1,4 +1,4 @@
-"""From jobs to a launch's table, and from its results to answers."""
+"""Encodes jobs as a launch's table, and decodes the launch's results."""
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -54,7 +54,7 @@ class TritonBackend:
         return wait
 
     def locate(self, job: Job) -> list[Hit]:
-        """In parts that fit the scratch, because on this thread nothing may be allocated on the device."""
+        """Runs pass two in parts that fit the scratch, because this thread may not allocate on the device."""
         fields = max(len(layer.fields) for layer in self._layout.layers)
         step = SCRATCH_WORDS // (8 * fields)
         layers = (job.layers[first : first + step] for first in range(0, len(job.layers), step))
@@ -71,7 +71,7 @@ class TritonBackend:
             self._queue.collect(pinned)
 
     def scrub(self, job: Job, zero: bool) -> Callable[[], list[Hit]]:
-        """On a stream of its own, so that the engine's never waits behind a long check."""
+        """Scrubs on a stream of its own, so that the engine's stream never waits behind a long check."""
         queue = self._scrubs
         with queue.stream.launch_scope(from_engine=True):
             pinned = self._submit(passes.scrub, (int(zero),), [job], [(0, 0, 0)], 3 * len(job.blocks), queue)

@@ -1,4 +1,4 @@
-"""Kernels that carry tables between pinned memory and the device.
+"""These kernels copy tables between pinned memory and the device.
 
 torch's copies would need our stream to be made current, and would say that they are done only through an
 event. To query one is enough to break a graph that another thread is capturing.
@@ -26,7 +26,7 @@ def copy_in(
 
 @triton.jit
 def copy_out(results_at: tensor, result_words: tensor, pinned_at: tensor, done_at: tensor) -> None:
-    """One program. The host may read the results as soon as it sees the flag."""
+    """Copies the results out, in one program. The host may read them as soon as it sees the flag."""
     first = result_words.to(tl.int64) * 0
     while first < result_words:
         index = first + tl.arange(0, CHUNK)

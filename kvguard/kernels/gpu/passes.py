@@ -1,4 +1,4 @@
-"""The kernels that touch a cache. A program is one warp, so its sums need no shared memory and no barrier."""
+"""These kernels scan and zero a cache. A program is one warp, so sums need no shared memory or barrier."""
 
 import triton
 import triton.language as tl
@@ -37,7 +37,7 @@ def _odd_mix(x: tensor) -> tensor:
 
 @triton.jit
 def _any_top_bit(bits: tensor, top: tensor, STEP: constexpr) -> tensor:
-    """A thread holds four neighbouring words, and an OR of them merges into the instruction before it."""
+    """Tests for any `top` bit. An OR of a thread's four adjacent words fuses with the instruction before."""
     even, odd = tl.split(tl.reshape(bits, (abi.TILE, STEP // 16, 2, 2)))
     low, high = tl.split(even | odd)
     return tl.max((low | high) & top)
@@ -45,7 +45,7 @@ def _any_top_bit(bits: tensor, top: tensor, STEP: constexpr) -> tensor:
 
 @triton.jit
 def _digest(words: tensor, row_keys: tensor, begin: tensor, end: tensor, STEP: constexpr) -> tensor:
-    """docs/digest.md, before the weight. Bytes that were not read are zero, and add nothing if a key is."""
+    """Returns docs/digest.md's sum, unweighted. Unread bytes are zero, and add nothing if a key is too."""
     index = (begin >> 2) + tl.arange(0, STEP // 4)
     word_keys = tl.where(index >> 1 << 3 < end, _odd_mix((index + 1).to(tl.uint32) * _WORD_KEY_STEP), 0)
     low, high = tl.split(tl.reshape(words + row_keys * word_keys[None, :], (abi.TILE, STEP // 8, 2)))
@@ -85,7 +85,7 @@ def _scan_tile(
         while head < num_heads:
             words, last = prefetched, begin + STEP >= end
             next_head, next_begin = head + last.to(tl.int32), tl.where(last, start_byte, begin + STEP)
-            if next_head < num_heads:  # the next step is on its way while this one is worked on
+            if next_head < num_heads:  # the next step's loads overlap this step's arithmetic
                 prefetched = load_words(
                     pool, unit, rows + tl.load(heads + 2 * next_head), live, next_begin, end, LOAD, STEP
                 )
@@ -99,7 +99,7 @@ def _scan_tile(
                 sums += tl.where(each_head == head, _digest(words, row_keys, begin, end, STEP), 0)
             head, begin = next_head, next_begin
         if digest:
-            # All heads at once: atomics on the few lines of these tables queue up.
+            # All heads are added at once, because atomics on the few cache lines of these tables queue up.
             held, columns = each_head < num_heads, tl.load(unit + abi.POOL_HEAD) + each_head
             sums *= tl.load(heads + 2 * each_head + 1, held, other=0)
             by_range = tl.load(job + abi.BY_RANGE_AT) + columns * (tl.load(job + abi.NUM_BOUNDS) // 2) + index
@@ -160,9 +160,9 @@ def pass_one(
 
 @triton.jit
 def _count(unit: tensor, words: tensor) -> tuple[tensor, tensor]:
-    """The NaNs and the Infs of each row."""
+    """Counts the NaNs and the Infs of each row."""
     bits, inf = tl.load(unit + abi.BITS), tl.load(unit + abi.INF)
-    # Four elements a word. Wider ones run out, and leave zeros.
+    # A word is split into four elements. Wider elements run out, and leave zeros.
     elements = words.to(tl.int64)[:, :, None] >> tl.minimum(tl.arange(0, 4) * bits, 32)[None, None, :]
     magnitudes = elements & tl.load(unit + abi.MASK)
     nan = (magnitudes >= tl.load(unit + abi.NAN_FIRST)) & (magnitudes <= tl.load(unit + abi.NAN_LAST))
@@ -181,7 +181,7 @@ def _count_tile(
     cells: tensor,
     place_words: tensor,
 ) -> None:
-    """It runs only after a hit, so it loads byte by byte, which suits every field."""
+    """Counts a tile's NaNs and Infs. It runs only after a hit, so it loads bytewise, to suit any field."""
     tokens, heads = first + tl.arange(0, abi.TILE), pool + tl.load(unit + abi.HEADS_AT)
     cells = cells + (tokens // block_size.to(tl.int32)).to(tl.int64) * place_words
     location = tl.load(unit + abi.LAYER) << abi.LAYER_SHIFT | tokens.to(tl.int64) << abi.TOKEN_SHIFT
@@ -228,7 +228,7 @@ def pass_two(
 def _zero_tile(
     pool: tensor, block_size: tensor, work: tensor, unit: tensor, job: tensor, first: tensor
 ) -> None:
-    """Its job has one range."""
+    """Zeroes a tile's rows. The job must have one range."""
     tokens, heads = first + tl.arange(0, abi.TILE), pool + tl.load(unit + abi.HEADS_AT)
     start, stop = range_at(work, job, first * 0)
     live = (tokens >= start) & (tokens < stop)
@@ -270,7 +270,7 @@ def scrub(
     num_jobs: tensor,
     results_at: tensor,
 ) -> None:
-    """Both passes and the zeroing, with no host between them. Its results are one cell a block."""
+    """Runs both passes and the zeroing, with no host in between. Its results are one cell a block."""
     pool, work, results = table_at(pool_at), table_at(work_at), table_at(results_at)
     unit, job, first, layer = find_work(pool, num_units, work, num_jobs)
     if _is_suspect(pool, block_size, num_units * 0, work, results, unit, job, first, layer):

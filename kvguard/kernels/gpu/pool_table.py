@@ -1,4 +1,4 @@
-"""A layout as the table that the kernels read."""
+"""Encodes a layout as the table that the kernels read."""
 
 from array import array
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _UNIT_ROW_BYTES = 2048
 
 
 def build_pool_table(layout: Layout, addresses: Sequence[int]) -> tuple["array[int]", int]:
-    """The table, and its number of units."""
+    """Returns the table and its number of units."""
     splits = [
         (
             index,
@@ -65,7 +65,7 @@ def build_pool_table(layout: Layout, addresses: Sequence[int]) -> tuple["array[i
 
 
 class _Lists:
-    """What follows the units."""
+    """Collects the lists of offsets and weights that follow the units in the table."""
 
     def __init__(self, start: int) -> None:
         self.words, self._start = array("q"), start
@@ -89,7 +89,7 @@ def _offsets(axes: list[tuple[int, int]]) -> list[int]:
 
 
 def _runs(field: Field) -> tuple[list[tuple[int, int]], int]:
-    """The axes over a row's contiguous runs, and a run's bytes."""
+    """Returns the axes over a row's contiguous runs, and the bytes in a run."""
     outer, run = field.along("element"), field.kind.width
     while outer and (outer[-1][0] == 1 or outer[-1][1] == run):
         run *= outer.pop()[0]

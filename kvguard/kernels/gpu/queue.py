@@ -1,4 +1,4 @@
-"""Launches in flight: tables go in and results come back through pinned memory, which is polled."""
+"""Tracks launches in flight. Tables go in and results come back through pinned memory, which is polled."""
 
 import ctypes
 import time
@@ -23,7 +23,7 @@ _CHUNK = copy.CHUNK.value
 
 @dataclass(eq=False)
 class PinnedBuffer:
-    """Pinned words: a flag, a launch's work, and then its results."""
+    """Holds a done flag, a launch's work table and then its results, as 64-bit words."""
 
     memory: torch.Tensor
     words: memoryview
@@ -41,7 +41,7 @@ class LaunchQueue:
         self._free: defaultdict[int, list[PinnedBuffer]] = defaultdict(list)
         self._in_flight: set[PinnedBuffer] = set()
         self._timed_out: list[PinnedBuffer] = []
-        # Enough for pass two, which may run while the engine captures a graph and nothing can be allocated.
+        # This one is for pass two, which may run during a graph capture, when nothing can be allocated.
         self._free[_SPARE_WORDS].append(self._allocate(_SPARE_WORDS))
 
     def submit(
@@ -53,7 +53,7 @@ class LaunchQueue:
         results: int,
         keep_alive: object,
     ) -> PinnedBuffer:
-        """Within a turn of the stream. The kernel's last argument, the results' address, is added here."""
+        """Launches a kernel, adding the results' address as its last argument. Call it in `launch_scope`."""
         size = len(work)
         if max(size, results) > self._scratch_words:
             self._grow(1 << max(size, results).bit_length())
@@ -71,7 +71,7 @@ class LaunchQueue:
         return pinned
 
     def collect(self, pinned: PinnedBuffer) -> memoryview:
-        """Waits on any thread, with no call to the GPU's runtime."""
+        """Waits for the results on any thread, with no call to the GPU's runtime."""
         while not pinned.words[0]:
             if (waited := time.monotonic() - pinned.submitted_at) > DEADLINE_SECONDS:
                 self._timed_out.append(pinned)  # used again only once the device has finished with it
@@ -107,5 +107,5 @@ class LaunchQueue:
 
 @cache
 def get_queue(device: torch.device, use: str) -> LaunchQueue:
-    """One for each use."""
+    """Returns the one queue for this device and use."""
     return LaunchQueue(stream_for(device))

@@ -1,4 +1,4 @@
-"""Where kernels run: a GPU's side stream, or Triton's interpreter. Nothing else calls the GPU's runtime."""
+"""Runs kernels on a GPU's side stream or in Triton's interpreter. Nothing else calls the GPU's runtime."""
 
 import inspect
 import threading
@@ -22,12 +22,12 @@ WARPS = (
     (copy.copy_in, 4),
     (copy.copy_out, 8),
 )
-# So that 20 programs share a multiprocessor, each with two steps' loads in flight. The fastest on an H100.
+# This lets 20 programs share an SM, each with two steps' loads in flight. It is the fastest on an H100.
 _REGISTERS = 96
 
 
 def compile_kernel(kernel: Any, warps: int, target: Any = None) -> Any:
-    """Not through Triton's launcher, which compiles again for each new alignment or size of an argument."""
+    """Compiles without Triton's launcher, which recompiles for each new alignment or size of an argument."""
     signature = dict.fromkeys(inspect.signature(kernel.fn).parameters, "i64")
     return triton.compile(
         triton.compiler.ASTSource(kernel, signature),
@@ -55,30 +55,30 @@ class SideStream:
 
     @contextmanager
     def launch_scope(self, from_engine: bool) -> Iterator[None]:
-        """For one caller's launches. Those from the engine's thread come after all that it has enqueued."""
+        """Locks the stream for one caller. The engine thread's launches follow all that it has enqueued."""
         with self._lock, self._on_device:
             self.from_engine = from_engine
             if from_engine:
                 _refuse_capture()
                 self._event.record()
                 self._event.wait(self._stream)
-            else:  # torch deals out 32 streams in turn, so the engine may be capturing on ours
+            else:  # torch reuses a pool of 32 streams, so the engine may be capturing on ours
                 with torch.cuda.stream(self._stream):
                     _refuse_capture()
             yield
 
     def launch(self, kernel: Any, programs: int, *arguments: int) -> None:
-        """As torch's own compiler does it: with no launch metadata and no hooks."""
+        """Launches as torch's own compiler does, with no launch metadata and no hooks."""
         own = self._kernels[kernel.fn]
         own.run(programs, 1, 1, self._handle, own.function, own.packed_metadata, None, None, None, *arguments)
 
     def make_engine_wait(self) -> None:
-        """What the caller's stream does next comes after this turn's launches. The host does not wait."""
+        """Makes the caller's stream wait for this scope's launches. The host does not wait."""
         self._event.record(self._stream)
         self._event.wait()
 
     def device_words(self, count: int) -> torch.Tensor:
-        # Allocated as ours, so that torch does not reuse it for the engine while a kernel still needs it.
+        # It is allocated on our stream, so that torch does not give it to the engine while a kernel needs it.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             return torch.empty(count, dtype=torch.int64, device=self._device)
 
@@ -108,7 +108,7 @@ class Interpreter:
         kernel[programs,](*arguments)
 
     def make_engine_wait(self) -> None:
-        """A launch here is over when it returns."""
+        """Does nothing, because an interpreted launch is over when it returns."""
 
     def device_words(self, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=torch.int64, device="cpu")

@@ -12,6 +12,6 @@ def test_a_short_campaign(faulty):
 
 
 def test_the_campaign_notices_a_digest_that_is_switched_off(monkeypatch):
-    monkeypatch.setattr("kvguard.kernels.cpu.weights_of", lambda _, field: [0] * len(field.heads))
-    monkeypatch.setattr("kvguard.kernels.choice.failure_of", lambda *_: None)
+    monkeypatch.setattr("kvguard.kernels.cpu.head_weights", lambda _, field: [0] * len(field.heads))
+    monkeypatch.setattr("kvguard.kernels.dispatch.self_test_failure", lambda *_: None)
     assert len(campaign(30, faulty=True)[0]) > 10

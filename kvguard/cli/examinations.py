@@ -19,7 +19,7 @@ class Result(NamedTuple):
 def backends() -> Iterator[Result]:
     import torch
 
-    from kvguard.kernels.choice import BACKENDS, asked_isa, backend_name, failure_of
+    from kvguard.kernels.dispatch import BACKENDS, asked_isa, backend_name, self_test_failure
 
     host = torch.device("cpu")
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
@@ -29,7 +29,7 @@ def backends() -> Iterator[Result]:
         if not devices:
             yield Result("backend triton", "absent", f"torch {torch.__version__} sees no GPU")
         for device in devices:
-            if failure := failure_of(name, device, asked_isa()):
+            if failure := self_test_failure(name, device, asked_isa()):
                 yield Result(f"backend {name}", "failed", failure)
                 continue
             detail = f"passed its self-test on {device}"

@@ -89,7 +89,7 @@ def test_checks_in_a_batch_start_together_and_keep_their_own_answers():
 
 
 def test_checks_are_unverified_where_the_self_test_failed(monkeypatch):
-    monkeypatch.setattr("kvguard.kernels.choice.failure_of", lambda *_: "it missed a NaN")
+    monkeypatch.setattr("kvguard.kernels.dispatch.self_test_failure", lambda *_: "it missed a NaN")
     source, target = pair()
     with source.pool.batch():
         sealing = Sender(source.pool).seal_async("r", source.blocks, 40)

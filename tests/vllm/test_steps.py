@@ -11,9 +11,14 @@ import torch
 
 from kvguard.agents import Receiver, Sender, Watch
 from kvguard.integrations import vllm as ours
+from kvguard.integrations.common import prefix_cache
+from kvguard.integrations.common.pools import WorkerPools
+from kvguard.integrations.vllm import compat
+from kvguard.integrations.vllm.metadata import GuardMetadata
 from kvguard.integrations.vllm.scheduler import SchedulerGuard
 from kvguard.kernels.cpu import CpuBackend
 from kvguard.pool import KVPool
+from tests.integrations.leftovers import leftovers
 from tests.vllm.models import saved
 from tests.vllm.rig import GARBAGE, Engine, Pair, right_text, template_of
 from tests.vllm.servers import BLOCK, guarded

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VLLM ?= 0.32 0.35
 PARSERS ?= seal event notice layout evidence
+# More than two cores need, because many tests wait for a server.
+WORKERS ?= 3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
@@ -11,7 +13,7 @@ demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
 
 test: $(VENV)/.has-dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
 # Installs and builds nothing: $(PYTHON) must have torch, triton and pytest.
 test-gpu:
@@ -64,9 +66,7 @@ dashboards: $(VENV)/.has-deploy
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" --channel conda-forge \
 		kubernetes-helm kustomize kubernetes-server kubernetes-client etcd docker-compose
 
-# vLLM pins much, so it has an environment of its own.
-vllm:
-	@$(MAKE) --no-print-directory VENV=.venv-vllm .venv-vllm/.vllm >&2
+vllm: .venv-vllm/.installed
 
 demo-vllm: vllm
 	@.venv-vllm/bin/python -m tests.vllm.demo $(ARGS)
@@ -77,9 +77,13 @@ test-vllm: vllm
 bench-vllm: vllm
 	@.venv-vllm/bin/python -m tests.vllm.bench $(ARGS)
 
-$(VENV)/.vllm: tests/vllm/install.py $(VENV)/.has-dev
-	@echo "Installing vLLM 0.32 and 0.35 ..."
-	@$(BIN)/python -m tests.vllm.install
+# vLLM pins much, so it has an environment of its own. That takes kvguard, and all that it can, from $(VENV).
+.venv-vllm/.installed: tests/vllm/install.py $(VENV)/.has-dev
+	@echo "Installing vLLM 0.32 and 0.35 ..." >&2
+	@$(PYTHON) -m venv --clear --without-pip .venv-vllm
+	@echo "import site; site.addsitedir('$$(realpath $(VENV)/lib/python*/site-packages)')" \
+		> "$$(realpath .venv-vllm/lib/python*/site-packages)/kvguard.pth"
+	@.venv-vllm/bin/python -m tests.vllm.install >&2
 	@touch $@
 
 $(BIN)/pip:

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from kvguard.engine.library import backend_on
+from tests import triton_interpreter
 
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    triton_interpreter.speed_up()
 
 
 @pytest.fixture(autouse=True)

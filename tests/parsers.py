@@ -117,6 +117,8 @@ def event(data):
         raise AssertionError("a message that was accepted breaks a route") from error
     assert not state.refusals.counts["not_stored"]
     state.close()
+    if any(state.refusals.counts.values()):
+        raise ValueError("the collector counted it as refused")
 
 
 @cache

@@ -21,7 +21,7 @@ def test_a_changed_message_is_used_or_refused_with_a_value_error(name):
             except ValueError:
                 outcomes["refused"] += 1
     assert outcomes["used"] > 10
-    assert outcomes["refused"] > 10 or name == "event", "the collector counts them instead"
+    assert outcomes["refused"] > 10
 
 
 @pytest.mark.parametrize("layers", [{}, {"layers.0": []}])

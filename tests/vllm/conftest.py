@@ -1,11 +1,13 @@
 """One run tests one release of vLLM: as servers, and inside this process."""
 
+import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 
-from tests.servers import collector_at
+from kvguard.events.publisher import HEARTBEAT_SECONDS
+from tests.servers import collector_at, get, samples
 from tests.vllm.install import WHEELS
 from tests.vllm.servers import servers, use_in_this_process
 from tests.vllm.tally import Tally
@@ -33,7 +35,8 @@ def start_fleet(version, tmp_path_factory):
             servers(version, collector.events, tmp_path_factory.mktemp("logs"), **plans) as started,
         ):
             yield SimpleNamespace(collector=collector, **started)
-            assert collector.total("kvguard_hook_errors_total") == 0
+            time.sleep(1.5 * HEARTBEAT_SECONDS)
+            assert {each.value for each in samples(get(f"{collector.http}/metrics"), "kvguard_hook_errors_total")} == {0}
 
     return start
 

@@ -9,6 +9,7 @@ from tests.vllm.install import WHEELS
 from tests.vllm.servers import Plan, guarded, route, servers, stock, story
 from tests.vllm.tally import Tally
 
+MODEL = "distilbert/distilgpt2"
 SCENES = {
     "healthy": "A healthy transfer",
     "nan-at-source": "The prefill worker's cache has NaN",
@@ -29,7 +30,7 @@ def main():
     parser.add_argument("--policy", choices=["observe", "recompute", "fail"], default="recompute")
     asked = parser.parse_args()
     plans = {
-        f"{connector.__name__}-{side}": Plan(connector(role, asked.policy))
+        f"{connector.__name__}-{side}": Plan(connector(role, asked.policy), model=MODEL)
         for connector in (stock, guarded)
         for side, role in (("prefill", "kv_producer"), ("decode", "kv_consumer"))
     }

@@ -13,9 +13,11 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlBaseConnector
 from vllm.v1.worker.gpu_worker import Worker
 
+from tests import triton_interpreter
 from tests.vllm.quiet import let_nixl_sleep
 
 let_nixl_sleep()
+triton_interpreter.speed_up()
 # Triton's interpreter samples with this, and raises on a row of NaN, for which a GPU gives some index.
 np.nanargmax = np.argmax
 

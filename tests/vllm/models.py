@@ -1,7 +1,8 @@
 """Tiny models with random weights, one for each way in which vLLM keeps a cache."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 _SIZES = {
     "vocab_size": 512,
@@ -61,3 +62,18 @@ def saved(kind, folder, **sizes):
         plant_overflows(model)
     model.save_pretrained(folder / kind)
     return str(folder / kind)
+
+
+def saved_with_tokenizer(folder, texts):
+    """Saves a GPT-2 with distilgpt2's layers and heads. Its tokenizer cuts these texts as finely as GPT-2's."""
+    words = Tokenizer(models.BPE(unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    words.train_from_iterator(
+        texts, trainers.BpeTrainer(vocab_size=100, special_tokens=["?"], show_progress=False)
+    )
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder / "gpt2")
+    sizes = {"n_layer": 6, "n_head": 12, "n_embd": 384, "n_inner": 128, "vocab_size": words.get_vocab_size()}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("gpt2", **sizes, initializer_range=0.1, bos_token_id=0, eos_token_id=0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder / "gpt2")
+    return str(folder / "gpt2")

@@ -7,15 +7,17 @@ import subprocess
 import sys
 import uuid
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import httpx
 
 from tests.servers import eventually, free_port, samples
+from tests.vllm.forked import ForkedServer
 from tests.vllm.install import folder_of
+from tests.vllm.models import saved_with_tokenizer
 
-MODEL = "distilbert/distilgpt2"
 BLOCK = 32
 GUARDED = {"kv_connector": "KVGuardConnector", "kv_connector_module_path": "kvguard.integrations.vllm"}
 
@@ -45,7 +47,8 @@ def environment(version):
 
 def use_in_this_process(version):
     os.environ.update(environment(version))
-    sys.path.insert(0, str(folder_of(version)))
+    if (folder := str(folder_of(version))) not in sys.path:
+        sys.path.insert(0, folder)
 
 
 def stock(role, policy=None, **extra):
@@ -62,7 +65,7 @@ def guarded(role, policy="observe", **extra):
 class Plan(NamedTuple):
     transfer: dict
     arguments: str = ""
-    model: str = MODEL
+    model: str | None = None  # by default a tiny GPT-2 with random weights
     variables: tuple = ()
     compiled: bool = False
 
@@ -73,7 +76,7 @@ class Server:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         command = (
-            f"-m vllm.entrypoints.cli.main serve {plan.model} --served-model-name tiny --host 127.0.0.1 "
+            f"serve {plan.model} --served-model-name tiny --host 127.0.0.1 "
             f"--port {port} --dtype float32 --block-size {BLOCK} --max-model-len 512 "
             f"{'--enforce-eager' * (not plan.compiled)} "
             "--max-num-batched-tokens 256 --max-num-seqs 32 --gpu-memory-utilization 0.05 "
@@ -86,13 +89,17 @@ class Server:
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
             "TORCH_COMPILE_DISABLE": str(int(not plan.compiled)),
         }
+        arguments = [*command.split(), json.dumps({**plan.transfer, "kv_buffer_device": "cpu"})]
+        variables = {**environment(version), **own, **dict(plan.variables)}
+        if not plan.compiled:
+            self.log.touch()
+            self.process = ForkedServer(arguments, variables, self.log)
+            return
+        # torch reads its compiler's settings when it is imported. So these start just as a user's server does.
         with self.log.open("w") as log:
+            command = [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments]
             self.process = subprocess.Popen(
-                [sys.executable, *command.split(), json.dumps({**plan.transfer, "kv_buffer_device": "cpu"})],
-                env={**environment(version), **own, **dict(plan.variables)},
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
+                command, env=variables, stdout=log, stderr=log, start_new_session=True
             )
 
     def is_up(self):
@@ -103,6 +110,7 @@ class Server:
     def kill(self):
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()  # a forked one that has only just begun has no group yet
         self.process.wait()
 
     def complete(self, prompt, name, params=None, salt=None, **options):
@@ -147,9 +155,12 @@ class Server:
 @contextmanager
 def servers(version, collector, folder, **plans):
     with ExitStack() as stack:
-        started = {}
+        use_in_this_process(version)
+        started, tiny = {}, cache(partial(saved_with_tokenizer, Path(folder), map(story, range(7))))
         for name, plan in plans.items():
-            started[name] = Server(version, name, plan, collector, folder)
+            started[name] = Server(
+                version, name, plan._replace(model=plan.model or tiny()), collector, folder
+            )
             stack.callback(started[name].kill)
         for server in started.values():
             eventually(server.is_up, 900)
@@ -165,7 +176,7 @@ def tokens_of(response):
 
 
 def story(number, sentences=6):
-    """About 17 tokens a sentence, and an end that makes a small model repeat what is in the middle."""
+    """Returns about 17 tokens a sentence, and an end that makes a small model repeat what is in the middle."""
     places = ["Lisbon", "Nairobi", "Osaka", "Quito", "Tromso", "Perth", "Accra"]
     things = ["a red kite", "two old maps", "some warm bread", "a brass key", "a wooden flute"]
     days = [

@@ -25,11 +25,15 @@ class Tally:
 
     def expect(self, count, name, **labels):
         """Waits for that many, and fails if there are more."""
+        if not count:  # which would be reached before any heartbeat
+            return self.none(name, **labels)
         eventually(lambda: self.count(name, **labels) >= count)
         assert self.count(name, **labels) == count
 
     def none(self, name, **labels):
-        assert self.count(name, self._settled(), **labels) == 0, self.incidents()
+        text = self._settled()
+        assert samples(text, f"kvguard_{name}_total", **labels), "no agent reports such a series"
+        assert self.count(name, text, **labels) == 0, self.incidents()
 
     def incidents(self, **fields):
         new = (each for each in self._collector.incidents() if each["id"] not in self._old)

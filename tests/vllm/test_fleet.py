@@ -1,4 +1,4 @@
-"""Real prefill and decode servers with a real model, seen over HTTP and on /metrics."""
+"""Real prefill and decode servers, seen over HTTP and on /metrics."""
 
 import random
 from base64 import b64encode
@@ -11,6 +11,7 @@ import pytest
 
 from tests.servers import eventually
 from tests.vllm.servers import BLOCK, Plan, guarded, http, route, stock, story, tokens_of
+from tests.vllm.tally import Tally
 
 FAULTS = {
     "nan-at-source": ("non_finite", "sender"),
@@ -32,13 +33,24 @@ def fleet(start_fleet):
         fail=Plan(
             guarded("kv_consumer", "fail", **quiet) | by_stock_name, variables=(("DIRTY_WARM_UP", "1"),)
         ),
+        doomed=Plan(guarded("kv_producer", kv_lease_duration=600)),
         stock_prefill=Plan(stock("kv_producer", kv_lease_duration=600)),
         stock_decode=Plan(stock("kv_consumer")),
     ) as fleet:
         fleet.right = cache(
             lambda prompt: tokens_of(route(fleet.stock_prefill, fleet.stock_decode, prompt, "right"))
         )
+        fleet.found_at_start = eventually(fleet.collector.incidents)
         yield fleet
+
+
+@pytest.fixture(autouse=True)
+def _clean_caches(fleet):
+    """These servers keep any damage, and no test may inherit another's."""
+    yield
+    for server in (fleet.observe, fleet.stock_prefill, fleet.stock_decode):
+        server.empty_prefix_cache()
+        server.spoil("zero")
 
 
 def together(*calls):
@@ -52,7 +64,7 @@ def test_start_up_says_what_is_covered_and_finds_what_the_warm_up_left(fleet):
         "scanned and digested: 6 layers as cpu_vec:f32; only digested: nothing; not covered: nothing"
         in summary
     )
-    (found,) = eventually(fleet.collector.incidents)
+    (found,) = fleet.found_at_start
     assert (found["kind"], found["bad_blocks"], found["layer"]) == ("warmup_residue", [5], LAYER)
     assert found["agent"] == {"model_name": "tiny", "role": "decode", "worker": "fail"} | dict.fromkeys(
         ("tp_rank", "pp_rank", "dp_rank"), 0
@@ -61,7 +73,9 @@ def test_start_up_says_what_is_covered_and_finds_what_the_warm_up_left(fleet):
 
 def test_200_mixed_concurrent_requests_give_the_stock_text_and_no_alarm(fleet, tally):
     """Prompts of one token to two chunks, some ending with a block, with prefix hits on either side."""
-    rng = random.Random(0)
+    rng, sources = random.Random(0), [(fleet.recompute, "external_kv_transfer")]
+    sources += [(server, "local_cache_hit") for server in (fleet.prefill, fleet.recompute)]
+    before = [server.tokens_from(source) for server, source in sources]
     texts = [
         http.post(f"{fleet.prefill.url}/tokenize", json={"prompt": story(n, 20)}).json()["tokens"]
         for n in range(4)
@@ -87,8 +101,7 @@ def test_200_mixed_concurrent_requests_give_the_stock_text_and_no_alarm(fleet, t
     tally.expect(200, "checks", check="verify", status="ok")
     tally.expect(200, "checks", check="source_recheck", status="ok")
     assert tally.count("checks", check="kept_digest", status="ok") > 0
-    assert fleet.recompute.tokens_from("external_kv_transfer") > 0
-    assert min(server.tokens_from("local_cache_hit") for server in (fleet.prefill, fleet.recompute)) > 0
+    assert all(server.tokens_from(source) > old for (server, source), old in zip(sources, before, strict=True))
     tally.none("findings")
 
 
@@ -124,8 +137,21 @@ def test_without_the_guard_a_nan_at_the_source_poisons_later_prefix_hits(fleet):
     route(fleet.stock_prefill, fleet.stock_decode, story(1), "nan-at-source", "poisoned")
     for server in (fleet.stock_prefill, fleet.stock_decode):
         assert tokens_of(server.complete(story(1), "again", salt="poisoned")) != fleet.right(story(1))
-        server.empty_prefix_cache()
-        server.spoil("zero")
+
+
+def test_the_sweep_finds_a_cached_block_that_changed(fleet):
+    """A first visit only records a digest, and counts as an `ok` too. Only a finding shows a comparison."""
+
+    def compute_until(condition):
+        eventually(lambda: tokens_of(server.complete([1], "short")) and condition())
+
+    (server := fleet.recompute).empty_prefix_cache()
+    tally, own = Tally(fleet.collector), {"check": "kept_digest", "worker": "recompute"}
+    assert tokens_of(server.complete(story(1), "cached", salt="swept")) == fleet.right(story(1))
+    compute_until(lambda: tally.count("checks", status="ok", **own) >= 3)
+    server.spoil("finite")
+    compute_until(lambda: tally.count("findings", kind="late_write", blame="receiver", **own))
+    assert tokens_of(server.complete(story(1), "again", salt="swept")) == fleet.right(story(1))
 
 
 def test_a_source_that_is_reused_on_offer_is_not_blamed_on_the_network(fleet, tally):
@@ -153,8 +179,6 @@ def test_a_dirty_tail_from_a_stock_sender_is_zeroed(fleet, tally):
     params = fleet.stock_prefill.prefill(story(4), "nan-in-tail")
     assert tokens_of(fleet.fail.complete(story(4), "tail", params)) == fleet.right(story(4))
     tally.expect(1, "findings", kind="dirty_tail")
-    fleet.stock_prefill.empty_prefix_cache()
-    fleet.stock_prefill.spoil("zero")
 
 
 def test_a_guarded_server_pairs_with_a_stock_one_in_either_direction(fleet, tally):
@@ -258,8 +282,8 @@ def test_a_read_after_the_lease_is_never_ok_and_never_blamed_on_the_network(flee
 
 
 def test_a_killed_prefill_worker_is_unverified_and_the_decoder_goes_on(fleet, tally):
-    params = fleet.prefill.prefill(story(3), "orphan")
-    fleet.prefill.kill()
+    params = fleet.doomed.prefill(story(3), "orphan")
+    fleet.doomed.kill()
     assert tokens_of(fleet.recompute.complete(story(3), "orphan", params)) == fleet.right(story(3))
     tally.expect(1, "unverified", check="verify", reason="transfer_failed")
     tally.none("findings", check="verify")

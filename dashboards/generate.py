@@ -27,14 +27,12 @@ def rate(metric: Metric, by: str, *matchers: str, suffix: str = "") -> str:
     return f"sum by ({by}) (rate({series(metric, *matchers, suffix=suffix)}[$__rate_interval]))"
 
 
-def gained(metric: Metric, by: str, *matchers: str) -> str:
-    """In the dashboard's range. increase() would miss what a series had when it was born."""
+def increase_in_range(metric: Metric, by: str, *matchers: str) -> str:
+    """Queries the rise over the dashboard's range. increase() would miss a new series' first value."""
     own = series(metric, *matchers)
     whole = f"max by ({', '.join([*VARIABLES.values(), 'tp_rank', 'pp_rank', 'dp_rank', *metric.labels])})"
-    now, before = (
-        f"{whole} (max_over_time({own}[$__range]))",
-        f"{whole} (max_over_time({own}[10m] offset $__range))",
-    )
+    now = f"{whole} (max_over_time({own}[$__range]))"
+    before = f"{whole} (max_over_time({own}[10m] offset $__range))"
     return f"sum by ({by}) ({now} - ({before} or 0 * {now}))"
 
 
@@ -47,7 +45,7 @@ def panel(kind: Any, title: str, about: Metric | str, unit: str, query: Any, wid
     return own.datasource(SOURCE).unit(unit).span(width).height(height).with_target(query.ref_id("A"))
 
 
-def number(
+def stat_panel(
     title: str, about: Metric | str, unit: str, expression: str, *colours: tuple[float | None, str]
 ) -> Any:
     steps = [models.Threshold(*step) for step in colours or ((None, "green"), (1, "red"))]
@@ -56,41 +54,45 @@ def number(
     return own.thresholds(dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(steps))
 
 
-def graph(title: str, about: Metric | str, unit: str, expression: str, legend: str) -> Any:
+def graph_panel(title: str, about: Metric | str, unit: str, expression: str, legend: str) -> Any:
     names = " ".join(f"{{{{{label}}}}}" for label in legend.split(", "))
     query = prometheus.Dataquery().expr(expression).legend_format(names).range()
     own = panel(timeseries, title, about, unit, query, 12, 8).min(0)
     return own.legend(common.VizLegendOptions().show_legend(True))
 
 
-def rates(title: str, metric: Metric, by: str, *matchers: str, unit: str = "ops") -> Any:
-    return graph(title, metric, unit, rate(metric, by, *matchers), by)
+def rate_panel(title: str, metric: Metric, by: str, *matchers: str, unit: str = "ops") -> Any:
+    return graph_panel(title, metric, unit, rate(metric, by, *matchers), by)
 
 
-def listing(title: str, about: Metric | str, expression: str, step: str = "", **options: Any) -> Any:
+def table_panel(title: str, about: Metric | str, expression: str, step: str = "", **options: Any) -> Any:
     query = prometheus.Dataquery().expr(expression).instant().format(PromQueryFormat.TABLE)
     own = panel(table, title, about, "short", query, 12, 8).no_value("none")
-    tidy = {"excludeByName": {"Time": True}, "renameByName": {"Value": "count"}}
-    return own.with_transformation(models.DataTransformerConfig(step or "organize", options=options or tidy))
+    defaults = {"excludeByName": {"Time": True}, "renameByName": {"Value": "count"}}
+    return own.with_transformation(
+        models.DataTransformerConfig(step or "organize", options=options or defaults)
+    )
 
 
 def findings(title: str, by: str, *matchers: str) -> Any:
-    return listing(title, m.FINDINGS, f"{gained(m.FINDINGS, by, *matchers)} > 0")
+    return table_panel(title, m.FINDINGS, f"{increase_in_range(m.FINDINGS, by, *matchers)} > 0")
 
 
 def latency(title: str, quantile: float) -> Any:
     buckets = rate(m.DURATION, "check, le", REAL, suffix="_bucket")
-    return graph(title, m.DURATION, "s", f"histogram_quantile({quantile}, {buckets})", "check")
+    return graph_panel(title, m.DURATION, "s", f"histogram_quantile({quantile}, {buckets})", "check")
 
 
 def headline() -> list[Any]:
     about = "The share of transfers that were checked in full, whether they were ok or corrupt."
     shares = (None, "red"), (0.9, "yellow"), (0.99, "green")
     return [
-        number("Findings", m.FINDINGS, "short", gained(m.FINDINGS, "", REAL)),
-        number("Transfers verified", about, "percentunit", verified(""), *shares),
-        number("Agents up", m.AGENT_UP, "short", f"sum({series(m.AGENT_UP)})", (None, "red"), (1, "green")),
-        number(
+        stat_panel("Findings", m.FINDINGS, "short", increase_in_range(m.FINDINGS, "", REAL)),
+        stat_panel("Transfers verified", about, "percentunit", verified(""), *shares),
+        stat_panel(
+            "Agents up", m.AGENT_UP, "short", f"sum({series(m.AGENT_UP)})", (None, "red"), (1, "green")
+        ),
+        stat_panel(
             "Agents silent",
             "Silent for 10 seconds to an hour, with no goodbye. Scaled-down workers can be among them.",
             "short",
@@ -106,12 +108,12 @@ def fleet() -> dict[str, Sequence[Any]]:
     return {
         "Is anything wrong?": headline(),
         "Whose fault?": [
-            rates("Findings by blame", m.FINDINGS, "blame", REAL),
+            rate_panel("Findings by blame", m.FINDINGS, "blame", REAL),
             findings("Findings by worker", "worker, kind, blame", REAL),
-            listing(
+            table_panel(
                 "Sender by receiver",
                 "Bad transfers, with a row for each sender and a column for each receiver.",
-                f"{gained(m.LINK_FINDINGS, 'sender, worker')} > 0",
+                f"{increase_in_range(m.LINK_FINDINGS, 'sender, worker')} > 0",
                 "groupingToMatrix",
                 rowField="sender",
                 columnField="worker",
@@ -119,18 +121,18 @@ def fleet() -> dict[str, Sequence[Any]]:
             ).span(24),
         ],
         "How much is verified?": [
-            graph("Verified share", m.CHECKS, "percentunit", verified("model_name"), "model_name"),
-            rates("Unverified transfers", m.UNVERIFIED, "reason", VERIFY),
+            graph_panel("Verified share", m.CHECKS, "percentunit", verified("model_name"), "model_name"),
+            rate_panel("Unverified transfers", m.UNVERIFIED, "reason", VERIFY),
         ],
         "What does it cost?": [
-            rates("Bytes scanned", m.SCANNED_BYTES, "check", REAL, unit="Bps"),
-            graph(
+            rate_panel("Bytes scanned", m.SCANNED_BYTES, "check", REAL, unit="Bps"),
+            graph_panel(
                 "Time in hooks: the top ten", m.HOOK_SECONDS, "percentunit", hooks, "worker, tp_rank, side"
             ),
         ],
         "kvguard itself": [
-            rates("Events dropped", m.DROPPED_EVENTS, "model_name"),
-            graph(
+            rate_panel("Events dropped", m.DROPPED_EVENTS, "model_name"),
+            graph_panel(
                 "Messages refused",
                 m.REFUSED,
                 "ops",
@@ -146,33 +148,35 @@ def worker() -> dict[str, Sequence[Any]]:
     return {
         "Is anything wrong?": headline(),
         "Checks": [
-            rates("Checks", m.CHECKS, "check, status", REAL),
-            graph("Unverified", m.UNVERIFIED, "ops", rate(m.UNVERIFIED, "reason"), "reason"),
+            rate_panel("Checks", m.CHECKS, "check, status", REAL),
+            graph_panel("Unverified", m.UNVERIFIED, "ops", rate(m.UNVERIFIED, "reason"), "reason"),
         ],
         "Findings": [
             findings("By kind", "check, kind, blame, tp_rank", REAL),
-            listing("By first bad layer", m.LAYER_FINDINGS, f"{gained(m.LAYER_FINDINGS, 'layer')} > 0"),
+            table_panel(
+                "By first bad layer", m.LAYER_FINDINGS, f"{increase_in_range(m.LAYER_FINDINGS, 'layer')} > 0"
+            ),
         ],
         "The pool": [
-            rates("Checks of the pool", m.CHECKS, "check, status", pool),
+            rate_panel("Checks of the pool", m.CHECKS, "check, status", pool),
             findings("Dirt", "kind", pool),
         ],
         "The engine": [
-            rates("Steps checked", m.CHECKS, "check, status", engine),
+            rate_panel("Steps checked", m.CHECKS, "check, status", engine),
             findings("Flagged requests", "check, kind", engine),
-            rates("Flagged padding", m.PADDING_FLAGS, "worker"),
-            rates("Failures in hooks", m.HOOK_ERRORS, "side"),
+            rate_panel("Flagged padding", m.PADDING_FLAGS, "worker"),
+            rate_panel("Failures in hooks", m.HOOK_ERRORS, "side"),
         ],
         "Latency and cost": [
             latency("A check's median", 0.5),
             latency("A check's 99th percentile", 0.99),
-            rates("Bytes scanned", m.SCANNED_BYTES, "check", REAL, unit="Bps"),
-            rates("Bytes only digested", m.UNSCANNED_BYTES, "check", REAL, unit="Bps"),
+            rate_panel("Bytes scanned", m.SCANNED_BYTES, "check", REAL, unit="Bps"),
+            rate_panel("Bytes only digested", m.UNSCANNED_BYTES, "check", REAL, unit="Bps"),
         ],
     }
 
 
-def rendered(name: str, rows: dict[str, Sequence[Any]]) -> str:
+def render(name: str, rows: dict[str, Sequence[Any]]) -> str:
     own = dashboard.Dashboard(f"kvguard: {name}").uid(f"kvguard-{name}").tags(["kvguard"])
     own.description(f"The integrity of KV caches, by {name}. Counts are of the chosen time range.")
     own.refresh("30s").time("now-1h", "now").tooltip(models.DashboardCursorSync.CROSSHAIR)
@@ -199,7 +203,7 @@ def rendered(name: str, rows: dict[str, Sequence[Any]]) -> str:
 
 def files() -> dict[Path, str]:
     own = {"fleet": fleet(), "worker": worker()}
-    return {Path(__file__).with_name(f"{name}.json"): rendered(name, rows) for name, rows in own.items()}
+    return {Path(__file__).with_name(f"{name}.json"): render(name, rows) for name, rows in own.items()}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Events to metrics and incidents. Nothing here imports torch or NIXL."""
+"""Turns agents' events into metrics and incidents. Nothing here imports torch or NIXL."""
 
 from kvguard.collector.service import Collector
 from kvguard.collector.state import State

@@ -1,7 +1,14 @@
-"""The collector's SQLite file, as docs/formats.md defines it. Without a folder it is in memory."""
+"""Keeps the collector's SQLite file, as docs/formats.md defines it. Without a folder it is in memory."""
 
+import json
 import sqlite3
+import zlib
 from pathlib import Path
+
+from kvguard.collector.fleet import Fleet, ProcessTotals
+from kvguard.collector.totals import count_series, pack_series
+from kvguard.events import Identity
+from kvguard.events.metrics import FROM_AGENTS
 
 VERSION = 1
 _SCHEMA = f"""
@@ -44,3 +51,38 @@ def open_database(folder: Path | None) -> sqlite3.Connection:
         database.close()
         raise ValueError(f"{str(path)!r} is in format version {version}, not {VERSION}: upgrade kvguard here")
     return database
+
+
+class TotalsStore:
+    """Stores the last totals of processes that have ended, or a restarted collector's counts would drop."""
+
+    def __init__(self, database: sqlite3.Connection, fleet: Fleet, now: float) -> None:
+        self._database, self._fleet = database, fleet
+        self._saved: dict[tuple[Identity, str], int] = {}
+        for agent, boot, sequence, closing, packed in database.execute("SELECT * FROM boots"):
+            identity, series = Identity.model_validate_json(agent), json.loads(zlib.decompress(packed))
+            totals = {
+                metric: pack_series(metric, ((tuple(labels), value) for labels, value in own))
+                for metric in FROM_AGENTS
+                if (own := series.get(metric.name))
+            }
+            process = ProcessTotals(sequence, now, bool(closing), totals, count_series(totals))
+            fleet.restore(identity, boot, process, now)
+            self._saved[identity, boot] = sequence
+
+    def save(self, now: float) -> None:
+        ended = {(identity, boot): process for identity, boot, process in self._fleet.ended(now)}
+        for identity, boot in self._saved.keys() - ended.keys():
+            key = identity.model_dump_json(), boot
+            self._database.execute("DELETE FROM boots WHERE agent = ? AND boot = ?", key)
+        for (identity, boot), process in ended.items():
+            if self._saved.get((identity, boot)) != process.sequence:
+                series = {
+                    metric.name: list(zip(shared.labels, values, strict=True))
+                    for metric, (shared, values) in process.totals.items()
+                }
+                packed = zlib.compress(json.dumps(series).encode(), 1)
+                row = identity.model_dump_json(), boot, process.sequence, process.closing, packed
+                self._database.execute("REPLACE INTO boots VALUES (?, ?, ?, ?, ?)", row)
+        self._database.commit()
+        self._saved = {key: process.sequence for key, process in ended.items()}

@@ -1,4 +1,4 @@
-"""The fleet's totals in Prometheus's text format.
+"""Writes the fleet's totals in Prometheus's text format.
 
 A thousand agents have 300,000 series. prometheus_client makes objects of them all at once, and this streams.
 """
@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import accumulate
 
 from kvguard.collector.fleet import AgentState
-from kvguard.collector.totals import Labels, summed
+from kvguard.collector.totals import Labels, sum_series
 from kvguard.events.metrics import AGENT_UP, BUCKETS, METRICS, REFUSED, SUM, Metric
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -16,15 +16,14 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 def exposition(states: Sequence[AgentState], refused: Mapping[str, int]) -> Iterator[str]:
-    identities = [_pairs(state.identity)[:-1] for state in states]
+    identities = [_format_labels(state.identity)[:-1] for state in states]
     for metric in METRICS:
         yield f"# HELP {metric.name} {metric.help}\n# TYPE {metric.name} {metric.type}\n"
         if metric is REFUSED:
-            yield "".join(
-                f'{metric.name}{{reason="{reason}"}} {count}\n' for reason, count in refused.items()
-            )
+            for reason, count in refused.items():
+                yield f'{metric.name}{{reason="{reason}"}} {count}\n'
         for state, identity in zip(states, identities, strict=True):
-            values = summed(metric, state.parts)
+            values = sum_series(metric, state.parts)
             if metric is AGENT_UP and state.up is not None:
                 values = {(): int(state.up)}
             if metric.type == "histogram":
@@ -32,13 +31,13 @@ def exposition(states: Sequence[AgentState], refused: Mapping[str, int]) -> Iter
             else:
                 head, names = f"{metric.name}{{", metric.labels
                 yield "".join(
-                    [f"{head}{_own(names, labels)}{identity}}} {value}\n" for labels, value in values.items()]
+                    [f"{head}{_metric_labels(names, key)}{identity}}} {n}\n" for key, n in values.items()]
                 )
 
 
 def _histograms(metric: Metric, identity: str, values: Mapping[Labels, float]) -> Iterator[str]:
     for labels in dict.fromkeys(each[:-1] for each in values):
-        own = _own(metric.labels, labels) + identity
+        own = _metric_labels(metric.labels, labels) + identity
         counts = list(accumulate(values.get((*labels, bucket), 0) for bucket in BUCKETS))
         for bucket, count in zip(BUCKETS, counts, strict=True):
             yield f'{metric.name}_bucket{{{own},le="{bucket}"}} {count}\n'
@@ -47,9 +46,9 @@ def _histograms(metric: Metric, identity: str, values: Mapping[Labels, float]) -
 
 
 @lru_cache(maxsize=4096)
-def _own(names: Labels, labels: Labels) -> str:
-    return _pairs(zip(names, labels, strict=True))
+def _metric_labels(names: Labels, labels: Labels) -> str:
+    return _format_labels(zip(names, labels, strict=True))
 
 
-def _pairs(pairs: Iterable[tuple[str, object]]) -> str:
+def _format_labels(pairs: Iterable[tuple[str, object]]) -> str:
     return "".join(f'{name}="{str(value).translate(_ESCAPES)}",' for name, value in pairs)

@@ -1,40 +1,42 @@
-"""The latest totals of every agent. No socket and no clock: the caller says what time it is."""
+"""Keeps the latest totals of every agent. It has no socket and no clock: the caller says what time it is."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvguard.collector.totals import Totals, added, size_of, totals_of
+from kvguard.collector.totals import Totals, count_series, merge_totals, parse_totals
 from kvguard.events import FindingEvent, Heartbeat, Identity
 from kvguard.events.rate import Refused
 
 SILENT_SECONDS = 10
 FORGET_SECONDS = 3600
-MAX_BOOTS = 20_000
+MAX_PROCESSES = 20_000
 MAX_SERIES = 2_000_000
-MAX_SERIES_OF_A_BOOT = 8192
-_SURE_SERIES = 2048  # a known process may grow this far, however full the collector is
-_SILENT_BOOTS = 8  # of one agent. They are kept apart, since one that was only cut off may come back.
-RETIRED = ""  # in the place of a boot's name: the sum of those that ended long ago
+MAX_SERIES_PER_PROCESS = 8192
+_GUARANTEED_SERIES = 2048  # a known process may grow this far, however full the collector is
+_MAX_SILENT_PROCESSES = 8  # per agent. They are not merged, since one that was only cut off may come back.
+RETIRED = ""  # the boot id under which the processes that ended long ago are summed
 
 _NEVER = float("-inf")
 
 
-class Boot(NamedTuple):
+class ProcessTotals(NamedTuple):
+    """Holds the latest heartbeat of one run of a process. Events name that run by its `boot` id."""
+
     sequence: int
-    heard: float
+    last_seen: float
     closing: bool
     totals: Totals
     size: int
 
 
 @dataclass
-class _Agent:
+class _AgentEntry:
     """Processes that share an identity, at once or one after another, add up to one set of series."""
 
-    heard: float
-    boots: dict[str, Boot] = field(default_factory=dict)
-    is_shown: bool = False  # restored boots alone would be a drop, which Prometheus takes for a reset
+    last_seen: float
+    processes: dict[str, ProcessTotals] = field(default_factory=dict)
+    is_shown: bool = False  # restored totals alone would be a drop, which Prometheus takes for a reset
 
 
 class AgentState(NamedTuple):
@@ -45,70 +47,72 @@ class AgentState(NamedTuple):
 
 class Fleet:
     def __init__(self) -> None:
-        self._agents: dict[Identity, _Agent] = {}
-        self._boots = self._series = 0
+        self._agents: dict[Identity, _AgentEntry] = {}
+        self._num_processes = self._num_series = 0
 
-    def hear(self, heartbeat: Heartbeat, now: float) -> None:
-        totals, agent = totals_of(heartbeat), self._agents.get(heartbeat.agent) or _Agent(now)
-        last, size = agent.boots.get(heartbeat.boot), size_of(totals)
+    def record_heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
+        totals, agent = parse_totals(heartbeat), self._agents.get(heartbeat.agent) or _AgentEntry(now)
+        last, size = agent.processes.get(heartbeat.boot), count_series(totals)
         if last and heartbeat.sequence <= last.sequence:
             return
-        if not last and self._boots >= MAX_BOOTS:
-            raise Refused("too_many_agents", f"this collector already holds {MAX_BOOTS} agent processes")
-        if size > MAX_SERIES_OF_A_BOOT:
-            raise Refused("too_many_series", f"it has {size} series, past {MAX_SERIES_OF_A_BOOT}")
-        if self._series + size > MAX_SERIES and (not last or size > max(last.size, _SURE_SERIES)):
-            raise Refused("too_many_series", f"this collector already holds {self._series} series")
-        self._put(agent, heartbeat.boot, Boot(heartbeat.sequence, now, heartbeat.closing, totals, size))
-        self._agents[heartbeat.agent], agent.heard, agent.is_shown = agent, now, True
+        if not last and self._num_processes >= MAX_PROCESSES:
+            raise Refused("too_many_agents", f"this collector already holds {MAX_PROCESSES} agent processes")
+        if size > MAX_SERIES_PER_PROCESS:
+            raise Refused("too_many_series", f"it has {size} series, past {MAX_SERIES_PER_PROCESS}")
+        if self._num_series + size > MAX_SERIES and (not last or size > max(last.size, _GUARANTEED_SERIES)):
+            raise Refused("too_many_series", f"this collector already holds {self._num_series} series")
+        process = ProcessTotals(heartbeat.sequence, now, heartbeat.closing, totals, size)
+        self._store(agent, heartbeat.boot, process)
+        self._agents[heartbeat.agent], agent.last_seen, agent.is_shown = agent, now, True
 
-    def touch(self, event: FindingEvent, now: float) -> None:
-        """In a storm, a heartbeat can wait long behind findings."""
-        if (agent := self._agents.get(event.agent)) and (boot := agent.boots.get(event.boot)):
-            agent.boots[event.boot], agent.heard = boot._replace(heard=now), now
+    def mark_alive(self, event: FindingEvent, now: float) -> None:
+        """Takes a finding as a sign of life, since in a storm a heartbeat can wait long behind findings."""
+        if (agent := self._agents.get(event.agent)) and (process := agent.processes.get(event.boot)):
+            agent.processes[event.boot], agent.last_seen = process._replace(last_seen=now), now
 
-    def restore(self, identity: Identity, name: str, boot: Boot, now: float) -> None:
-        self._put(self._agents.setdefault(identity, _Agent(now)), name, boot._replace(heard=_NEVER))
+    def restore(self, identity: Identity, boot: str, process: ProcessTotals, now: float) -> None:
+        agent = self._agents.setdefault(identity, _AgentEntry(now))
+        self._store(agent, boot, process._replace(last_seen=_NEVER))
 
-    def ended(self, now: float) -> Iterator[tuple[Identity, str, Boot]]:
-        """What no agent will tell a restarted collector."""
+    def ended(self, now: float) -> Iterator[tuple[Identity, str, ProcessTotals]]:
+        """Yields the processes that are not up, whose totals no agent will tell a restarted collector."""
         for identity, agent in self._agents.items():
-            yield from ((identity, name, boot) for name, boot in agent.boots.items() if not _is_up(boot, now))
+            for boot, process in agent.processes.items():
+                if not _is_up(process, now):
+                    yield identity, boot, process
 
-    def forget(self, now: float) -> None:
+    def expire(self, now: float) -> None:
         for identity, agent in list(self._agents.items()):
-            if now - agent.heard > FORGET_SECONDS:
-                for name in list(self._agents.pop(identity).boots):
-                    self._take(agent, name)
-            for name, boot in list(agent.boots.items()):
-                is_old = name != RETIRED and now - boot.heard > FORGET_SECONDS
-                if is_old and (boot.closing or len(agent.boots) > _SILENT_BOOTS):
-                    before = agent.boots.get(RETIRED, Boot(0, _NEVER, True, {}, 0))
-                    totals = added(before.totals, self._take(agent, name).totals)
-                    self._put(
-                        agent, RETIRED, Boot(before.sequence + 1, _NEVER, True, totals, size_of(totals))
-                    )
+            if now - agent.last_seen > FORGET_SECONDS:
+                for boot in list(self._agents.pop(identity).processes):
+                    self._remove(agent, boot)
+            for boot, process in list(agent.processes.items()):
+                is_old = boot != RETIRED and now - process.last_seen > FORGET_SECONDS
+                if is_old and (process.closing or len(agent.processes) > _MAX_SILENT_PROCESSES):
+                    before = agent.processes.get(RETIRED, ProcessTotals(0, _NEVER, True, {}, 0))
+                    totals = merge_totals(before.totals, self._remove(agent, boot).totals)
+                    retired = ProcessTotals(before.sequence + 1, _NEVER, True, totals, count_series(totals))
+                    self._store(agent, RETIRED, retired)
 
     def states(self, now: float) -> Iterator[AgentState]:
         for identity, agent in self._agents.items():
             if agent.is_shown:
-                boots = agent.boots.values()
-                up = any(_is_up(boot, now) for boot in boots)
-                left = not up and max(boots, key=lambda boot: boot.heard).closing
-                yield AgentState(identity, None if left else up, [boot.totals for boot in boots])
+                processes = agent.processes.values()
+                up = any(_is_up(process, now) for process in processes)
+                left = not up and max(processes, key=lambda process: process.last_seen).closing
+                yield AgentState(identity, None if left else up, [process.totals for process in processes])
 
-    def _put(self, agent: _Agent, name: str, boot: Boot) -> None:
-        last, agent.boots[name] = agent.boots.get(name), boot
-        self._boots, self._series = (
-            self._boots + (not last),
-            self._series + boot.size - (last.size if last else 0),
-        )
+    def _store(self, agent: _AgentEntry, boot: str, process: ProcessTotals) -> None:
+        last, agent.processes[boot] = agent.processes.get(boot), process
+        self._num_processes += not last
+        self._num_series += process.size - (last.size if last else 0)
 
-    def _take(self, agent: _Agent, name: str) -> Boot:
-        boot = agent.boots.pop(name)
-        self._boots, self._series = self._boots - 1, self._series - boot.size
-        return boot
+    def _remove(self, agent: _AgentEntry, boot: str) -> ProcessTotals:
+        process = agent.processes.pop(boot)
+        self._num_processes -= 1
+        self._num_series -= process.size
+        return process
 
 
-def _is_up(boot: Boot, now: float) -> bool:
-    return not boot.closing and now - boot.heard <= SILENT_SECONDS
+def _is_up(process: ProcessTotals, now: float) -> bool:
+    return not process.closing and now - process.last_seen <= SILENT_SECONDS

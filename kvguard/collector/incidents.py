@@ -1,4 +1,4 @@
-"""The latest findings, and the questions that can be asked of them."""
+"""Stores the latest findings, and answers queries about them."""
 
 import sqlite3
 import zlib
@@ -12,9 +12,9 @@ from kvguard.events import FindingEvent
 from kvguard.events.record import Label, Record, first_problem
 
 KEEP_INCIDENTS, KEEP_DAYS = 10_000, 14
-_BYTES_OF_AN_INCIDENT = 4096  # on average, packed. Larger ones make room sooner.
-_LEAST_BYTES = 32 << 20
-_TRUSTED_SECONDS = 600  # an agent whose clock is further off is sorted by ours
+_BYTES_PER_INCIDENT = 4096  # on average, compressed. With larger ones, the oldest are dropped sooner.
+_MIN_BYTES = 32 << 20
+_MAX_CLOCK_SKEW_SECONDS = 600  # an agent whose clock is further off is sorted by ours
 
 _CONDITIONS = {
     "model": "model = :model",
@@ -36,40 +36,35 @@ class Query(Record):
     before: Annotated[str, Field(pattern=r"^([0-9]{1,12}\.[0-9]{1,20}_[0-9]{1,18})?$")] = ""
 
     @classmethod
-    def of(cls, text: str) -> "Query":
+    def parse(cls, text: str) -> "Query":
         pairs = parse_qsl(text, max_num_fields=64)
         if len(dict(pairs)) < len(pairs):
             raise ValueError("a filter is given twice")
         try:
             return cls.model_validate(dict(pairs))
         except ValidationError as error:
-            raise ValueError(
-                f"{first_problem(error)} (the filters are {', '.join(cls.model_fields)})"
-            ) from None
+            filters = ", ".join(cls.model_fields)
+            raise ValueError(f"{first_problem(error)} (the filters are {filters})") from None
 
     def link(self, **changes: str) -> str:
         return "?" + urlencode({name: value for name, value in {**dict(self), **changes}.items() if value})
 
 
-class Found(NamedTuple):
+class IncidentPage(NamedTuple):
     total: int
     rows: list[tuple[str, str, bytes]]
     next: str | None
 
-    def described(self) -> Iterator[dict[str, Any]]:
+    def as_dicts(self) -> Iterator[dict[str, Any]]:
         for name, blame, packed in self.rows:
             event = FindingEvent.model_validate_json(zlib.decompress(packed))
-            fields = {
-                "id": name,
-                "time": event.time,
-                "agent": dict(event.agent),
-                **event.incident.model_dump(),
-            }
+            header = {"id": name, "time": event.time, "agent": dict(event.agent)}
+            fields = header | event.incident.model_dump()
             first = event.incident.blame
             yield fields if blame == first else {**fields, "blame": blame, "first_blame": first}
 
 
-class Group(NamedTuple):
+class IncidentGroup(NamedTuple):
     sender: str | None
     receiver: str | None
     incidents: int
@@ -82,17 +77,16 @@ class Incidents:
 
     def add(self, event: FindingEvent, now: float) -> None:
         own, agent = event.incident, event.agent
-        at = event.time if now - _TRUSTED_SECONDS < event.time < now else now
+        at = event.time if now - _MAX_CLOCK_SKEW_SECONDS < event.time < now else now
         row = (f"{event.boot}-{event.sequence}", at, agent.model_name, agent.worker)
         rest = (own.sender and own.sender.worker, own.blame, own.request_id)
         added = self._run("INSERT OR IGNORE INTO incidents VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row + rest)
         if not added.rowcount:
             return
         number, changed = added.lastrowid, own.kind == "source_changed"
-        self._run(
-            "INSERT INTO events VALUES (?, ?)", (number, zlib.compress(event.model_dump_json().encode(), 1))
-        )
-        # A receiver cannot see that its source changed on offer. Once the sender says so, the blame moves.
+        packed = zlib.compress(event.model_dump_json().encode(), 1)
+        self._run("INSERT INTO events VALUES (?, ?)", (number, packed))
+        # Only the sender can see that blocks changed while held for transfer. Once it does, the blame moves.
         for seal in set(own.seal_ids) if changed or own.blame == "transit" else ():
             self._run("INSERT INTO seals VALUES (?, ?, ?)", (number, seal, changed))
             move = "UPDATE incidents SET blame = 'sender' WHERE blame = 'transit' AND"
@@ -108,14 +102,14 @@ class Incidents:
             self._run(f"DELETE FROM incidents WHERE number IN ({oldest})", (max(count, 0),))
 
         self._run("DELETE FROM incidents WHERE at < ?", (now - self._seconds,))
-        drop(self._number("SELECT count(*) FROM incidents") - self._keep)
-        room = max(_LEAST_BYTES, self._keep * _BYTES_OF_AN_INCIDENT) // self._number("PRAGMA page_size")
-        while self._number("PRAGMA page_count") - self._number("PRAGMA freelist_count") > room:
-            if (count := self._number("SELECT count(*) FROM incidents")) <= 100:
+        drop(self._scalar("SELECT count(*) FROM incidents") - self._keep)
+        max_pages = max(_MIN_BYTES, self._keep * _BYTES_PER_INCIDENT) // self._scalar("PRAGMA page_size")
+        while self._scalar("PRAGMA page_count") - self._scalar("PRAGMA freelist_count") > max_pages:
+            if (count := self._scalar("SELECT count(*) FROM incidents")) <= 100:
                 break
             drop(count // 20)
 
-    def find(self, query: Query, limit: int) -> Found:
+    def find(self, query: Query, limit: int) -> IncidentPage:
         limit, where, (at, _, number) = query.limit or limit, _where(query), query.before.partition("_")
         values = {**dict(query), "limit": limit + 1, "at": float(at or "inf"), "number": int(number or 0)}
         rows = self._run(
@@ -125,9 +119,9 @@ class Incidents:
         ).fetchall()
         (total,) = self._run(f"SELECT count(*) FROM incidents WHERE {where}", values).fetchone()
         more = query.link(before="{!r}_{}".format(*rows[limit - 1][3:])) if len(rows) > limit else None
-        return Found(total, [row[:3] for row in rows[:limit]], more)
+        return IncidentPage(total, [row[:3] for row in rows[:limit]], more)
 
-    def groups(self, query: Query, most: int) -> dict[str, list[Group]]:
+    def groups(self, query: Query, most: int) -> dict[str, list[IncidentGroup]]:
         """A finding with no sender counts for the worker that made it, as a sender if it has that blame."""
         ends = (
             "SELECT coalesce(sender, CASE blame WHEN 'sender' THEN worker END) AS sender, "
@@ -142,14 +136,13 @@ class Incidents:
                 f"WHERE {known} GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2 LIMIT {most}",
                 dict(query),
             )
-            groups[name] = [Group(*row) for row in rows]
+            groups[name] = [IncidentGroup(*row) for row in rows]
         return groups
 
-    def _number(self, question: str) -> int:
-        return int(self._run(question).fetchone()[0])
+    def _scalar(self, sql: str) -> int:
+        return int(self._run(sql).fetchone()[0])
 
 
 def _where(query: Query) -> str:
-    return " AND ".join(
-        ["1", *(condition for name, condition in _CONDITIONS.items() if getattr(query, name))]
-    )
+    conditions = [condition for name, condition in _CONDITIONS.items() if getattr(query, name)]
+    return " AND ".join(["1", *conditions])

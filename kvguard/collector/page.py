@@ -1,4 +1,4 @@
-"""The incident page. The template escapes everything, and the page has no script."""
+"""Renders the incident page. The template escapes everything, and the page has no script."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 
-from kvguard.collector.advice import advice
 from kvguard.collector.fleet import AgentState
-from kvguard.collector.incidents import Found, Group, Query
-from kvguard.collector.totals import summed
+from kvguard.collector.incidents import IncidentGroup, IncidentPage, Query
+from kvguard.collector.remediation import remediation
+from kvguard.collector.totals import sum_series
 from kvguard.events.metrics import CHECKS, UNVERIFIED
 
 INCIDENTS_SHOWN, GROUPS_SHOWN, WORKERS_SHOWN = 25, 5, 20
 _LAYERS_SHOWN, _BLOCKS_SHOWN = 32, 32
 _BLAMES = ("sender", "transit", "receiver", "config", "worker", "unknown")
-_LAST_SECOND = 253_402_300_799  # that a date can show
+_LAST_SECOND = 253_402_300_799  # the last that a date can show
 
 
 @dataclass
-class _Row:
+class _WorkerRow:
     up: int = 0
     down: int = 0
     findings: float = 0
@@ -32,49 +32,43 @@ class _Row:
     def add(self, state: AgentState, checks: Mapping[tuple[str, ...], float]) -> None:
         self.up, self.down = self.up + (state.up is True), self.down + (state.up is False)
         for (check, status), count in checks.items():
-            self.findings += count * (status == "corrupt")
-            self.transfers += count * (check == "verify")
-        for (check, reason), count in summed(UNVERIFIED, state.parts).items():
+            self.findings += count if status == "corrupt" else 0
+            self.transfers += count if check == "verify" else 0
+        for (check, reason), count in sum_series(UNVERIFIED, state.parts).items():
             if count and check == "verify":
                 self.reasons[reason] += int(count)
 
     @property
     def verified(self) -> str:
-        """Rounded down, so that only all of them are 100%."""
+        """Returns the share of transfers that were verified, rounded down so that 100% means all."""
         if not self.transfers:
             return "none yet"
         return f"{(self.transfers - self.reasons.total()) * 1000 // self.transfers / 10:g}%"
 
 
-class _Map(NamedTuple):
+class _BlockMap(NamedTuple):
     blocks: list[int]
     rows: list[tuple[str, list[tuple[str, str]]]]  # a layer, and each cell's class and title
     is_cut: bool
 
 
 def page(
-    query: Query, states: Sequence[AgentState], found: Found, groups: Mapping[str, list[Group]]
+    query: Query, states: Sequence[AgentState], found: IncidentPage, groups: Mapping[str, list[IncidentGroup]]
 ) -> Iterator[str]:
-    fleet, workers = _Row(), dict[tuple[str, str, str], _Row]()
+    fleet, workers = _WorkerRow(), dict[tuple[str, str, str], _WorkerRow]()
     for state in states:
         own = state.identity
         if query.model in ("", own.model_name) and query.worker in ("", own.worker):
-            checks = summed(CHECKS, state.parts)
-            for row in (fleet, workers.setdefault((own.worker, own.role, own.model_name), _Row())):
+            checks = sum_series(CHECKS, state.parts)
+            for row in (fleet, workers.setdefault((own.worker, own.role, own.model_name), _WorkerRow())):
                 row.add(state, checks)
     worst = sorted(workers.items(), key=lambda w: (-w[1].down, -w[1].findings, -w[1].reasons.total(), w[0]))
-    return _TEMPLATE.generate(
-        query=query,
-        fleet=fleet,
-        workers=worst[:WORKERS_SHOWN],
-        num_workers=len(worst),
-        found=found,
-        groups=groups,
-    )
+    table = {"workers": worst[:WORKERS_SHOWN], "num_workers": len(worst)}
+    return _TEMPLATE.generate(query=query, fleet=fleet, found=found, groups=groups, **table)
 
 
-def _map(incident: Mapping[str, Any]) -> _Map:
-    """A digest places a fault only in its first layer, if in any."""
+def _block_map(incident: Mapping[str, Any]) -> _BlockMap:
+    """Maps an incident's layers by blocks. A digest places a fault only in its first layer, if in any."""
     places = {(each["layer"], each["block"]): each for each in incident["places"]}
     blocks = list(dict.fromkeys([*incident["bad_blocks"], *(block for _, block in places)]))
     layers = list(dict.fromkeys(layer for layer, _ in places)) or [incident["layer"] or "some layer"]
@@ -86,18 +80,15 @@ def _map(incident: Mapping[str, Any]) -> _Map:
 
     shown = blocks[:_BLOCKS_SHOWN]
     rows = [(layer, [cell(layer, block) for block in shown]) for layer in layers[:_LAYERS_SHOWN]]
-    return _Map(
-        shown, rows, len(shown) < incident["num_bad_blocks"] or len(rows) < len(layers) or len(places) > 255
-    )
+    is_cut = len(shown) < incident["num_bad_blocks"] or len(rows) < len(layers) or len(places) > 255
+    return _BlockMap(shown, rows, is_cut)
 
 
-def _time(seconds: float) -> str:
+def _format_time(seconds: float) -> str:
     return f"{datetime.fromtimestamp(min(seconds, _LAST_SECOND), timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
 
 
-_TEMPLATE = Environment(
-    autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-).from_string(
-    Path(__file__).with_name("page.html").read_text("utf-8"),
-    {"map_of": _map, "time_of": _time, "advice": advice, "blames": _BLAMES, "number": "{:,.0f}".format},
-)
+_JINJA = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+_JINJA.globals.update(block_map=_block_map, remediation=remediation, blames=_BLAMES)
+_JINJA.globals.update(format_time=_format_time, number="{:,.0f}".format)
+_TEMPLATE = _JINJA.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))

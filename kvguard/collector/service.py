@@ -1,4 +1,4 @@
-"""The collector's two sockets."""
+"""Runs the collector's two sockets, one for events and one for HTTP."""
 
 import threading
 import time
@@ -14,8 +14,8 @@ from kvguard.events.messages import MAX_MESSAGE_BYTES
 from kvguard.events.settings import host_and_port, zmq_endpoint
 from kvguard.events.sockets import Listener
 
-MESSAGES_PER_SECOND = 100  # of one connection
-_TIDY_EVERY_SECONDS = 0.5
+MESSAGES_PER_SECOND = 100  # per connection
+_PRUNE_EVERY_SECONDS = 0.5
 
 
 class Collector:
@@ -46,19 +46,19 @@ class Collector:
         self.events, self.http = listener.endpoint, f"http://{host}:{self._web.server_address[1]}"
 
     def run(self) -> None:
-        """Until `stop`. HTTP ends with the event loop, so /healthz answers for both."""
+        """Serves until `stop`. HTTP ends with the event loop, so /healthz answers for both."""
         with self._parts:
             threading.Thread(target=self._web.serve_forever, args=(0.1,), daemon=True).start()
             self._parts.callback(self._web.shutdown)
-            tidied = time.monotonic()
+            pruned_at = time.monotonic()
             while not self._stopping:
                 zmq.select(self._listener.sockets, [], [], 0.1)
                 for _, data in self._listener.messages():
-                    self._state.take(data)
-                if time.monotonic() - tidied > _TIDY_EVERY_SECONDS:
-                    self._state.tidy()
-                    tidied = time.monotonic()
+                    self._state.ingest(data)
+                if time.monotonic() - pruned_at > _PRUNE_EVERY_SECONDS:
+                    self._state.prune_and_commit()
+                    pruned_at = time.monotonic()
 
     def stop(self) -> None:
-        """Safe from a signal handler or another thread."""
+        """Makes `run` return. A signal handler or another thread may call it."""
         self._stopping = True

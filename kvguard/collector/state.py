@@ -1,4 +1,4 @@
-"""Messages in, metrics and incidents out."""
+"""Takes in messages, and gives out metrics and incidents."""
 
 import json
 import sqlite3
@@ -7,8 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from kvguard.collector.database import open_database
-from kvguard.collector.ended import Ended
+from kvguard.collector.database import TotalsStore, open_database
 from kvguard.collector.exposition import exposition
 from kvguard.collector.fleet import AgentState, Fleet
 from kvguard.collector.incidents import KEEP_DAYS, KEEP_INCIDENTS, Incidents, Query
@@ -19,7 +18,7 @@ from kvguard.events.rate import Refusals, Refused
 REASONS = (*sockets.REASONS, "too_many_agents", "too_many_series", "not_stored")
 # Until each process of a worker has been heard, their sum is too low, and Prometheus would see a reset.
 GATHER_SECONDS = 1.5
-_LISTED = 100
+_DEFAULT_LIMIT = 100
 
 
 class State:
@@ -33,37 +32,37 @@ class State:
         self._clock, self._began, self._lock = clock, clock(), threading.Lock()
         self._database, self._fleet = open_database(folder), Fleet()
         self._incidents = Incidents(self._database, keep, days)
-        self._ended = Ended(self._database, self._fleet, clock()) if folder else None
+        self._totals_store = TotalsStore(self._database, self._fleet, clock()) if folder else None
         self.refusals = Refusals(REASONS)
 
-    def take(self, data: bytes) -> None:
+    def ingest(self, data: bytes) -> None:
         try:
             message = decode(data)
             with self._lock:
                 if isinstance(message, Heartbeat):
-                    self._fleet.hear(message, self._clock())
+                    self._fleet.record_heartbeat(message, self._clock())
                 else:
-                    self._fleet.touch(message, self._clock())
+                    self._fleet.mark_alive(message, self._clock())
                     self._incidents.add(message, time.time())
         except ValueError as error:
             self.refusals.add(error)
         except sqlite3.Error as error:
             self._not_stored(error)
 
-    def tidy(self) -> None:
+    def prune_and_commit(self) -> None:
         """Forgets what is old, and makes the rest survive a crash."""
         with self._lock:
-            self._fleet.forget(self._clock())
+            self._fleet.expire(self._clock())
             try:
                 self._incidents.trim(time.time())
                 self._database.commit()
-                if self._ended:
-                    self._ended.save(self._clock())
+                if self._totals_store:
+                    self._totals_store.save(self._clock())
             except sqlite3.Error as error:
                 self._not_stored(error)
 
     def close(self) -> None:
-        self.tidy()
+        self.prune_and_commit()
         with self._lock:
             self._database.close()
 
@@ -71,21 +70,19 @@ class State:
         return exposition(self._states(), self.refusals.counts)
 
     def incidents(self, text: str = "") -> Iterator[str]:
-        query = Query.of(text)
+        query = Query.parse(text)
         with self._lock:
-            found = self._incidents.find(query, _LISTED)
+            found = self._incidents.find(query, _DEFAULT_LIMIT)
         yield f'{{"total": {found.total}, "next": {json.dumps(found.next)}, "incidents": ['
-        for place, incident in enumerate(found.described()):
-            yield ", " * bool(place) + json.dumps(incident)
+        for place, incident in enumerate(found.as_dicts()):
+            yield (", " if place else "") + json.dumps(incident)
         yield "]}"
 
     def page(self, text: str = "") -> Iterator[str]:
-        query = Query.of(text)
+        query = Query.parse(text)
         with self._lock:
-            found, groups = (
-                self._incidents.find(query, INCIDENTS_SHOWN),
-                self._incidents.groups(query, GROUPS_SHOWN),
-            )
+            found = self._incidents.find(query, INCIDENTS_SHOWN)
+            groups = self._incidents.groups(query, GROUPS_SHOWN)
         return page(query, self._states(), found, groups)
 
     def _states(self) -> list[AgentState]:

@@ -1,4 +1,4 @@
-"""One process's totals. Most agents have the same series, so they share the labels and keep only numbers."""
+"""Packs one process's totals. Most agents have the same series, so they share the labels."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -9,11 +9,11 @@ from kvguard.events.metrics import BUCKETS, FROM_AGENTS, SUM, Metric
 
 Labels = tuple[str, ...]
 
-_CHARACTERS_OF_A_SERIES = 64  # one with longer labels counts as several
+_CHARACTERS_PER_SERIES = 64  # a series with longer labels counts as several
 
 
-class Shape:
-    """The series of one metric."""
+class SeriesLabels:
+    """Holds the labels of all the series of one metric."""
 
     def __init__(self, metric: Metric, labels: tuple[Labels, ...]) -> None:
         histogram = metric.type == "histogram"
@@ -23,40 +23,42 @@ class Shape:
         if len(set(labels)) < len(labels):
             raise ValueError(f"a series of {metric.name} is there twice")
         self.labels = labels
-        self.size = sum(1 + sum(map(len, each)) // _CHARACTERS_OF_A_SERIES for each in labels)
+        self.size = sum(1 + sum(map(len, each)) // _CHARACTERS_PER_SERIES for each in labels)
 
 
-Totals = dict[Metric, tuple[Shape, Sequence[float]]]
+PackedSeries = tuple[SeriesLabels, Sequence[float]]
+Totals = dict[Metric, PackedSeries]
 
-_shapes: WeakValueDictionary[tuple[str, tuple[Labels, ...]], Shape] = WeakValueDictionary()
+_shared_labels: WeakValueDictionary[tuple[str, tuple[Labels, ...]], SeriesLabels] = WeakValueDictionary()
 
 
-def totals_of(heartbeat: Heartbeat) -> Totals:
-    """A newer agent's further metrics are left out."""
+def parse_totals(heartbeat: Heartbeat) -> Totals:
+    """Returns a heartbeat's totals, without the metrics that only a newer agent knows."""
     own = ((metric, heartbeat.series.get(metric.name)) for metric in FROM_AGENTS)
-    return {metric: table_of(metric, series) for metric, series in own if series}
+    return {metric: pack_series(metric, series) for metric, series in own if series}
 
 
-def size_of(totals: Totals) -> int:
-    return sum(shape.size for shape, _ in totals.values())
+def count_series(totals: Totals) -> int:
+    return sum(shared.size for shared, _ in totals.values())
 
 
-def summed(metric: Metric, parts: Iterable[Totals]) -> dict[Labels, float]:
+def sum_series(metric: Metric, parts: Iterable[Totals]) -> dict[Labels, float]:
     tables = [part[metric] for part in parts if metric in part]
     values = dict(zip(tables[0][0].labels, tables[0][1], strict=True)) if tables else {}
-    for shape, numbers in tables[1:]:
-        for labels, value in zip(shape.labels, numbers, strict=True):
+    for shared, numbers in tables[1:]:
+        for labels, value in zip(shared.labels, numbers, strict=True):
             total = values.get(labels, 0)
             values[labels] = max(total, value) if metric.type == "gauge" else total + value
     return values
 
 
-def added(*parts: Totals) -> Totals:
-    return {metric: table_of(metric, own.items()) for metric in FROM_AGENTS if (own := summed(metric, parts))}
+def merge_totals(*parts: Totals) -> Totals:
+    sums = {metric: sum_series(metric, parts) for metric in FROM_AGENTS}
+    return {metric: pack_series(metric, series.items()) for metric, series in sums.items() if series}
 
 
-def table_of(metric: Metric, series: Iterable[tuple[Labels, float]]) -> tuple[Shape, Sequence[float]]:
+def pack_series(metric: Metric, series: Iterable[tuple[Labels, float]]) -> PackedSeries:
     labels, values = zip(*series, strict=True)
-    if (shape := _shapes.get((metric.name, labels))) is None:
-        shape = _shapes[metric.name, labels] = Shape(metric, labels)
-    return shape, array("d", values)
+    if (shared := _shared_labels.get((metric.name, labels))) is None:
+        shared = _shared_labels[metric.name, labels] = SeriesLabels(metric, labels)
+    return shared, array("d", values)

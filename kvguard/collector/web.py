@@ -1,4 +1,4 @@
-"""HTTP: each route's answer is sent as it is made."""
+"""Serves HTTP. Each route's answer is sent as it is made."""
 
 import socket
 import threading
@@ -19,7 +19,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-ac
 
 
 class Unavailable(Exception):
-    pass
+    """A route raises this to answer with status 503."""
 
 
 class WebServer(ThreadingTCPServer):
@@ -28,12 +28,12 @@ class WebServer(ThreadingTCPServer):
     request_queue_size = 128
 
     def __init__(self, host: str, port: int, routes: Routes) -> None:
-        self.routes, self.room = routes, threading.Semaphore(MAX_CONNECTIONS)
+        self.routes, self.connection_slots = routes, threading.Semaphore(MAX_CONNECTIONS)
         self.address_family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
         super().__init__((host.strip("[]*"), port), _Handler)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self.room.acquire(blocking=False)
+        return self.connection_slots.acquire(blocking=False)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -46,7 +46,7 @@ class _Handler(BaseHTTPRequestHandler):
             with suppress(ConnectionError):
                 self.handle_one_request()
         finally:
-            self.server.room.release()
+            self.server.connection_slots.release()
 
     def do_GET(self) -> None:
         status, content_type, parts = self._answer()
@@ -64,7 +64,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A line for every scrape and probe would bury the ones that matter."""
+        """Logs nothing, since a line for every scrape and probe would bury the ones that matter."""
 
     def _answer(self) -> tuple[HTTPStatus, str, Iterable[str]]:
         path, _, query = self.path.partition("?")
@@ -81,7 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _chunks(parts: Iterable[str]) -> Iterable[bytes]:
-    """The last is empty. They are large because each write gives up the GIL, and must wait to get it back."""
+    """Yields chunks and then an empty one. They are large because each write must wait to regain the GIL."""
     chunk = bytearray()
     for part in parts:
         chunk += part.encode()

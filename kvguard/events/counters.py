@@ -62,6 +62,5 @@ class Counters:
 
     def _add_open(self, metric: Metric, labels: tuple[str, ...]) -> None:
         values = self._values[metric.name]
-        self.add(
-            metric, labels if labels in values or len(values) < MAX_OPEN_SERIES else (OTHER, *labels[1:])
-        )
+        fits = labels in values or len(values) < MAX_OPEN_SERIES
+        self.add(metric, labels if fits else (OTHER, *labels[1:]))

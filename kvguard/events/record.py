@@ -32,10 +32,8 @@ def parsed(shape: TypeAdapter[Message], data: bytes, version: int) -> Message:
         problem = first_problem(error)
     with suppress(ValidationError):
         if (theirs := _Versioned.model_validate_json(data).version) > version:
-            detail = (
-                f"its schema is version {min(theirs, 2**63)}, and this kvguard reads {version}: upgrade it"
-            )
-            raise Refused("newer_schema", detail)
+            detail = f"its schema is version {min(theirs, 2**63)}, and this kvguard reads {version}"
+            raise Refused("newer_schema", f"{detail}: upgrade it")
     raise ValueError(problem)
 
 

@@ -1,4 +1,4 @@
-"""`make bench-collector`: one collector, and many agents that each have a socket of their own."""
+"""Runs one collector against many agents that each have a socket of their own: `make bench-collector`."""
 
 import argparse
 import json
@@ -28,7 +28,7 @@ _OK, _FOUND = ("verify", "ok"), ("verify", "non_finite", "transit")
 
 
 def template():
-    """A heartbeat of a rank that makes every kind of check."""
+    """Returns a heartbeat of a rank that makes every kind of check."""
     counters, rng = Counters(), random.Random(0)
     for check in CheckType:
         counters.declare(check)

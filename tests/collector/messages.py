@@ -1,4 +1,4 @@
-"""Events made by hand, and a collector's state with a clock of our own."""
+"""Builds events, and a collector's state whose clock the test sets."""
 
 import json
 import time
@@ -34,14 +34,14 @@ def heartbeat(count, boot="a", sequence=None, worker="w", **more):
     return json.dumps({"type": "heartbeat", **envelope, "series": series, **more}).encode()
 
 
-class Bench:
+class ClockedState:
     def __init__(self, folder=None):
         self.now = -GATHER_SECONDS
         self.state = State(folder, clock=lambda: self.now)
         self.now = 0
 
     def beat(self, *arguments, **options):
-        self.state.take(heartbeat(*arguments, **options))
+        self.state.ingest(heartbeat(*arguments, **options))
 
     def values(self, name="kvguard_checks_total", **labels):
         return [sample.value for sample in samples("".join(self.state.metrics()), name, **labels)]

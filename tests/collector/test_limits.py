@@ -1,4 +1,4 @@
-"""A real collector under floods, storms, wrong keys and `kill -9`."""
+"""Tests a real collector under floods, storms, wrong keys and `kill -9`."""
 
 import json
 import os

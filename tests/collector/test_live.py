@@ -1,4 +1,4 @@
-"""Real agents, real sockets, a real collector process and real Prometheus."""
+"""Tests with real agents, real sockets, a real collector process and real Prometheus."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""The incident page in headless Chromium. KVGUARD_SCREENSHOT=FILE saves the README's picture."""
+"""Tests the incident page in headless Chromium. KVGUARD_SCREENSHOT=FILE saves the README's picture."""
 
 import json
 import os
@@ -31,7 +31,7 @@ def beat(worker, role, ok=0, corrupt=0, unverified=0):
 
 @pytest.fixture(scope="module")
 def served():
-    """prefill-2 is the bad machine."""
+    """Serves a fleet in which prefill-2 is the bad machine."""
     beats = [beat(f"prefill-{number}", "prefill", 9000) for number in range(3)]
     beats += [beat(f"decode-{n}", "decode", 8990 - 40 * n, 10, 40 * n) for n in range(3)]
     bad = [(f"model.layers.{layer}", block) for layer in range(41, 46) for block in (911, 37, 1204, 1205, 68)]

@@ -1,4 +1,4 @@
-"""What to do about an incident."""
+"""Tells an operator what to do about an incident."""
 
 _BY_BLAME = {
     "sender": "The cache was bad before it left the sender, so leave the network alone. If many incidents "
@@ -36,6 +36,7 @@ _CAN_STOP_A_REQUEST = ("verify", "recheck", "forward", "logits")
 _UNKNOWN = "This kind of incident is from a newer kvguard: upgrade the collector."
 
 
-def advice(check: str, kind: str, blame: str, action: str, differs: str | None) -> str:
+def remediation(check: str, kind: str, blame: str, action: str, differs: str | None) -> str:
     step = _BY_DIFFERENCE.get(differs or "") or _BY_KIND.get(kind) or _BY_BLAME.get(blame, _UNKNOWN)
-    return f"{_BY_ACTION.get(action, '') * (check in _CAN_STOP_A_REQUEST)} {step}".strip()
+    outcome = _BY_ACTION.get(action, "") if check in _CAN_STOP_A_REQUEST else ""
+    return f"{outcome} {step}".strip()

@@ -1,4 +1,4 @@
-"""Paged attention that masks the unwritten tail of its last block by adding -Inf.
+"""This paged attention masks the unwritten tail of its last block by adding -Inf.
 
 It is right while the tail holds finite bytes, as fresh memory mostly does. But NaN - Inf is NaN, and so is
 0 * NaN: the fix replaces both the scores and the values.
@@ -24,9 +24,8 @@ def broken(query: Tensor, cache: Tensor, blocks: list[int], tokens: int) -> Tens
 def fixed(query: Tensor, cache: Tensor, blocks: list[int], tokens: int) -> Tensor:
     keys, values = cache[:, blocks].flatten(1, 2)
     written = torch.arange(len(keys)) < tokens
-    return torch.where(written, keys @ query, -torch.inf).softmax(0) @ torch.where(
-        written[:, None], values, 0
-    )
+    weights = torch.where(written, keys @ query, -torch.inf).softmax(0)
+    return weights @ torch.where(written[:, None], values, 0)
 
 
 def check(attention: Attention) -> None:

@@ -1,4 +1,4 @@
-"""A Mamba layer's conv and SSM slots, decoded by an idle request that never had a prefill.
+"""An idle request that never had a prefill decodes from a Mamba layer's conv and SSM slots.
 
 Only a prefill starts a slot from zero. A request that fills an idle place in the batch goes straight to
 decoding, and takes over whatever the slot held. The recurrence then keeps a NaN for ever. The fix starts

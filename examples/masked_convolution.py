@@ -1,4 +1,4 @@
-"""A causal grouped convolution over a packed batch, which keeps requests apart with a 0/1 mask.
+"""This causal grouped convolution over a packed batch keeps requests apart with a 0/1 mask.
 
 It is exact for finite input. But 0 * NaN is NaN, so one request's NaN reaches the first tokens of the next.
 The fix chooses instead of multiplying.
@@ -16,7 +16,7 @@ TAPS = 3
 
 
 def windows(x: Tensor, requests: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's latest inputs as [token, tap, group, channel], and which of them are its own request's."""
+    """Returns each token's latest inputs as [token, tap, group, channel], and which are its own request's."""
     earlier = torch.arange(len(x))[:, None] - torch.arange(TAPS)
     is_own = (earlier >= 0) & (requests[earlier.clamp(min=0)] == requests[:, None])
     return x[earlier.clamp(min=0)], is_own[..., None, None]

@@ -18,16 +18,14 @@ SENT, RECEIVED, TOKENS = [7, 3], [1, 2, 5], 40
 
 
 class Sides:
-    """In unlike layouts and block sizes."""
+    """Holds a sender's and a receiver's pool, in different layouts and block sizes."""
 
     def __init__(self, folder):
         kv, self.folder = logical(ENCODED["nvfp4"], 3, 2, TOKENS), folder / "receiver"
         self.source = pool_of(ENCODED["nvfp4_sm100"], kv, SENT, 32)
         self.target = pool_of(ENCODED["sglang_nvfp4"], kv, RECEIVED, 16)
-        self.sender, self.faults = (
-            Sender(self.source, evidence=folder / "sender"),
-            Faults(self.target, RECEIVED, TOKENS),
-        )
+        self.sender = Sender(self.source, evidence=folder / "sender")
+        self.faults = Faults(self.target, RECEIVED, TOKENS)
         self.seal = self.sender.seal("r", SENT, TOKENS)
 
     def verify(self, request_id="r"):

@@ -1,4 +1,4 @@
-"""Real NIXL between two processes."""
+"""Tests real NIXL between two processes."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Bad blocks on disk, and how two sides' differ."""
+"""Saves bad blocks to disk, and compares the sender's copy with the receiver's."""
 
 from kvguard.evidence.file import Evidence
 from kvguard.evidence.store import Store

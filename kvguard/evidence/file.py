@@ -1,4 +1,4 @@
-"""An evidence file, as docs/formats.md defines it. Rows are in logical order, so that any two compare."""
+"""Defines an evidence file as docs/formats.md does. Rows are in logical order, so that any two compare."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ class SavedPart(Record):
 
 
 class Span(NamedTuple):
-    """Rows of one block, counted from the start of the request."""
+    """A span is some rows of one block, counted from the start of the request."""
 
     block: Count
     start: Row
@@ -47,11 +47,11 @@ class SavedGroup(Record):
     layers: dict[Label, list[SavedPart]]
 
 
-class _Versioned(Record):
+class _HeaderVersion(Record):
     version: Count
 
 
-class Header(_Versioned):
+class Header(_HeaderVersion):
     time: float
     agent: Identity
     request_id: Label
@@ -77,14 +77,14 @@ class Evidence:
 
     @classmethod
     def open(cls, file: Path) -> "Evidence | None":
-        """None for any other safetensors file."""
+        """Returns the evidence in a file, or None for any other safetensors file."""
         with safe_open(file, framework="pt") as opened:
             if (text := (opened.metadata() or {}).get(_KEY)) is None:
                 return None
             names = opened.keys()
             tensors = {name: opened.get_tensor(name) for name in names}
         try:
-            if (version := _Versioned.model_validate_json(text).version) != VERSION:
+            if (version := _HeaderVersion.model_validate_json(text).version) != VERSION:
                 raise ValueError(f"it is in format version {version}, not {VERSION}: upgrade kvguard")
             evidence = cls(Header.model_validate_json(text), tensors)
             evidence._check()
@@ -95,9 +95,8 @@ class Evidence:
 
     @property
     def seals(self) -> list[bytes]:
-        return [
-            bytes(self.tensors[name].tolist()) for name in sorted(self.tensors) if name.startswith("seal/")
-        ]
+        names = sorted(name for name in self.tensors if name.startswith("seal/"))
+        return [bytes(self.tensors[name].tolist()) for name in names]
 
     def rows(self) -> Iterator[Rows]:
         for number, group in enumerate(self.header.groups):
@@ -108,7 +107,7 @@ class Evidence:
                     yield Rows(group, layer, part, values)
 
     def scan(self) -> list[tuple[SavedGroup, Report]]:
-        """Findings have the blocks and tokens that the worker had."""
+        """Scans each group. Findings name the blocks and tokens that the worker had."""
         return [
             (group, _scan(group, [each for each in self.rows() if each.group is group]))
             for group in self.header.groups
@@ -117,26 +116,21 @@ class Evidence:
     def _check(self) -> None:
         for group in self.header.groups:
             spans = group.spans
-            if (
-                not spans
-                or any(a.start >= a.stop for a in spans)
-                or any(a.stop > b.start for a, b in pairwise(spans))
-            ):
+            out_of_order = any(a.stop > b.start for a, b in pairwise(spans))
+            if not spans or any(span.start >= span.stop for span in spans) or out_of_order:
                 raise ValueError("its spans are empty or out of order")
             # Only a part's tensor shows that the spans' rows are really there.
             if not group.layers or not all(group.layers.values()):
                 raise ValueError("a group has no layers, or a layer no parts")
         for group, layer, part, values in self.rows():
             count, width = sum(span.stop - span.start for span in group.spans), kind_named(part.format).width
-            shaped = (
-                values.dtype == torch.uint8 and values.ndim == 3 and len(values) == count and values.numel()
-            )
-            if not shaped or values.shape[2] % width:
+            shaped = values.dtype == torch.uint8 and values.ndim == 3 and len(values) == count
+            if not shaped or not values.numel() or values.shape[2] % width:
                 raise ValueError(f"part {part.name!r} of layer {layer!r} has the wrong shape")
 
 
 def _scan(group: SavedGroup, rows: list[Rows]) -> Report:
-    """As a pool whose every block is one row."""
+    """Scans saved rows as a pool whose every block is one row."""
     fields: dict[str, list[Field]] = {layer: [] for layer in group.layers}
     for buffer, (_, layer, part, values) in enumerate(rows):
         (_, heads, size), kind = values.shape, kind_named(part.format)
@@ -152,17 +146,15 @@ def _scan(group: SavedGroup, rows: list[Rows]) -> Report:
     merged: dict[tuple[str, int], Finding] = {}
     for found in report.findings:
         block, row = places[found.block]
-        first = merged.get((found.layer, block)) or replace(
-            found, block=block, nan=0, inf=0, token=row * group.tokens_per_row
-        )
+        empty = replace(found, block=block, nan=0, inf=0, token=row * group.tokens_per_row)
+        first = merged.get((found.layer, block), empty)
         parts = tuple(dict.fromkeys(first.parts + found.parts))
-        merged[found.layer, block] = replace(
-            first, nan=first.nan + found.nan, inf=first.inf + found.inf, parts=parts
-        )
+        nan, inf = first.nan + found.nan, first.inf + found.inf
+        merged[found.layer, block] = replace(first, nan=nan, inf=inf, parts=parts)
     return replace(report, findings=list(merged.values()))
 
 
-def spans_of(slots: RequestSlots, by_group: dict[int, list[int]] | None) -> Iterator[Span]:
+def find_spans(slots: RequestSlots, by_group: dict[int, list[int]] | None) -> Iterator[Span]:
     size = slots.pool.layout.block_size
     wanted = None if by_group is None else set(by_group.get(slots.pool.layout.group, ()))
     for start, stop in slots.spans:
@@ -171,7 +163,7 @@ def spans_of(slots: RequestSlots, by_group: dict[int, list[int]] | None) -> Iter
                 yield Span(slots.blocks[place], max(start, place * size), min(stop, (place + 1) * size))
 
 
-def copy_of(
+def copy_group(
     number: int, slots: RequestSlots, spans: list[Span]
 ) -> tuple[SavedGroup, dict[str, torch.Tensor]]:
     pool, layout = slots.pool, slots.pool.layout
@@ -186,8 +178,7 @@ def copy_of(
                 allow_neg_inf=field.allow_neg_inf,
             )
             layers.setdefault(layer.name, []).append(part)
-            tensors[f"{number}/{index}/{place}"] = (
-                FieldBytes(layout, pool.buffers, field).read(slots.blocks, rows).contiguous()
-            )
+            values = FieldBytes(layout, pool.buffers, field).read(slots.blocks, rows)
+            tensors[f"{number}/{index}/{place}"] = values.contiguous()
     sizes = {"block_size": layout.block_size, "tokens_per_row": layout.tokens_per_row}
     return SavedGroup(group=layout.group, spans=spans, layers=layers, **sizes), tensors

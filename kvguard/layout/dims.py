@@ -1,4 +1,4 @@
-"""From a tensor's shape, strides and named axes to a page."""
+"""Turns a tensor's shape, strides and named axes into a page."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ _ROLES: dict[str, Role] = {"head": "head", "token": "row", "dim": "element"}
 
 
 class View(NamedTuple):
-    """A strided view of a buffer. The offset and strides count items, as torch's do."""
+    """Describes a strided view of a buffer. The offset and strides count items, as torch's do."""
 
     buffer: int
     offset: int
@@ -21,7 +21,7 @@ class View(NamedTuple):
 
 
 class Page(NamedTuple):
-    """Block 0 of a tensor, in bytes. Each role's axes are digits, the most significant first."""
+    """Describes block 0 of a tensor, in bytes. Each role's axes are digits, the most significant first."""
 
     buffer: int
     offset: int
@@ -38,9 +38,8 @@ class Page(NamedTuple):
 def parse_dims(dims: str | Sequence[str], state: bool = False) -> tuple[str, ...]:
     if not isinstance(dims, Sequence):
         raise ValueError(f'dims must name the axes, as in "kv block token head dim", not {dims!r}')
-    names = tuple(
-        (dims if isinstance(dims, str) else " ".join(map(str, dims))).lower().replace(",", " ").split()
-    )
+    text = dims if isinstance(dims, str) else " ".join(map(str, dims))
+    names = tuple(text.lower().replace(",", " ").split())
     for name in names:
         if not _NAME.fullmatch(name):
             raise ValueError(f"dims has an unknown axis {name!r}: the axes are block, token, head, kv, dim")
@@ -55,8 +54,8 @@ def parse_dims(dims: str | Sequence[str], state: bool = False) -> tuple[str, ...
     return names
 
 
-def page_of(view: View, dims: tuple[str, ...], head_offset: int) -> Page:
-    """An error reads on from the layer's name."""
+def build_page(view: View, dims: tuple[str, ...], head_offset: int) -> Page:
+    """Returns the view's page. The caller puts the layer's name before an error's message."""
     shape, named = tuple(view.shape), " ".join(dims)
     if len(shape) != len(dims):
         raise ValueError(f"has {len(shape)} axes, {shape}, but dims names {len(dims)}: {named!r}")
@@ -73,15 +72,5 @@ def page_of(view: View, dims: tuple[str, ...], head_offset: int) -> Page:
         for name, role in _ROLES.items()
     )
     start, to_v = view.offset * view.item_size, stride["kv"] if size.get("kv") == 2 else None
-    return Page(
-        view.buffer,
-        start,
-        stride["block"],
-        size["block"],
-        heads,
-        rows,
-        items,
-        view.item_size,
-        to_v,
-        head_offset,
-    )
+    block_stride, count, item_size = stride["block"], size["block"], view.item_size
+    return Page(view.buffer, start, block_stride, count, heads, rows, items, item_size, to_v, head_offset)

@@ -1,4 +1,4 @@
-"""The contiguous runs of bytes that make up a block, for whoever moves or reads blocks whole."""
+"""Finds the contiguous runs of bytes that make up a block, for whoever moves or reads blocks whole."""
 
 from itertools import product
 from typing import NamedTuple
@@ -13,8 +13,8 @@ class Extent(NamedTuple):
     length: int
 
 
-def extents_of(layer: Layer) -> list[Extent]:
-    """In memory order, with neighbours joined. Padding and other layers' bytes are left out."""
+def find_extents(layer: Layer) -> list[Extent]:
+    """Returns the runs in memory order, with neighbours joined and without padding or other layers' bytes."""
     joined: list[Extent] = []
     for run in sorted(run for field in layer.fields for run in _runs(field)):
         last = joined[-1] if joined else None
@@ -33,6 +33,5 @@ def _runs(field: Field) -> list[Extent]:
             length *= axis.size
         else:
             outer.append([index * axis.stride for index in range(axis.size)])
-    return [
-        Extent(field.buffer, field.block_stride, field.offset + sum(at), length) for at in product(*outer)
-    ]
+    offsets = (field.offset + sum(steps) for steps in product(*outer))
+    return [Extent(field.buffer, field.block_stride, offset, length) for offset in offsets]

@@ -1,4 +1,4 @@
-"""Number formats, as the bit patterns of their NaN and Inf."""
+"""Defines number formats by the bit patterns of their NaN and Inf."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Kind:
 
     @property
     def scanned(self) -> bool:
-        """False for bytes that have no NaN, or whose meaning is unknown: those are only digested."""
+        """Is False for bytes that have no NaN, or whose meaning is unknown: those are only digested."""
         return self.mask != 0
 
 
@@ -37,7 +37,7 @@ KINDS = {
         Kind("int8", 1),
         Kind("int4", 1),
         Kind("bytes", 1),
-        # Of these not even the rows are known to be tokens.
+        # In opaque bytes, not even the rows are known to be tokens.
         Kind("opaque", 1),
     )
 }

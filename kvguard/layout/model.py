@@ -1,4 +1,4 @@
-"""The field model. Every cache format is data for it, and the kernels know nothing else."""
+"""Defines the field model. Every cache format is data for it, and the kernels know nothing else."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Field:
-    """Elements of one kind, at `buffer + offset + block * block_stride + sum(index * stride)`.
+    """A field is elements of one kind, at `buffer + offset + block * block_stride + sum(index * stride)`.
 
     A row is one token of one head. Axes that repeat a role combine like digits, the most significant
     first, which is how tiles and shuffles are told. Nothing need be aligned.
@@ -56,7 +56,7 @@ class Field:
         return self.count("element") * self.kind.width
 
     def end(self, num_blocks: int) -> int:
-        """The offset just past the last byte."""
+        """Returns the offset just past the last byte."""
         within = sum((axis.size - 1) * axis.stride for axis in self.axes)
         return self.offset + (num_blocks - 1) * self.block_stride + within + self.kind.width
 
@@ -85,7 +85,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Layout:
-    """The layers of one cache group: those that share a block table."""
+    """A layout describes the layers of one cache group, which are those that share a block table."""
 
     layers: tuple[Layer, ...]
     num_blocks: int
@@ -102,9 +102,8 @@ class Layout:
         if self.num_blocks < 1:
             raise ValueError("the pool has no blocks")
         if self.null_block is not None and not 0 <= self.null_block < self.num_blocks:
-            raise ValueError(
-                f"null_block is {self.null_block}, but the pool has blocks 0 to {self.num_blocks - 1}"
-            )
+            last = self.num_blocks - 1
+            raise ValueError(f"null_block is {self.null_block}, but the pool has blocks 0 to {last}")
         for layer in self.layers:
             _check_layer(layer)
             for rows in {field.count("row") for field in layer.fields} - {self.block_size}:
@@ -114,7 +113,7 @@ class Layout:
                 )
 
     def check_fit(self, sizes: Sequence[int]) -> None:
-        """Of the buffers."""
+        """Raises ValueError unless every field fits in buffers of these sizes."""
         for layer in self.layers:
             for field in layer.fields:
                 size = sizes[field.buffer] if field.buffer < len(sizes) else 0
@@ -125,10 +124,10 @@ class Layout:
     def is_state(self) -> bool:
         return self.tokens_per_row == 0
 
-    def token_of(self, row: int) -> int:
+    def row_to_token(self, row: int) -> int:
         return row * self.tokens_per_row
 
-    def row_of(self, token: int) -> int:
+    def token_to_row(self, token: int) -> int:
         return token // (self.tokens_per_row or 1)
 
     @cached_property
@@ -137,12 +136,12 @@ class Layout:
 
     @cached_property
     def block_size(self) -> int:
-        """In rows."""
+        """Returns the number of rows in a block."""
         return self.layers[0].fields[0].count("row")
 
     @cached_property
     def heads(self) -> range:
-        """From the first global head of any field to the last."""
+        """Returns the range from the first global head of any field to the last."""
         return range(min(x.heads[0] for x in self.layers), max(x.heads[-1] for x in self.layers) + 1)
 
 

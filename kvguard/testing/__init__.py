@@ -1,7 +1,6 @@
-"""Faults to inject, and checks of kernels, for kvguard's tests and for yours."""
+"""Injects faults and checks kernels, for kvguard's tests and for yours."""
 
-from kvguard.testing.activations import spoiled
-from kvguard.testing.faults import Damage, Faults
+from kvguard.testing.faults import Damage, Faults, spoiled
 from kvguard.testing.isolation import Leak, assert_isolated, find_leaks
 from kvguard.testing.poison import Poison, assert_ignores_poison
 

@@ -1,12 +1,13 @@
-"""Each way in which a KV cache is known to go bad. docs/faults.md says which check catches which."""
+"""Injects the known faults of a KV cache or a forward pass. docs/faults.md says which check catches which."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kvguard.kernels.views import FieldBytes
 from kvguard.layout import KINDS, Field, Layer
@@ -16,7 +17,7 @@ _Site = tuple[Layer, Field]
 
 
 class Damage(NamedTuple):
-    """The first place whose bytes changed, and every block in which some did."""
+    """Names the first place whose bytes changed, and every block in which some did."""
 
     layer: str
     part: str
@@ -26,7 +27,7 @@ class Damage(NamedTuple):
 
 
 class Faults:
-    """Damages one request's KV in place. Where is drawn from `seed`, within `layer` and `part` if given.
+    """Damages one request's KV in place. `seed` picks the place, within `layer` and `part` if given.
 
     A fault that would change no byte raises ValueError, so that no test passes on one that was never made.
     """
@@ -41,7 +42,7 @@ class Faults:
             raise ValueError("the request has no token to damage")
 
     def nan(self, layer: str | None = None, part: str | None = None) -> Damage:
-        """One NaN: at the source, on the way, or latched in a recurrent state."""
+        """Writes one NaN, as if it arose at the source or on the way, or latched in a recurrent state."""
         return self._one_nan(self._slots.blocks, self._rows, layer, part)
 
     def bit_flip(self, layer: str | None = None, part: str | None = None) -> Damage:
@@ -54,41 +55,39 @@ class Faults:
     def short_transfer(self) -> Damage:
         """From some block on, what the blocks held before is still there."""
         first = self._random.choice(self._rows) // self._layout.block_size * self._layout.block_size
-        return self._change(self._sites(), [row for row in self._rows if row >= first], self._other_bytes)
+        rows = [row for row in self._rows if row >= first]
+        return self._change(self._sites(), rows, self._finite_bytes)
 
     def missing_part(self, part: str | None = None) -> Damage:
         """One part, such as the scales, never arrives."""
-        return self._change(self._sites(None, self._site(None, part)[1].part), self._rows, self._other_bytes)
+        return self._change(self._sites(None, self._site(None, part)[1].part), self._rows, self._finite_bytes)
 
     def overwrite(self) -> Damage:
         """One block gets other finite bytes: a reused source, a late write or a bad reload."""
-        return self._change(
-            self._sites(), self._rows_in(self._random.choice(self._places())), self._other_bytes
-        )
+        rows = self._rows_in(self._random.choice(self._places()))
+        return self._change(self._sites(), rows, self._finite_bytes)
 
     def swapped_blocks(self) -> Damage:
         if len(places := self._places()) < 2:
             raise ValueError("the request has only one block")
         one, other = map(self._rows_in, sorted(self._random.sample(places, 2)))
         count = min(len(one), len(other))
-        return self._change(
-            self._sites(), one[:count] + other[:count], lambda values, _: values.roll(count, 0)
-        )
+        rows = one[:count] + other[:count]
+        return self._change(self._sites(), rows, lambda values, _: values.roll(count, 0))
 
     def shifted(self, rows: int = 1) -> Damage:
         """Every row lands this many too late, as after a wrong offset or stride."""
         return self._change(self._sites(), self._rows, lambda values, _: values.roll(rows, 0))
 
     def wrong_heads(self) -> Damage:
-        """Each head gets its neighbour's bytes, as after a slip between unlike parallel sizes."""
+        """Each head gets its neighbour's bytes, as after a slip in heterogeneous TP."""
         return self._change(self._sites(), self._rows, lambda values, _: values.roll(1, 1))
 
     def stale_block(self) -> Damage:
-        """The last owner's NaN, in any slot of the blocks."""
+        """Leaves an earlier request's NaN in any slot of the blocks."""
         size = self._layout.block_size
-        return self._one_nan(
-            self._slots.blocks, [p * size + row for p in self._places() for row in range(size)]
-        )
+        rows = [place * size + row for place in self._places() for row in range(size)]
+        return self._one_nan(self._slots.blocks, rows)
 
     def dirty_tail(self) -> Damage:
         rows = self._slots.rows
@@ -102,13 +101,12 @@ class Faults:
         return self._one_nan([self._layout.null_block], range(self._layout.block_size))
 
     def warmup_residue(self) -> Damage:
-        """A NaN anywhere in the pool."""
-        return self._one_nan(
-            [self._random.randrange(self._layout.num_blocks)], range(self._layout.block_size)
-        )
+        """Writes a NaN anywhere in the pool."""
+        block = self._random.randrange(self._layout.num_blocks)
+        return self._one_nan([block], range(self._layout.block_size))
 
     def other_meaning(self) -> KVPool:
-        """The same memory, as a worker that is set up with a neighbouring number format would take it."""
+        """Returns the same memory as a worker with another number format of the same width would read it."""
         pairs = {
             "fp8_e4m3": "fp8_e4m3fnuz",
             "fp8_e4m3fnuz": "fp8_e4m3",
@@ -128,7 +126,7 @@ class Faults:
         return KVPool(layout, self._pool.buffers)
 
     def other_prompt(self, token_ids: Sequence[int]) -> list[int]:
-        """The ids of a prompt that differs in one token."""
+        """Returns the ids of a prompt that differs in one token."""
         ids = list(token_ids)
         ids[self._random.randrange(min(len(ids), self._slots.tokens))] ^= 1
         return ids
@@ -144,8 +142,8 @@ class Faults:
 
         return self._change([self._site(layer, part, scanned=True)], [self._random.choice(rows)], put, blocks)
 
-    def _other_bytes(self, values: Tensor, _: Field) -> Tensor:
-        """Finite in every format."""
+    def _finite_bytes(self, values: Tensor, _: Field) -> Tensor:
+        """Returns random bytes that are finite in every format."""
         source = torch.Generator().manual_seed(self._random.getrandbits(63))
         return torch.randint(1, 0x70, values.shape, dtype=torch.uint8, generator=source, device="cpu")
 
@@ -166,7 +164,8 @@ class Faults:
             touched.update((index[changed.any(-1)] // self._layout.block_size).tolist())
             if first is None and changed.any():
                 place, head = changed.nonzero()[0].tolist()
-                first = layer.name, field.part, self._layout.token_of(rows[place]), field.head_offset + head
+                token = self._layout.row_to_token(rows[place])
+                first = layer.name, field.part, token, field.head_offset + head
         if first is None:
             raise ValueError("this fault changes no byte of this request")
         return Damage(*first, [blocks[place] for place in sorted(touched)])
@@ -177,9 +176,8 @@ class Faults:
 
     def _site(self, layer: str | None, part: str | None, scanned: bool = False) -> _Site:
         if not (sites := [site for site in self._sites(layer, part) if site[1].kind.scanned or not scanned]):
-            raise ValueError(
-                f"the pool has no part {part!r} in layer {layer!r}" + " that can hold a NaN" * scanned
-            )
+            which = " that can hold a NaN" if scanned else ""
+            raise ValueError(f"the pool has no part {part!r} in layer {layer!r}{which}")
         return self._random.choice(sites)
 
     def _places(self) -> list[int]:
@@ -187,3 +185,24 @@ class Faults:
 
     def _rows_in(self, place: int) -> list[int]:
         return [row for row in self._rows if row // self._layout.block_size == place]
+
+
+@contextmanager
+def spoiled(module: nn.Module, token: int, value: float = torch.nan) -> Iterator[None]:
+    """Sets one element of this token to `value` in the module's first output, [..., token, element].
+
+    It raises ValueError if the module never ran, so that no test passes on a fault that was never made.
+    """
+    calls = []
+
+    def spoil(_: nn.Module, __: object, output: Any) -> None:
+        own = output if isinstance(output, Tensor) else output[0]
+        if 0 <= token < own.shape[:-1].numel():
+            place = tuple(map(int, torch.unravel_index(torch.tensor(token), own.shape[:-1])))
+            own.detach()[place][-1] = value
+            calls.append(module)
+
+    with module.register_forward_hook(spoil):
+        yield
+    if not calls:
+        raise ValueError(f"{type(module).__name__} never ran with a token {token}")

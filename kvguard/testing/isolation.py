@@ -1,4 +1,4 @@
-"""Whether one request, or the padding, can change another request's output."""
+"""Tests whether one request, or the padding, can change another request's output."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvguard.testing.outputs import baseline, changed, outputs_of
+from kvguard.testing.compare import baseline, changed, collect_outputs
 
 PADDING = "padding"
 # A large value shows a shared scale even where the op drops NaN.
@@ -34,8 +34,9 @@ def find_leaks(
     rtol: float = 0,
 ) -> list[Leak]:
     """Spoils one request's rows of the float `inputs` at a time. A request of None or -1 is padding."""
-    tensors, owners = [inputs] if isinstance(inputs, Tensor) else list(inputs), _owners(request_of_token)
-    readers = owners if request_of_output is None else _owners(request_of_output)
+    tensors = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    owners = _requests_by_row(request_of_token)
+    readers = owners if request_of_output is None else _requests_by_row(request_of_output)
     if not modes or not set(modes) <= set(_MODES):
         raise ValueError(f"modes must be some of {_MODES}, not {modes!r}")
     if len(set(owners)) < 2:
@@ -46,7 +47,7 @@ def find_leaks(
 
     def run(function: Callable[..., object], source: Hashable = None, value: str = "nan") -> list[Tensor]:
         rows = [token for token, owner in enumerate(owners) if owner == source]
-        outputs = outputs_of(function(*(_spoiled(each, rows, value) for each in tensors)))
+        outputs = collect_outputs(function(*(_fill_rows(each, rows, value) for each in tensors)))
         _check_rows("output", outputs, readers, "request_of_output")
         return outputs
 
@@ -79,7 +80,7 @@ def assert_isolated(
         raise AssertionError("\n".join(f"{what} ({'; '.join(how)})" for what, how in ways.items()))
 
 
-def _owners(requests: Owners) -> list[Hashable]:
+def _requests_by_row(requests: Owners) -> list[Hashable]:
     own = requests.tolist() if isinstance(requests, Tensor) else requests
     return [PADDING if each in (None, -1) else each for each in own]
 
@@ -93,7 +94,7 @@ def _check_rows(what: str, tensors: list[Tensor], owners: list[Hashable], argume
             )
 
 
-def _spoiled(tensor: Tensor, rows: list[int], value: str) -> Tensor:
+def _fill_rows(tensor: Tensor, rows: list[int], value: str) -> Tensor:
     own = tensor.detach().clone()
     if own.is_floating_point():
         number = min(1e4, torch.finfo(own.dtype).max) if value == "large" else float(value)

@@ -1,4 +1,4 @@
-"""NaN in every slot that must not be read, so that a read before a write shows every time."""
+"""Writes NaN to every slot that must not be read, so that a read before a write shows every time."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -9,7 +9,7 @@ from kvguard.kernels.views import FieldBytes
 from kvguard.layout.arguments import checked_request
 from kvguard.layout.kinds import kind_named
 from kvguard.pool import KVPool, RequestSlots
-from kvguard.testing.outputs import baseline, changed, outputs_of
+from kvguard.testing.compare import baseline, changed, collect_outputs
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -21,7 +21,7 @@ class Poison:
         self._harmless, self.filled = harmless, 0  # elements
 
     def fill(self, tensor: Tensor, format: str | None = None) -> Tensor:
-        """In place, so pass a view, as in `state[slot]`. Bytes need their `format`."""
+        """Fills in place, so pass a view, as in `state[slot]`. Bytes need their `format`."""
         if format:
             kind = kind_named(format)
             if not kind.scanned or kind.width != tensor.element_size():
@@ -41,7 +41,7 @@ class Poison:
     def empty(
         self, *shape: int, dtype: torch.dtype | None = None, device: torch.device | str | None = None
     ) -> Tensor:
-        """In place of `torch.empty`."""
+        """Stands in for `torch.empty`."""
         return self.fill(torch.empty(shape, dtype=dtype, device=device))
 
     def padding(self, tensor: Tensor, num_tokens: int, format: str | None = None) -> Tensor:
@@ -49,12 +49,12 @@ class Poison:
         return tensor
 
     def freed(self, pool: KVPool, blocks: Iterable[int]) -> None:
-        """Every part of these blocks that has a NaN: values, scales and recurrent state."""
+        """Poisons every part of these blocks that can hold a NaN: values, scales and recurrent state."""
         table, _ = checked_request(pool.layout, blocks, None)
         self._fill_rows(pool, table, torch.arange(len(table) * pool.layout.block_size, device="cpu"))
 
     def unwritten(self, pool: KVPool, requests: Iterable[tuple[Iterable[int], int]] = ()) -> None:
-        """The whole pool, the null block too, but for what these requests hold: (blocks, num_tokens) each."""
+        """Poisons the pool and its null block, but for what each (blocks, num_tokens) request holds."""
         size = pool.layout.block_size
         is_free = torch.ones(pool.layout.num_blocks, size, dtype=torch.bool, device="cpu")
         for blocks, num_tokens in requests:
@@ -78,8 +78,8 @@ class Poison:
 def assert_ignores_poison(scenario: Callable[[Poison], object], *, rtol: float = 0) -> None:
     """`scenario` makes its state, poisons what must not be read, runs the op and returns what matters."""
     __tracebackhide__ = True
-    right = baseline(lambda: outputs_of(scenario(Poison(harmless=True))), rtol)
-    outputs = outputs_of(scenario(poison := Poison()))
+    right = baseline(lambda: collect_outputs(scenario(Poison(harmless=True))), rtol)
+    outputs = collect_outputs(scenario(poison := Poison()))
     if not poison.filled:
         raise ValueError("the scenario poisoned nothing, so it shows nothing")
     for number, pair in enumerate(zip(right, outputs, strict=True)):

@@ -1,4 +1,4 @@
-"""Blocks from one pool to another, over NIXL. No other room imports it."""
+"""Reads blocks from one pool into another over NIXL. No other package imports NIXL."""
 
 from kvguard.transport.peer import Peer
 from kvguard.transport.read import Read, TransferError

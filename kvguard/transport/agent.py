@@ -1,11 +1,18 @@
-"""A NIXL agent that sleeps when it has nothing to do."""
+"""Wraps a NIXL agent, which registers memory, reads into it from another process's, and sleeps when idle."""
 
 import uuid
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import nixl
 
-# The longest that the progress thread sleeps. Traffic wakes it at once.
+from kvguard.transport.peer import Memory
+from kvguard.transport.read import Read, transfer_error
+
+Run = tuple[int, int, int]  # address, length, device
+
+# The progress thread sleeps at most this long. Traffic wakes it at once.
 _SLEEP_MICROSECONDS = 100_000
 
 
@@ -17,7 +24,7 @@ def plugins() -> list[str]:
     return sorted(_bare_agent().get_plugin_list())
 
 
-def ucx_agent() -> Any:
+def _ucx_agent() -> Any:
     agent = _bare_agent()
     if "UCX" not in agent.get_plugin_list():
         raise RuntimeError("NIXL has no UCX plugin here: reinstall nixl, or set NIXL_PLUGIN_DIR")
@@ -27,3 +34,50 @@ def ucx_agent() -> Any:
     agent.agent = nixl.nixlAgent(agent.name, config)
     agent.create_backend("UCX")
     return agent
+
+
+def memory_location(buffer: Any) -> tuple[Memory, int]:
+    return "DRAM" if buffer.device.type == "cpu" else "VRAM", buffer.device.index or 0
+
+
+class NixlAgent:
+    """Registers buffers with NIXL. It can only read from a peer, and is for one thread at a time."""
+
+    def __init__(self, buffers: Sequence[Any]) -> None:
+        self._buffers = buffers  # torch storages. NIXL keeps addresses, not references.
+        self._agent = _ucx_agent()
+        locations: dict[tuple[Memory, int], set[tuple[int, int]]] = {}
+        for buffer in buffers:
+            locations.setdefault(memory_location(buffer), set()).add((buffer.data_ptr(), buffer.nbytes()))
+        for (memory, device), runs in locations.items():
+            self._agent.register_memory([(*run, device, "") for run in sorted(runs)], memory)
+        self.name: str = self._agent.name
+        self.metadata: bytes = self._agent.get_agent_metadata()
+
+    def connect(self, metadata: bytes) -> None:
+        try:
+            self._agent.add_remote_agent(metadata)
+        except Exception as error:
+            raise ValueError(f"NIXL refused the peer's metadata: {error}") from None
+
+    def forget(self, peer: str) -> None:
+        with suppress(Exception):  # NIXL forgets by itself a peer that it has lost
+            self._agent.remove_remote_agent(peer)
+
+    def read(
+        self,
+        peer: str,
+        source: tuple[list[Run], Memory],
+        into: tuple[list[Run], Memory],
+        timeout: float,
+        blocks: Sequence[int] = (),
+    ) -> Read:
+        handle = None
+        try:
+            if into[0]:
+                local, remote = (self._agent.get_xfer_descs(*side) for side in (into, source))
+                handle = self._agent.initialize_xfer("READ", local, remote, peer)
+                self._agent.transfer(handle)
+        except Exception as error:
+            raise transfer_error(peer, error) from error
+        return Read(self._agent, handle, peer, blocks, timeout)

@@ -1,4 +1,4 @@
-"""Where a pool's blocks lie, as plain data. NIXL's own serialised descriptors are pickles."""
+"""Describes where a pool's blocks lie, as plain data. NIXL's own serialised descriptors are pickles."""
 
 from collections.abc import Sequence
 from hashlib import blake2b
@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from kvguard.layout import Layer, Layout
-from kvguard.layout.extents import Extent, extents_of
+from kvguard.layout.extents import Extent, find_extents
 
 Memory = Literal["DRAM", "VRAM"]
 Number = Annotated[int, Field(ge=0, lt=2**63)]
@@ -39,14 +39,14 @@ class Peer(BaseModel):
 def layer_maps(layout: Layout, addresses: Sequence[int]) -> dict[str, LayerMap]:
     maps = {}
     for layer in layout.layers:
-        extents = extents_of(layer)
+        extents = find_extents(layer)
         runs = [(addresses[each.buffer] + each.offset, each.block_stride, each.length) for each in extents]
         maps[layer.name] = LayerMap(arrangement=_arrangement(layer, extents), runs=runs)
     return maps
 
 
 def _arrangement(layer: Layer, extents: list[Extent]) -> str:
-    """Equal for two layers exactly when copying run to run puts every element in its place."""
+    """Returns a hash that two layers share exactly when copying run to run puts every element in place."""
     facts: list[object] = [extent.length for extent in extents]
     for field in sorted(layer.fields, key=lambda field: field.part):
         index, run = next(
@@ -55,12 +55,8 @@ def _arrangement(layer: Layer, extents: list[Extent]) -> str:
             if run.buffer == field.buffer and run.offset <= field.offset < run.offset + run.length
         )
         # How far apart the runs lie depends on the pool's size, and does not matter.
-        axes = [axis for axis in field.axes if axis.size > 1]
-        order = [
-            (role, size, min(stride, run.length))
-            for role, size, stride in sorted(axes, key=lambda a: a.stride)
-        ]
-        facts.append(
-            (field.part, field.kind.width, field.head_offset, index, field.offset - run.offset, order)
-        )
+        axes = sorted((axis for axis in field.axes if axis.size > 1), key=lambda axis: axis.stride)
+        order = [(role, size, min(stride, run.length)) for role, size, stride in axes]
+        offset = field.offset - run.offset
+        facts.append((field.part, field.kind.width, field.head_offset, index, offset, order))
     return blake2b(repr(facts).encode(), digest_size=8).hexdigest()

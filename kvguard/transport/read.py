@@ -1,4 +1,4 @@
-"""A read in flight."""
+"""Tracks a read in flight."""
 
 import time
 from collections.abc import Sequence
@@ -15,12 +15,11 @@ class TransferError(Exception):
         self.reason = reason
 
 
-def failure(peer: str, error: Exception) -> TransferError:
+def transfer_error(peer: str, error: Exception) -> TransferError:
     # NIXL's exceptions have no common base, and it forgets a peer once it has lost it.
     lost = type(error).__name__ in ("nixlRemoteDisconnectError", "nixlNotFoundError")
-    return TransferError(
-        "peer_lost" if lost else "transfer_failed", f"the read from {peer!r} failed: {error}"
-    )
+    reason = "peer_lost" if lost else "transfer_failed"
+    return TransferError(reason, f"the read from {peer!r} failed: {error}")
 
 
 class Read:
@@ -31,7 +30,7 @@ class Read:
         self._error: TransferError | None = None
 
     def done(self) -> bool:
-        """Never waits. Raises TransferError once the read has failed or its deadline has passed."""
+        """Polls without waiting. Raises TransferError once the read has failed or its deadline has passed."""
         if (active := self.active()) and not self._error and time.monotonic() > self._deadline:
             self._error = TransferError("timeout", f"{self._peer!r} did not answer in {self._timeout:g} s")
         if self._error:
@@ -43,11 +42,11 @@ class Read:
             time.sleep(_POLL_SECONDS)
 
     def active(self) -> bool:
-        """Whether bytes may still land. A deadline does not end this: NIXL cannot cancel a read."""
+        """Says whether bytes may still land. A deadline does not end this: NIXL cannot cancel a read."""
         try:
             if self._handle is None or self._agent.check_xfer_state(self._handle) == "PROC":
                 return self._handle is not None
         except Exception as error:
-            self._error = self._error or failure(self._peer, error)
+            self._error = self._error or transfer_error(self._peer, error)
         self._handle = None  # which releases it
         return False

@@ -1,4 +1,4 @@
-"""A NIXL agent with one pool registered."""
+"""Registers one pool with a NIXL agent, and reads blocks into it."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from kvguard.layout import Layout
 from kvguard.layout.arguments import block_ids
-from kvguard.transport.memory import Registered, place_of
+from kvguard.transport.agent import NixlAgent, memory_location
 from kvguard.transport.peer import Peer, layer_maps
 from kvguard.transport.read import Read
 
@@ -19,14 +19,14 @@ class Pool(Protocol):
 
 
 class Transport:
-    """For one thread at a time. It opens no listener: the caller carries `metadata` to the peer."""
+    """A transport is for one thread at a time. It opens no listener: the caller carries `metadata` over."""
 
     def __init__(self, pool: Pool) -> None:
         self._reads: list[Read] = []
-        self._memory, (memory, device) = Registered(pool.buffers), place_of(pool.buffers[0])
+        self._nixl, (memory, device) = NixlAgent(pool.buffers), memory_location(pool.buffers[0])
         self._own = Peer(
-            name=self._memory.name,
-            agent=self._memory.metadata,
+            name=self._nixl.name,
+            agent=self._nixl.metadata,
             memory=memory,
             device=device,
             num_blocks=pool.layout.num_blocks,
@@ -34,11 +34,11 @@ class Transport:
         )
 
     def metadata(self) -> dict[str, Any]:
-        """Ready for JSON."""
+        """Returns what a peer passes to `connect`, ready for JSON."""
         return self._own.model_dump(mode="json")
 
     def connect(self, metadata: Mapping[str, Any]) -> Peer:
-        """The peer must hold each of this pool's layers, arranged alike within a block."""
+        """Connects to a peer, which must hold each of this pool's layers, arranged alike within a block."""
         try:
             peer = Peer.model_validate_json(json.dumps(metadata))
         except (ValidationError, TypeError) as error:
@@ -53,7 +53,7 @@ class Transport:
                 raise ValueError(
                     f"the peer's blocks of layer {name!r} differ in size, heads or order of axes"
                 )
-        self._memory.connect(peer.agent)
+        self._nixl.connect(peer.agent)
         return peer
 
     def read(self, peer: Peer, source: Sequence[int], into: Sequence[int], timeout: float = 30) -> Read:
@@ -72,10 +72,10 @@ class Transport:
             (side.descriptors(list(self._own.layers), blocks), side.memory)
             for side, blocks in ((peer, source), (self._own, into))
         )
-        self._reads.append(self._memory.read(peer.name, remote, local, timeout, into))
+        self._reads.append(self._nixl.read(peer.name, remote, local, timeout, into))
         return self._reads[-1]
 
     def busy_blocks(self) -> set[int]:
-        """Blocks that a read may still write to, though it has timed out. Give them to no other request."""
+        """Returns the blocks that a read may still write to, even once timed out. Do not reallocate them."""
         self._reads = [read for read in self._reads if read.active()]
         return {block for read in self._reads for block in read.blocks}

@@ -1,4 +1,4 @@
-"""Each cache format, written as its engine writes it. Nothing here uses kvguard's layout code.
+"""Writes each cache format as its engine writes it. Nothing here uses kvguard's layout code.
 
 An encoder takes a layer's parts, each as bytes [block, head, token, byte], and returns what the engine holds.
 """
@@ -53,7 +53,7 @@ def planar(*planes):
 
 
 def padded(pages, multiple):
-    """Blocks that lie further apart than they are long, with NaN between them."""
+    """Lays blocks further apart than they are long, with NaN between them."""
     size = pages[0].numel()
     memory = torch.full((len(pages), size + multiple - size % multiple), 0xFF, dtype=torch.uint8)
     memory[:, :size] = pages.flatten(1)
@@ -83,7 +83,7 @@ def in_fours(scale):
 
 
 def tiles(values, rows, columns, width=1, columns_first=False):
-    """[token, element] as tiles of rows by columns, with the tiles in row order or in column order."""
+    """Stores [token, element] as tiles of rows by columns, with the tiles in row order or in column order."""
     split = values.unflatten(3, (-1, columns * width)).unflatten(2, (-1, rows))
     return (split.permute(0, 1, 4, 2, 3, 5) if columns_first else split.permute(0, 1, 2, 4, 3, 5)).reshape(
         values.shape
@@ -91,12 +91,12 @@ def tiles(values, rows, columns, width=1, columns_first=False):
 
 
 def transposed(values, width, run=1):
-    """[token, element] as [element / run, token, run]."""
+    """Stores [token, element] as [element / run, token, run]."""
     return values.unflatten(3, (-1, run * width)).transpose(2, 3).reshape(values.shape)
 
 
 def token_runs(values, width, run, columns):
-    """[token, element] as [element / columns, token / run, columns, run]."""
+    """Stores [token, element] as [element / columns, token / run, columns, run]."""
     split = values.unflatten(3, (-1, columns, width)).unflatten(2, (-1, run))
     return split.permute(0, 1, 4, 2, 5, 3, 6).reshape(values.shape)
 
@@ -128,7 +128,7 @@ def one_head(format, parts, encode):
 
 
 def separate(values, scales):
-    """SGLang's buffers of [slot, head, dim], seen as pages."""
+    """Returns an encoder of SGLang's buffers of [slot, head, dim], seen as pages."""
 
     def encode(k, k_scale, v, v_scale):
         k, k_scale, v, v_scale = (each.transpose(1, 2).contiguous() for each in (k, k_scale, v, v_scale))

@@ -1,4 +1,4 @@
-"""A request's KV as plain parts, and the pool of a rank that holds some of it."""
+"""Builds a request's KV as plain parts, and the pool of a rank that holds some of it."""
 
 import os
 from functools import partial
@@ -11,7 +11,7 @@ from tests.formats.encoders import healthy
 
 
 def logical(encoded, layers, heads, rows, seed=0):
-    """By layer and part, as bytes [head, row, byte]."""
+    """Returns healthy KV by layer and part, as bytes [head, row, byte]."""
     source = torch.Generator().manual_seed(seed)
     return {
         f"layers.{layer}": {
@@ -26,7 +26,7 @@ def copied(kv):
 
 
 def pool_of(encoded, kv, blocks, block_size, heads=slice(0, None), fill=0xFF, device="cpu", **options):
-    """Every slot that the request does not fill holds `fill`, which is NaN in most formats."""
+    """Builds a pool. Every slot that the request does not fill holds `fill`, which is NaN in most formats."""
     tensors = {}
     for layer, parts in kv.items():
         paged = []

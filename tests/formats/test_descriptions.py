@@ -56,7 +56,7 @@ def test_another_format_of_the_same_width_is_a_mismatch(other):
     assert (verdict.blame, verdict.differs) == ("config", "format")
 
 
-def test_reading_a_deepseek_block_as_plain_fp8_would_cry_wolf():
+def test_reading_a_deepseek_block_as_plain_fp8_would_be_a_false_alarm():
     encoded = ENCODED["fp8_ds_mla"]
     kv = logical(encoded, 1, 1, 16)
     assert pool_of(encoded, kv, [0], 16).scan([0]).clean

@@ -1,4 +1,4 @@
-"""How two runs of an op differ."""
+"""Compares the outputs of two runs of an op."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-def outputs_of(result: object) -> list[Tensor]:
+def collect_outputs(result: object) -> list[Tensor]:
     tensors: list[Any] = list(result) if isinstance(result, tuple | list) else [result]
     if not tensors or not all(isinstance(each, Tensor) for each in tensors):
         raise ValueError(f"return a tensor or a tuple of tensors to compare, not {result!r:.80}")
@@ -15,7 +15,7 @@ def outputs_of(result: object) -> list[Tensor]:
 
 
 def changed(before: Tensor, after: Tensor, rtol: float) -> Tensor:
-    """By element. `rtol` is a share of the largest finite value, and a NaN equals a NaN."""
+    """Marks the elements that differ. `rtol` is a share of the largest finite value, and NaN equals NaN."""
     if before.shape != after.shape:
         raise AssertionError(f"an output's shape went from {list(before.shape)} to {list(after.shape)}")
     before, after = before.double(), after.double()
@@ -24,7 +24,7 @@ def changed(before: Tensor, after: Tensor, rtol: float) -> Tensor:
 
 
 def baseline(run: Callable[[], list[Tensor]], rtol: float, rows: list[int] | None = None) -> list[Tensor]:
-    """`rows` are those that matter, if not all do."""
+    """Returns a healthy run's outputs, which must repeat and have no NaN in `rows` (by default, in any)."""
     first = run()
     if any(each.double()[... if rows is None else rows].isnan().any() for each in first):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Formats that cut a row into segments: values, scales, RoPE, padding."""
+"""Builds the fields of formats that cut a row into segments: values, scales, RoPE, padding."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from kvguard.layout.model import Axis, Field
 
 
 class Segment(NamedTuple):
-    """`size` elements of one kind, or bytes where the kind is packed. With no `part` it is padding.
+    """A segment is `size` elements of one kind, or bytes if the kind is packed. With no `part` it is padding.
 
     A recurrent state that is sharded by head splits evenly into `heads`, from the global `head_offset` on.
     """
@@ -44,9 +44,8 @@ class Format:
             ) from None
         for segment in (segment for plane in built for segment in plane):
             kind_named(segment.kind)
-            whole = all(
-                isinstance(number, int) for number in (segment.size, segment.heads, segment.head_offset)
-            )
+            numbers = segment.size, segment.heads, segment.head_offset
+            whole = all(isinstance(number, int) for number in numbers)
             if not whole or min(segment.size, segment.heads) < 1 or segment.size % segment.heads:
                 raise ValueError(f"segment {segment.part!r} needs a whole size above 0 that its heads divide")
         if not any(segment.part for plane in built for segment in plane):
@@ -58,7 +57,7 @@ class Format:
         return sum(segment.bytes for plane in self.planes for segment in plane)
 
     def fields(self, page: Page) -> list[Field]:
-        width = row_bytes_of(page)
+        width = contiguous_row_bytes(page)
         if width != self.row_bytes:
             raise ValueError(f"its rows are {width} bytes wide, not {self.row_bytes}")
         # Planes repeat in each of the kernel's blocks, which are the innermost token axis.
@@ -67,7 +66,7 @@ class Format:
         if planar and rows.size > 1 and rows.stride != width:
             raise ValueError(f"a head's rows must be contiguous, and are {rows.stride} bytes apart")
         fields = []
-        for side, start in sides_of(page):
+        for side, start in _kv_offsets(page):
             for plane in self.planes:
                 at, plane_bytes = start, sum(segment.bytes for segment in plane)
                 own_rows = (*outer, rows._replace(stride=plane_bytes) if planar else rows)
@@ -87,14 +86,14 @@ def _field(page: Page, part: str, segment: Segment, offset: int, rows: tuple[Axi
     return Field(part, kind, page.buffer, offset, page.block_stride, axes, first_head, segment.allow_neg_inf)
 
 
-def sides_of(page: Page) -> list[tuple[str, int]]:
-    return (
-        [("", page.offset)] if page.to_v is None else [("K.", page.offset), ("V.", page.offset + page.to_v)]
-    )
+def _kv_offsets(page: Page) -> list[tuple[str, int]]:
+    if page.to_v is None:
+        return [("", page.offset)]
+    return [("K.", page.offset), ("V.", page.offset + page.to_v)]
 
 
-def row_bytes_of(page: Page) -> int:
-    """A row must be contiguous to be read as anything but the tensor's own items."""
+def contiguous_row_bytes(page: Page) -> int:
+    """Returns a row's width. It must be contiguous to be read as anything but the tensor's own items."""
     expected = page.item_size
     for axis in reversed(page.items):
         if axis.size > 1 and axis.stride != expected:
@@ -104,14 +103,14 @@ def row_bytes_of(page: Page) -> int:
 
 
 def plain_fields(page: Page, kind: Kind) -> list[Field]:
-    """Every element is of one kind, and lies where the tensor's strides say."""
+    """Returns the fields of a tensor whose elements are all of one kind, and lie where its strides say."""
     elements = page.items
     if kind.width != page.item_size:
-        if (width := row_bytes_of(page)) % kind.width:
+        if (width := contiguous_row_bytes(page)) % kind.width:
             raise ValueError(f"its rows are {width} bytes wide, which is no multiple of {kind.width}")
         elements = (Axis("element", width // kind.width, kind.width),)
     axes = (*page.heads, *page.rows, *elements)
     return [
         Field(side[:1] or "KV", kind, page.buffer, start, page.block_stride, axes, page.head_offset)
-        for side, start in sides_of(page)
+        for side, start in _kv_offsets(page)
     ]

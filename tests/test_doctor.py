@@ -21,7 +21,7 @@ def test_a_healthy_set_up_passes(collector):
     assert "UCX" in rows["NIXL"][1]
 
 
-def test_each_failure_has_its_way_out(collector):
+def test_each_failure_names_its_fix(collector):
     code, rows = doctor(KVGUARD_COLLECTOR=collector.http.replace("http", "tcp"), KVGUARD_CPU_ISA="mmx")
     assert (code, rows["collector"][0], rows["backends"][0], rows["NIXL"][0]) == (1, "failed", "failed", "ok")
     assert "not its --http one" in rows["collector"][1]

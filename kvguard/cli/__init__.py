@@ -1,4 +1,4 @@
-"""The `kvguard` command. Each subcommand imports what it needs when it runs: the collector needs no torch."""
+"""Defines the `kvguard` command. Subcommands import lazily, so that the collector needs no torch."""
 
 import sys
 from importlib.metadata import version
@@ -38,7 +38,7 @@ def main() -> None:
     try:
         app(prog_name="kvguard")
     except Exception as error:
-        # Never 1, which `scan` keeps for findings.
+        # The exit status is never 1, which `scan` keeps for findings.
         cause = str(error) if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: {error}"
         print(f"kvguard: {cause}", file=sys.stderr)
         sys.exit(2)

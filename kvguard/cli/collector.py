@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from kvguard.cli.serving import KeyFile, prepare, stop_on_signals
+from kvguard.cli.serving import KeyFile, set_up_process, stop_on_signals
 
 
 def collector(
@@ -26,7 +26,7 @@ def collector(
     from kvguard.collector import Collector, State
     from kvguard.events.keys import read_keys
 
-    prepare()
+    set_up_process()
     keys = read_keys(key_file, "collector")
     service = Collector(events, http, State(state_dir, keep_incidents, keep_days), keys)
     stop_on_signals(service.stop)

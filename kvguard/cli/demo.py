@@ -55,7 +55,7 @@ def demo(
             with step(f"Running: {fault.name} ...") if as_json or progress.is_terminal else nullcontext():
                 runs.append(cluster.run(fault))
             if not as_json:
-                out.print(fault.story, style="bold")
+                out.print(fault.description, style="bold")
                 out.print(_table(runs[-1], cluster.recovers), "")
         if as_json:
             print(json.dumps(runs, indent=2))
@@ -68,7 +68,7 @@ def demo(
 def _quoted(text: str) -> Text:
     if not (stuck := re.search(r"(.{2,}?)\1{4,}$", text)):
         return plain(repr(text))
-    start = f"{text[: stuck.start()]!r}, then " * bool(stuck.start())
+    start = f"{text[: stuck.start()]!r}, then " if stuck.start() else ""
     return plain(f"{start}{stuck[1]!r}, {len(stuck[0]) // len(stuck[1])} times")
 
 

@@ -1,15 +1,89 @@
+"""Tests what kvguard depends on, for `kvguard doctor`."""
+
+import os
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
 import typer
 from rich.table import Table
 
-from kvguard.cli.examinations import examine
 from kvguard.cli.terminal import console, plain
+from kvguard.events import Settings
+from kvguard.events.keys import read_keys
+from kvguard.events.settings import collector_endpoints
+from kvguard.events.sockets import NO_ANSWER_FIX, answers
 
 _COLOURS = {"ok": "green", "absent": "yellow", "failed": "red"}
 
 
+class Diagnosis(NamedTuple):
+    subject: str
+    state: Literal["ok", "absent", "failed"]  # absent is no failure, since it may not be wanted
+    detail: str
+
+
+def _test_backends() -> Iterator[Diagnosis]:
+    import torch
+
+    from kvguard.kernels.dispatch import BACKENDS, asked_isa, backend_name, self_test_failure
+
+    host = torch.device("cpu")
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    chosen = {device: backend_name(device) for device in (host, *gpus)}
+    for name in BACKENDS:
+        devices = [host] if name != "triton" or chosen[host] == "triton" else gpus
+        if not devices:
+            yield Diagnosis("backend triton", "absent", f"torch {torch.__version__} sees no GPU")
+        for device in devices:
+            if failure := self_test_failure(name, device, asked_isa()):
+                yield Diagnosis(f"backend {name}", "failed", failure)
+                continue
+            detail = f"passed its self-test on {device}"
+            if name == "cpu":
+                from kvguard.kernels.cpu import chosen_isa
+
+                detail += f" with {chosen_isa(asked_isa())}"
+            if chosen[device] == name:
+                detail += ", and is the one used there"
+            yield Diagnosis(f"backend {name}", "ok", detail)
+
+
+def _test_nixl() -> Iterator[Diagnosis]:
+    os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+    try:
+        from kvguard.transport.agent import plugins
+    except ImportError as error:
+        yield Diagnosis("NIXL", "failed", f"{error}: pip install nixl")
+        return
+    found = plugins()
+    fix = "" if "UCX" in found else ", but not UCX: reinstall nixl, or set NIXL_PLUGIN_DIR"
+    yield Diagnosis("NIXL", "failed" if fix else "ok", f"plugins {', '.join(found)}{fix}")
+
+
+def _test_collector() -> Iterator[Diagnosis]:
+    if not (settings := Settings.from_environment()).collector:
+        detail = "agents publish nothing until KVGUARD_COLLECTOR=tcp://HOST:PORT is set"
+        yield Diagnosis("collector", "absent", detail)
+        return
+    for endpoint in collector_endpoints(settings.collector):
+        if answers(endpoint, read_keys(settings.key_file, "agent")):
+            yield Diagnosis("collector", "ok", f"answers at {endpoint}")
+        else:
+            yield Diagnosis("collector", "failed", f"no answer at {endpoint}: {NO_ANSWER_FIX}")
+
+
+def _diagnose() -> Iterator[Diagnosis]:
+    tests = {"backends": _test_backends(), "NIXL": _test_nixl(), "collector": _test_collector()}
+    for subject, results in tests.items():
+        try:
+            yield from results
+        except Exception as error:
+            yield Diagnosis(subject, "failed", str(error))
+
+
 def doctor() -> None:
     """Test the backends, NIXL and the way to the collector. Exits with 1 if any of them failed."""
-    results, table = list(examine()), Table(box=None, show_header=False, pad_edge=False)
+    results, table = list(_diagnose()), Table(box=None, show_header=False, pad_edge=False)
     for subject, state, detail in results:
         table.add_row(subject, plain(state, _COLOURS[state]), plain(detail))
     table.columns[2].overflow = "fold"

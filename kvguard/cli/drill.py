@@ -22,9 +22,8 @@ def drill(
     identity = Settings.from_environment().identity.model_copy(update={"role": "drill"})
     labels = {"check": "drill", "kind": "drill", "blame": "none", "action": "continue", "request_id": name}
     nothing = {"seal_ids": [], "num_bad_blocks": 0, "bad_blocks": [], "places": []}
-    incident = Incident.model_validate(
-        {**labels, **nothing, "detail": "this is a drill, and nothing is wrong"}
-    )
+    detail = "this is a drill, and nothing is wrong"
+    incident = Incident.model_validate({**labels, **nothing, "detail": detail})
     if not (endpoints := collector_endpoints(collector)):
         raise ValueError("--collector is empty")
     for endpoint in endpoints:

@@ -1,4 +1,4 @@
-"""Opening a dump of a cache, or evidence."""
+"""Opens a dump of a cache, or an evidence file."""
 
 import re
 from collections.abc import Iterator
@@ -13,40 +13,38 @@ from kvguard.evidence import Evidence
 
 
 @contextmanager
-def _reading(file: Path) -> Iterator[None]:
+def _read_errors(file: Path) -> Iterator[None]:
+    problem = f"cannot read {str(file)!r}"
     if not file.is_file():
-        raise ValueError(
-            f"cannot read {str(file)!r}: {'it is not a file' if file.exists() else 'no such file'}"
-        )
+        raise ValueError(f"{problem}: {'it is not a file' if file.exists() else 'no such file'}")
     try:
         yield
     except SafetensorError as error:
-        raise ValueError(
-            f"cannot read {str(file)!r}: it is cut short, or is not safetensors ({error})"
-        ) from None
+        raise ValueError(f"{problem}: it is cut short, or is not safetensors ({error})") from None
 
 
-def evidence_in(file: Path) -> Evidence | None:
-    with _reading(file):
+def open_evidence(file: Path) -> Evidence | None:
+    with _read_errors(file):
         return Evidence.open(file)
 
 
-def tensors_in(file: Path, pattern: str) -> dict[str, torch.Tensor]:
-    """Mapped, not read, and in the order of their numbers."""
-    with _reading(file), safe_open(file, framework="pt") as dump:
+def open_tensors(file: Path, pattern: str) -> dict[str, torch.Tensor]:
+    """Maps the matching tensors without reading them, in the order of the numbers in their names."""
+    with _read_errors(file), safe_open(file, framework="pt") as dump:
         stored = dump.keys()
         names = [name for name in stored if name == pattern or fnmatchcase(name, pattern)]
-        tensors = {name: dump.get_tensor(name) for name in sorted(names, key=_numbers_padded)}
+        tensors = {name: dump.get_tensor(name) for name in sorted(names, key=_natural_order)}
     if not tensors:
-        raise ValueError(f"{str(file)!r} holds no tensor" + f" whose name matches {pattern!r}" * bool(stored))
+        which = f" whose name matches {pattern!r}" if stored else ""
+        raise ValueError(f"{str(file)!r} holds no tensor{which}")
     return tensors
 
 
-def _numbers_padded(name: str) -> str:
+def _natural_order(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
-def block_list(text: str, num_blocks: int) -> list[int]:
+def parse_blocks(text: str, num_blocks: int) -> list[int]:
     blocks: list[int] = []
     for item in re.sub(r"\s*-\s*", "-", text).strip("[] ").replace(",", " ").split() or [text]:
         match = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", item)

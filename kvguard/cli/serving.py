@@ -1,4 +1,4 @@
-"""What the commands that run until they are stopped have in common."""
+"""Holds what the commands that run until they are stopped have in common."""
 
 import logging
 import resource
@@ -14,7 +14,7 @@ KeyFile = Annotated[
 ]
 
 
-def prepare() -> None:
+def set_up_process() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     # Each connection takes a descriptor, and the usual limit is 1,024.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

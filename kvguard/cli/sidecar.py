@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from kvguard.cli.serving import KeyFile, prepare, stop_on_signals
+from kvguard.cli.serving import KeyFile, set_up_process, stop_on_signals
 from kvguard.sidecar.options import Options
 
 
@@ -41,11 +41,9 @@ def sidecar(
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     from kvguard.sidecar.service import Sidecar
 
-    prepare()
+    set_up_process()
     service = Sidecar(options)
     stop_on_signals(service.stop)
-    print(
-        f"notices on {service.notices}, metrics on {service.http}/metrics, seals on {service.seals}",
-        flush=True,
-    )
+    addresses = f"notices on {service.notices}, metrics on {service.http}/metrics, seals on {service.seals}"
+    print(addresses, flush=True)
     service.run()

@@ -1,4 +1,4 @@
-"""`kvguard demo`: a prefill, a decode and a collector process on loopback."""
+"""Runs `kvguard demo`, which is a prefill, a decode and a collector process on loopback."""
 
 from kvguard.demo.cluster import Demo
 from kvguard.demo.sidecars import SidecarDemo

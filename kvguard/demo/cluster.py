@@ -7,12 +7,12 @@ from http.client import HTTPConnection
 from importlib.util import find_spec
 from typing import Any
 
-from kvguard.demo.process import Process
-from kvguard.demo.scenes import FAULTS, PROMPT, Fault
+from kvguard.demo.process import DemoProcess
+from kvguard.demo.scenarios import FAULTS, PROMPT, Fault
 from kvguard.events.publisher import HEARTBEAT_SECONDS
 from kvguard.events.settings import collector_endpoints
 
-_SHOWN = ("checks", "findings", "link_findings", "scanned_bytes")
+_SHOWN_METRICS = ("checks", "findings", "link_findings", "scanned_bytes")
 ENVIRONMENT = {
     "UCX_NET_DEVICES": "lo",
     "UCX_TLS": "tcp",
@@ -24,7 +24,7 @@ ENVIRONMENT = {
 }
 
 
-def fetched(http: str, path: str) -> str:
+def http_get(http: str, path: str) -> str:
     with closing(HTTPConnection(http.removeprefix("http://"), timeout=10)) as connection:
         connection.request("GET", path)
         return connection.getresponse().read().decode()
@@ -36,7 +36,7 @@ class Demo(ExitStack):
 
     def __init__(self, model: str, kv_dtype: str, collector: str = "") -> None:
         super().__init__()
-        self._others = collector_endpoints(collector)
+        self._other_collectors = collector_endpoints(collector)
         self._model, self._kv_dtype = model, kv_dtype
         self._runs: list[dict[str, Any]] = []
 
@@ -45,27 +45,25 @@ class Demo(ExitStack):
         if find_spec("transformers") is None:
             raise ValueError('the demo needs transformers: install kvguard with its extra, as in ".[demo]"')
         events, self._http = self._process("collector", {}).call("addresses")
-        events = ",".join([events, *self._others])
+        events = ",".join([events, *self._other_collectors])
         self._prefill, self._decode = (self._worker(role, events) for role in ("prefill", "decode"))
         self._decode.send(None)  # so that both load at once
         metadata = self._prefill.call("metadata")
         self._decode.receive()
         self._decode.call("connect", metadata)
-        if self._others:  # the processes are killed, and must first send their last counts
+        if self._other_collectors:  # the processes are killed, and must first send their last counts
             self.callback(time.sleep, 2 * HEARTBEAT_SECONDS)
         return PROMPT
 
     def run(self, fault: Fault) -> dict[str, Any]:
-        """The healthy run must come first."""
+        """Runs one request with this fault, and returns its results. The healthy run must come first."""
         request_id = f"demo-{fault.name}"
         offer = self._prefill.call("offer", request_id, fault.name)
         run = {"fault": fault.name, **self._answer(request_id, fault, offer)}
         self._runs.append(run)
         run["recovered"] = run["text"] == self._runs[0]["text"] and (self.recovers or not fault.blame)
-        run["as_expected"] = (run["status"], run["blame"]) == (
-            "corrupt" if fault.blame else "ok",
-            fault.blame,
-        )
+        expected_status = "corrupt" if fault.blame else "ok"
+        run["as_expected"] = run["status"] == expected_status and run["blame"] == fault.blame
         return run
 
     def metrics(self) -> list[str]:
@@ -74,25 +72,23 @@ class Demo(ExitStack):
         while True:
             checks = sum(self._series(("checks",)).values())
             if checks == sum(run["checks"] for run in self._runs) or time.monotonic() > deadline:
-                return [line for line, value in self._series(_SHOWN).items() if value]
+                return [line for line, value in self._series(_SHOWN_METRICS).items() if value]
             time.sleep(0.1)
 
     def _answer(self, request_id: str, fault: Fault, offer: Any) -> dict[str, Any]:
         return dict(self._decode.call("answer", request_id, fault.name, offer))
 
     def _series(self, names: tuple[str, ...]) -> dict[str, float]:
-        whole, lines = (
-            tuple(f"kvguard_{name}_total" for name in names),
-            fetched(self._http, "/metrics").splitlines(),
-        )
+        whole = tuple(f"kvguard_{name}_total" for name in names)
+        lines = http_get(self._http, "/metrics").splitlines()
         return {line: float(line.rpartition(" ")[2]) for line in lines if line.startswith(whole)}
 
-    def _worker(self, role: str, events: str) -> Process:
+    def _worker(self, role: str, events: str) -> DemoProcess:
         return self._process(role, self._environment(role, events), self._model, self._kv_dtype)
 
     def _environment(self, role: str, events: str) -> dict[str, str]:
         labels = {"COLLECTOR": events, "ROLE": role, "WORKER": f"{role}-0", "MODEL_NAME": "demo"}
         return {**ENVIRONMENT, **{f"KVGUARD_{name}": value for name, value in labels.items()}}
 
-    def _process(self, role: str, environment: dict[str, str], *arguments: str) -> Process:
-        return self.enter_context(closing(Process(role, *arguments, environment=environment)))
+    def _process(self, role: str, environment: dict[str, str], *arguments: str) -> DemoProcess:
+        return self.enter_context(closing(DemoProcess(role, *arguments, environment=environment)))

@@ -1,4 +1,4 @@
-"""The smallest engine with a paged KV cache: a transformers model whose attention reads and writes one."""
+"""Implements the smallest engine with a paged KV cache, which a transformers model reads and writes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ class PagedModel:
         self.network = AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.float32, attn_implementation="kvguard_demo"
         ).requires_grad_(False)
-        self.scale = 1.0  # of K and V in the cache
+        self.scale = 1.0  # the scale of K and V in the cache
         config = self.network.config
         shape = (NUM_BLOCKS, 2, BLOCK_SIZE, config.num_key_value_heads, config.head_dim)
         self.cache = [torch.zeros(shape, dtype=_DTYPES[kv_dtype]) for _ in range(config.num_hidden_layers)]
@@ -36,14 +36,14 @@ class PagedModel:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def prefill(self, ids: Sequence[int], blocks: Sequence[int], only: Iterable[int] | None = None) -> None:
-        """One block a forward pass, so that a block computed again on its own gets the very same bits."""
+        """Computes one block in each forward pass, so that a recomputed block gets the very same bits."""
         wanted = set(blocks if only is None else only)
         for start in range(0, len(ids), BLOCK_SIZE):
             if blocks[start // BLOCK_SIZE] in wanted:
                 self._forward(ids[start : start + BLOCK_SIZE], start, blocks)
 
     def generate(self, ids: Sequence[int], blocks: Sequence[int]) -> str:
-        """Greedily, from a cache that holds all of `ids` but the last."""
+        """Decodes greedily, from a cache that holds all of `ids` but the last."""
         tokens = list(ids)
         for _ in range(NEW_TOKENS):
             token = int(self._forward(tokens[-1:], len(tokens) - 1, blocks).argmax())
@@ -53,8 +53,8 @@ class PagedModel:
         return str(self.tokenizer.decode(tokens[len(ids) :]))
 
     @contextmanager
-    def undone(self) -> Iterator[None]:
-        """Whatever happens to the cache inside is taken back."""
+    def cache_restored(self) -> Iterator[None]:
+        """Restores the cache on exit to what it was on entry."""
         saved = [layer.clone() for layer in self.cache]
         yield
         for layer, before in zip(self.cache, saved, strict=True):
@@ -76,7 +76,7 @@ class PagedModel:
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, scaling: float, **__: Any
     ) -> tuple[Tensor, None]:
         cache, (blocks, rows) = self.cache[module.layer_idx], self._slots
-        # As bytes, because torch cannot index every fp8 tensor.
+        # The cache is viewed as bytes, because torch cannot index every fp8 tensor.
         memory = cache.view(torch.uint8)
         fresh = (torch.cat([key, value]) / self.scale).permute(2, 0, 1, 3).contiguous().to(cache.dtype)
         memory[blocks[self._new], :, rows[self._new]] = fresh.view(torch.uint8)

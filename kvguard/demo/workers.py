@@ -1,58 +1,67 @@
-"""The demo's prefill and decode workers. Apart from `damage`, this is how an engine uses kvguard."""
+"""Implements the demo's workers. Apart from `inject`, this is how an engine uses kvguard."""
 
 from base64 import b64decode, b64encode
 from typing import Any
 
 from kvguard.agents import Receiver, Seal, Sender, Watch
-from kvguard.demo import damage
+from kvguard.demo import inject
 from kvguard.demo.model import BLOCK_SIZE, NEW_TOKENS, NUM_BLOCKS, PagedModel
-from kvguard.demo.scenes import PROMPT
+from kvguard.demo.scenarios import PROMPT
+from kvguard.sidecar.client import SidecarClient
 from kvguard.transport import TransferError, Transport
 
 
-def scattered(tokens: int, first: int, step: int) -> list[int]:
-    """Blocks, as an allocator gives them."""
+def _scattered_blocks(tokens: int, first: int, step: int) -> list[int]:
+    """Returns block ids that are out of order, as an allocator gives them."""
     return [(first + step * place) % NUM_BLOCKS for place in range(-(-tokens // BLOCK_SIZE))]
 
 
-class Prefill:
+class _Worker:
     def __init__(self, model: str, kv_dtype: str) -> None:
         self._model = PagedModel(model, kv_dtype)
-        self._sender = Sender(self._model.pool, model=model[-256:], kv_scales=self._model.scales)
         self._transport = Transport(self._model.pool)
 
     def metadata(self) -> dict[str, Any]:
         return self._transport.metadata()
 
+    def connect(self, metadata: dict[str, Any]) -> None:
+        self._peer = self._transport.connect(metadata)
+
+    def _transfer(self, fault: str, offer: dict[str, Any], blocks: list[int]) -> None:
+        route = inject.route(fault, offer["blocks"], blocks[: len(offer["blocks"])])
+        self._transport.read(self._peer, *route, timeout=30).wait()
+        inject.on_arrival(self._model, fault, blocks)
+
+
+class PrefillWorker(_Worker):
+    def __init__(self, model: str, kv_dtype: str) -> None:
+        super().__init__(model, kv_dtype)
+        self._sender = Sender(self._model.pool, model=model[-256:], kv_scales=self._model.scales)
+
     def offer(self, request_id: str, fault: str) -> dict[str, Any]:
         ids = self._model.encode(PROMPT)[:-1]  # the decode worker computes the last token itself
-        blocks = scattered(len(ids), first=7, step=5)
+        blocks = _scattered_blocks(len(ids), first=7, step=5)
         self._model.pool.zero(blocks)
-        with damage.forward_pass(self._model, fault):
+        with inject.forward_pass(self._model, fault):
             self._model.prefill(ids, blocks)
         seal = self._sender.seal(request_id, blocks, len(ids), token_ids=ids)
         return {"blocks": blocks, "seal": b64encode(seal.to_bytes()).decode()}
 
 
-class Decode:
+class DecodeWorker(_Worker):
     def __init__(self, model: str, kv_dtype: str) -> None:
-        self._model = PagedModel(model, kv_dtype)
-        self._receiver = Receiver(
-            self._model.pool, policy="recompute", model=model[-256:], kv_scales=self._model.scales
-        )
-        self._watch = Watch(self._model.pool, zero=True)
-        self._transport = Transport(self._model.pool)
-
-    def connect(self, metadata: dict[str, Any]) -> None:
-        self._peer = self._transport.connect(metadata)
+        super().__init__(model, kv_dtype)
+        pool, scales = self._model.pool, self._model.scales
+        self._receiver = Receiver(pool, policy="recompute", model=model[-256:], kv_scales=scales)
+        self._watch = Watch(pool, zero=True)
 
     def answer(self, request_id: str, fault: str, offer: dict[str, Any]) -> dict[str, Any]:
         model, ids = self._model, self._model.encode(PROMPT)
-        blocks = scattered(len(ids) + NEW_TOKENS, first=2, step=3)
-        damage.last_owner(model, fault, blocks)
-        with model.undone():
+        blocks = _scattered_blocks(len(ids) + NEW_TOKENS, first=2, step=3)
+        inject.stale_blocks(model, fault, blocks)
+        with model.cache_restored():
             self._pull(request_id, fault, offer, blocks)
-            damage.while_waiting(model, fault, blocks)
+            inject.late_write(model, fault, blocks)
             unguarded = model.generate(ids, blocks)
 
         verdicts = [self._watch.recycled(blocks, request_id)]
@@ -60,7 +69,7 @@ class Decode:
         seal = Seal.from_bytes(b64decode(offer["seal"]))
         verdicts.append(self._receiver.verify(request_id, blocks, len(ids) - 1, [seal], token_ids=ids))
         if verdicts[-1].status != "corrupt":
-            damage.while_waiting(model, fault, blocks)
+            inject.late_write(model, fault, blocks)
             verdicts.append(self._receiver.recheck(request_id, verdicts[-1]))
         if verdicts[-1].action == "recompute":
             model.pool.zero(verdicts[-1].bad_blocks)
@@ -73,9 +82,39 @@ class Decode:
 
     def _pull(self, request_id: str, fault: str, offer: dict[str, Any], blocks: list[int]) -> None:
         try:
-            route = damage.route(fault, offer["blocks"], blocks[: len(offer["blocks"])])
-            self._transport.read(self._peer, *route, timeout=30).wait()
+            self._transfer(fault, offer, blocks)
         except TransferError as error:
             verdict = self._receiver.abandon(request_id, error.reason, str(error))
             raise OSError(f"the transfer is {verdict.status} ({verdict.reason}): {verdict.detail}") from None
-        damage.arrival(self._model, fault, blocks)
+
+
+class SidecarWorker(_Worker):
+    """Prefills or decodes, and leaves the checks to its sidecar."""
+
+    def __init__(self, model: str, kv_dtype: str, sidecar: str) -> None:
+        super().__init__(model, kv_dtype)
+        self._client = SidecarClient(self._model.pool, sidecar)
+
+    def offer(self, request_id: str, fault: str) -> dict[str, Any]:
+        ids = self._model.encode(PROMPT)[:-1]
+        blocks = self._allocate(_scattered_blocks(len(ids), first=7, step=5))
+        with inject.forward_pass(self._model, fault):
+            self._model.prefill(ids, blocks)
+        return {"blocks": blocks, "ticket": self._client.offered(request_id, blocks, len(ids), token_ids=ids)}
+
+    def answer(self, request_id: str, fault: str, offer: dict[str, Any]) -> dict[str, Any]:
+        ids = self._model.encode(PROMPT)
+        blocks = self._allocate(_scattered_blocks(len(ids) + NEW_TOKENS, first=2, step=3))
+        inject.stale_blocks(self._model, fault, blocks)
+        self._transfer(fault, offer, blocks)
+        self._client.received(request_id, blocks, len(ids) - 1, [offer["ticket"]], token_ids=ids)
+        text = self._model.generate(ids, blocks)  # while the sidecar reads
+        self._client.released(request_id, blocks)
+        return {"unguarded_text": text, "text": text, "checks": 2}
+
+    def _allocate(self, blocks: list[int]) -> list[int]:
+        self._client.recycled(blocks)
+        for layer in self._model.cache:
+            for block in blocks:
+                layer[block].zero_()
+        return blocks

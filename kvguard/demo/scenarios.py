@@ -1,4 +1,4 @@
-"""What the demo runs, and what kvguard should say of each."""
+"""Lists the faults that the demo runs, and the blame that kvguard should give for each."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ OTHER_USERS_PROMPT = _QUESTION.format("Nairobi", "Monday", 926)
 class Fault(NamedTuple):
     name: str
     blame: str | None
-    story: str
+    description: str
 
 
 FAULTS = (

@@ -17,7 +17,7 @@ from kvguard import KVPool, Receiver, Seal
 from kvguard.agents.seal import Manifest
 from kvguard.collector import State
 from kvguard.evidence import Evidence
-from kvguard.layout.strips import Strips
+from kvguard.layout.staging import StagingPlanner
 from kvguard.sidecar import notices
 from kvguard.sidecar.remote_backend import BlockEpochs
 from kvguard.sidecar.seal_exchange import SealFetcher
@@ -108,8 +108,8 @@ def seal(data):
 
 def event(data):
     state = State(clock=iter(range(0, 1000, 2)).__next__)
-    state.take(data)
-    state.tidy()
+    state.ingest(data)
+    state.prune_and_commit()
     try:
         for route in (state.metrics, state.incidents, state.page):
             "".join(route()).encode()
@@ -141,7 +141,7 @@ def notice(data):
 
 def layout(data):
     memory = torch.zeros(1 << 20, dtype=torch.uint8).untyped_storage()
-    staged, copies = Strips(notices.PoolSpec.model_validate_json(data).layout()).fitted(memory.nbytes())
+    staged, copies = StagingPlanner(notices.PoolSpec.model_validate_json(data).layout()).plan(memory.nbytes())
     assert all(each.target + staged.num_blocks * each.length <= memory.nbytes() for each in copies)
     assert KVPool(staged, [memory]).scan([0], digest=True).clean
 

@@ -89,7 +89,7 @@ def pool_verdict(
     layout, found = slots.pool.layout, {finding: None for report in reports for finding in report.findings}
     findings = sorted(found, key=lambda each: (shard.layer_index[each.layer], each.token))
     faults, coverage = _faults(results), coverage_fields(reports)
-    rows = (layout.row_of(each.token) for each in findings)
+    rows = (layout.token_to_row(each.token) for each in findings)
     spans = [(row, row + 1) for row in rows] + [span for fault in faults for span in fault.bad]
     for result in results:
         spans += *result.unproven, *to_spans(result.unsealed)
@@ -160,7 +160,7 @@ def _transfer_blame(
         index = shard.layer_index.get(layer)
         return head == result.head and index is not None and bool(result.mask >> index & 1)
 
-    row_of, clean_when_sealed = slots.pool.layout.row_of, []
+    token_to_row, clean_when_sealed = slots.pool.layout.token_to_row, []
     for result in results:
         # With no NaN here, a replica that had one is to blame only if it is the nearest match.
         sent = (
@@ -169,11 +169,11 @@ def _transfer_blame(
         if (
             sent
             and covers(result, sent.layer, sent.head)
-            and find_range(slots.bounds, row_of(sent.token)) is not None
+            and find_range(slots.bounds, token_to_row(sent.token)) is not None
         ):
             return "sender", [result.seal]
     for finding in findings:
-        row = row_of(finding.token)
+        row = token_to_row(finding.token)
         for result in (each for each in results if covers(each, finding.layer, finding.head)):
             if (sealed := find_range(result.group.bounds, row)) is None:
                 continue
@@ -231,7 +231,7 @@ def _matches(result: HeadResult, span: Span) -> bool:
 
 
 def _mismatch_place(layout: Layout, fault: HeadResult) -> dict[str, Any]:
-    start, stop = map(layout.token_of, fault.bad[0])
+    start, stop = map(layout.row_to_token, fault.bad[0])
     layer = None if fault.layer is None else layout.layers[fault.layer].name
     where = "the state" if layout.is_state else f"tokens {start} to {stop - 1}"
     detail = f"the bytes differ from the sealed ones, first in {where}, head {fault.head}"

@@ -189,7 +189,7 @@ def _non_finite(findings: list[Finding], layout: Layout, bounds: Sequence[int]) 
     size, first, starts, stops = layout.block_size, findings[0], bounds[::2], bounds[1::2]
     ranges = {
         index
-        for row in {layout.row_of(each.token) for each in findings}
+        for row in {layout.token_to_row(each.token) for each in findings}
         for index in range(bisect_right(stops, row), bisect_left(starts, row - row % size + size))
     }
     nan, inf = sum(each.nan for each in findings), sum(each.inf for each in findings)

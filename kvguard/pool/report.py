@@ -59,5 +59,5 @@ def merge_hits(hits: Sequence[Hit], layout: Layout, blocks: Sequence[int]) -> li
         row, head = min((hit.token, layer.fields[hit.field].head_offset + hit.head) for hit in each)
         nan, inf = sum(hit.nan for hit in each), sum(hit.inf for hit in each)
         parts = tuple(layer.fields[hit.field].part for hit in each)
-        findings.append(Finding(layer.name, blocks[place], nan, inf, layout.token_of(row), head, parts))
+        findings.append(Finding(layer.name, blocks[place], nan, inf, layout.row_to_token(row), head, parts))
     return findings

@@ -7,8 +7,8 @@ import torch
 
 from kvguard.layout import KINDS, Field, Format, Kind, Layer
 from kvguard.layout.arguments import whole_number
-from kvguard.layout.dims import Page, View, page_of, parse_dims
-from kvguard.layout.formats import FORMATS, fields_of, parse_format
+from kvguard.layout.dims import Page, View, build_page, parse_dims
+from kvguard.layout.formats import FORMATS, build_fields, parse_format
 
 DTYPES = {
     "f32": torch.float32,
@@ -58,7 +58,7 @@ def describe(
         own = format if part.format is None else part.format
         named = own if own is None or isinstance(own, Format) else parse_format(own)
         try:
-            page = page_of(view, axes, first_head)
+            page = build_page(view, axes, first_head)
             found = _tensor_fields(page, tensor.dtype, named, mixed and part.format is None)
         except ValueError as error:
             raise ValueError(f"layer {name!r}{f', part {label!r},' * bool(label)} {error}") from None
@@ -117,6 +117,6 @@ def _tensor_fields(
             f"{what}, but format {name!r} has {kind.name}: add the values' kind, as in {name}:{typed.name}"
         )
     try:
-        return fields_of(page, name, kind)
+        return build_fields(page, name, kind)
     except ValueError as error:
         raise ValueError(f"cannot hold {name or kind.name}: {error}") from None

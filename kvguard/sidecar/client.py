@@ -24,7 +24,7 @@ from kvguard.events.sockets import Socket, connect
 from kvguard.layout.arguments import whole_numbers
 from kvguard.sidecar.notices import VERSION, Hello, PoolSpec, Welcome
 from kvguard.sidecar.options import Options
-from kvguard.transport.memory import Registered, place_of
+from kvguard.transport.agent import NixlAgent, memory_location
 
 MAX_QUEUED_NOTICES = 1024
 _SOCKET_QUEUE = 256
@@ -52,7 +52,7 @@ class SidecarClient:
         Fingerprint([each.layout for each in pools], model, kv_scales)
         # The sidecar reads this after the blocks, to learn which notices it must see before it trusts them.
         counter = torch.zeros(1, dtype=torch.int64, device="cpu").untyped_storage()
-        memory = Registered([counter, *(buffer for each in pools for buffer in each.buffers)])
+        memory = NixlAgent([counter, *(buffer for each in pools for buffer in each.buffers)])
         self._kept = [memory, counter]
         own = {"version": VERSION, "sequence": 0, "agent": identity or Settings.from_environment().identity}
         own |= {"nixl_name": memory.name, "nixl": memory.metadata, "counter": counter.data_ptr()}
@@ -130,7 +130,7 @@ class SidecarClient:
 
 
 def _described(pool: Any) -> Mapping[str, Any]:
-    memory, device = place_of(pool.buffers[0])
+    memory, device = memory_location(pool.buffers[0])
     buffers = [(buffer.data_ptr(), buffer.nbytes()) for buffer in pool.buffers]
     return {**PoolSpec.layout_fields(pool.layout), "memory": memory, "device": device, "buffers": buffers}
 

@@ -15,10 +15,10 @@ from kvguard.check_types import CheckSkipped, Reason
 from kvguard.kernels import FirstPass, Hit, Job, bind
 from kvguard.kernels.backend import scrub_now
 from kvguard.layout import Layout
-from kvguard.layout.strips import Strips
+from kvguard.layout.staging import StagingPlanner
 from kvguard.sidecar.notices import Hello, PoolSpec
 from kvguard.sidecar.staging import Staging, StagingBuffer
-from kvguard.transport.memory import Run
+from kvguard.transport.agent import Run
 from kvguard.transport.peer import Memory
 from kvguard.transport.read import TransferError
 
@@ -125,9 +125,9 @@ class RemoteBackend:
     name = "remote"
 
     def __init__(self, layout: Layout, spec: PoolSpec, memory: WorkerMemory) -> None:
-        self._layout, self._spec, self._memory, strips = layout, spec, memory, Strips(layout)
-        staged, self._copies = strips.fitted(memory.staging.buffer_bytes)
-        self._block_bytes = strips.block_bytes
+        self._layout, self._spec, self._memory, planner = layout, spec, memory, StagingPlanner(layout)
+        staged, self._copies = planner.plan(memory.staging.buffer_bytes)
+        self._block_bytes = planner.block_bytes
         self._piece = max(1, min(staged.num_blocks, _MAX_RUNS // len(self._copies)))
         staged.check_fit([memory.staging.buffer_bytes])
         self._local = [bind(staged, [each.memory.untyped_storage()], 1) for each in memory.staging.buffers]

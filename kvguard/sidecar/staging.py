@@ -6,7 +6,7 @@ import torch
 
 from kvguard.check_types import CheckSkipped, Reason
 from kvguard.events.rate import TokenBucket
-from kvguard.transport.memory import Registered, Run
+from kvguard.transport.agent import NixlAgent, Run
 from kvguard.transport.peer import Memory
 from kvguard.transport.read import Read
 
@@ -42,7 +42,7 @@ class Staging:
             StagingBuffer(number, torch.zeros(self.buffer_bytes, dtype=torch.uint8))
             for number in range(BUFFERS)
         ]
-        self.nixl = Registered([buffer.memory.untyped_storage() for buffer in self.buffers])
+        self.nixl = NixlAgent([buffer.memory.untyped_storage() for buffer in self.buffers])
         self._burst = _BURST_SECONDS * bytes_per_second
         self._budget = TokenBucket(bytes_per_second, self._burst)
 

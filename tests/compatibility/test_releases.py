@@ -92,7 +92,7 @@ def test_its_block_digests_compare(release):
 def test_its_events_are_counted_and_listed(release):
     state = State(clock=iter(range(0, 100, 2)).__next__)
     for line in (release / "events.jsonl").read_bytes().splitlines():
-        state.take(line)
+        state.ingest(line)
     (found,) = samples("".join(state.metrics()), "kvguard_findings_total", kind="non_finite", blame="transit")
     (incident,) = json.loads("".join(state.incidents()))["incidents"]
     assert (found.value, incident["token"], incident["sender"]["worker"]) == (1, 20, "prefill-0")

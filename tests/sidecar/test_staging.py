@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvguard import KVPool
-from kvguard.layout.strips import Strips
+from kvguard.layout.staging import StagingPlanner
 from kvguard.sidecar.staging import Staging
 from kvguard.transport import TransferError
 from kvguard.transport.peer import Peer
@@ -41,7 +41,7 @@ def layers_in_one_tensor():
 )
 def test_a_copy_has_the_digest_and_the_findings_of_its_source(make):
     pool, memory = make(), torch.zeros(1 << 20, dtype=torch.uint8)
-    layout, copies = Strips(pool.layout).fitted(len(memory))
+    layout, copies = StagingPlanner(pool.layout).plan(len(memory))
     for place, block in enumerate([7, 3, 5, 0]):
         for buffer, source, stride, target, length in copies:
             own = torch.empty(0, dtype=torch.uint8).set_(pool.buffers[buffer])

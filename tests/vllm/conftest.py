@@ -36,7 +36,9 @@ def start_fleet(version, tmp_path_factory):
         ):
             yield SimpleNamespace(collector=collector, **started)
             time.sleep(1.5 * HEARTBEAT_SECONDS)
-            assert {each.value for each in samples(get(f"{collector.http}/metrics"), "kvguard_hook_errors_total")} == {0}
+            assert {
+                each.value for each in samples(get(f"{collector.http}/metrics"), "kvguard_hook_errors_total")
+            } == {0}
 
     return start
 

@@ -1,6 +1,6 @@
 """Starts a vLLM server by forking a process that has imported vLLM already.
 
-A server spends some 30 seconds of a core on imports: in its API process, in its engine's, and in one that only
+A server spends some 30 seconds of a core on imports: in its API process, in its engine's, and in one that
 inspects the model. Here all servers of a run share one such import.
 """
 

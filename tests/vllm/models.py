@@ -65,7 +65,7 @@ def saved(kind, folder, **sizes):
 
 
 def saved_with_tokenizer(folder, texts):
-    """Saves a GPT-2 with distilgpt2's layers and heads. Its tokenizer cuts these texts as finely as GPT-2's."""
+    """Saves a GPT-2 with distilgpt2's layers and heads. Its tokenizer cuts these texts about as finely."""
     words = Tokenizer(models.BPE(unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     words.train_from_iterator(

@@ -95,7 +95,7 @@ class Server:
             self.log.touch()
             self.process = ForkedServer(arguments, variables, self.log)
             return
-        # torch reads its compiler's settings when it is imported. So these start just as a user's server does.
+        # torch reads its compiler's settings when it is imported. So these start as a user's server does.
         with self.log.open("w") as log:
             command = [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments]
             self.process = subprocess.Popen(
@@ -176,7 +176,7 @@ def tokens_of(response):
 
 
 def story(number, sentences=6):
-    """Returns about 17 tokens a sentence, and an end that makes a small model repeat what is in the middle."""
+    """Each sentence has about 17 tokens, and the end makes a small model repeat one from the middle."""
     places = ["Lisbon", "Nairobi", "Osaka", "Quito", "Tromso", "Perth", "Accra"]
     things = ["a red kite", "two old maps", "some warm bread", "a brass key", "a wooden flute"]
     days = [

@@ -101,7 +101,9 @@ def test_200_mixed_concurrent_requests_give_the_stock_text_and_no_alarm(fleet, t
     tally.expect(200, "checks", check="verify", status="ok")
     tally.expect(200, "checks", check="source_recheck", status="ok")
     assert tally.count("checks", check="kept_digest", status="ok") > 0
-    assert all(server.tokens_from(source) > old for (server, source), old in zip(sources, before, strict=True))
+    assert all(
+        server.tokens_from(source) > old for (server, source), old in zip(sources, before, strict=True)
+    )
     tally.none("findings")
 
 

@@ -89,10 +89,10 @@ def test_bad_options_exit_with_2_and_one_line(scan, dump, dtype, options, cause)
     assert cause in err
 
 
-@pytest.mark.parametrize(("keep", "cause"), [(None, "no such file"), (0, "cut"), (20, "cut"), (-1, "cut")])
-def test_a_cut_or_missing_dump_exits_with_2(scan, dump, keep, cause):
+@pytest.mark.parametrize("keep", [None, 0, 20, -1])
+def test_a_cut_or_missing_dump_exits_with_2(scan, dump, keep):
     file = dump()
     file.unlink() if keep is None else file.write_bytes(file.read_bytes()[:keep])
     code, _, err = scan(file, "--dims", DIMS)
     assert code == 2
-    assert cause in err
+    assert ("no such file" if keep is None else "cut short") in err

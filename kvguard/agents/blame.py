@@ -1,4 +1,4 @@
-"""Decides a verdict's status and its blame. No other file of a worker does, and blame needs proof.
+"""Decides who gets the blame for a finding. No other file of a worker does, and blame needs proof.
 
 - `local_finding` is for checks that have no seal to compare with.
 - `pool_verdict` weighs one pool's scan against what the seals say, and `worst` joins the pools' verdicts.

@@ -4,9 +4,9 @@
 2. It reads its slots from then until it has an answer, and the caller leaves them alone meanwhile. A blocking
    call finishes on the caller's thread, and the others finish in order on `background`.
 3. An engine that needs the slots sooner has two ways. `Pending.withdraw` discards what a check finds.
-   `BlockClaims.revoke`, which `Watch.forget` calls, takes single blocks away from every check in flight.
+   `BlockClaims.revoke`, which `Watch.forget` calls, takes single blocks away from that watch's checks.
 4. The verdict is reported, and its evidence saved, before `Check.finish`. Only that writes, and only to
-   blocks that the check still claims. The exception is a scrub, which zeroes as it starts.
+   blocks that the check still claims. A scrub zeroes as it starts, and `DecodeSide` once it rejects.
 
 `DeferredCompletions` is the engine's side of this. It keeps a request's blocks from being used or freed until
 the request's checks are over.

@@ -104,7 +104,9 @@ def parse(arguments):
 def test_the_chart_is_linted_and_accepted_under_restricted_pod_security(cluster, values):
     run("helm", "lint", "--strict", CHART, "--set", values)
     accept(cluster, resources := chart(values), "strict")
-    for deployment in of_kind(resources, "Deployment"):
+    deployments = of_kind(resources, "Deployment")
+    assert len(deployments) == ("collector.enabled=false" not in values)
+    for deployment in deployments:
         (container,) = deployment["spec"]["template"]["spec"]["containers"]
         assert container["securityContext"]["readOnlyRootFilesystem"]
         assert bool(parse(container["args"])["key_file"]) == ("keySecret" in values)

@@ -5,7 +5,7 @@ import re
 import yaml
 
 from dashboards.generate import files
-from kvguard.check_types import POSSIBLE_FINDINGS, CheckType
+from kvguard.check_types import POSSIBLE_FINDINGS, CheckType, FindingKind, Reason
 from kvguard.events.identity import Identity
 from kvguard.events.metrics import METRICS
 from tests.deploy.files import ALERTS, DASHBOARDS, PANELS, PROMETHEUS, ROOT, RULES, run
@@ -60,11 +60,8 @@ def test_no_rule_or_panel_names_a_metric_a_label_or_a_value_that_does_not_exist(
     known |= {
         rule["record"]: set() for group in RULES["groups"] for rule in group["rules"] if "record" in rule
     }
-    words = {
-        "drill",
-        "unverified",
-        *(word for each in CheckType for word in re.findall(r"'(\w+)'", repr(each))),
-    }
+    blames = {blame for findings in POSSIBLE_FINDINGS.values() for _, blame in findings}
+    words = {"drill", "unverified", *CheckType, *FindingKind, *Reason, *blames}
     for expression in EXPRESSIONS:
         for name, matchers in re.findall(r"([\w:]*kvguard_[\w:]+)(?:{(.*?)})?", expression):
             assert name in known, expression

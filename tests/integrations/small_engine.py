@@ -1,11 +1,12 @@
 """A serving engine with no model: a paged pool, a prefix cache, a scheduler step and a transfer.
 
-It is the worked example for adding an engine. Every call into kvguard is in a block `with self._boundary`.
+It is the worked example for adding an engine. Every call of the guard is in a block `with self._boundary`.
 
 The forward pass writes each token's id into the cache, and makes the next token from all that the cache then
 holds. So a request's text is right exactly if its blocks were.
 """
 
+import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -236,7 +237,8 @@ class Engine:
             self.outputs[sequence.request_id] = sequence.tokens[sequence.prompt_length :]
             return self._free(sequence)
         self.held[sequence.request_id], sequence.steps_left = sequence, LEASE_STEPS
-        self.handoffs[sequence.request_id] = Handoff(self, sequence.table, {"seals": sequence.entries})
+        envelope = {"seals": sequence.entries, "lease_ends": time.time() + LEASE_STEPS}
+        self.handoffs[sequence.request_id] = Handoff(self, sequence.table, envelope)
         with self._boundary:
             self.guard.held(sequence.request_id, [sequence.table])
 

@@ -210,6 +210,16 @@ def test_a_missing_or_malformed_envelope_leaves_its_request_unverified(counts, e
     )
 
 
+@pytest.mark.parametrize(("lease_ends", "blame"), [(0, "unknown"), (2**40, "transit")])
+def test_a_mismatch_after_the_lease_is_not_blamed_on_the_network(counts, lease_ends, blame):
+    pair = Pair()
+    handoff, pair.decode.after_transfer = pair.prefilled("a", PROMPT), damaging(pair.decode, "a", 9000)
+    handoff.envelope["lease_ends"] = lease_ends
+    pair.decode.add("a", PROMPT, 4, handoff=handoff)
+    pair.drain()
+    assert counts.by("findings", "verify") == {f"digest_mismatch {blame}": 1}
+
+
 @pytest.mark.parametrize(("timeout", "blame"), [(60, "sender"), (0, "unknown")])
 def test_a_devices_seal_is_waited_for_and_a_late_one_still_cleans_the_prefix_cache(
     counts, monkeypatch, timeout, blame
@@ -338,8 +348,10 @@ def test_with_a_sidecar_faults_are_reported_and_no_request_is_held(monkeypatch):
         assert (pair.text("good", OTHER), pair.text("bad", PROMPT) is None) == (right_text(OTHER, 4), False)
         eventually(lambda: sidecar.outcomes("verify") == {"ok": 1, "corrupt": 1})
         for guard in guards:
+            before = guard._client
             guard.sleep()
             guard.wake()
+            assert (before._sender._thread.is_alive(), guard._client is before) == (False, False)
         eventually(lambda: all(guard._client.has_met_sidecar for guard in guards))
         pair.text("awake", OTHER[::-1])
         eventually(

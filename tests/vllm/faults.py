@@ -118,9 +118,14 @@ class Faults:
         return clock
 
     def sleep_and_wake(self):
-        """As far as the connector is concerned. A CPU worker has no sleep mode."""
-        get_kv_transfer_group().unregister_kv_caches()
-        get_kv_transfer_group().restore_kv_caches()
+        """Tells only the connector, since a CPU worker has no sleep mode. Says if its client is a new one."""
+        before = (connector := get_kv_transfer_group())._guard._client
+        connector.unregister_kv_caches()
+        connector.restore_kv_caches()
+        return connector._guard._client is not before
+
+    def has_loaded_a_backend(self):
+        return any(hasattr(pool, "_backend") for pool in get_kv_transfer_group()._guard._cache.pools)
 
     def spoil_blocks(self, value, *blocks):
         spoil(list(map(int, blocks)) or slice(1, None), value)

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import random
 import threading
+import time
 from contextlib import ExitStack, closing
 
 import pytest
@@ -147,10 +148,11 @@ def test_nothing_is_left_of_10000_requests_of_which_a_tenth_are_aborted(start, t
 
 
 def test_the_seal_is_waited_for(start, gate):
-    pair = start()
+    pair, began = start(), time.time()
     gate.clear()
     threading.Timer(0.5, gate.set).start()
-    assert len(prefilled(pair, "a", OTHER)["kvguard"]["seals"]) == 1
+    envelope = prefilled(pair, "a", OTHER)["kvguard"]
+    assert (len(envelope["seals"]), envelope["lease_ends"] > began) == (1, True)
 
 
 def test_a_seal_that_comes_too_late_is_left_out_and_still_cleans_the_prefix_cache(start, tally, gate):
@@ -166,6 +168,7 @@ def test_a_seal_that_comes_too_late_is_left_out_and_still_cleans_the_prefix_cach
     pair.drain()
     assert tally.incident(check="verify")["blame"] == "unknown"
     assert pair.decode.texts["late"] == pair.text("again", OTHER) == right_text(OTHER, 4)
+    tally.expect(2, "checks", check="seal")
     tally.expect(1, "findings", check="seal")
 
 

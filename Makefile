@@ -101,7 +101,7 @@ $(VENV)/.has-%: pyproject.toml constraints.txt | $(VENV)/.built
 	@$(BIN)/python -c "from importlib.metadata import requires; \
 		print(*(r.split(';')[0] for r in requires('kvguard') \
 		if not r.startswith('nixl') and ('extra' not in r or '$*' in r.split(';')[1])), sep='\n')" > $@.txt
-	@$(PIP) -r $@.txt numpy >&2
+	@$(PIP) -r $@.txt >&2
 	@$(PIP) --no-deps nixl \
 		nixl-cu$$($(BIN)/python -c "import torch; print((torch.version.cuda or '12').split('.')[0])") >&2
 	@mv $@.txt $@

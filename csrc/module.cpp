@@ -21,11 +21,13 @@ nb::bytes packed(const std::vector<uint64_t>& sums) {
 }
 
 nb::tuple scan(const Plan& plan, Integers blocks, Integers bounds, Integers layers, bool digest,
-               int threads) {
+               int threads, uint64_t revoked) {
+    const Job job{std::move(blocks), std::move(bounds), std::move(layers),
+                  (const std::atomic<uint8_t>*)revoked};
     FirstPass result;
     {
         nb::gil_scoped_release release;
-        result = plan.scan({std::move(blocks), std::move(bounds), std::move(layers)}, digest, threads);
+        result = plan.scan(job, digest, threads);
     }
     return nb::make_tuple(result.suspects, packed(result.by_range), packed(result.by_layer));
 }

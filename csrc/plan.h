@@ -2,6 +2,7 @@
 // threads may use one at once. Its caller guarantees that the fields lie inside live memory.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -13,6 +14,8 @@ struct Job {
     std::vector<int64_t> blocks;  // the request's block table
     std::vector<int64_t> bounds;  // start, stop, start, stop, ...: the token ranges to read, ascending
     std::vector<int64_t> layers;
+    // Another thread may set this. Pass one then stops within a slice, and its result means nothing.
+    const std::atomic<uint8_t>* revoked = nullptr;
 };
 
 struct FirstPass {

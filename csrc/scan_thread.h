@@ -29,6 +29,7 @@ public:
         prepare(batch);
         bool hit = false;
         for (int64_t first = next_slice(batch, begin); first < end;) {
+            if (job_.revoked && job_.revoked->load(std::memory_order_relaxed)) break;
             const int64_t rows =
                 std::min(batch.geometry->slice_rows, plan_.block_rows_ - first % plan_.block_rows_);
             const int64_t next = next_slice(batch, first + rows);

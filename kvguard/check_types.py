@@ -35,6 +35,7 @@ class FindingKind(_Name):
     POISONED_NULL_BLOCK = "poisoned_null_block"
     WARMUP_RESIDUE = "warmup_residue"
     LATCHED_STATE = "latched_state"
+    FP8_RANGE = "fp8_range"
     ALL_MASKED = "all_masked"
     BAD_TOKEN_ID = "bad_token_id"
 
@@ -81,22 +82,25 @@ _STEP = "not_covered self_test_failed internal_error"
 # These are all the ways in which a check can end, so that each series exists at zero before its first event.
 # A row has the check's reasons, and its kinds of finding by blame. `agents/blame.py` chooses among those.
 _OUTCOMES = {
-    CheckType.SEAL: (f"{_SCAN} opaque not_covered", {"sender": "non_finite"}),
+    CheckType.SEAL: (
+        f"{_SCAN} opaque not_covered null_block",
+        {"sender": "non_finite", "config": "config_mismatch"},
+    ),
     CheckType.SOURCE_RECHECK: (_COMPARISON, {"sender": "non_finite source_changed"}),
     CheckType.VERIFY: (
         f"{_COMPARISON} bad_seal peer_lost transfer_failed",
         dict.fromkeys(("sender", "transit", "unknown"), "non_finite digest_mismatch")
         | {"config": "config_mismatch"},
     ),
-    CheckType.RECHECK: (_COMPARISON, {"receiver": "late_write"}),
+    CheckType.RECHECK: (f"{_COMPARISON} bad_seal", {"receiver": "late_write"}),
     CheckType.RECYCLE: (f"{_SCAN} opaque", {"worker": "stale_block"}),
     CheckType.POOL: (
         f"{_SCAN} opaque",
-        {"worker": "dirty_tail poisoned_null_block warmup_residue latched_state"},
+        {"worker": "dirty_tail poisoned_null_block warmup_residue latched_state", "config": "fp8_range"},
     ),
     CheckType.KEPT_DIGEST: (
         f"{_SCAN} not_kept",
-        {"worker": "non_finite", "receiver": "late_write bad_reload"},
+        {"worker": "non_finite", "receiver": "late_write bad_reload", "config": "config_mismatch"},
     ),
     CheckType.FORWARD: (_STEP, {"worker": "non_finite"}),
     CheckType.LOGITS: (_STEP, {"worker": "non_finite all_masked bad_token_id"}),

@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+from kvguard.agents.work_queue import drain_all
 from kvguard.engine.library import backend_on
 from tests import triton_interpreter
 
@@ -18,6 +19,8 @@ def _own_settings(monkeypatch):
     for name in [name for name in os.environ if name.startswith("KVGUARD_")]:
         monkeypatch.delenv(name)
     backend_on.cache_clear()
+    yield
+    assert drain_all(60), "no test's checks, evidence or log lines may reach the next"
 
 
 @pytest.fixture

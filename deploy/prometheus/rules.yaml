@@ -27,12 +27,12 @@ groups:
       - alert: KVGuardConfigMismatch
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
-            max_over_time(kvguard_last_finding_timestamp_seconds{kind="config_mismatch"}[10m])
+            max_over_time(kvguard_last_finding_timestamp_seconds{kind=~"config_mismatch|fp8_range"}[10m])
           ) < 600
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.worker }} was sent KV of another model, format, scale or prompt"
+          summary: "{{ $labels.worker }} has KV of another model, format, scale or request"
           runbook_url: docs/runbook.md#kvguardconfigmismatch
       - alert: KVGuardNaNInEngine
         expr: |

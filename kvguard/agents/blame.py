@@ -8,14 +8,22 @@ One step needs both sides' events, so the collector takes it (`collector/inciden
 `transit` to `sender` once the sender reports that the same seal's source changed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kvguard.agents.ranges import Span, blocks_in, find_range, to_spans
 from kvguard.agents.seal import Seal, SealedGroup
 from kvguard.agents.shards import Mismatch, Shard
-from kvguard.agents.verdict import EMPTY, Blame, Verdict, bad_block_fields, coverage_fields, place_fields
+from kvguard.agents.verdict import (
+    EMPTY,
+    NULL_BLOCK,
+    Blame,
+    Verdict,
+    bad_block_fields,
+    coverage_fields,
+    place_fields,
+)
 from kvguard.check_types import CheckType, FindingKind, Reason
 from kvguard.layout import Layout
 from kvguard.pool import Finding, Report, RequestSlots
@@ -24,7 +32,6 @@ from kvguard.pool import Finding, Report, RequestSlots
 _FINDINGS_WEIGHED = 256
 
 UnverifiedReason = tuple[Reason, str]  # with its detail
-_NULL_BLOCK = Reason.NULL_BLOCK, "the last token or the state has no block"
 _PREFIX = (
     Reason.PREFIX_DIFFERS,
     "a digest that includes tokens that were not sent differs, which proves nothing",
@@ -41,9 +48,19 @@ class HeadResult(NamedTuple):
     unsealed: Sequence[int]  # bounds of the rows that the seal leaves out
     shortfall: UnverifiedReason | None  # why the seal cannot clear the request, even if it matches
     compared: Sequence[int] = ()  # bounds
-    bad: Sequence[Span] = ()
-    unproven: Sequence[Span] = ()  # they differ too, but in a sum with rows that need not be the same
+    bad: Set[Span] = frozenset()
+    unproven: Set[Span] = frozenset()  # they differ too, but in a sum with rows that need not be the same
     layer: int | None = None  # the first that differs, where that can be told
+    doubt: UnverifiedReason | None = (
+        None  # why another rank, which has no usable seal, may have sent this head
+    )
+
+
+class FailedRank(NamedTuple):
+    """A sending rank has no usable seal. `pools` has each pool's first layer and heads, where known."""
+
+    reason: UnverifiedReason
+    pools: Sequence[tuple[str, int, int]] | None
 
 
 def local_finding(check: CheckType, kind: FindingKind, **fields: Any) -> Verdict:
@@ -52,19 +69,26 @@ def local_finding(check: CheckType, kind: FindingKind, **fields: Any) -> Verdict
         blame = "sender"
     elif kind in (FindingKind.LATE_WRITE, FindingKind.BAD_RELOAD):
         blame = "receiver"  # a kept digest proves that the block was right earlier
+    elif kind in (FindingKind.CONFIG_MISMATCH, FindingKind.FP8_RANGE):
+        blame = "config"
     return Verdict(status="corrupt", kind=kind, blame=blame, **fields)
 
 
 def scan_verdict(check: CheckType, kind: FindingKind, scans: Sequence[tuple[int, Report]]) -> Verdict:
     """Returns the verdict of a check that has only its own scans to go by, each with its cache group."""
     coverage = coverage_fields([report for _, report in scans])
-    if findings := [finding for _, report in scans for finding in report.findings]:
+    if dirty := [(group, report) for group, report in scans if not report.clean]:
+        findings = [finding for _, report in dirty for finding in report.findings]
         blocks = bad_block_fields(
-            (group, each.block)
-            for group, report in scans
-            for each in sorted(report.findings, key=lambda each: each.token)
+            (group, block)
+            for group, report in dirty
+            for block in (
+                *(each.block for each in sorted(report.findings, key=lambda f: f.token)),
+                *report.unlocated,
+            )
         )
-        return local_finding(check, kind, **blocks, **place_fields(findings), **coverage)
+        place = place_fields(findings, (report for _, report in dirty))
+        return local_finding(check, kind, **blocks, **place, **coverage)
     if coverage["scanned_bytes"]:
         return Verdict(status="ok", **coverage)
     if coverage["unscanned_bytes"]:
@@ -73,9 +97,38 @@ def scan_verdict(check: CheckType, kind: FindingKind, scans: Sequence[tuple[int,
     return EMPTY
 
 
-def config_mismatch(mismatch: Mismatch, seal: Seal) -> Verdict:
-    whose: dict[str, Any] = {"sender": seal.sender, "seal_ids": [seal.id], **mismatch._asdict()}
-    return Verdict(status="corrupt", kind=FindingKind.CONFIG_MISMATCH, blame="config", **whose)
+def config_mismatch(mismatch: Mismatch, seal: Seal | None) -> Verdict:
+    whose: dict[str, Any] = {"sender": seal.sender, "seal_ids": [seal.id]} if seal else {}
+    return Verdict(
+        status="corrupt", kind=FindingKind.CONFIG_MISMATCH, blame="config", **whose, **mismatch._asdict()
+    )
+
+
+def allow_for_failed_ranks(
+    shard: Shard, results: list[HeadResult], failed: list[FailedRank]
+) -> list[HeadResult]:
+    """A mismatch proves nothing if a replica with no usable seal may be the one that was read.
+
+    A rank of which nothing is known is taken for a replica, unless the other seals leave it a gap to fill.
+    """
+    uncovered = dict(shard.masks)
+    for result in results:
+        uncovered[result.head] &= ~result.mask
+    is_all_covered = not any(uncovered.values())
+
+    def may_have_sent(rank: FailedRank, result: HeadResult) -> bool:
+        if rank.pools is None:
+            return is_all_covered
+        return any(
+            start <= result.head < stop and name in result.group.layers for name, start, stop in rank.pools
+        )
+
+    def doubted(result: HeadResult) -> HeadResult:
+        if doubt := next((rank.reason for rank in failed if may_have_sent(rank, result)), None):
+            return result._replace(bad=set(), unproven=result.bad | result.unproven, doubt=doubt)
+        return result
+
+    return [doubted(each) if each.bad or each.unproven else each for each in results]
 
 
 def pool_verdict(
@@ -94,15 +147,24 @@ def pool_verdict(
     for result in results:
         spans += *result.unproven, *to_spans(result.unsealed)
     blocks = blocks_in(spans, slots.blocks, layout.block_size)
+    if unlocated := {block for report in reports for block in report.unlocated}:
+        unlocated.update(blocks)
+        blocks = [block for block in slots.used_blocks if block in unlocated]
     if findings or faults:
         blame, seals = _transfer_blame(shard, slots, findings[:_FINDINGS_WEIGHED], faults, results)
+        if findings:
+            place = place_fields(findings, reports)
+        else:
+            place = mismatch_place(
+                layout, min(faults[0].bad), faults[0].head, faults[0].layer, "the sealed ones"
+            )
         return Verdict(
             status="corrupt",
             kind=FindingKind.NON_FINITE if findings else FindingKind.DIGEST_MISMATCH,
             blame=blame,
             sender=seals[0].sender if seals else None,
             seal_ids=list(dict.fromkeys(seal.id for seal in seals)),
-            **(place_fields(findings) if findings else _mismatch_place(layout, faults[0])),
+            **place,
             **coverage,
         ), blocks
     if gap := _unverified_reason(shard, slots, results, if_uncovered):
@@ -133,8 +195,6 @@ def final_blame(
         unchanged = found.kind is FindingKind.NON_FINITE and found.blame != "transit"
         kind = FindingKind.NON_FINITE if unchanged else FindingKind.SOURCE_CHANGED
         return replace(found, kind=kind, blame="sender", sender=None, seal_ids=[seals[0].id])
-    if check is CheckType.RECHECK:  # they had passed a verify
-        return replace(found, kind=FindingKind.LATE_WRITE, blame="receiver", sender=None)
     if found.blame == "transit" and seal_is_longer:
         # Its token hash cannot be compared. While the bytes agree, this prompt is only its beginning.
         detail = "the seal is for a longer prompt, and its bytes differ from this one's"
@@ -178,7 +238,7 @@ def _transfer_blame(
             if (sealed := find_range(result.group.bounds, row)) is None:
                 continue
             if not (result.group.non_finite and sealed in result.group.non_finite.ranges):
-                clean_when_sealed.append(result.seal)
+                clean_when_sealed += [] if result.doubt else [result.seal]
             elif _matches(result, (row, row + 1)):
                 return "sender", [result.seal]
     seals = [fault.seal for fault in faults] or clean_when_sealed
@@ -191,13 +251,13 @@ def _unverified_reason(
     """Says why a transfer with no finding is not `ok`, which needs a full match for every layer and head."""
     missing = dict(shard.masks) if slots.bounds else {}
     for result in results:
-        if result.compared and not (result.shortfall or result.bad or result.unproven):
+        if result.compared and not result.shortfall and _matches_with_replicas(result, results):
             missing[result.head] &= ~result.mask
     if (head := next((head for head, mask in missing.items() if mask), None)) is None:
-        return _NULL_BLOCK if slots.last_is_null else None
+        return NULL_BLOCK if slots.lacks_blocks else None
     for result in results:
         if result.mask & missing[result.head] and (result.shortfall or result.unproven):
-            return result.shortfall or _PREFIX
+            return result.shortfall or result.doubt or _PREFIX
     layer = slots.pool.layout.layers[(missing[head] & -missing[head]).bit_length() - 1]
     return if_uncovered or (Reason.PART_NOT_SEALED, f"no seal covers head {head} of layer {layer.name!r}")
 
@@ -208,17 +268,27 @@ def _faults(results: list[HeadResult]) -> list[HeadResult]:
     for result in sorted((each for each in results if each.bad), key=lambda each: len(each.bad)):
         nearest.setdefault((result.head, result.mask), result)
     faults = []
-    for (head, mask), fault in nearest.items():
-        replicas = [
-            each for each in results if not each.bad and each.head == head and each.mask & mask == mask
-        ]
+    for fault in nearest.values():
+        replicas = [each for each in _replicas(fault, results) if each is not fault]
         # A replica that could prove nothing of some rows may still be the one that sent them.
-        bad = [
+        bad = {
             span for span in fault.bad if not any(_matches(r, span) or span in r.unproven for r in replicas)
-        ]
+        }
         if bad:
             faults.append(fault._replace(bad=bad))
-    return sorted(faults, key=lambda each: (each.bad[0], each.head))
+    return sorted(faults, key=lambda each: (min(each.bad), each.head))
+
+
+def _replicas(result: HeadResult, results: list[HeadResult]) -> list[HeadResult]:
+    return [each for each in results if each.head == result.head and each.mask & result.mask == result.mask]
+
+
+def _matches_with_replicas(result: HeadResult, results: list[HeadResult]) -> bool:
+    """Says whether each range is what this seal says, or what a replica's does."""
+    if not (result.bad or result.unproven):
+        return True
+    replicas = [each for each in _replicas(result, results) if not each.shortfall]
+    return all(any(_matches(each, span) for each in replicas) for span in (*result.bad, *result.unproven))
 
 
 def _matches(result: HeadResult, span: Span) -> bool:
@@ -230,10 +300,12 @@ def _matches(result: HeadResult, span: Span) -> bool:
     return compared not in result.bad and compared not in result.unproven
 
 
-def _mismatch_place(layout: Layout, fault: HeadResult) -> dict[str, Any]:
-    start, stop = map(layout.row_to_token, fault.bad[0])
-    layer = None if fault.layer is None else layout.layers[fault.layer].name
+def mismatch_place(
+    layout: Layout, span: Span, head: int, layer_index: int | None, what: str
+) -> dict[str, Any]:
+    start, stop = map(layout.row_to_token, span)
+    layer = None if layer_index is None else layout.layers[layer_index].name
     where = "the state" if layout.is_state else f"tokens {start} to {stop - 1}"
-    detail = f"the bytes differ from the sealed ones, first in {where}, head {fault.head}"
+    detail = f"the bytes differ from {what}, first in {where}, head {head}"
     detail += f", layer {layer!r}" if layer else ""
-    return {"layer": layer, "token": start, "head": fault.head, "detail": detail}
+    return {"layer": layer, "token": start, "head": head, "detail": detail}

@@ -1,34 +1,47 @@
 """Runs each check from its call to its answer, and so decides when a check may touch blocks.
 
-1. A check is started on the caller's thread. Once its arguments are accepted, it is counted and never raises.
-2. It reads its slots from then until it has an answer, and the caller leaves them alone meanwhile. A blocking
-   call finishes on the caller's thread, and the others finish in order on `background`.
-3. An engine that needs the slots sooner has two ways. `Pending.withdraw` discards what a check finds.
-   `BlockClaims.revoke`, which `Watch.forget` calls, takes single blocks away from that watch's checks.
-4. The verdict is reported, and its evidence saved, before `Check.finish`. Only that writes, and only to
-   blocks that the check still claims. A scrub zeroes as it starts, and `DecodeSide` once it rejects.
+A check starts on the caller's thread. Once its arguments are accepted, it is counted and never raises. A
+blocking call also finishes there. Any other returns a `Pending`, and goes through these states:
 
-`DeferredCompletions` is the engine's side of this. It keeps a request's blocks from being used or freed until
-the request's checks are over.
+    queued --> running --> committed
+       |          |
+       +----------+------> withdrawn
+
+- While it runs, on `background`, it reads its slots. Each read holds the lock of its `Access`.
+- To commit is one step under that lock: the check makes its verdict, copies its evidence and repairs its
+  slots. Nothing else writes to them, except a scrub, which zeroes as it starts.
+- `Pending.withdraw` revokes the access and takes the lock. So it either finds the check committed and returns
+  its answer, or makes sure that the check never touches the slots again. A launch that a GPU already has
+  cannot be recalled, but it only reads.
+- The verdict is reported after the commit, so an incident says what the engine was really told.
+
+`BlockClaims.revoke`, which `Watch.forget` calls, takes single blocks away from that watch's checks.
+`DeferredCompletions` keeps a request's blocks from being used or freed until its checks are over.
 """
 
+import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 from time import monotonic, perf_counter
 from typing import Any, Generic, TypeVar
 
-from kvguard.agents.reporter import Folder, Reporter, log
+from kvguard.agents.reporter import Folder, Reporter
 from kvguard.agents.seal import Seal
-from kvguard.agents.verdict import Verdict
+from kvguard.agents.verdict import Policy, Verdict
+from kvguard.agents.work_queue import WorkQueue
 from kvguard.check_types import CheckSkipped, CheckType, Reason
 from kvguard.events import Identity
-from kvguard.kernels import Job
+from kvguard.evidence import Snapshot
+from kvguard.kernels import Access, Job
 from kvguard.layout.arguments import whole_number
 from kvguard.pool import KVPool, Report, RequestSlots
+from kvguard.pool.pool import WITHDRAWN
 
 MAX_WAITING = 4096
 
@@ -38,14 +51,18 @@ Blocks = Iterable[int] | Sequence[Iterable[int]]  # an agent with a list of pool
 Starts = int | Sequence[int]
 Jobs = list[tuple[KVPool, list[Job]]]
 Wait = Callable[[], list[Report]]
+_Results = list[list[Report]] | Exception
 
 
 class Check(Generic[Answer]):
-    """One check of some slots. `Agent` calls its methods in the order in which they stand here."""
+    """One check of some slots. Its methods are called in the order in which they stand here."""
 
     type: CheckType | None  # None for a step that is not counted as a check
+    policy = Policy()
     slots: Sequence[RequestSlots] = ()  # A finding saves these two as its evidence.
     seals: Sequence[Seal] = ()
+    request_id = ""  # `Agent` sets it
+    is_repeat = False  # `conclude` sets it for a finding that has been reported and still lasts
 
     def jobs(self) -> Jobs:
         raise NotImplementedError
@@ -57,18 +74,91 @@ class Check(Generic[Answer]):
         """Makes a verdict of the jobs' reports. It is left out if the check failed or was withdrawn."""
         raise NotImplementedError
 
+    def repair(self, verdict: Verdict, in_background: bool) -> Verdict:
+        """Zeroes what a finding calls for, and returns a verdict that says what was done."""
+        return verdict
+
     def finish(self, verdict: Verdict) -> Answer:
-        """Repairs and releases what the check holds, and returns the caller's answer. It must not raise."""
+        """Releases what the check holds, and returns the answer. It must not raise or touch a slot."""
         raise NotImplementedError
 
 
-class Pending(Future[Answer]):
-    """A check that does not block returns this future."""
+class _Run(Generic[Answer]):
+    """Takes one check through its steps, on whichever threads call them."""
 
-    def __init__(self) -> None:
+    def __init__(self, reporter: Reporter, check: Check[Answer]) -> None:
+        self.check, self._reporter, self._began = check, reporter, perf_counter()
+        self._waits: list[Wait] = []
+        self._snapshot: Snapshot | None = None
+
+    def start(self, access: Access | None) -> None:
+        try:
+            for pool, jobs in self.check.jobs():
+                own = [job._replace(access=access) for job in jobs] if access else jobs
+                self._waits.append(self.check.start(pool, own, bool(access)))
+        except Exception as error:
+            self._waits.append(partial(_raise, error))
+
+    def read(self) -> _Results:
+        """Waits for all jobs even if one fails, so that no launch is left uncollected."""
+        reports, errors = [], []
+        for wait in self._waits:
+            try:
+                reports.append(wait())
+            except Exception as error:
+                errors.append(error)
+        return errors[0] if errors else reports
+
+    def commit(self, results: _Results, in_background: bool) -> Verdict:
+        check = self.check
+        try:
+            verdict = self._unverified(results) if isinstance(results, Exception) else check.conclude(results)
+        except Exception as error:
+            verdict = self._unverified(error)
+        if verdict.status != "ok":
+            verdict = check.policy.apply(verdict, check.slots)
+        if verdict.status != "corrupt":
+            return verdict
+        try:
+            self._snapshot = None if check.is_repeat else self._reporter.snapshot(verdict, check.slots)
+        except Exception as error:
+            self._reporter.log(logging.ERROR, "a finding's blocks could not be copied", error=error)
+        try:
+            return check.repair(verdict, in_background)
+        except Exception as error:
+            self._reporter.log(logging.ERROR, "a finding's blocks could not be zeroed", error=error)
+            return verdict
+
+    def answer(self, verdict: Verdict) -> Answer:
+        check, seconds = self.check, perf_counter() - self._began
+        if check.type:
+            evidence = self._snapshot, check.seals
+            self._reporter.report(check.type, check.request_id, verdict, seconds, *evidence, check.is_repeat)
+        return check.finish(verdict)
+
+    def _unverified(self, error: Exception) -> Verdict:
+        reason = error.reason if isinstance(error, CheckSkipped) else Reason.INTERNAL_ERROR
+        if reason is Reason.INTERNAL_ERROR:
+            self._reporter.log(logging.ERROR, "a check failed inside kvguard, and is unverified", error=error)
+        return Verdict(status="unverified", reason=reason, detail=str(error) or type(error).__name__)
+
+
+class State(Enum):
+    QUEUED = auto()
+    RUNNING = auto()
+    COMMITTED = auto()
+    WITHDRAWN = auto()
+
+
+class Pending(Future[Answer]):
+    """A check that does not block returns this future. Its state changes only under its access's lock."""
+
+    def __init__(self, run: _Run[Answer] | None = None) -> None:
         super().__init__()
-        self.withdrawn = False
         self.set_running_or_notify_cancel()  # a check that was asked for is always counted
+        self.access, self.state = Access(), State.QUEUED if run else State.COMMITTED
+        self._run = run
+        self._verdict: Verdict | None = None
 
     @classmethod
     def of(cls, answer: Answer) -> "Pending[Answer]":
@@ -76,30 +166,96 @@ class Pending(Future[Answer]):
         return pending
 
     def withdraw(self) -> Answer | None:
-        """Returns the answer if there is one. If not, the check is unverified and its blocks are free."""
-        self.withdrawn = True
-        return self.result() if self.done() else None
+        """Returns the answer if the check has committed. If not, it is unverified and its slots are free."""
+        if (run := self._run) is not None:
+            self.access.revoked.value = True
+            with self.access.lock:
+                if is_mine := self.state in (State.QUEUED, State.RUNNING):
+                    self._verdict, self.state = run.commit(CheckSkipped(*WITHDRAWN), False), State.WITHDRAWN
+            if is_mine:
+                self._resolve(run)
+        return self.result() if self.state is State.COMMITTED else None
+
+    def _advance(self, run: _Run[Answer]) -> None:
+        """Runs on `background`. A withdrawn check reads nothing here, and only collects its launches."""
+        with self.access.lock:
+            if self.state is State.QUEUED:
+                self.state = State.RUNNING
+        results = run.read()
+        with self.access.lock:
+            if self.access.revoked:
+                return
+            self._verdict, self.state = run.commit(results, True), State.COMMITTED
+        self._resolve(run)
+
+    def _resolve(self, run: _Run[Answer]) -> None:
+        assert self._verdict
+        self.set_result(run.answer(self._verdict))
+        _unfinished.pop(self, None)
+        self._run = self._verdict = None
+
+    def _resolve_in_child(self) -> None:
+        """Ends a check that a fork has copied. Its thread is gone, and it is the parent that reports it."""
+        run = self._run
+        assert run
+        verdict = self._verdict or run.commit(CheckSkipped(*WITHDRAWN), False)
+        state = State.COMMITTED if self.state is State.COMMITTED else State.WITHDRAWN
+        Pending.__init__(self)  # for new locks
+        self.state = state
+        self.set_result(run.check.finish(verdict))
+
+
+def withdraw_all() -> None:
+    for pending in list(_unfinished):
+        pending.withdraw()
+
+
+def _reset_in_child() -> None:
+    BlockClaims.lock = threading.Condition()
+    while _unfinished:
+        _unfinished.popitem()[0]._resolve_in_child()
+
+
+background = WorkQueue("kvguard-checks", give_up=withdraw_all)
+_unfinished: dict[Pending[Any], None] = {}
+os.register_at_fork(after_in_child=_reset_in_child)
 
 
 class BlockClaims:
     """Records which blocks each check in flight may still report or zero. Hold `lock` to act on that."""
 
+    lock = threading.Condition()  # one for the process, so that a forked child can replace it
+
     def __init__(self) -> None:
-        self.lock, self._claims = threading.RLock(), dict[Check[Any], set[int]]()
+        self._claims, self._being_zeroed = dict[Check[Any], set[int]](), dict[Check[Any], set[int]]()
 
     def claim(self, check: Check[Any], blocks: Iterable[int]) -> set[int]:
         """Returns the claimed blocks as a set, which shrinks when the engine takes some of them back."""
         with self.lock:
             return self._claims.setdefault(check, set(blocks))
 
+    @contextmanager
+    def zeroing(self, check: Check[Any], blocks: set[int]) -> Iterator[set[int]]:
+        """Gives those of the blocks that the check still claims. It frees `lock`, as a GPU may be slow."""
+        with self.lock:
+            own = self._being_zeroed[check] = blocks & self._claims[check]
+        try:
+            yield own
+        finally:
+            self.release(check)
+
     def release(self, check: Check[Any]) -> None:
         with self.lock:
             self._claims.pop(check, None)
+            if self._being_zeroed.pop(check, None):
+                self.lock.notify_all()
 
     def revoke(self, blocks: set[int]) -> None:
+        """It waits only if one of these very blocks is being zeroed, since that write must come first."""
         with self.lock:
             for claimed in self._claims.values():
                 claimed -= claimed & blocks
+            self.lock.wait_for(lambda: all(map(blocks.isdisjoint, self._being_zeroed.values())))
 
 
 class DeferredCompletions:
@@ -111,48 +267,19 @@ class DeferredCompletions:
     def add(self, request_id: str, *checks: Pending[Verdict]) -> None:
         self.waiting[request_id] = checks, monotonic() + self._seconds
 
-    def release(self) -> dict[str, Verdict | None]:
-        """Returns each request that is done or overdue, with its first check's verdict if it has one."""
+    def release(self) -> dict[str, Verdict]:
+        """Returns each request that is done or overdue, with its first check's verdict."""
         released, now = {}, monotonic()
         # Checks finish in order, and deadlines come in order.
         for request_id, (checks, deadline) in self.waiting.items():
             if now < deadline and not all(check.done() for check in checks):
                 break
-            released[request_id], *_ = [check.withdraw() for check in checks]
+            for check in checks:
+                check.withdraw()
+            released[request_id] = checks[0].result()
         for request_id in released:
             del self.waiting[request_id]
         return released
-
-
-class _CheckThread:
-    """A process's non-blocking checks finish on this one thread, in the order of their calls."""
-
-    def __init__(self) -> None:
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
-
-    def submit(self, work: Callable[[], None]) -> None:
-        with self._lock:
-            self._executor.submit(self._run, work)
-            self.waiting += 1
-
-    def drain(self, seconds: float) -> None:
-        self._executor.submit(int).result(seconds)
-
-    def _run(self, work: Callable[[], None]) -> None:
-        with self._lock:
-            self.waiting -= 1
-        work()
-
-    def _reset(self) -> None:
-        self._executor, self._lock, self.waiting = (
-            ThreadPoolExecutor(1, "kvguard-checks"),
-            threading.Lock(),
-            0,
-        )
-
-
-background = _CheckThread()
 
 
 def checked_pools(pools: Pools) -> tuple[KVPool, ...]:
@@ -199,65 +326,23 @@ class Agent:
         ]
 
     def _run(self, request_id: str, check: Check[Answer]) -> Answer:
-        return self._finish(request_id, check, perf_counter(), _start(check, in_background=False))
+        check.request_id, run = request_id, _Run(self._reporter, check)
+        run.start(None)
+        return run.answer(run.commit(run.read(), in_background=False))
 
     def _submit(self, request_id: str, check: Check[Answer]) -> Pending[Answer]:
-        future, finish = Pending[Answer](), partial(self._finish, request_id, check, perf_counter())
+        check.request_id, run = request_id, _Run(self._reporter, check)
+        pending = Pending(run)
         try:
             if background.waiting >= MAX_WAITING:
                 raise CheckSkipped(Reason.OVERLOADED, f"{MAX_WAITING} checks are already waiting")
-            waits = _start(check, in_background=True)
-            background.submit(lambda: future.set_result(finish(waits, future)))
+            run.start(pending.access)
+            _unfinished[pending] = None
+            background.submit(partial(pending._advance, run))
         except Exception as error:
-            future.set_result(finish([partial(_raise, error)]))
-        return future
-
-    def _finish(
-        self,
-        request_id: str,
-        check: Check[Answer],
-        began: float,
-        waits: list[Wait],
-        future: Pending[Answer] | None = None,
-    ) -> Answer:
-        try:
-            reports = _gather(waits)
-            if future and future.withdrawn:
-                raise CheckSkipped(Reason.TIMEOUT, "the engine stopped waiting, and took the blocks back")
-            verdict = check.conclude(reports)
-        except Exception as error:
-            reason = error.reason if isinstance(error, CheckSkipped) else Reason.INTERNAL_ERROR
-            if reason is Reason.INTERNAL_ERROR:
-                log.exception("a check failed inside kvguard, and is unverified")
-            verdict = Verdict(status="unverified", reason=reason, detail=str(error) or type(error).__name__)
-        if check.type:
-            self._reporter.report(
-                check.type, request_id, verdict, perf_counter() - began, check.slots, check.seals
-            )
-        return check.finish(verdict)
-
-
-def _start(check: Check[Any], in_background: bool) -> list[Wait]:
-    waits: list[Wait] = []
-    try:
-        for pool, jobs in check.jobs():
-            waits.append(check.start(pool, jobs, in_background))
-    except Exception as error:
-        waits.append(partial(_raise, error))
-    return waits
-
-
-def _gather(waits: list[Wait]) -> list[list[Report]]:
-    """Waits for all even if one fails, so that no launch is left uncollected."""
-    reports, errors = [], []
-    for wait in waits:
-        try:
-            reports.append(wait())
-        except Exception as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]
-    return reports
+            _unfinished.pop(pending, None)
+            return Pending.of(run.answer(run.commit(error, in_background=False)))
+        return pending
 
 
 def _raise(error: Exception) -> list[Report]:

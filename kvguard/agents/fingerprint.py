@@ -1,67 +1,158 @@
-"""Records and compares what gives a cache's bytes their meaning: the model, the KV scales and the tokens."""
+"""Records and compares what gives a cache's bytes their meaning: the model, scales, tokens and extra keys."""
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import blake2b
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
-from kvguard.agents.seal import MAX_SCALES, Seal, SealedGroup
+import torch
+from torch import Tensor
+
+from kvguard.agents.reporter import log
+from kvguard.agents.seal import MAX_SCALES, Seal, SealedGroup, are_possible
 from kvguard.agents.shards import Mismatch
+from kvguard.check_types import CheckSkipped, Reason
 from kvguard.events.record import MAX_LABEL_LENGTH
-from kvguard.layout import Layout
-from kvguard.layout.arguments import whole_numbers
+from kvguard.layout.arguments import in_order, whole_numbers
+from kvguard.pool import KVPool
 
-Scales = Mapping[str, float | Sequence[float]]
+Scales = Mapping[str, float | Tensor | Sequence[float | Tensor]]
+PackedScales = dict[str, str]  # each layer's, as float32 in hexadecimal
+MAX_EXTRA_KEYS = 1 << 16
+_KEYS_NAMED = 16  # A mismatch in one of the first so many extra keys says which.
+
+
+class NamedKeys(dict[str, str]):
+    """An integration passes this as `extra_keys`. Only the names that both sides have are compared.
+
+    A name such as "weights/a1" is reported as "weights". What follows the slash says how the value was made.
+    """
+
+
+ExtraKeys = Sequence[str | bytes] | NamedKeys
+
+
+class Content(NamedTuple):
+    """This says whose KV a request's blocks hold. What a caller does not give is not compared."""
+
+    token_ids: "array[int] | None" = None
+    keys: Mapping[str, str] = {}
+
+    @classmethod
+    def checked(
+        cls, token_ids: Sequence[int] | None, extra_keys: ExtraKeys | None, num_tokens: int
+    ) -> "Content":
+        """Copies the ids. There may be more of them than tokens in the cache."""
+        ids = None if token_ids is None else whole_numbers(in_order(token_ids, "token_ids"), "token_ids")
+        if ids is not None and len(ids) < num_tokens:
+            raise ValueError(f"token_ids has {len(ids)} ids for {num_tokens} tokens")
+        if extra_keys is None or isinstance(extra_keys, NamedKeys):
+            return cls(ids, extra_keys or {})
+        return cls(ids, _hashed_keys(extra_keys))
+
+    def token_hash(self, num_tokens: int) -> str | None:
+        if self.token_ids is None or len(self.token_ids) < num_tokens:
+            return None
+        return blake2b(self.token_ids[:num_tokens], digest_size=16).hexdigest()
 
 
 class Fingerprint:
     def __init__(
-        self, layouts: Sequence[Layout], model: str | None, kv_scales: Scales | Callable[[], Scales] | None
+        self, pools: Sequence[KVPool], model: str | None, kv_scales: Scales | Callable[[], Scales] | None
     ) -> None:
         if model is not None and not (isinstance(model, str) and 1 <= len(model) <= MAX_LABEL_LENGTH):
             raise ValueError(f"model must be text of 1 to {MAX_LABEL_LENGTH} characters, not {model!r}")
-        self.model = model
-        self._layers = {layer.name for layout in layouts for layer in layout.layers}
-        self._scales = kv_scales
-        self.scales()
+        self.model, self._scales, self._has_warned = model, kv_scales, False
+        self._layers = {layer.name for pool in pools for layer in pool.layout.layers}
+        devices = {pool.buffers[0].device for pool in pools if pool.buffers}
+        self.device = devices.pop() if len(devices) == 1 else None
+        self.read_scales(wait=True)()
 
-    def scales(self) -> dict[str, str]:
-        """Reads each layer's scales as float32 in hexadecimal. An engine may calibrate them late."""
+    def read_scales(self, wait: bool = False) -> Callable[[], PackedScales]:
+        """Starts to read the live scales, which an engine may calibrate late.
+
+        Those on the pools' device are copied on its stream. So call the result only once a later job is done.
+        """
         scales = self._scales() if callable(self._scales) else self._scales
         if scales is None:
-            return {}
+            return dict
         if not isinstance(scales, Mapping):
             raise ValueError("kv_scales must map a layer's name to its scales")
         if unknown := scales.keys() - self._layers:
             raise ValueError(f"kv_scales names {min(unknown, key=str)!r}, which is no layer of the pool")
-        return {layer: _packed(layer, values) for layer, values in scales.items()}
+        packed, tensors, counts = PackedScales(), list[Tensor](), dict[str, int]()
+        for layer, values in scales.items():
+            own: Any = values if isinstance(values, list | tuple) else (values,)
+            if wait or not own or not all(isinstance(v, Tensor) and v.device == self.device for v in own):
+                packed[layer] = _packed(layer, own)
+            else:
+                tensors += (each if each.dim() < 2 else each.flatten() for each in own)
+                counts[layer] = sum(each.numel() for each in own)
+        if not tensors:
+            return lambda: packed
+        if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            raise CheckSkipped(Reason.GRAPH_CAPTURE, "a CUDA graph is being captured")
+        copy = torch.hstack(tensors).detach().float().to("cpu", non_blocking=True)
 
-    def mismatch(
-        self, seal: Seal, ids: "array[int] | None", hashes: dict[int, str | None]
-    ) -> Mismatch | None:
-        """Compares the model and the tokens. `hashes` keeps this request's token hashes for the next seal."""
+        def result() -> PackedScales:
+            text, at = copy.numpy().tobytes().hex(), 0
+            return packed | {layer: text[at : (at := at + 8 * count)] for layer, count in counts.items()}
+
+        return result
+
+    def mismatch(self, seal: Seal, content: Content, hashes: dict[int, str | None]) -> Mismatch | None:
+        """Compares the model, tokens and keys. `hashes` keeps the token hashes for the next seal."""
         there, here, count = seal._manifest.model, self.model, seal.num_tokens
         if there and here and there != here:
             return Mismatch("model", f"the model is {there!r} on the sender and {here!r} here")
-        hashes[count] = hashes.get(count) or token_hash(ids, count)
+        hashes[count] = hashes.get(count) or content.token_hash(count)
         if hashes[count] and seal._manifest.token_hash not in (None, hashes[count]):
             return Mismatch("token_ids", "the seal is for other token ids: this is the KV of another prompt")
+        if not (content.keys and seal._manifest.keys):
+            return None
+        for name, sent in seal._manifest.keys:
+            if content.keys.get(name, sent) != sent:
+                return _key_mismatch(name, sent, content.keys[name])
+        self._warn_of_other_weights([name for name, _ in seal._manifest.keys], content.keys)
         return None
 
+    def _warn_of_other_weights(self, *sides: Iterable[str]) -> None:
+        there, here = ({name for name in names if name.startswith("weights/")} for names in sides)
+        if there and here and not there & here and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "kvguard: a sender's weights are quantised or loaded in another way than these, so the two "
+                "are not compared. Everything else is. This is said only once."
+            )
 
-def scales_mismatch(group: SealedGroup, own: dict[str, str]) -> Mismatch | None:
-    for layer, sent in zip(group.layers, group.scales, strict=False):
-        if sent and own.get(layer, sent) != sent:
-            there, here = _readable(sent), _readable(own[layer])
+
+def impossible_scales(scales: PackedScales, where: str = "here") -> Mismatch | None:
+    if are_possible("".join(scales.values())):
+        return None
+    layer = next(layer for layer, own in scales.items() if not are_possible(own))
+    detail = f"the KV scales of layer {layer!r} are {_readable(scales[layer])} {where}"
+    return Mismatch("kv_scales", f"{detail}, and a scale must be finite and above zero", layer)
+
+
+def scales_mismatch(group: SealedGroup, own: PackedScales) -> Mismatch | None:
+    sent = dict(zip(group.layers, group.scales, strict=False))
+    for layer, theirs in sent.items():
+        if theirs and own.get(layer, theirs) != theirs:
+            there, here = _readable(theirs), _readable(own[layer])
             detail = f"the KV scales of layer {layer!r} are {there} on the sender and {here} here"
             return Mismatch("kv_scales", detail, layer)
-    return None
+    return impossible_scales(sent, "on the sender") if sent else None
 
 
-def _packed(layer: str, values: Any) -> str:
-    values = values.tolist() if hasattr(values, "tolist") else values
+def unpacked(packed: str) -> list[float]:
+    return array("f", bytes.fromhex(packed)).tolist()
+
+
+def _packed(layer: str, values: Sequence[Any]) -> str:
+    flat = [x for v in values for x in (v.reshape(-1).tolist() if hasattr(v, "reshape") else (v,))]
     try:
-        floats = array("f", values if isinstance(values, list | tuple) else [values])
+        floats = array("f", flat)
     except TypeError as error:
         raise ValueError(f"the KV scales of layer {layer!r} must be numbers: {error}") from None
     if not 1 <= len(floats) <= MAX_SCALES:
@@ -70,20 +161,30 @@ def _packed(layer: str, values: Any) -> str:
 
 
 def _readable(packed: str) -> str:
-    return ", ".join(f"{scale:.9g}" for scale in array("f", bytes.fromhex(packed)))
+    return ", ".join(f"{scale:.9g}" for scale in unpacked(packed))
 
 
-def checked_token_ids(token_ids: Sequence[int] | None, num_tokens: int) -> "array[int] | None":
-    """Copies the ids. There may be more of them than tokens in the cache."""
-    if token_ids is None:
-        return None
-    ids = whole_numbers(token_ids, "token_ids")
-    if len(ids) < num_tokens:
-        raise ValueError(f"token_ids has {len(ids)} ids for {num_tokens} tokens")
-    return ids
+def _hashed_keys(extra_keys: Sequence[str | bytes]) -> dict[str, str]:
+    """Hashes the keys, since a seal passes through the router and a key may be a secret."""
+    if isinstance(extra_keys, str | bytes | Mapping | set | frozenset) or not isinstance(
+        extra_keys, Iterable
+    ):
+        raise ValueError(f"extra_keys must be a list of strings or bytes, not a {type(extra_keys).__name__}")
+    hashes = []
+    for key in islice(extra_keys, MAX_EXTRA_KEYS + 1):
+        if not isinstance(key, str | bytes):
+            raise ValueError(f"each of extra_keys must be a string or bytes, not {type(key).__name__}")
+        data = key.encode(errors="surrogatepass") if isinstance(key, str) else key
+        hashes.append(blake2b(data, digest_size=16).digest())
+    if len(hashes) > MAX_EXTRA_KEYS:
+        raise ValueError(f"there are more than {MAX_EXTRA_KEYS} extra_keys")
+    named = {f"extra_keys/{index}": own[:8].hex() for index, own in enumerate(hashes[:_KEYS_NAMED])}
+    return named | {"extra_keys": blake2b(b"".join(hashes), digest_size=16).hexdigest()}
 
 
-def token_hash(ids: "array[int] | None", num_tokens: int) -> str | None:
-    if ids is None or len(ids) < num_tokens:
-        return None
-    return blake2b(ids[:num_tokens], digest_size=16).hexdigest()
+def _key_mismatch(name: str, there: str, here: str) -> Mismatch:
+    differs, _, which = name.partition("/")
+    if differs != "extra_keys":
+        return Mismatch(differs, f"{name!r} is {there!r} on the sender and {here!r} here")
+    what = f"another extra_keys[{which}]" if which else "other extra_keys"
+    return Mismatch(differs, f"the seal is for {what}: this is the KV of another request")

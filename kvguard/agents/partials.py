@@ -1,62 +1,50 @@
 """Lets a pipeline stage use a seal whose range digests also sum over other stages' layers."""
 
-from array import array
 from collections.abc import Sequence
+from itertools import accumulate
 
-from kvguard.agents.ranges import find_range, to_spans
+from kvguard.agents.ranges import Span, to_spans
 from kvguard.agents.seal import Seal, SealedGroup
 from kvguard.agents.shards import Overlap
-from kvguard.pool import Digest
 
 
-def own_share(
-    group: SealedGroup, digest: Digest, overlap: Overlap, partials: Sequence[Seal], start: int
-) -> tuple[SealedGroup, Digest] | None:
-    """Returns what the sender would have sealed of this rank's layers alone, if the others' are intact.
+def other_stages_sums(
+    group: SealedGroup, overlap: Overlap, partials: Sequence[Seal], start: int, spans: Sequence[Span]
+) -> dict[int, list[int]] | None:
+    """Returns for each head what the seal's other layers add to each span, as the other stages received them.
 
-    The partial seals must make up all the rest. One with a longer prefix of its own proves nothing.
+    The partial seals must make up all those layers. One with a longer prefix of its own proves nothing.
     """
-    own = [group.layers[place] for place in overlap.places]
-    rest = set(group.layers) - set(own)
+    rest = set(group.layers) - {group.layers[place] for place in overlap.places}
+    if overlap.incomparable or not overlap.even or not spans:
+        return None
     parts = [
-        (part, sums)
+        (part, memoryview(digest.by_range).cast("Q"), columns)
         for seal in partials
-        for part, sums in zip(seal._manifest.groups, seal._digests, strict=True)
+        for part, digest in zip(seal._manifest.groups, seal._digests, strict=True)
         if part.group == group.group and rest.issuperset(part.layers) and (part.start or 0) <= start
+        if (columns := _columns(part.bounds, spans))
     ]
-    if not parts or overlap.incomparable or any(part.ranges != parts[0][0].ranges for part, _ in parts):
-        return None
-    spans, sealed = to_spans(parts[0][0].bounds), to_spans(group.bounds)
-    columns = [find_range(group.bounds, start) or 0 for start, _ in spans]
-    if not spans or not sealed or [sealed[column] for column in columns] != spans:
-        return None
-
-    table, left = memoryview(digest.by_range).cast("Q"), array("Q")
-    for head in group.heads:
-        row, missing = (
-            [table[(head - group.heads.start) * len(sealed) + column] for column in columns],
-            set(rest),
-        )
-        for part, sums in parts if head in overlap.masks else ():
+    by_head = {}
+    for head in overlap.masks:
+        sums, missing = [0] * len(spans), set(rest)
+        for part, table, columns in parts:
             if head in part.heads and missing.issuperset(part.layers):
                 missing -= set(part.layers)
-                theirs = memoryview(sums.by_range).cast("Q")[(head - part.heads.start) * len(spans) :]
-                row = [(total - other) % 2**64 for total, other in zip(row, theirs, strict=False)]
-        if missing and head in overlap.masks:
+                row = table[(head - part.heads.start) * part.num_ranges :]
+                sums = [total + sum(row[own]) for total, own in zip(sums, columns, strict=True)]
+        if missing:
             return None
-        left.extend(row)
+        by_head[head] = sums
+    return by_head
 
-    width = 8 * len(group.heads)
-    by_layer = b"".join(digest.by_layer[place * width : (place + 1) * width] for place in overlap.places)
-    dirty = group.non_finite and group.non_finite.model_copy(
-        update={"ranges": tuple(i for i, column in enumerate(columns) if column in group.non_finite.ranges)}
-    )
-    changes = {
-        "layers": own,
-        "layer_shapes": [group.layer_shapes[place] for place in overlap.places],
-        "scales": (),
-    }
-    share = SealedGroup.model_validate(
-        {**dict(group), **changes, "ranges": parts[0][0].ranges, "non_finite": dirty}
-    )
-    return share, Digest(left.tobytes(), by_layer if spans == sealed else b"")
+
+def _columns(bounds: Sequence[int], spans: Sequence[Span]) -> list[slice] | None:
+    """Returns the ranges that make up each span, or None unless they do so exactly."""
+    ranges = to_spans(bounds)
+    firsts = {start: index for index, (start, _) in enumerate(ranges)}
+    ends = {stop: index for index, (_, stop) in enumerate(ranges, 1)}
+    rows = [0, *accumulate(stop - start for start, stop in ranges)]
+    if all(a in firsts and b in ends and rows[ends[b]] - rows[firsts[a]] == b - a for a, b in spans):
+        return [slice(firsts[start], ends[stop]) for start, stop in spans]
+    return None

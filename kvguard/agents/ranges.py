@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvguard.events.record import Count
 
-_FINEST = 16
+FINEST = 16
 _FINE_RANGES = 256
 _RANGES_PER_DOUBLING = 16
 
@@ -27,7 +27,7 @@ class Run(NamedTuple):
         return self.start + self.size * self.repeat
 
 
-def seal_runs(rows: int, finest: int = _FINEST) -> tuple[Run, ...]:
+def seal_runs(rows: int, finest: int = FINEST) -> tuple[Run, ...]:
     """Cuts a request into aligned ranges, finest at the end, where a receiver with a prefix starts."""
     stop = rows - rows % finest
     runs = [Run(stop, rows - stop, 1)] if stop < rows else []
@@ -79,6 +79,11 @@ def pieces(ranges: Sequence[int], within: Sequence[int]) -> tuple["array[int]", 
             bounds[2 * (first - last)], bounds[-1] = max(ranges[2 * first], start), min(bounds[-1], stop)
             indices += range(first, last)
     return bounds, indices
+
+
+def cut_at(bounds: Sequence[int], rows: Sequence[int]) -> "array[int]":
+    """Cuts the first range at these rows, of which the first is its start."""
+    return array("q", [bounds[0], *(edge for row in rows[1:] for edge in (row, row)), *bounds[1:]])
 
 
 def gaps(bounds: Sequence[int], stop: int) -> list[int]:

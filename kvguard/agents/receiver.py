@@ -1,29 +1,35 @@
 """Verifies the blocks that a worker has received."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
 from kvguard.agents.execution import Agent, Blocks, Pending, Pools, Starts
-from kvguard.agents.fingerprint import Fingerprint, Scales, checked_token_ids
-from kvguard.agents.ranges import pieces, to_runs
+from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint, Scales
+from kvguard.agents.ranges import to_runs
+from kvguard.agents.recheck import Recheck
 from kvguard.agents.reporter import Folder
 from kvguard.agents.seal import Seal, checked_seals
 from kvguard.agents.sender import GroupPlan, LayerSet, SealCheck
 from kvguard.agents.shards import Shard
-from kvguard.agents.verdict import Action, Verdict, action_on_corrupt
-from kvguard.agents.verify import VerifyCheck
+from kvguard.agents.verdict import Action, Policy, Verdict
+from kvguard.agents.verify import RangePlan, VerifyCheck
 from kvguard.check_types import TRANSFER_REASONS, CheckType, Reason
-from kvguard.events import Identity, Settings
+from kvguard.events import Identity
+from kvguard.layout.arguments import switch, whole_number
 
 
 class Receiver(Agent):
-    """`policy` (observe, recompute or fail) sets `Verdict.action`. A receiver never writes to the cache."""
+    """`policy` and `on_unverified` set `Verdict.action`.
+
+    With `zero`, it zeroes the bad blocks of a corrupt request that it rejects. Otherwise it never writes.
+    """
 
     def __init__(
         self,
         pool: Pools,
         *,
         policy: str | None = None,
+        on_unverified: str | None = None,
+        zero: bool = False,
         model: str | None = None,
         kv_scales: Scales | Callable[[], Scales] | None = None,
         not_covered: str | None = None,
@@ -31,10 +37,9 @@ class Receiver(Agent):
         collector: str | None = None,
         evidence: Folder | None = None,
     ) -> None:
-        self._action = action_on_corrupt(Settings.from_environment().policy if policy is None else policy)
+        self._policy, self._zero = Policy.named(policy, on_unverified), switch(zero, "zero")
         super().__init__(pool, (CheckType.VERIFY, CheckType.RECHECK), identity, collector, evidence)
-        self._fingerprint = Fingerprint([each.layout for each in self._pools], model, kv_scales)
-        self._not_covered = not_covered
+        self._fingerprint, self._not_covered = Fingerprint(self._pools, model, kv_scales), not_covered
         self._shards = [Shard(each.layout) for each in self._pools]
 
     def verify(
@@ -46,18 +51,20 @@ class Receiver(Agent):
         *,
         start_token: Starts = 0,
         token_ids: Sequence[int] | None = None,
+        extra_keys: ExtraKeys | None = None,
         partials: Iterable[Seal] = (),
         bad_seal: str | None = None,
         lease_over: bool = False,
+        sender_tokens: int = 0,
     ) -> Verdict:
         """Scans the tokens from `start_token` on, and compares them with each sending rank's seal.
 
         `blocks` is the request's whole block table, from token 0.
         """
-        check = self._verify(
-            blocks, num_tokens, seals, start_token, token_ids, partials, bad_seal, lease_over
+        request = blocks, num_tokens, start_token, token_ids, extra_keys
+        return self._run(
+            request_id, self._verify(*request, seals, partials, bad_seal, lease_over, sender_tokens)
         )
-        return self._run(request_id, check)
 
     def verify_async(
         self,
@@ -68,15 +75,17 @@ class Receiver(Agent):
         *,
         start_token: Starts = 0,
         token_ids: Sequence[int] | None = None,
+        extra_keys: ExtraKeys | None = None,
         partials: Iterable[Seal] = (),
         bad_seal: str | None = None,
         lease_over: bool = False,
+        sender_tokens: int = 0,
     ) -> Pending[Verdict]:
         """Returns at once. The tokens' slots must stay as they are until the future is done."""
-        check = self._verify(
-            blocks, num_tokens, seals, start_token, token_ids, partials, bad_seal, lease_over
+        request = blocks, num_tokens, start_token, token_ids, extra_keys
+        return self._submit(
+            request_id, self._verify(*request, seals, partials, bad_seal, lease_over, sender_tokens)
         )
-        return self._submit(request_id, check)
 
     def recheck(self, request_id: str, verdict: Verdict) -> Verdict:
         """Checks that what `verify` passed with this verdict is still the same, just before its first use."""
@@ -100,7 +109,12 @@ class Receiver(Agent):
         """Replaces `verify` for a transfer that never completed. No policy lets the request go on."""
         if reason not in TRANSFER_REASONS:
             raise ValueError(f"unknown reason {reason!r}: use one of {', '.join(TRANSFER_REASONS)}")
-        action: Action = "recompute" if self._action == "recompute" else "fail"
+        wanted = (
+            self._policy.on_corrupt
+            if self._policy.on_unverified == "continue"
+            else self._policy.on_unverified
+        )
+        action: Action = "recompute" if wanted == "recompute" else "fail"
         verdict = Verdict(status="unverified", reason=Reason(reason), detail=detail or reason, action=action)
         self._reporter.report(CheckType.VERIFY, request_id, verdict)
         return verdict
@@ -109,12 +123,14 @@ class Receiver(Agent):
         self,
         blocks: Blocks,
         num_tokens: int,
-        seals: Iterable[Seal] | None,
         start_token: Starts,
         token_ids: Sequence[int] | None,
+        extra_keys: ExtraKeys | None,
+        seals: Iterable[Seal] | None,
         partials: Iterable[Seal],
         bad_seal: str | None,
         lease_over: bool,
+        sender_tokens: int,
     ) -> VerifyCheck:
         return VerifyCheck(
             type=CheckType.VERIFY,
@@ -122,39 +138,32 @@ class Receiver(Agent):
             slots=(slots := self._slots(blocks, num_tokens, start_token)),
             seals=checked_seals(seals),
             partials=checked_seals(partials),
-            token_ids=checked_token_ids(token_ids, slots[0].tokens),
+            content=Content.checked(token_ids, extra_keys, slots[0].tokens),
             fingerprint=self._fingerprint,
-            action=self._action,
+            policy=self._policy,
+            zero=self._zero,
             not_covered=self._not_covered,
             bad_seal=bad_seal,
-            lease_over=lease_over,
+            lease_over=switch(lease_over, "lease_over"),
+            sender_tokens=whole_number(sender_tokens, "sender_tokens"),
         )
 
-    def _recheck(self, verdict: Verdict) -> VerifyCheck:
+    def _recheck(self, verdict: Verdict) -> Recheck:
         if not isinstance(verdict, Verdict) or verdict.status == "corrupt":
             raise ValueError("recheck takes a verdict of this receiver's verify that is not corrupt")
-        check: VerifyCheck | None = verdict._check
-        if check is None:
-            return VerifyCheck(type=CheckType.RECHECK, shards=(), slots=(), seals=())
-        if check.shards is not self._shards:
+        if verdict._check and verdict._check.shards is not self._shards:
             raise ValueError("that verdict is another agent's")
-        return replace(check, type=CheckType.RECHECK, fingerprint=None, token_ids=None)
+        return Recheck(verdict, self._policy, self._zero)
 
     def _partial(self, blocks: Blocks, num_tokens: int, seals: Iterable[Seal], start_token: int) -> SealCheck:
         slots, plans = self._slots(blocks, num_tokens, start_token), {}
         for group in (group for seal in checked_seals(seals) for group in seal._manifest.groups):
             for shard, own in zip(self._shards, slots, strict=True):
-                if group.group != own.pool.layout.group:
+                if group.group != own.pool.layout.group or not own.bounds:
                     continue
-                if (overlap := shard.overlap(*group.geometry)).masks and not overlap.whole:
-                    spans = (
-                        group.bounds[2 * i : 2 * i + 2]
-                        for i in dict.fromkeys(pieces(group.bounds, own.bounds)[1])
-                    )
-                    ranges = to_runs([edge for span in spans if span[1] <= own.rows for edge in span])
-                    layers, start = (
-                        LayerSet(own.pool.layout, overlap.layers),
-                        own.bounds[0] if own.bounds else own.rows,
-                    )
-                    plans[group.group, overlap.layers] = GroupPlan(layers, own, ranges, start)
+                if (overlap := shard.overlap(*group.geometry)).masks and overlap.even and not overlap.whole:
+                    spans = RangePlan(group, own, RangePlan.cuts_of(group, own)).spans
+                    ranges = to_runs([edge for span in sorted(spans) for edge in span])
+                    layers = LayerSet(own.pool.layout, overlap.layers)
+                    plans[group.group, overlap.layers] = GroupPlan(layers, own, ranges, start=own.bounds[0])
         return SealCheck(None, self._reporter.identity, slots, list(plans.values()))

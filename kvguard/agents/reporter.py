@@ -1,12 +1,14 @@
-"""Passes verdicts on to the log, the collectors and the evidence folder."""
+"""Passes verdicts on to the collectors, the log and the evidence folder, and waits for none of them."""
 
 import logging
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from kvguard.agents.seal import Seal
 from kvguard.agents.verdict import Verdict
+from kvguard.agents.work_queue import WorkQueue
 from kvguard.check_types import CheckType, Reason
 from kvguard.events import Identity, Incident, Place, Settings, publisher_for
 from kvguard.events.keys import read_keys
@@ -15,12 +17,21 @@ from kvguard.events.metrics import Metric
 from kvguard.events.rate import LogThrottle
 from kvguard.events.record import to_label
 from kvguard.events.settings import collector_endpoints
-from kvguard.evidence import Store
+from kvguard.evidence import Snapshot, Store
+from kvguard.evidence.store import MAX_FILE_BYTES
 from kvguard.pool import RequestSlots
 
 log = logging.getLogger("kvguard")
 
 LINES_PER_SECOND, LINES_AT_ONCE = 1, 100
+MAX_WAITING_LINES = 1024
+# A finding's blocks are copied before its verdict frees them, and are written later.
+SNAPSHOT_BYTES, MAX_UNWRITTEN_BYTES = 8 << 20, 8 << 20
+
+# A log handler or a disk may block for any time, and neither may hold up the other.
+_lines, _files = WorkQueue("kvguard-log"), WorkQueue("kvguard-evidence")
+_unwritten: dict[Snapshot, int] = {}  # with their bytes
+os.register_at_fork(after_in_child=_unwritten.clear)
 
 Folder = str | os.PathLike[str]
 
@@ -44,10 +55,22 @@ class Reporter:
         self._throttle = LogThrottle("findings", LINES_PER_SECOND, LINES_AT_ONCE)
         endpoints = collector_endpoints(settings.collector if collector is None else collector)
         keys = read_keys(settings.key_file, "agent")
-        self.publishers = [publisher_for(endpoint, self.identity, keys) for endpoint in endpoints]
+        self.publishers = [publisher_for(endpoint, self.identity, keys, self) for endpoint in endpoints]
         for publisher in self.publishers:
             for check in checks:
                 publisher.declare(check, more_reasons)
+
+    def snapshot(self, verdict: Verdict, slots: Sequence[RequestSlots]) -> Snapshot | None:
+        """Copies a finding's blocks, if evidence is on. The check must still have the right to read them."""
+        if not self._store:
+            return None
+        if sum(_unwritten.values()) > MAX_UNWRITTEN_BYTES:
+            self.log(
+                logging.WARNING, "evidence was not saved: that of earlier findings is still being written"
+            )
+            return None
+        snapshot = Snapshot(slots, verdict.bad_blocks_by_group, SNAPSHOT_BYTES)
+        return snapshot if snapshot.groups else None
 
     def report(
         self,
@@ -55,29 +78,29 @@ class Reporter:
         request_id: str,
         verdict: Verdict,
         seconds: float = 0,
-        slots: Sequence[RequestSlots] = (),
+        snapshot: Snapshot | None = None,
         seals: Sequence[Seal] = (),
+        is_repeat: bool = False,
     ) -> None:
-        """Counts a verdict. A corrupt one is also sent, logged, and saved with its slots and seals."""
-        say = log.warning
+        """Counts a verdict. A new finding is also sent, logged, and saved with its snapshot and seals."""
         try:
             incident = _incident(check, request_id, verdict) if verdict.status == "corrupt" else None
             cost = verdict.scanned_bytes, verdict.unscanned_bytes, seconds
             for publisher in self.publishers:
-                publisher.record(check, verdict.status, verdict.reason, cost, incident)
-            if not incident:
+                publisher.record(check, verdict.status, verdict.reason, cost, incident, is_repeat=is_repeat)
+            if not incident or is_repeat:
                 return
             told = incident.check, incident.request_id, incident.blame, incident.detail
-            if not self._throttle.log(logging.WARNING, "%s: request %r is corrupt (blame: %s): %s", *told):
-                say = log.debug
-            if slots and self._store:
-                wires = [seal.to_bytes() for seal in seals if seal.id in incident.seal_ids]
-                path = self.save(request_id, slots, verdict.bad_blocks_by_group, wires, incident)
-                say("its evidence is in %s", path)
-        except OSError as error:
-            say("its evidence was not saved: %s", error)
-        except Exception:
-            log.exception("%s: a verdict could not be reported", check)
+            self.log(logging.WARNING, "%s: request %r is corrupt (blame: %s): %s", *told)
+            if snapshot:
+                _unwritten[snapshot] = snapshot.nbytes
+                _files.submit(partial(self._write, snapshot, seals, incident))
+        except Exception as error:
+            self.log(logging.ERROR, "%s: a verdict could not be reported", check, error=error)
+
+    def log(self, level: int, message: str, *values: object, error: BaseException | None = None) -> None:
+        if _lines.waiting < MAX_WAITING_LINES:
+            _lines.submit(partial(self._throttle.log, level, message, *values, error=error))
 
     def unverified(self, check: CheckType, reason: Reason, count: int = 1, timed: bool = True) -> None:
         """Counts checks that were due and never ran. With `timed`, one is a duration of zero too."""
@@ -88,21 +111,31 @@ class Reporter:
         for publisher in self.publishers:
             publisher.count(metric, labels, amount)
 
-    def save(
-        self,
-        request_id: str,
-        slots: Sequence[RequestSlots],
-        blocks: dict[int, list[int]] | None = None,
-        seals: Sequence[bytes] = (),
-        incident: Incident | None = None,
-    ) -> Path:
+    def save(self, request_id: str, slots: Sequence[RequestSlots]) -> Path:
         if not self._store:
             raise ValueError(
                 "evidence is off: pass evidence=FOLDER to the agent, or set KVGUARD_EVIDENCE_DIR"
             )
         if not any(each.bounds for each in slots):
             raise ValueError("there are no tokens to save")
-        return self._store.save(slots, blocks, seals, self.identity, to_label(request_id), incident)
+        snapshot = Snapshot(slots, None, MAX_FILE_BYTES)
+        return self._store.save(snapshot, (), self.identity, to_label(request_id), None)
+
+    def _write(self, snapshot: Snapshot, seals: Sequence[Seal], incident: Incident) -> None:
+        assert self._store
+        try:
+            wires = [seal.to_bytes() for seal in seals if seal.id in incident.seal_ids]
+            path = self._store.save(snapshot, wires, self.identity, incident.request_id, incident)
+            self.log(logging.WARNING, "the evidence of request %r is in %s", incident.request_id, path)
+        except OSError as error:
+            self.log(
+                logging.WARNING,
+                "the evidence of request %r was not saved: %s",
+                incident.request_id,
+                str(error),
+            )
+        finally:
+            del _unwritten[snapshot]
 
 
 def _incident(check: CheckType, request_id: str, verdict: Verdict) -> Incident:

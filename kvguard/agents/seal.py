@@ -1,14 +1,16 @@
 """Defines a seal, which is what a sender says of a request's blocks, and its bytes as in docs/formats.md."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, pairwise
+from math import inf
 from struct import Struct
 from typing import Annotated, NamedTuple
 from zlib import crc32
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from kvguard.agents.ranges import Run, to_bounds
 from kvguard.agents.verdict import Status
@@ -26,6 +28,8 @@ MAX_SEALS = 1024  # for one request
 MAX_GROUPS = 256
 MAX_RANGES = 1 << 14
 MAX_SCALES = 64  # of one layer
+MAX_KEYS = 128
+TAG_BITS = 1, 2, 4, 8, 16, 24, 32
 _MAGIC = b"KVGS"
 _PREAMBLE = Struct("<4sHII")  # magic, version, length of the seal, length of the manifest
 _CHECKSUM_BYTES = 4
@@ -45,6 +49,7 @@ class SealedPart(NamedTuple):
         return range(self.first_head, self.first_head + self.num_heads)
 
 
+PackedScale = Annotated[str, Field(pattern=rf"^([0-9a-f]{{8}}){{0,{MAX_SCALES}}}$")]  # float32 in hexadecimal
 Shape = Annotated[tuple[SealedPart, ...], Field(min_length=1, max_length=MAX_FIELDS)]
 
 
@@ -78,6 +83,31 @@ class NonFinite(Record):
     ranges: Annotated[tuple[Count, ...], Field(max_length=MAX_RANGES)]
 
 
+class SuffixTags(Record):
+    """These are the tags of `agents/suffix_tags.py`, as [head][row] for every `step`-th row."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    start: Count
+    step: Annotated[int, Field(ge=1, le=MAX_TOKENS)]
+    count: Count
+    bits: Count
+    tags: Annotated[bytes, Field(repr=False)]
+
+    @property
+    def rows(self) -> range:
+        return range(self.start, self.start + self.count * self.step, self.step)
+
+    @property
+    def head_bytes(self) -> int:
+        return -(-self.count * self.bits // 8)
+
+
+def are_possible(scales: str) -> bool:
+    """Says whether all of these KV scales, as float32 in hexadecimal, are finite and above zero."""
+    return all(0 < scale < inf for scale in array("f", bytes.fromhex(scales)))
+
+
 class SealedGroup(Record):
     """A seal has one of these for the layers of each cache group, and one more for opaque layers."""
 
@@ -89,9 +119,10 @@ class SealedGroup(Record):
     shapes: Annotated[tuple[Shape, ...], Field(min_length=1, max_length=MAX_LAYERS)]
     layer_shapes: tuple[Count, ...]
     ranges: Annotated[tuple[Run, ...], Field(max_length=MAX_RANGES)]
-    scales: tuple[Annotated[str, Field(pattern=rf"^([0-9a-f]{{8}}){{0,{MAX_SCALES}}}$")], ...] = ()
+    scales: tuple[PackedScale, ...] = ()
     non_finite: NonFinite | None = None
     start: Count | None = None  # in a receiver's partial seal: the rows before this are its own
+    suffix_tags: Annotated[tuple[SuffixTags, ...], Field(max_length=4)] = ()
 
     @cached_property
     def heads(self) -> range:
@@ -131,6 +162,9 @@ class SealedGroup(Record):
             raise ValueError("a token range is empty")
         if any(before.stop > after.start for before, after in pairwise(self.ranges)):
             raise ValueError("the token ranges overlap, or are out of order")
+        for table in self.suffix_tags:
+            if table.bits not in TAG_BITS or len(table.tags) != len(self.heads) * table.head_bytes:
+                raise ValueError("its suffix tags do not fit their rows and heads")
         return self
 
 
@@ -143,6 +177,15 @@ class Manifest(Record):
     model: Label | None = None
     token_hash: Label | None = None
     failure: Label | None = None  # why the sender could not seal
+    failed_pools: Annotated[tuple[tuple[Label, Count, Count], ...], Field(max_length=MAX_GROUPS)] | None = (
+        None
+    )
+    keys: Annotated[tuple[tuple[Label, Label], ...], Field(max_length=MAX_KEYS)] | None = None
+    not_covered: Label | None = None
+    lacks_blocks: bool | None = None
+    # Of two seals from one source, only the later says what the blocks hold.
+    source: Label | None = None
+    time_ns: Count = 0
 
     @model_validator(mode="after")
     def _consistent(self) -> "Manifest":
@@ -174,18 +217,24 @@ class Seal:
     @property
     def status(self) -> Status:
         """Says what the sender's scan found. A `corrupt` seal must still be sent: it settles the blame."""
-        if any(group.non_finite for group in self._manifest.groups):
+        if any(
+            group.non_finite or not are_possible("".join(group.scales)) for group in self._manifest.groups
+        ):
             return "corrupt"
         return "unverified" if self.reason else "ok"
 
     @property
     def reason(self) -> str | None:
-        """Says why the sender scanned nothing, if that is so."""
+        """Says why the sender's scan does not cover the whole request, if that is so."""
         manifest = self._manifest
         if manifest.failure or not manifest.num_tokens:
             return manifest.failure or Reason.EMPTY
+        if manifest.lacks_blocks:
+            return Reason.NULL_BLOCK
         formats = {part.format for group in manifest.groups for shape in group.shapes for part in shape}
-        return None if any(name in KINDS and KINDS[name].scanned for name in formats) else Reason.OPAQUE
+        if not any(name in KINDS and KINDS[name].scanned for name in formats):
+            return Reason.OPAQUE
+        return Reason.NOT_COVERED if manifest.not_covered else None
 
     def __repr__(self) -> str:
         return f"Seal(id={self.id!r}, worker={self.sender.worker!r}, tokens={self.num_tokens}, {self.status})"

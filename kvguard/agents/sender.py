@@ -1,31 +1,38 @@
 """Seals the blocks that a worker holds for transfer, and rechecks them before they are freed."""
 
 import os
-from array import array
+import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from math import gcd
 from typing import Any, NamedTuple
 
-from kvguard.agents.blame import scan_verdict
+from kvguard.agents.blame import config_mismatch, scan_verdict
 from kvguard.agents.execution import Agent, Blocks, Check, Jobs, Pending, Pools
-from kvguard.agents.fingerprint import Fingerprint, Scales, checked_token_ids, token_hash
-from kvguard.agents.ranges import Run, pieces, seal_runs, to_bounds, to_runs
+from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint, Scales, impossible_scales
+from kvguard.agents.ranges import FINEST, Run, pieces, seal_runs, to_bounds, to_runs
 from kvguard.agents.reporter import Folder
 from kvguard.agents.seal import Manifest, NonFinite, Seal, SealedGroup, checked_seals, layer_shape, packing
 from kvguard.agents.shards import Shard
-from kvguard.agents.verdict import Verdict, unless_not_covered
+from kvguard.agents.suffix_tags import TagPlan
+from kvguard.agents.verdict import Verdict, unless_blocks_lack, unless_not_covered
 from kvguard.agents.verify import VerifyCheck
 from kvguard.check_types import CheckType, FindingKind
 from kvguard.events import Identity
+from kvguard.events.record import to_label
 from kvguard.kernels import Job
 from kvguard.kernels.keys import DIGEST_VERSION
 from kvguard.layout import Layout
-from kvguard.pool import Digest, Finding, Report, RequestSlots
+from kvguard.layout.arguments import switch
+from kvguard.pool import Digest, KVPool, Report, RequestSlots
 
 
 class Sender(Agent):
-    """`model` and `kv_scales` say what the bytes mean. They are compared if the receiver has them too."""
+    """`model` and `kv_scales` say what the bytes mean. They are compared if the receiver has them too.
+
+    `whole_block_prefixes` promises that a receiver's own prefix is whole blocks, which makes a seal cheaper.
+    """
 
     def __init__(
         self,
@@ -34,26 +41,42 @@ class Sender(Agent):
         model: str | None = None,
         kv_scales: Scales | Callable[[], Scales] | None = None,
         not_covered: str | None = None,
+        whole_block_prefixes: bool = False,
         identity: Identity | None = None,
         collector: str | None = None,
         evidence: Folder | None = None,
     ) -> None:
         super().__init__(pool, (CheckType.SEAL, CheckType.SOURCE_RECHECK), identity, collector, evidence)
         layouts, self._not_covered = [each.layout for each in self._pools], not_covered
-        self._fingerprint = Fingerprint(layouts, model, kv_scales)
+        self._fingerprint = Fingerprint(self._pools, model, kv_scales)
         self._layer_sets, self._shards = list(map(LayerSet.split, layouts)), list(map(Shard, layouts))
+        self._whole_blocks = switch(whole_block_prefixes, "whole_block_prefixes")
+        # Ranks that were given no identity may all have the same one.
+        self._source = "identity" if identity else self._pools[0].id
 
     def seal(
-        self, request_id: str, blocks: Blocks, num_tokens: int, *, token_ids: Sequence[int] | None = None
+        self,
+        request_id: str,
+        blocks: Blocks,
+        num_tokens: int,
+        *,
+        token_ids: Sequence[int] | None = None,
+        extra_keys: ExtraKeys | None = None,
     ) -> Seal:
         """Scans and digests the request's first `num_tokens` tokens. Call it after the last write to them."""
-        return self._run(request_id, self._seal(blocks, num_tokens, token_ids))
+        return self._run(request_id, self._seal(blocks, num_tokens, token_ids, extra_keys))
 
     def seal_async(
-        self, request_id: str, blocks: Blocks, num_tokens: int, *, token_ids: Sequence[int] | None = None
+        self,
+        request_id: str,
+        blocks: Blocks,
+        num_tokens: int,
+        *,
+        token_ids: Sequence[int] | None = None,
+        extra_keys: ExtraKeys | None = None,
     ) -> Pending[Seal]:
         """Returns at once. The tokens' slots must stay as they are until the future is done."""
-        return self._submit(request_id, self._seal(blocks, num_tokens, token_ids))
+        return self._submit(request_id, self._seal(blocks, num_tokens, token_ids, extra_keys))
 
     def recheck(self, request_id: str, blocks: Blocks, seal: Seal) -> Verdict:
         """Checks that the blocks are still what was sealed, once they are read and before they are freed."""
@@ -62,11 +85,17 @@ class Sender(Agent):
     def recheck_async(self, request_id: str, blocks: Blocks, seal: Seal) -> Pending[Verdict]:
         return self._submit(request_id, self._recheck(blocks, seal))
 
-    def _seal(self, blocks: Blocks, num_tokens: int, token_ids: Sequence[int] | None) -> "SealCheck":
+    def _seal(
+        self, blocks: Blocks, num_tokens: int, token_ids: Sequence[int] | None, extra_keys: ExtraKeys | None
+    ) -> "SealCheck":
         slots = self._slots(blocks, num_tokens)
-        ids, pairs = checked_token_ids(token_ids, slots[0].tokens), zip(self._layer_sets, slots, strict=True)
-        plans = [GroupPlan(layers, own, layers.ranges(own)) for each, own in pairs for layers in each]
-        known = self._fingerprint, ids, self._not_covered
+        plans = [
+            GroupPlan(layers, own, layers.ranges(own), layers.tag_steps(own.pool.layout, self._whole_blocks))
+            for each, own in zip(self._layer_sets, slots, strict=True)
+            for layers in each
+        ]
+        content = Content.checked(token_ids, extra_keys, slots[0].tokens)
+        known = self._fingerprint, content, self._not_covered, self._source
         return SealCheck(CheckType.SEAL, self._reporter.identity, slots, plans, *known)
 
     def _recheck(self, blocks: Blocks, seal: Seal) -> VerifyCheck:
@@ -85,6 +114,7 @@ class LayerSet:
     def __init__(self, layout: Layout, indices: Sequence[int]) -> None:
         self.indices, layers = tuple(indices), [layout.layers[index] for index in indices]
         self.opaque = any(layer.is_opaque for layer in layers)
+        self.heads = range(min(each.heads[0] for each in layers), max(each.heads[-1] for each in layers) + 1)
         shapes = [layer_shape(layer) for layer in layers]
         distinct = {shape: index for index, shape in enumerate(dict.fromkeys(shapes))}
         self.fields: dict[str, Any] = {
@@ -110,11 +140,19 @@ class LayerSet:
             bounds[0] -= bounds[0] % size
         return to_runs(pieces(to_bounds(seal_runs(slots.rows - slots.rows % size, size)), bounds)[0])
 
+    def tag_steps(self, layout: Layout, whole_blocks: bool) -> tuple[int, ...]:
+        """Returns the steps of the rows at which a receiver's own prefix may end, finest first."""
+        if layout.is_state or self.opaque:
+            return () if layout.is_state else (layout.block_size,)
+        finest = gcd(FINEST, layout.block_size) if whole_blocks else 1
+        return (finest, FINEST) if finest < FINEST else (FINEST,)
+
 
 class GroupPlan(NamedTuple):
     layers: LayerSet
     slots: RequestSlots
     ranges: tuple[Run, ...]
+    tag_steps: tuple[int, ...] = ()
     start: int | None = None  # in a partial seal
 
 
@@ -127,51 +165,104 @@ class SealCheck(Check[Seal]):
     slots: Sequence[RequestSlots] = ()
     plans: Sequence[GroupPlan] = ()
     fingerprint: Fingerprint | None = None
-    token_ids: "array[int] | None" = None
+    content: Content = field(default_factory=Content)
     not_covered: str | None = None
+    source: str | None = None
 
     def jobs(self) -> Jobs:
-        self._scales, work = self.fingerprint.scales() if self.fingerprint else {}, []
-        for layers, (pool, blocks, bounds, *_), ranges, _ in self.plans:
-            jobs = [Job(blocks, to_bounds(ranges), layers.indices, True)]
+        self._scales, self._time = (
+            self.fingerprint.read_scales() if self.fingerprint else dict,
+            time.time_ns(),
+        )
+        self._tag_plans, work = list[TagPlan | None](), []
+        cells = [
+            len(each.slots.pool.layout.heads) * sum(r.size * r.repeat for r in each.ranges)
+            for each in self.plans
+        ]
+        for (layers, (pool, blocks, bounds, *_), ranges, steps, _), own in zip(
+            self.plans, cells, strict=True
+        ):
+            tags = None
+            if steps and any(run.size > steps[0] for run in ranges):
+                tags = TagPlan(ranges, to_bounds(ranges), steps, len(pool.layout.heads) * sum(cells) / own)
+            jobs = [
+                Job(blocks, each, layers.indices, True)
+                for each in (tags.bounds if tags else [to_bounds(ranges)])
+            ]
             if (
                 layers.opaque
                 and bounds
                 and (sealed := ranges[-1].stop if ranges else bounds[-2]) < bounds[-1]
             ):
                 jobs.append(Job(blocks, (max(sealed, bounds[-2]), bounds[-1]), layers.indices, False))
+            self._tag_plans.append(tags)
             work.append((pool, jobs))
         return work
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
-        groups, digests = [], []
-        for (layers, slots, ranges, start), own in zip(self.plans, reports, strict=True):
-            scales = [self._scales.get(name, "") for name in layers.fields["layers"]] if self._scales else ()
-            findings = [finding for report in own for finding in report.findings]
-            bad = _non_finite(findings, slots.pool.layout, to_bounds(ranges)) if findings else None
-            groups.append(
-                SealedGroup(**layers.fields, ranges=ranges, start=start, scales=tuple(scales), non_finite=bad)
-            )
-            assert own[0].digest is not None
-            digests.append(_only_heads(own[0].digest, slots.pool.layout.heads, groups[-1].heads))
-        model, hashed = (
-            self.fingerprint and self.fingerprint.model,
-            token_hash(self.token_ids, self.slots[0].tokens),
+        scales = self._scales()
+        sealed = [_sealed(*each, scales) for each in zip(self.plans, self._tag_plans, reports, strict=True)]
+        groups, lacks_blocks = [group for group, _ in sealed], any(each.lacks_blocks for each in self.slots)
+        manifest = _manifest(
+            self.identity,
+            tokens := self.slots[0].tokens,
+            groups=groups,
+            model=self.fingerprint and self.fingerprint.model,
+            token_hash=self.content.token_hash(tokens),
+            keys=tuple(self.content.keys.items()) or None,
+            not_covered=to_label(self.not_covered) if self.not_covered else None,
+            lacks_blocks=lacks_blocks or None,
+            source=self.source,
+            time_ns=self._time,
         )
-        seal = Seal(self._manifest(groups=groups, model=model, token_hash=hashed), tuple(digests))
+        seal = Seal(manifest, tuple(digest for _, digest in sealed))
         scans = [(group.group, report) for group, own in zip(groups, reports, strict=True) for report in own]
-        verdict = unless_not_covered(
-            scan_verdict(CheckType.SEAL, FindingKind.NON_FINITE, scans), self.not_covered
-        )
+        verdict = scan_verdict(CheckType.SEAL, FindingKind.NON_FINITE, scans)
+        if scales and verdict.status != "corrupt" and (mismatch := impossible_scales(scales)):
+            verdict = config_mismatch(mismatch, None)
         self.seals = [seal]
-        return replace(verdict, seal_ids=[seal.id]) if verdict.findings else verdict
+        if verdict.status == "corrupt":
+            return replace(verdict, seal_ids=[seal.id])
+        return unless_not_covered(unless_blocks_lack(verdict, lacks_blocks), self.not_covered)
 
     def finish(self, verdict: Verdict) -> Seal:
-        return self.seals[0] if self.seals else Seal(self._manifest(failure=verdict.reason))
+        if self.seals:
+            return self.seals[0]
+        pools = [each.pool for each in self.slots]
+        return failed_seal(self.identity, pools, self.slots[0].tokens, str(verdict.reason))
 
-    def _manifest(self, **rest: Any) -> Manifest:
-        own: dict[str, Any] = {"id": os.urandom(16).hex(), "sender": self.identity}
-        return Manifest(**own, num_tokens=self.slots[0].tokens, digest_version=DIGEST_VERSION, **rest)
+
+def failed_seal(identity: Identity, pools: Sequence[KVPool], num_tokens: int, reason: str) -> Seal:
+    """Says which layers and heads a rank could not seal, so that no replica's seal is taken for its own."""
+    layouts = (pool.layout for pool in pools)
+    own = [(each.layers[0].name, each.heads.start, each.heads.stop) for each in layouts]
+    return Seal(_manifest(identity, num_tokens, failure=reason, failed_pools=own))
+
+
+def _manifest(identity: Identity, num_tokens: int, **rest: Any) -> Manifest:
+    own: dict[str, Any] = {"id": os.urandom(16).hex(), "sender": identity, "num_tokens": num_tokens}
+    return Manifest(**own, digest_version=DIGEST_VERSION, **rest)
+
+
+def _sealed(
+    plan: GroupPlan, tag_plan: TagPlan | None, reports: list[Report], scales: dict[str, str]
+) -> tuple[SealedGroup, Digest]:
+    layout, layers, digests = (
+        plan.slots.pool.layout,
+        plan.layers,
+        [each.digest for each in reports if each.digest],
+    )
+    digests = [_only_heads(each, layout.heads, layers.heads) for each in digests]
+    digest, tags = tag_plan.finish(digests, len(layers.heads)) if tag_plan else (digests[0], ())
+    is_clean = all(each.clean for each in reports)
+    return SealedGroup(
+        **layers.fields,
+        ranges=plan.ranges,
+        start=plan.start,
+        scales=tuple(scales.get(name, "") for name in layers.fields["layers"]) if scales else (),
+        non_finite=None if is_clean else _non_finite(reports, layout, to_bounds(plan.ranges)),
+        suffix_tags=tags,
+    ), digest
 
 
 def _only_heads(digest: Digest, heads: range, some: range) -> Digest:
@@ -184,14 +275,19 @@ def _only_heads(digest: Digest, heads: range, some: range) -> Digest:
     return Digest(digest.by_range[first * ranges : last * ranges], by_layer)
 
 
-def _non_finite(findings: list[Finding], layout: Layout, bounds: Sequence[int]) -> NonFinite:
+def _non_finite(reports: list[Report], layout: Layout, bounds: Sequence[int]) -> NonFinite:
+    order = {layer.name: index for index, layer in enumerate(layout.layers)}
+    findings = [finding for report in reports for finding in report.findings]
+    size, first = layout.block_size, min(findings, key=lambda each: (order[each.layer], each.token))
+    starts, stops, rows = bounds[::2], bounds[1::2], {layout.token_to_row(each.token) for each in findings}
     # A finding places only the first bad token of its block, so the block's later ranges are suspect too.
-    size, first, starts, stops = layout.block_size, findings[0], bounds[::2], bounds[1::2]
     ranges = {
         index
-        for row in {layout.token_to_row(each.token) for each in findings}
+        for row in rows
         for index in range(bisect_right(stops, row), bisect_left(starts, row - row % size + size))
     }
+    if any(report.unlocated for report in reports):
+        ranges.update(range(bisect_right(stops, max(rows)), len(stops)))
     nan, inf = sum(each.nan for each in findings), sum(each.inf for each in findings)
     place: dict[str, Any] = {"layer": first.layer, "token": first.token, "head": first.head}
     return NonFinite(nan=nan, inf=inf, ranges=tuple(sorted(ranges)), **place)

@@ -21,6 +21,7 @@ class Overlap(NamedTuple):
     places: tuple[int, ...]  # of each, among the seal's
     masks: dict[int, int]  # for each shared head, a bit for each of the pool's layers that compares there
     whole: bool  # a sum over `layers` is one over the seal's layers, so that the ranges' digests compare
+    even: bool  # both sides hold the same parts at each shared head
     incomparable: bool  # both hold a layer whose bytes do not compare
     mismatch: Mismatch | None
 
@@ -53,7 +54,7 @@ def _find_overlap(
             continue
         theirs, ours = shapes[layer_shapes[place]], layer_shape(layout.layers[index])
         if mismatch := _mismatch(name, theirs, ours, their_packing.tokens_per_row, layout.tokens_per_row):
-            return Overlap((), (), {}, False, False, mismatch)
+            return Overlap((), (), {}, False, False, False, mismatch)
         if not _comparable(theirs, ours, paged_alike):
             incomparable = True
             continue
@@ -64,8 +65,10 @@ def _find_overlap(
                 masks[head] = masks.get(head, 0) | 1 << index
         layers.append(index)
         places.append(place)
-    whole = len(layers) == len(names) and not uneven & masks.keys()
-    return Overlap(tuple(layers), tuple(places), masks, whole, incomparable, None)
+    even = not uneven & masks.keys()
+    return Overlap(
+        tuple(layers), tuple(places), masks, even and len(layers) == len(names), even, incomparable, None
+    )
 
 
 def _parts_at(shape: Shape, head: int) -> set[str]:
@@ -90,9 +93,11 @@ def _mismatch(layer: str, theirs: Shape, ours: Shape, their_tokens: int, our_tok
         if other.format != part.format:
             return differ("format", f"{what} is", repr(other.format), repr(part.format))
         # A side with no head axis has them all in its row, and so has a state that is not split by head.
-        folded = 1 in (other.num_heads, part.num_heads) and (
-            not our_tokens or other.row_bytes * other.num_heads == part.row_bytes * part.num_heads
-        )
+        narrow, wide = sorted((other, part), key=lambda each: each.row_bytes)
+        if our_tokens:
+            folded = wide.num_heads == 1 and narrow.row_bytes and not wide.row_bytes % narrow.row_bytes
+        else:
+            folded = 1 in (other.num_heads, part.num_heads)
         if other.row_bytes != part.row_bytes and not folded:
             return differ("geometry", f"a row of {what} has", f"{other.row_bytes} bytes", part.row_bytes)
     there, here = (sorted({part.format for part in shape}) for shape in (theirs, ours))

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from kvguard.check_types import FindingKind, Reason
-from kvguard.events import Identity
-from kvguard.pool import Finding, Report
+from kvguard.events import Identity, Settings
+from kvguard.pool import Finding, Report, RequestSlots
 
 Status = Literal["ok", "corrupt", "unverified"]
 Blame = Literal["sender", "transit", "receiver", "config", "worker", "unknown"]
@@ -42,7 +42,7 @@ class Verdict:
     unscanned_bytes: int = 0
     unscanned: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)
 
-    _check: Any = field(default=None, repr=False, compare=False)  # the check that a recheck repeats
+    _check: Any = field(default=None, repr=False, compare=False)  # what a recheck compares with
 
     def __getstate__(self) -> dict[str, Any]:
         """Ranks send each other their verdicts, and a pool cannot go along."""
@@ -50,12 +50,41 @@ class Verdict:
 
 
 EMPTY = Verdict(status="unverified", reason=Reason.EMPTY, detail="there was nothing to check")
+NULL_BLOCK = Reason.NULL_BLOCK, "some tokens, or the state, have the null block in the place of their own"
 
 
-def action_on_corrupt(policy: str) -> Action:
-    if (action := _ACTIONS.get(str(policy).strip().lower())) is None:
-        raise ValueError(f"unknown policy {policy!r}: use one of {', '.join(_ACTIONS)}")
-    return action
+class Policy(NamedTuple):
+    """A policy says what the engine should do with a corrupt request, and with an unverified one."""
+
+    on_corrupt: Action = "continue"
+    on_unverified: Action = "continue"
+
+    @classmethod
+    def named(cls, policy: str | None, on_unverified: str | None) -> "Policy":
+        """A name that is None is taken from the environment."""
+        if policy is None or on_unverified is None:
+            settings = Settings.from_environment()
+            policy = settings.policy if policy is None else policy
+            on_unverified = settings.on_unverified if on_unverified is None else on_unverified
+        if (action := _ACTIONS.get(str(policy).strip().lower())) is None:
+            raise ValueError(f"unknown policy {policy!r}: use one of {', '.join(_ACTIONS)}")
+        strict = next(
+            (each for each in _ACTIONS.values() if each == str(on_unverified).strip().lower()), None
+        )
+        if strict is None:
+            raise ValueError(
+                f"unknown on_unverified {on_unverified!r}: use one of {', '.join(_ACTIONS.values())}"
+            )
+        return cls(action, strict)
+
+    def apply(self, verdict: Verdict, slots: Sequence[RequestSlots]) -> Verdict:
+        """Sets the action. Where nothing was to be checked, there is nothing unchecked to serve."""
+        if verdict.status == "corrupt":
+            return replace(verdict, action=self.on_corrupt)
+        if self.on_unverified == "continue" or verdict.reason in (None, Reason.EMPTY):
+            return verdict
+        blocks = ((each.pool.layout.group, block) for each in slots for block in each.used_blocks)
+        return replace(verdict, action=self.on_unverified, **bad_block_fields(blocks))
 
 
 def unless_not_covered(verdict: Verdict, not_covered: str | None) -> Verdict:
@@ -63,6 +92,12 @@ def unless_not_covered(verdict: Verdict, not_covered: str | None) -> Verdict:
         return verdict
     detail = f"what was checked is intact, but this is not covered: {not_covered}"
     return replace(verdict, status="unverified", reason=Reason.NOT_COVERED, detail=detail)
+
+
+def unless_blocks_lack(verdict: Verdict, lacks_blocks: bool) -> Verdict:
+    if verdict.status == "corrupt" or not lacks_blocks:
+        return verdict
+    return replace(verdict, status="unverified", reason=NULL_BLOCK[0], detail=NULL_BLOCK[1])
 
 
 def unless_taken_back(verdict: Verdict, taken_back: bool) -> Verdict:
@@ -89,9 +124,13 @@ def bad_block_fields(pairs: Iterable[tuple[int, int]]) -> dict[str, Any]:
     return {"bad_blocks": list(every), "bad_blocks_by_group": by_group}
 
 
-def place_fields(findings: list[Finding]) -> dict[str, Any]:
+def place_fields(findings: list[Finding], reports: Iterable[Report] = ()) -> dict[str, Any]:
     """A NaN spreads to later layers and later tokens, so the first finding is the nearest to its origin."""
+    more = sum(len(report.unlocated) for report in reports)
+    if not findings:
+        return {"detail": f"there is NaN or Inf in {more} blocks"}
     layer, token, head = findings[0].layer, findings[0].token, findings[0].head
     nan, inf = sum(each.nan for each in findings), sum(each.inf for each in findings)
     detail = f"{nan} NaN and {inf} Inf, first in layer {layer!r} at token {token}, head {head}"
+    detail += f", and {more} later blocks are taken as bad without a count" if more else ""
     return {"findings": findings, "layer": layer, "token": token, "head": head, "detail": detail}

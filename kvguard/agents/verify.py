@@ -2,19 +2,30 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from kvguard.agents import blame
-from kvguard.agents.blame import HeadResult, UnverifiedReason
+from kvguard.agents.blame import HeadResult
 from kvguard.agents.execution import Check, Jobs
-from kvguard.agents.fingerprint import Fingerprint, scales_mismatch
-from kvguard.agents.partials import own_share
-from kvguard.agents.ranges import blocks_in, count_rows, gaps, pieces, to_spans
+from kvguard.agents.fingerprint import Content, Fingerprint, impossible_scales, scales_mismatch
+from kvguard.agents.partials import other_stages_sums
+from kvguard.agents.ranges import (
+    Span,
+    count_rows,
+    cut_at,
+    find_range,
+    gaps,
+    pieces,
+    seal_runs,
+    to_bounds,
+    to_spans,
+)
 from kvguard.agents.seal import Seal, SealedGroup
 from kvguard.agents.shards import Mismatch, Overlap, Shard
-from kvguard.agents.verdict import EMPTY, Action, Verdict, bad_block_fields, unless_not_covered
+from kvguard.agents.suffix_tags import rows_to_compare, tags_match
+from kvguard.agents.verdict import EMPTY, Policy, Verdict, bad_block_fields, unless_not_covered
 from kvguard.check_types import CheckType, Reason
 from kvguard.kernels import Job
 from kvguard.kernels.keys import DIGEST_VERSION
@@ -26,198 +37,360 @@ _MAX_READS_OF_A_LAYER = 4
 _OTHER_COUNT = Reason.TOKENS_NOT_SEALED, "the seal is for another number of tokens"
 _NOT_SEALED = Reason.TOKENS_NOT_SEALED, "the sender did not seal some tokens that this side holds"
 _PARTIAL_PAGE = Reason.PARTIAL_PAGE, "an opaque block that is only partly filled cannot be compared"
+_REPLACED = Reason.BAD_SEAL, "the bytes match only a seal that its sender has since replaced"
+
+
+class Verified(NamedTuple):
+    """A verdict that is not corrupt keeps this, for `Receiver.recheck` to compare with."""
+
+    shards: Sequence[Shard]
+    slots: Sequence[RequestSlots]
+    reads: Sequence[Sequence[tuple[Job, Digest]]]  # of each pool
 
 
 @dataclass(eq=False, kw_only=True)
 class VerifyCheck(Check[Verdict]):
-    """A receiver's verify and both sides' rechecks are this check."""
+    """A receiver's verify and a sender's recheck are this check."""
 
     type: CheckType
     shards: Sequence[Shard]
     slots: Sequence[RequestSlots]  # one for each shard
     seals: Sequence[Seal]
-    action: Action = "continue"  # if the request is corrupt
+    policy: Policy = field(default_factory=Policy)
+    zero: bool = False
     partials: Sequence[Seal] = ()
     not_covered: str | None = None
     bad_seal: str | None = None
     fingerprint: Fingerprint | None = None
-    token_ids: "array[int] | None" = None
+    content: Content = field(default_factory=Content)
+    sender_tokens: int = 0
     lease_over: bool = False
 
     def jobs(self) -> Jobs:
-        why = None if self.seals else (Reason.NO_SEAL, "no seal came with the request")
-        why = (Reason.BAD_SEAL, self.bad_seal) if self.bad_seal else why
-        self._plans = [_PoolPlan(*pair, why) for pair in zip(self.shards, self.slots, strict=True)]
-        self._mismatch, fingerprint, hashes = None, self.fingerprint, dict[int, str | None]()
-        scales = fingerprint.scales() if fingerprint else {}
-        for seal in self.seals if any(each.bounds for each in self.slots) else ():
-            mismatch = fingerprint.mismatch(seal, self.token_ids, hashes) if fingerprint else None
-            for plan in self._plans:
-                mismatch = mismatch or plan.add_seal(seal, scales, self.partials)
-            if mismatch:
-                self._mismatch = blame.config_mismatch(mismatch, seal)
-                return []
-        return [(slots.pool, plan.jobs()) for slots, plan in zip(self.slots, self._plans, strict=True)]
+        self._plans = [
+            _PoolPlan(*pair, self.seals, self.bad_seal) for pair in zip(self.shards, self.slots, strict=True)
+        ]
+        self._reads = any(each.bounds for each in self.slots)
+        self._mismatch = self._match_seals() if self._reads else None
+        if self._mismatch:
+            return []
+        self._scales = self.fingerprint.read_scales() if self.fingerprint and self._reads else dict
+        return [(plan.slots.pool, plan.jobs(self.partials)) for plan in self._plans]
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
-        if verdict := self._mismatch:
-            blocks = [blocks_in(each.spans, each.blocks, each.pool.layout.block_size) for each in self.slots]
+        if verdict := self._mismatch or self._compare_scales():
+            blocks = [each.used_blocks for each in self.slots]
         else:
             by_pool = list(map(_PoolPlan.verdict, self._plans, reports))
             verdict, blocks = blame.worst([each for each, _ in by_pool]), [own for _, own in by_pool]
         if verdict.status != "corrupt":
-            return replace(unless_not_covered(verdict, self.not_covered), _check=replace(self))
-        is_longer = self.token_ids is not None and any(s.num_tokens > len(self.token_ids) for s in self.seals)
+            theirs = (seal._manifest.not_covered for seal in self.seals)
+            verdict = unless_not_covered(verdict, self.not_covered or next(filter(None, theirs), None))
+            return replace(
+                verdict, _check=Verified(self.shards, self.slots, [each.reads for each in self._plans])
+            )
+        ids = self.content.token_ids
+        is_longer = ids is not None and any(seal.num_tokens > len(ids) for seal in self.seals)
         verdict = blame.final_blame(self.type, verdict, self.seals, self.lease_over, is_longer)
         bad = (
             (s.pool.layout.group, block) for s, own in zip(self.slots, blocks, strict=True) for block in own
         )
-        return replace(verdict, action=self.action, **bad_block_fields(bad))
+        return replace(verdict, **bad_block_fields(bad))
+
+    def repair(self, verdict: Verdict, in_background: bool) -> Verdict:
+        return zero_rejected(verdict, self.slots, in_background) if self.zero else verdict
 
     def finish(self, verdict: Verdict) -> Verdict:
         return verdict
+
+    def _match_seals(self) -> Verdict | None:
+        """Returns a finding that needs no read, if there is one."""
+        hashes, tokens = dict[int, str | None](), self.slots[0].tokens
+        for seal in self.seals:
+            mismatch = self.fingerprint.mismatch(seal, self.content, hashes) if self.fingerprint else None
+            for plan in self._plans:
+                mismatch = mismatch or plan.add_seal(seal)
+            if mismatch:
+                return blame.config_mismatch(mismatch, seal)
+        computed = max((seal.num_tokens for seal in self.seals), default=tokens)
+        if tokens > (computed := max(computed, self.sender_tokens)):
+            detail = f"{tokens} tokens were taken as received, but the sender computed at most {computed}"
+            return blame.config_mismatch(Mismatch("num_tokens", detail), self.seals[0])
+        return None
+
+    def _compare_scales(self) -> Verdict | None:
+        if not self.fingerprint:
+            return None
+        if (scales := self._scales()) and (mismatch := impossible_scales(scales)):
+            return blame.config_mismatch(mismatch, None)
+        for seal, group, *_ in (each for plan in self._plans for each in plan.sealed):
+            if group.scales and (mismatch := scales_mismatch(group, scales)):
+                return blame.config_mismatch(mismatch, seal)
+        return None
+
+
+def zero_rejected(verdict: Verdict, slots: Sequence[RequestSlots], in_background: bool) -> Verdict:
+    """Zeroes the bad blocks of a request that will not be used, but not the receiver's own prefix."""
+    if verdict.action == "continue":
+        return verdict
+    for pool, table, bounds, *_ in slots:
+        if blocks := verdict.bad_blocks_by_group.get(pool.layout.group):
+            place, row = divmod(bounds[0], pool.layout.block_size)
+            pool.zero_from(blocks, row if blocks[0] == table[place] else 0, in_background)
+    return replace(verdict, detail=f"{verdict.detail}; now zeroed") if verdict.bad_blocks else verdict
+
+
+class _Sealed(NamedTuple):
+    """This is one group of one seal that covers some of a pool."""
+
+    seal: Seal
+    group: SealedGroup
+    digest: Digest
+    overlap: Overlap
+
+    def row(self, head: int) -> "array[int]":
+        return _row(self.digest, head - self.group.heads.start, self.group.num_ranges)
 
 
 class _PoolPlan:
     """Matches the seals to one pool, and plans the reads that compare it with them."""
 
-    def __init__(self, shard: Shard, slots: RequestSlots, if_uncovered: UnverifiedReason | None) -> None:
-        self._shard, self._slots, self._if_uncovered = shard, slots, if_uncovered
-        self._comparisons: dict[object, DigestComparison] = {}
-        self._to_compare: list[Callable[[], Iterator[HeadResult]]] = []
-        self._layers_read = 0
+    def __init__(
+        self, shard: Shard, slots: RequestSlots, seals: Sequence[Seal], bad_seal: str | None
+    ) -> None:
+        self._shard, self.slots, self.sealed = shard, slots, list[_Sealed]()
+        self.reads: list[tuple[Job, Digest]] = []
+        self._if_uncovered = None if seals else (Reason.NO_SEAL, "no seal came with the request")
+        self._failures: list[blame.FailedRank] = []
+        if bad_seal:
+            self._if_uncovered = Reason.BAD_SEAL, bad_seal
+            self._failures.append(blame.FailedRank(self._if_uncovered, None))
 
-    def add_seal(self, seal: Seal, scales: dict[str, str], partials: Sequence[Seal]) -> Mismatch | None:
-        manifest, slots = seal._manifest, self._slots
+    def add_seal(self, seal: Seal) -> Mismatch | None:
+        manifest = seal._manifest
         if manifest.failure:
             self._if_uncovered = Reason.SENDER_UNVERIFIED, f"the sender could not seal: {manifest.failure!r}"
+            self._failures.append(blame.FailedRank(self._if_uncovered, manifest.failed_pools))
         for group, digest in zip(manifest.groups, seal._digests, strict=True):
-            if group.group != slots.pool.layout.group or not slots.bounds:
+            if group.group != self.slots.pool.layout.group or not self.slots.bounds:
                 continue
             overlap = self._shard.overlap(*group.geometry)
-            if mismatch := overlap.mismatch or (scales_mismatch(group, scales) if overlap.masks else None):
-                return mismatch
+            if overlap.mismatch:
+                return overlap.mismatch
             if overlap.incomparable:
-                self._incomparable("the sender divides a layer into other parts or opaque blocks")
+                detail = "the sender divides a layer into other parts or opaque blocks"
+                self._incomparable(detail, None if overlap.masks else group)
             if manifest.digest_version != DIGEST_VERSION:
-                self._incomparable(f"the seal has digest version {manifest.digest_version}")
+                self._incomparable(f"the seal has digest version {manifest.digest_version}", group)
             elif overlap.masks:
-                if not overlap.whole and (
-                    share := own_share(group, digest, overlap, partials, slots.bounds[0])
-                ):
-                    group, digest = share
-                    overlap = self._shard.overlap(*group.geometry)
-                self._add_group(seal, group, digest, overlap)
+                self.sealed.append(_Sealed(seal, group, digest, overlap))
         return None
 
-    def jobs(self) -> list[Job]:
-        """Returns the comparisons' jobs, and a plain scan of the layers that no seal covers."""
-        jobs = [job for each in self._comparisons.values() for job in each.jobs if job.bounds]
-        (pool, blocks, bounds, *_), read = self._slots, {layer for job in jobs for layer in job.layers}
+    def jobs(self, partials: Sequence[Seal]) -> list[Job]:
+        """Returns the comparisons' jobs, and a read of the layers that no seal covers."""
+        (pool, blocks, bounds, *_), plans = self.slots, dict[object, RangePlan]()
+        self._comparisons: dict[object, DigestComparison] = {}
+        self._to_compare: list[tuple[DigestComparison, _Sealed, dict[int, list[int]] | None]] = []
+        layers_left = _MAX_READS_OF_A_LAYER * len(pool.all_layers)
+        for each in self.sealed:
+            group, overlap, others = each.group, each.overlap, None
+            cuts = RangePlan.cuts_of(group, self.slots)
+            if (plan := plans.get((group.ranges, cuts))) is None and layers_left > 0:
+                plan = plans[group.ranges, cuts] = RangePlan(group, self.slots, cuts)
+            if plan and not overlap.whole:
+                others = other_stages_sums(group, overlap, partials, bounds[0], plan.spans)
+            # Sums by layer need the prefix, but only they can clear stages that read different replicas.
+            reads_prefix = not overlap.whole and (others is None or any(self._replicas(each)))
+            if (key := (overlap.layers, plan, reads_prefix)) not in self._comparisons:
+                if not plan or layers_left <= 0:
+                    self._incomparable("the seals cut the same layers in too many different ways", group)
+                    continue
+                self._comparisons[key] = DigestComparison(overlap.layers, plan, self.slots, reads_prefix)
+                layers_left -= len(overlap.layers)
+            self._to_compare.append((self._comparisons[key], each, others))
+        self._jobs = [job for each in self._comparisons.values() for job in each.jobs if job.bounds]
+        read = {layer for job in self._jobs for layer in job.layers}
         if len(read) < len(pool.all_layers) and bounds:
-            jobs.append(Job(blocks, bounds, [each for each in pool.all_layers if each not in read], False))
-        return jobs
+            rest = [each for each in pool.all_layers if each not in read]
+            self._jobs.append(Job(blocks, _in_ranges(bounds, self.slots.rows), rest, True))
+        return self._jobs
 
     def verdict(self, reports: list[Report]) -> tuple[Verdict, list[int]]:
         """Also returns the blocks that must not be used if the request is corrupt, in any group."""
-        if not self._slots.bounds and not self._slots.last_is_null:
+        if not self.slots.bounds and not self.slots.lacks_blocks:
             return EMPTY, []
         left = iter(reports)
-        counted = [report for each in self._comparisons.values() for report in each.take(left)]
-        results = [result for compare in self._to_compare for result in compare()]
-        return blame.pool_verdict(self._shard, self._slots, [*counted, *left], results, self._if_uncovered)
+        for comparison in self._comparisons.values():
+            comparison.take(left)
+        # The other jobs read rows that were not received, only to complete a sum.
+        counted = [(job, report) for job, report in zip(self._jobs, reports, strict=True) if job.locate]
+        self.reads = [(job, report.digest) for job, report in counted if report.digest]
+        results, replaced = list[HeadResult](), self._replaced()
+        for comparison, sealed, others in self._to_compare:
+            replicas = list(self._replicas(sealed)) if others else ()
+            results += comparison.compare(sealed, others, replicas, sealed.seal.id in replaced)
+        if self._failures:
+            results = blame.allow_for_failed_ranks(self._shard, results, self._failures)
+        own = [report for _, report in counted]
+        return blame.pool_verdict(self._shard, self.slots, own, results, self._if_uncovered)
 
-    def _add_group(self, seal: Seal, group: SealedGroup, digest: Digest, overlap: Overlap) -> None:
-        if (key := (overlap.layers, overlap.whole, group.ranges)) not in self._comparisons:
-            if self._layers_read >= _MAX_READS_OF_A_LAYER * len(self._slots.pool.all_layers):
-                return self._incomparable("the seals cut the same layers in too many different ways")
-            self._comparisons[key] = DigestComparison(overlap, group, self._slots)
-            self._layers_read += len(overlap.layers)
-        self._to_compare.append(partial(self._comparisons[key].compare, seal, group, digest, overlap))
+    def _replicas(self, sealed: _Sealed) -> Iterator[_Sealed]:
+        masks = sealed.overlap.masks.items()
+        for other in self.sealed:
+            if other is not sealed and any(other.overlap.masks.get(head, 0) & mask for head, mask in masks):
+                yield other
 
-    def _incomparable(self, detail: str) -> None:
+    def _replaced(self) -> set[str]:
+        """Returns the ids of the seals whose source has sealed the same layers and heads again."""
+        by_source = dict[object, list[Seal]]()
+        for seal, group, *_ in self.sealed if len(self.sealed) > 1 else ():
+            if source := seal._manifest.source:
+                by_source.setdefault((source, seal.sender, group.layers, group.heads), []).append(seal)
+        latest = ((own, max(seal._manifest.time_ns for seal in own)) for own in by_source.values())
+        return {seal.id for own, time in latest for seal in own if seal._manifest.time_ns < time}
+
+    def _incomparable(self, detail: str, unused: SealedGroup | None) -> None:
         self._if_uncovered = Reason.INCOMPARABLE, detail
+        if unused:
+            held = [(unused.layers[0], unused.heads.start, unused.heads.stop)]
+            self._failures.append(blame.FailedRank(self._if_uncovered, held))
+
+
+class RangePlan:
+    """Says how a request's slots fall in a seal's ranges. Each list of indices is into those ranges."""
+
+    def __init__(self, group: SealedGroup, slots: RequestSlots, cuts: tuple[int, ...]) -> None:
+        usable = bisect_right(group.bounds, slots.rows) // 2
+        sealed, self.cuts, self.has_all_ranges = group.bounds[: 2 * usable], cuts, usable == group.num_ranges
+        self.bounds, self.indices = pieces(sealed, slots.bounds)
+        self.cut_bounds = cut_at(self.bounds, cuts) if cuts else self.bounds
+        is_all_sealed = count_rows(self.bounds) == count_rows(slots.bounds)
+        self.unsealed = () if is_all_sealed else pieces(gaps(sealed, slots.rows), slots.bounds)[0]
+        # Of the sealed rows that were not received, the context completes a range that has no tags.
+        self.context, self.context_indices, self.prefix = list[int](), list[int](), list[int]()
+        outside, indices = pieces(sealed, gaps(slots.bounds, slots.rows))
+        shared = set(self.indices[bool(cuts) :]) if indices else ()
+        for index, span in zip(indices, to_spans(outside), strict=True) if self.indices else ():
+            (self.context if index in shared else self.prefix).extend(span)
+            self.context_indices += [index] if index in shared else []
+
+    @staticmethod
+    def cuts_of(group: SealedGroup, slots: RequestSlots) -> tuple[int, ...]:
+        """Returns the rows at which to cut the range in which the receiver's prefix ends, given tags."""
+        if not group.suffix_tags or (index := find_range(group.bounds, slots.bounds[0])) is None:
+            return ()
+        start, stop = group.bounds[2 * index : 2 * index + 2]
+        is_cut = start < slots.bounds[0] and stop <= slots.bounds[1]
+        return rows_to_compare(group.suffix_tags, slots.bounds[0], stop) if is_cut else ()
+
+    @property
+    def spans(self) -> list[Span]:
+        """Returns the spans whose sums are needed to compare by range, in the order of `DigestComparison`."""
+        return to_spans(self.cut_bounds) + to_spans(self.context)
 
 
 class DigestComparison:
     """Reads some layers in a seal's ranges. Seals with the same layers and ranges, as under TP, share one."""
 
-    def __init__(self, overlap: Overlap, group: SealedGroup, slots: RequestSlots) -> None:
-        usable = bisect_right(group.bounds, slots.rows) // 2
-        sealed, self._slots = group.bounds[: 2 * usable], slots
-        self._bounds, self._ranges = pieces(sealed, slots.bounds)  # `_ranges` indexes the seal's
-        # Rows outside the request's are read only to complete a sum, in a job apart that hides their NaN.
-        outside, ranges = pieces(sealed, gaps(slots.bounds, slots.rows))
-        needed = set(self._ranges if overlap.whole or not self._ranges else ranges) if ranges else set()
-        context = [
-            (index, span) for index, span in zip(ranges, to_spans(outside), strict=True) if index in needed
-        ]
-        self._context = [index for index, _ in context]
-        self._reads_all = usable == group.num_ranges and len(context) == len(ranges)
-        is_all_sealed = count_rows(self._bounds) == count_rows(slots.bounds)
-        self._unsealed = () if is_all_sealed else pieces(gaps(sealed, slots.rows), slots.bounds)[0]
+    def __init__(
+        self, layers: Sequence[int], plan: RangePlan, slots: RequestSlots, reads_prefix: bool
+    ) -> None:
+        self._plan, self._slots = plan, slots
+        self._reads_all = plan.has_all_ranges and (reads_prefix or not plan.prefix)
         self.jobs = [
-            Job(slots.blocks, self._bounds, overlap.layers, True),
-            Job(slots.blocks, self._unsealed, overlap.layers, False),
-            Job(slots.blocks, [edge for _, span in context for edge in span], overlap.layers, True),
+            Job(slots.blocks, plan.cut_bounds, layers, True),
+            Job(slots.blocks, plan.context, layers, True, locate=False),
+            Job(slots.blocks, plan.prefix if reads_prefix else (), layers, True, locate=False),
+            Job(slots.blocks, plan.unsealed and _in_ranges(plan.unsealed, slots.rows), layers, True),
         ]
 
-    def take(self, reports: Iterator[Report]) -> list[Report]:
-        """Takes one report for each job that has anything to read, and returns those that count."""
-        sealed, unsealed, context = (next(reports) if job.bounds else None for job in self.jobs)
-        self._digests = [report.digest for report in (sealed, context) if report and report.digest]
-        return [report for report in (sealed, unsealed) if report]
+    def take(self, reports: Iterator[Report]) -> None:
+        """Takes one report for each job that has anything to read."""
+        digests = [next(reports).digest if job.bounds else None for job in self.jobs]
+        self._digests = list(filter(None, digests[:3]))
 
-    def compare(self, seal: Seal, group: SealedGroup, sent: Digest, overlap: Overlap) -> Iterator[HeadResult]:
-        by_layer, shortfall = self._reads_all and bool(sent.by_layer), None
+    def compare(
+        self,
+        sealed: _Sealed,
+        others: dict[int, list[int]] | None,
+        replicas: Sequence[_Sealed],
+        is_replaced: bool,
+    ) -> Iterator[HeadResult]:
+        plan, (seal, group, _, overlap) = self._plan, sealed
+        by_range, has_own_rows = overlap.whole or others is not None, bool(plan.context or plan.prefix)
+        shortfall = _REPLACED if is_replaced else None
         if seal.num_tokens != self._slots.tokens:
             shortfall = _OTHER_COUNT
-        elif self._unsealed:
+        elif plan.unsealed:
             shortfall = _PARTIAL_PAGE if group.is_opaque else _NOT_SEALED
         for head, mask in overlap.masks.items():
-            subject = seal, group, head, mask, self._unsealed, shortfall
-            if not self._digests or not (overlap.whole or by_layer):
+            subject = seal, group, head, mask, plan.unsealed, shortfall
+            if not self._digests or not (by_range or self._reads_all):
                 yield HeadResult(*subject)
                 continue
-            differing = self._differing_ranges(group, sent, head) if overlap.whole else set(self._ranges)
-            layers = self._differing_layers(group, sent, head, overlap) if differing and by_layer else None
+            differing = self._differing_ranges(sealed, head, others) if by_range else set(plan.indices)
+            layers = self._differing_layers(sealed, head) if differing and self._reads_all else None
             if not differing or layers == []:
-                yield HeadResult(*subject, self._bounds)
+                yield HeadResult(*subject, plan.bounds)
                 continue
-            soft = set(self._context) if overlap.whole or not self._context else differing
-            spans = list(zip(self._ranges, to_spans(self._bounds), strict=True))
+            soft = set(plan.context_indices) if by_range else differing if has_own_rows else set()
+            if has_own_rows or not layers:
+                soft |= _disputed(sealed, replicas, head)
+            spans = list(zip(plan.indices, to_spans(plan.bounds), strict=True))
             bad, unproven = (
-                [span for i, span in spans if i in own] for own in (differing - soft, differing & soft)
+                {span for i, span in spans if i in own} for own in (differing - soft, differing & soft)
             )
             yield HeadResult(
-                *subject, self._bounds, bad, unproven, layers[0] if layers and not self._context else None
+                *subject, plan.bounds, bad, unproven, layers[0] if layers and not has_own_rows else None
             )
 
-    def _differing_ranges(self, group: SealedGroup, sent: Digest, head: int) -> set[int]:
-        row, theirs = (
-            head - self._slots.pool.layout.heads.start,
-            _row(sent, head - group.heads.start, group.num_ranges),
-        )
-        own = _row(self._digests[0], row, len(self._ranges))
-        if not self._context and own == theirs[self._ranges[0] : self._ranges[-1] + 1]:
-            return set()
-        sums = dict.fromkeys(self._ranges, 0)
-        for ranges, digest in zip((self._ranges, self._context), self._digests, strict=False):
-            for index, part in zip(ranges, _row(digest, row, len(ranges)), strict=True):
-                sums[index] += part
-        return {index for index, total in sums.items() if total % 2**64 != theirs[index]}
+    def _differing_ranges(self, sealed: _Sealed, head: int, others: dict[int, list[int]] | None) -> set[int]:
+        plan, theirs, row = self._plan, sealed.row(head), head - self._slots.pool.layout.heads.start
+        own: Sequence[int] = _row(self._digests[0], row, len(plan.cut_bounds) // 2)
+        if plan.context:
+            own = [*own, *_row(self._digests[1], row, len(plan.context_indices))]
+        if others:
+            own = [(ours + added) % 2**64 for ours, added in zip(own, others[head], strict=True)]
+        differing, indices, cuts = set[int](), plan.indices, plan.cuts
+        if cuts:
+            if not tags_match(
+                sealed.group.suffix_tags, head - sealed.group.heads.start, cuts, own[: len(cuts)]
+            ):
+                differing.add(indices[0])
+            own, indices = own[len(cuts) :], indices[1:]
+        if not indices or (not plan.context and own == theirs[indices[0] : indices[-1] + 1]):
+            return differing
+        sums = dict.fromkeys(indices, 0)
+        for index, part in zip((*indices, *plan.context_indices), own, strict=True):
+            sums[index] += part
+        return differing | {index for index, total in sums.items() if total % 2**64 != theirs[index]}
 
-    def _differing_layers(self, group: SealedGroup, sent: Digest, head: int, overlap: Overlap) -> list[int]:
+    def _differing_layers(self, sealed: _Sealed, head: int) -> list[int]:
         def column(digest: Digest, heads: range) -> Sequence[int]:
             return memoryview(digest.by_layer).cast("Q")[head - heads.start :: len(heads)]
 
         parts = [column(digest, self._slots.pool.layout.heads) for digest in self._digests]
-        theirs = column(sent, group.heads)
+        theirs, overlap = column(sealed.digest, sealed.group.heads), sealed.overlap
         return sorted(
             layer
             for layer, place, *sums in zip(overlap.layers, overlap.places, *parts, strict=True)
             if overlap.masks[head] >> layer & 1 and sum(sums) % 2**64 != theirs[place]
         )
+
+
+def _disputed(sealed: _Sealed, replicas: Sequence[_Sealed], head: int) -> set[int]:
+    """Returns the ranges in which replicas differ. Stages that read different ones add up to neither."""
+    disputed, own = set[int](), sealed.row(head)
+    for other in (each for each in replicas if head in each.overlap.masks):
+        if (other.group.layers, other.group.ranges) != (sealed.group.layers, sealed.group.ranges):
+            return set(range(len(own)))
+        disputed.update(index for index, total in enumerate(other.row(head)) if total != own[index])
+    return disputed
+
+
+def _in_ranges(bounds: Sequence[int], rows: int) -> Sequence[int]:
+    """Cuts rows that no seal covers as a seal would, so that a recheck can place a late write."""
+    return pieces(to_bounds(seal_runs(rows)), bounds)[0]
 
 
 def _row(digest: Digest, row: int, width: int) -> "array[int]":

@@ -1,24 +1,32 @@
 """Checks the health of a worker's own pool."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 
 from kvguard.agents.execution import Agent, Blocks, Pending, Pools
+from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint, Scales
+from kvguard.agents.health.block_identity import completed, content_bits
 from kvguard.agents.health.digests import MAX_POOLS, BlockDigestTable, DigestCheck, KeptBlock
+from kvguard.agents.health.fp8_range import Fp8RangeCheck, Fp8Sampler
 from kvguard.agents.health.scan import ScanCheck, ScrubCheck, WarmUpCheck
 from kvguard.agents.reporter import Folder
-from kvguard.agents.verdict import Verdict
+from kvguard.agents.verdict import Policy, Verdict
 from kvguard.check_types import CheckType, FindingKind
 from kvguard.events import Identity
-from kvguard.layout.arguments import checked_request, whole_number
+from kvguard.layout.arguments import checked_request, in_order, switch, whole_number
 from kvguard.pool import KVPool, RequestSlots
 
 _CHECKS = CheckType.RECYCLE, CheckType.POOL, CheckType.KEPT_DIGEST
-_WARM_UP_BLOCKS = 256  # at a time
+_WARM_UP_BLOCKS = 4096  # at a time
+
+_Named = tuple[KVPool, list[KeptBlock]]  # blocks, each with the content that the caller takes it for
 
 
 class Watch(Agent):
     """With `zero`, what a scan finds dirty in unused slots is zeroed. Otherwise a watch never writes.
 
+    `policy` sets the action of a finding, and `on_unverified` that of a hit or reload that is not compared.
+    `token_ids` run from the request's token 0, and `blocks` then from its `start_token`.
     `group` picks one of several pools. An `_async` form returns at once, and nothing may write to its blocks
     until the future is done, unless `forget` or `recycled` is told first.
     """
@@ -28,6 +36,9 @@ class Watch(Agent):
         pool: Pools,
         *,
         zero: bool = False,
+        policy: str | None = None,
+        on_unverified: str | None = None,
+        kv_scales: Scales | Callable[[], Scales] | None = None,
         identity: Identity | None = None,
         collector: str | None = None,
         evidence: Folder | None = None,
@@ -35,7 +46,13 @@ class Watch(Agent):
         super().__init__(pool, _CHECKS, identity, collector, evidence)
         if len(self._pools) > MAX_POOLS:
             raise ValueError(f"a watch takes at most {MAX_POOLS} pools")
-        self._zero, self._table = zero, BlockDigestTable(self._pools)
+        self._zero, self._table = switch(zero, "zero"), BlockDigestTable(self._pools)
+        self._serving = Policy.named(policy, on_unverified)  # for blocks that a request is about to use
+        self._policy, self._fingerprint = (
+            Policy(self._serving.on_corrupt),
+            Fingerprint(self._pools, None, kv_scales),
+        )
+        self._sampler = cache(Fp8Sampler)
 
     def recycled(self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None) -> Verdict:
         """Scans reallocated blocks in the format of their next request, before its first write.
@@ -58,7 +75,7 @@ class Watch(Agent):
         """
         pool, ids = self._find(blocks, group)
         self._table.forget(pool, ids)
-        check = ScrubCheck(RequestSlots.whole(pool, ids), self._zero)
+        check = ScrubCheck(RequestSlots.whole(pool, ids), self._zero, self._policy)
         return self._submit(request_id, check) if pool.is_async else Pending.of(self._run(request_id, check))
 
     def tail(self, blocks: Blocks, num_tokens: int, request_id: str = "") -> Verdict:
@@ -91,34 +108,91 @@ class Watch(Agent):
             for pool in self._pools
             for first in range(0, pool.layout.num_blocks, _WARM_UP_BLOCKS)
         ]
-        return self._run("", WarmUpCheck(FindingKind.WARMUP_RESIDUE, self._table, slots, self._zero))
+        return self._run(
+            "", WarmUpCheck(FindingKind.WARMUP_RESIDUE, self._table, slots, self._zero, self._policy)
+        )
 
-    def keep(self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None) -> Verdict:
+    def fp8_range(self, blocks: Iterable[int], *, group: int | None = None) -> Verdict:
+        """Samples full blocks for fp8 values that are nearly all zero, or mostly saturated."""
+        return self._run("", self._fp8_range(blocks, group))
+
+    def fp8_range_async(self, blocks: Iterable[int], *, group: int | None = None) -> Pending[Verdict]:
+        return self._submit("", self._fp8_range(blocks, group))
+
+    def keep(
+        self,
+        blocks: Iterable[int],
+        request_id: str = "",
+        *,
+        group: int | None = None,
+        token_ids: Sequence[int] | None = None,
+        extra_keys: ExtraKeys | None = None,
+        start_token: int = 0,
+    ) -> Verdict:
         """Scans blocks that have just become full, and keeps a digest of each that is clean."""
-        return self._run(request_id, self._keep(blocks, group))
+        named = self._named(blocks, group, token_ids, extra_keys, start_token)
+        return self._run(request_id, self._keep(named))
 
     def keep_async(
-        self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None
+        self,
+        blocks: Iterable[int],
+        request_id: str = "",
+        *,
+        group: int | None = None,
+        token_ids: Sequence[int] | None = None,
+        extra_keys: ExtraKeys | None = None,
+        start_token: int = 0,
     ) -> Pending[Verdict]:
-        return self._submit(request_id, self._keep(blocks, group))
+        named = self._named(blocks, group, token_ids, extra_keys, start_token)
+        return self._submit(request_id, self._keep(named))
 
     def forget(self, blocks: Iterable[int], *, group: int | None = None) -> None:
         """Call it, or `recycled`, before any rightful write to a block that is kept or is being checked."""
         self._table.forget(*self._find(blocks, group))
 
-    def digests(self, blocks: Iterable[int], *, group: int | None = None) -> list[int | None]:
-        """Returns the kept digests, to store beside blocks that leave for host memory or disk."""
-        pool, ids = self._find(blocks, group)
-        return [self._table.get(pool, block).digest for block in ids]
+    def digests(
+        self,
+        blocks: Iterable[int],
+        *,
+        group: int | None = None,
+        token_ids: Sequence[int] | None = None,
+        extra_keys: ExtraKeys | None = None,
+        start_token: int = 0,
+    ) -> list[int | None]:
+        """Returns the kept digests, to store beside blocks that leave for host memory or disk.
 
-    def prefix_hit(self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None) -> Verdict:
+        A block that was kept for other tokens or keys stays bound to those, so its reload is a finding.
+        """
+        _, named = self._named(blocks, group, token_ids, extra_keys, start_token)
+        kept = (self._table.get(pool, block, asked) for pool, block, _, asked in named)
+        return [None if digest is None else completed(digest, asked) for *_, digest, asked in kept]
+
+    def prefix_hit(
+        self,
+        blocks: Iterable[int],
+        request_id: str = "",
+        *,
+        group: int | None = None,
+        token_ids: Sequence[int] | None = None,
+        extra_keys: ExtraKeys | None = None,
+        start_token: int = 0,
+    ) -> Verdict:
         """Compares blocks with their kept digests."""
-        return self._run(request_id, self._prefix_hit(blocks, group))
+        named = self._named(blocks, group, token_ids, extra_keys, start_token)
+        return self._run(request_id, self._prefix_hit(named))
 
     def prefix_hit_async(
-        self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None
+        self,
+        blocks: Iterable[int],
+        request_id: str = "",
+        *,
+        group: int | None = None,
+        token_ids: Sequence[int] | None = None,
+        extra_keys: ExtraKeys | None = None,
+        start_token: int = 0,
     ) -> Pending[Verdict]:
-        return self._submit(request_id, self._prefix_hit(blocks, group))
+        named = self._named(blocks, group, token_ids, extra_keys, start_token)
+        return self._submit(request_id, self._prefix_hit(named))
 
     def reloaded(
         self,
@@ -127,9 +201,13 @@ class Watch(Agent):
         request_id: str = "",
         *,
         group: int | None = None,
+        token_ids: Sequence[int] | None = None,
+        extra_keys: ExtraKeys | None = None,
+        start_token: int = 0,
     ) -> Verdict:
-        """Compares blocks that came back, under any ids, with what `digests` gave, and keeps matches."""
-        return self._run(request_id, self._reloaded(blocks, digests, group))
+        """Compares blocks that came back, under any ids, with what `digests` gave, and keeps that."""
+        named = self._named(blocks, group, token_ids, extra_keys, start_token)
+        return self._run(request_id, self._reloaded(named, digests))
 
     def reloaded_async(
         self,
@@ -138,8 +216,12 @@ class Watch(Agent):
         request_id: str = "",
         *,
         group: int | None = None,
+        token_ids: Sequence[int] | None = None,
+        extra_keys: ExtraKeys | None = None,
+        start_token: int = 0,
     ) -> Pending[Verdict]:
-        return self._submit(request_id, self._reloaded(blocks, digests, group))
+        named = self._named(blocks, group, token_ids, extra_keys, start_token)
+        return self._submit(request_id, self._reloaded(named, digests))
 
     def sweep(self, max_bytes: int) -> Verdict:
         """Compares the next kept blocks in turn, as many as fit in `max_bytes`."""
@@ -150,7 +232,9 @@ class Watch(Agent):
 
     def _recycled(self, blocks: Iterable[int], group: int | None) -> ScanCheck:
         self._table.forget(*(found := self._find(blocks, group)))
-        return ScanCheck(FindingKind.STALE_BLOCK, self._table, [RequestSlots.whole(*found)], self._zero)
+        return ScanCheck(
+            FindingKind.STALE_BLOCK, self._table, [RequestSlots.whole(*found)], self._zero, self._policy
+        )
 
     def _tail(self, blocks: Blocks, num_tokens: int) -> ScanCheck:
         tails = [
@@ -160,47 +244,61 @@ class Watch(Agent):
         ]
         # An opaque block's rows need not be tokens, so no part of it is known to be unwritten.
         opaque = any(layer.is_opaque for each in tails for layer in each.pool.layout.layers)
-        return ScanCheck(FindingKind.DIRTY_TAIL, self._table, tails, self._zero and not opaque)
+        return ScanCheck(FindingKind.DIRTY_TAIL, self._table, tails, self._zero and not opaque, self._policy)
 
     def _null_block(self) -> ScanCheck:
         nulls = ((pool, pool.layout.null_block) for pool in self._pools)
         if not (slots := [RequestSlots.whole(pool, [null]) for pool, null in nulls if null is not None]):
             raise ValueError("no pool has a null block: pass null_block= to KVPool.from_tensors")
-        return ScanCheck(FindingKind.POISONED_NULL_BLOCK, self._table, slots, self._zero)
+        return ScanCheck(FindingKind.POISONED_NULL_BLOCK, self._table, slots, self._zero, self._policy)
 
     def _state(self, blocks: Iterable[int], group: int | None) -> ScanCheck:
         pool, ids = self._find(blocks, group)
         live = RequestSlots.whole(pool, [block for block in ids if block != pool.layout.null_block])
-        return ScanCheck(FindingKind.LATCHED_STATE, self._table, [live], zero=False)
+        return ScanCheck(FindingKind.LATCHED_STATE, self._table, [live], False, self._policy)
 
-    def _keep(self, blocks: Iterable[int], group: int | None) -> DigestCheck:
+    def _fp8_range(self, blocks: Iterable[int], group: int | None) -> Fp8RangeCheck:
         pool, ids = self._find(blocks, group)
-        self._table.forget(pool, ids)
-        return DigestCheck(self._table, [KeptBlock(pool, block) for block in ids], None)
+        return Fp8RangeCheck(self._sampler(pool), ids)
 
-    def _prefix_hit(self, blocks: Iterable[int], group: int | None) -> DigestCheck:
-        pool, ids = self._find(blocks, group)
+    def _keep(self, named: _Named) -> DigestCheck:
+        pool, blocks = named
+        self._table.forget(pool, (each.block for each in blocks))
+        return DigestCheck(self._table, blocks, None, self._fingerprint, self._policy)
+
+    def _prefix_hit(self, named: _Named) -> DigestCheck:
         with self._table.claims.lock:
-            return DigestCheck(
-                self._table, [self._table.get(pool, block) for block in ids], FindingKind.LATE_WRITE
-            )
+            kept = [self._table.get(pool, block, asked) for pool, block, _, asked in named[1]]
+            return DigestCheck(self._table, kept, FindingKind.LATE_WRITE, self._fingerprint, self._serving)
 
-    def _reloaded(
-        self, blocks: Iterable[int], digests: Sequence[int | None], group: int | None
-    ) -> DigestCheck:
-        pool, ids = self._find(blocks, group)
-        if not hasattr(digests, "__len__") or len(digests) != len(ids):
-            raise ValueError(f"digests must hold one digest, or None, for each of the {len(ids)} blocks")
+    def _reloaded(self, named: _Named, digests: Sequence[int | None]) -> DigestCheck:
+        pool, blocks = named
+        if not hasattr(digests, "__len__") or len(in_order(digests, "digests")) != len(blocks):
+            raise ValueError(f"digests must hold one digest, or None, for each of the {len(blocks)} blocks")
         expected = (None if digest is None else whole_number(digest, "a digest") for digest in digests)
-        kept = [KeptBlock(pool, *pair) for pair in zip(ids, expected, strict=True)]
-        self._table.forget(pool, ids)
-        return DigestCheck(self._table, kept, FindingKind.BAD_RELOAD)
+        kept = [each._replace(digest=digest) for each, digest in zip(blocks, expected, strict=True)]
+        self._table.forget(pool, (each.block for each in blocks))
+        return DigestCheck(self._table, kept, FindingKind.BAD_RELOAD, self._fingerprint, self._serving)
 
     def _sweep(self, max_bytes: int) -> DigestCheck:
         largest = max(pool.layout.block_bytes for pool in self._pools)
         budget = whole_number(max_bytes, "max_bytes, which must hold a block,", least=largest)
         with self._table.claims.lock:
-            return DigestCheck(self._table, self._table.next_to_sweep(budget), FindingKind.LATE_WRITE)
+            blocks = self._table.next_to_sweep(budget)
+            return DigestCheck(self._table, blocks, FindingKind.LATE_WRITE, self._fingerprint, self._policy)
+
+    def _named(
+        self,
+        blocks: Iterable[int],
+        group: int | None,
+        token_ids: Sequence[int] | None,
+        extra_keys: ExtraKeys | None,
+        start_token: int,
+    ) -> _Named:
+        pool, ids = self._find(blocks if token_ids is None else in_order(blocks, "a block table"), group)
+        content, start = Content.checked(token_ids, extra_keys, 0), whole_number(start_token, "start_token")
+        asked = content_bits(pool.layout, content, start, len(ids))
+        return pool, [KeptBlock(pool, block, None, own) for block, own in zip(ids, asked, strict=True)]
 
     def _find(self, blocks: Iterable[int], group: int | None) -> tuple[KVPool, Sequence[int]]:
         """Returns the group's pool, and the block ids once they are checked against it."""

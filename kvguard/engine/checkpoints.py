@@ -5,13 +5,18 @@ finds its checkpoint by a tensor's address. A name or a number would be a consta
 no two layers could then share one.
 """
 
+import re
 from dataclasses import dataclass, field
 from itertools import accumulate
 from math import prod
 from operator import mul
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+# A layer sorts the tokens by expert before it calls these.
+_IN_EXPERT = re.compile(r"(^|\.)(?!shared)(\w*_)?experts?(\.|_|$)")
 
 
 class Checkpoint(NamedTuple):
@@ -27,6 +32,9 @@ class CheckpointTrace:
 
     order: list[int] = field(default_factory=list)  # the rows, as each was first reached
     unchecked: dict[int, str] = field(default_factory=dict)
+    fewest_tokens: dict[int, int] = field(
+        default_factory=dict
+    )  # that each row has run on since the last clear
 
 
 @dataclass
@@ -45,8 +53,12 @@ class CheckpointState:
     trace: CheckpointTrace
     tokens_from: int | ForwardPass  # a number of leading axes, or the forward pass
     is_narrow: bool = False  # narrower than the model's widest norm
+    may_fold_heads: bool = (
+        True  # False for a norm of the model's whole width, whose further rows are no heads
+    )
     is_reached: bool = False
     is_disabled: bool = False
+    is_captured: bool = False  # in a CUDA graph, whose replays run no Python
 
     def __post_init__(self) -> None:
         self.trace.unchecked[self.row] = self.name
@@ -82,6 +94,10 @@ def count_tokens(shape: tuple[int, ...], flags: Tensor, state: CheckpointState |
     tokens = _infer_tokens(shape, state) if state else shape[0]
     if tokens and tokens > flags.shape[1]:
         raise ValueError(f"a tensor has {tokens} tokens, but max_tokens is {flags.shape[1]}: raise that")
+    if state and tokens is not None:
+        fewest = state.trace.fewest_tokens
+        fewest[state.row] = min(tokens, fewest.get(state.row, tokens))
+        state.is_captured = state.is_captured or (flags.is_cuda and torch.cuda.is_current_stream_capturing())
     return tokens
 
 
@@ -90,12 +106,14 @@ def _infer_tokens(shape: tuple[int, ...], state: CheckpointState) -> int | None:
         state.is_reached = True
         state.trace.order.append(state.row)
         del state.trace.unchecked[state.row]
+        if isinstance(state.tokens_from, ForwardPass) and _IN_EXPERT.search(state.name):
+            state.disable()
     if not isinstance(model := state.tokens_from, ForwardPass):
         return shape[0] if model == 1 else prod(shape[:model])
     if model.first in (None, state.row):
         model.first = state.row
         model.tokens = prod(shape[: -2 if state.is_narrow and len(shape) > 2 else -1])
-    folds_heads = len(shape) == 2 and model.tokens and shape[0] % model.tokens == 0
+    folds_heads = state.may_fold_heads and len(shape) == 2 and model.tokens and shape[0] % model.tokens == 0
     if not folds_heads and (model.tokens or -1) not in accumulate(shape[:-1], mul, initial=1):
         state.disable()
     return None if state.is_disabled else model.tokens

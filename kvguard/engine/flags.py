@@ -26,7 +26,9 @@ class Hits(list[Hit]):
     """Lists the hits on real tokens, in forward order."""
 
     padding = 0  # how many padding tokens were flagged, which is no alarm
-    unchecked: Sequence[str] = ()  # checkpoints that have never run, or whose tokens cannot be told
+    unchecked: Sequence[
+        str
+    ] = ()  # checkpoints that did not see all of the step's tokens, or cannot tell them apart
 
 
 class TokenFlags:
@@ -55,7 +57,7 @@ class TokenFlags:
         self._forwards.append(forward)
         widest = max(widths.values())
         for name, norm in norms.items():
-            checkpoint = self._add(name, forward, 0 < widths[name] < widest)
+            checkpoint = self._add(name, forward, 0 < widths[name] < widest, not 0 < widths[name] == widest)
             hooks.add(norm, checkpoint)
             self._attached.append((norm, checkpoint))
         return list(norms)
@@ -84,6 +86,7 @@ class TokenFlags:
 
     def clear(self) -> None:
         self._used.zero_()
+        self._trace.fewest_tokens.clear()
         for forward in self._forwards:
             forward.tokens = None
 
@@ -111,19 +114,26 @@ class TokenFlags:
             ids = torch.as_tensor(request_of_token).flatten().clone() if is_tensor else [*request_of_token]
             if len(ids) < num_tokens:
                 raise ValueError(f"request_of_token has {len(ids)} entries for {num_tokens} tokens")
-        unchecked = list(self._trace.unchecked.values())
-        return Reading(self._used, partial(self._hits, num_tokens, ids, unchecked))
+        # Fewer tokens may be a micro-batch or a rank's share, and so say nothing about which they are.
+        seen = self._trace.fewest_tokens
+        short = {
+            state.row: name
+            for name, state in self._states.items()
+            if seen.get(state.row, num_tokens if state.is_captured else 0) < num_tokens
+        }
+        return Reading(self._used, partial(self._hits, num_tokens, ids, self._trace.unchecked | short, short))
 
     def _hits(
         self,
         count: int,
         ids: list[object] | Tensor | None,
-        unchecked: list[str],
+        unchecked: dict[int, str],
+        short: dict[int, str],
         columns: Tensor | None,
         detail: Detail,
     ) -> Hits:
         hits = Hits()
-        hits.unchecked = unchecked
+        hits.unchecked = list(unchecked.values())
         if columns is None:
             return hits
         requests: list[object] = ids.tolist() if isinstance(ids, Tensor) else ids or []
@@ -133,11 +143,28 @@ class TokenFlags:
         if not columns[is_real].any():
             return hits
         names, cells = list(self._states), detail() * is_real
+        cells[[row for row in short if row < len(cells)]] = 0
+        if misplaced := self._misplaced(cells):
+            cells[misplaced], hits.unchecked = 0, [*hits.unchecked, *(names[row] for row in misplaced)]
         for row in dict.fromkeys([*self._trace.order, *range(len(cells))]):
             if row < len(cells) and (tokens := cells[row].nonzero().flatten().tolist()):
                 own = dict.fromkeys(requests[token] for token in tokens) if requests else ()
                 hits.append(Hit(names[row], tokens, list(own)))
         return hits
+
+    def _misplaced(self, cells: Tensor) -> list[int]:
+        """Finds the checkpoints whose rows are in another order than the tokens, as among experts.
+
+        A NaN stays in its token's residual stream, so a model's last checkpoint flags all that its others do.
+        """
+        states, misplaced = list(self._states.values()), list[int]()
+        for forward in self._forwards:
+            rows = [
+                row for row in self._trace.order if row < len(cells) and states[row].tokens_from is forward
+            ]
+            if rows and cells[rows[-1]].any():
+                misplaced += (row for row in rows if (cells[row] > cells[rows[-1]]).any())
+        return misplaced
 
     def _reserve_rows(self, count: int, device: torch.device) -> None:
         if len(self._states) + count > self._shape[0]:
@@ -148,10 +175,14 @@ class TokenFlags:
             self._device = self._device or device
             self._flags = cleared(*self._shape, self._device)
 
-    def _add(self, name: str, tokens_from: int | ForwardPass, is_narrow: bool = False) -> Checkpoint:
+    def _add(
+        self, name: str, tokens_from: int | ForwardPass, is_narrow: bool = False, may_fold_heads: bool = True
+    ) -> Checkpoint:
         row = len(self._states)
         with torch.inference_mode(False):
             checkpoint = Checkpoint(self._flags, mark_static(torch.tensor([row], device=self._device)))
             self._used = self._flags[: row + 1]
-        self._states[name] = CheckpointState(name, row, checkpoint, self._trace, tokens_from, is_narrow)
+        self._states[name] = CheckpointState(
+            name, row, checkpoint, self._trace, tokens_from, is_narrow, may_fold_heads
+        )
         return checkpoint

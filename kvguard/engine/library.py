@@ -176,7 +176,8 @@ def _audit_logits(real: bool, logits: Tensor, requests: Tensor | None, sanitise:
     if real:
         requests = arguments.checked_requests(logits, requests, flags)
         backend = _backend(logits) if logits.stride(1) == 1 and logits.numel() else reference
-        backend.audit_logits(logits, requests, sanitise, flags)
+        for rows, own, sanitises in _passes(logits, requests, sanitise):
+            backend.audit_logits(rows, own, sanitises, flags)
 
 
 @_op("(Tensor(i!) ids, Tensor? requests, SymInt size, int allowed, bool sanitise, Tensor(f!) flags) -> ()")
@@ -187,4 +188,14 @@ def _audit_ids(
     if real:
         requests = arguments.checked_requests(ids, requests, flags)
         if ids.numel():
-            _backend(ids).audit_ids(ids.view(len(ids), -1), requests, size, allowed, sanitise, flags)
+            for rows, own, sanitises in _passes(ids.view(len(ids), -1), requests, sanitise):
+                _backend(ids).audit_ids(rows, own, size, allowed, sanitises, flags)
+
+
+def _passes(
+    rows: Tensor, requests: Tensor | None, sanitise: bool
+) -> list[tuple[Tensor, Tensor | None, bool]]:
+    """Rows that are expanded from one are all flagged first, since sanitising one hides the fault of all."""
+    if not sanitise or len(rows) < 2 or rows.stride(0):
+        return [(rows, requests, sanitise)]
+    return [(rows, requests, False), (rows[:1], None if requests is None else requests.amax(0, True), True)]

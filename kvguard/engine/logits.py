@@ -9,6 +9,7 @@ from kvguard.check_types import FindingKind
 from kvguard.engine.arguments import positive
 from kvguard.engine.library import OPS
 from kvguard.engine.reading import Detail, Reading, cleared
+from kvguard.layout.arguments import switch
 
 # The rows of the flags. A last column is for requests past the limit, which a GPU cannot refuse at once.
 REASONS = FindingKind.NON_FINITE, FindingKind.ALL_MASKED, FindingKind.BAD_TOKEN_ID
@@ -19,7 +20,10 @@ class LogitsGuard:
         self, max_requests: int = 256, *, sanitise: bool = True, device: torch.device | str | None = None
     ) -> None:
         """With no `device`, it takes that of the first logits, which must not come in a compiled graph."""
-        self._columns, self._sanitise = positive("max_requests", max_requests) + 1, sanitise
+        self._columns, self._sanitise = (
+            positive("max_requests", max_requests) + 1,
+            switch(sanitise, "sanitise"),
+        )
         self._flags = cleared(len(REASONS), self._columns, torch.device(device or "cpu"))
         self._may_move, self._vocab_size = device is None, 0
 

@@ -44,10 +44,13 @@ class Counters:
         self.add(metrics.DURATION, (check, metrics.BUCKETS[bisect_left(metrics.DURATION_BOUNDS, seconds)]))
         self.add(metrics.DURATION, (check, metrics.SUM), seconds)
 
-    def count_finding(self, incident: Incident, time: float) -> None:
+    def count_finding(self, incident: Incident, time: float, is_repeat: bool) -> None:
+        """A finding that lasts is counted once. Its time is kept fresh, and so its alert goes on."""
         labels = (incident.check, incident.kind, incident.blame)
-        self.add(metrics.FINDINGS, labels)
         self._values[metrics.LAST_FINDING.name][labels] = time
+        if is_repeat:
+            return
+        self.add(metrics.FINDINGS, labels)
         if incident.sender:
             self._add_open(metrics.LINK_FINDINGS, (incident.sender.worker, incident.blame))
         if incident.layer:

@@ -17,7 +17,10 @@ UNVERIFIED = Metric(
     "kvguard_unverified_total", "counter", ("check", "reason"), "Checks that ended as unverified, by reason."
 )
 FINDINGS = Metric(
-    "kvguard_findings_total", "counter", ("check", "kind", "blame"), "Checks that ended as corrupt."
+    "kvguard_findings_total",
+    "counter",
+    ("check", "kind", "blame"),
+    "Findings. One that lasts is counted once.",
 )
 LAST_FINDING = Metric(
     "kvguard_last_finding_timestamp_seconds",

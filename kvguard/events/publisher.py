@@ -9,6 +9,7 @@ from collections import deque
 from itertools import count
 from multiprocessing.util import Finalize
 from typing import Any
+from weakref import WeakSet
 
 import zmq
 
@@ -27,6 +28,8 @@ FLUSH_SECONDS = 0.5
 # In a storm of findings, these keep the thread from competing for the GIL, and the collector from drowning.
 FINDINGS_PER_SECOND, FINDINGS_AT_ONCE = 5, 128
 _PAUSE_SECONDS = 0.1
+# A publisher ends this long after its last user has gone. With findings still to send, it waits longer.
+_UNUSED_SECONDS, _UNUSED_WITH_FINDINGS_SECONDS = 1.0, 60.0
 # Messages inside ZeroMQ are lost uncounted if the collector dies, so few are let in.
 _SOCKET_QUEUE = 16
 
@@ -38,8 +41,8 @@ class Publisher:
         self._endpoint, self._keys = endpoint, keys
         self._identity = identity
         self._checks: set[tuple[CheckType, tuple[Reason, ...]]] = set()
+        self.users: WeakSet[object] = WeakSet()
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
 
     def declare(self, check: CheckType, more_reasons: tuple[Reason, ...] = ()) -> None:
         with self._lock:
@@ -55,6 +58,7 @@ class Publisher:
         cost: tuple[int, int, float] | None = (0, 0, 0),
         incident: Incident | None = None,
         count: int = 1,
+        is_repeat: bool = False,
     ) -> None:
         """Counts checks that have ended. `cost` is the scanned bytes, the unscanned bytes and the seconds."""
         with self._lock:
@@ -62,8 +66,8 @@ class Publisher:
             if cost:
                 self._counters.count_cost(check, *cost)
             if incident:
-                now = time.time()
-                self._counters.count_finding(incident, now)
+                self._counters.count_finding(incident, now := time.time(), is_repeat)
+            if incident and not is_repeat:
                 if len(self._findings) == MAX_QUEUED_FINDINGS:
                     self._counters.add(DROPPED_EVENTS, ())
                 self._findings.append((now, incident))
@@ -77,12 +81,24 @@ class Publisher:
     def close(self) -> None:
         """Sends what is left, and a last heartbeat. It runs at exit."""
         with _registry_lock:
-            if _publishers.get((self._endpoint, self._identity)) is self:
-                del _publishers[self._endpoint, self._identity]
-        self._closing.set()
-        self._wake.set()
+            self._unregister()
         if self._thread:
             self._thread.join(2 * FLUSH_SECONDS)
+
+    def _unregister(self) -> None:
+        if _publishers.get((self._endpoint, self._identity)) is self:
+            del _publishers[self._endpoint, self._identity]
+        self._closing.set()
+        self._wake.set()
+
+    def _close_if_unused(self) -> None:
+        with _registry_lock:
+            if self.users:
+                self._used = time.monotonic()
+            elif time.monotonic() - self._used > (
+                _UNUSED_WITH_FINDINGS_SECONDS if self._findings else _UNUSED_SECONDS
+            ):
+                self._unregister()
 
     def _reset(self) -> None:
         """Starts from zero. A forked child has no thread, and must not repeat its parent's counts."""
@@ -91,24 +107,26 @@ class Publisher:
         self._findings: deque[tuple[float, Incident]] = deque(maxlen=MAX_QUEUED_FINDINGS)
         self._thread: threading.Thread | None = None
         self._bucket, self._beat = TokenBucket(FINDINGS_PER_SECOND, FINDINGS_AT_ONCE), -HEARTBEAT_SECONDS
-        self._counters = Counters()
+        self._counters, self._used = Counters(), time.monotonic()
         for declared in self._checks:
             self._counters.declare(*declared)
 
     def _start(self) -> None:
         if self._thread is None:
             thread = threading.Thread(target=self._run, name="kvguard-events", daemon=True)
+            # Unlike atexit, this also runs in multiprocessing's children, which is what engines' workers are.
+            self._at_exit = Finalize(None, self.close, exitpriority=0)
             thread.start()
             self._thread = thread
-            # Unlike atexit, this also runs in multiprocessing's children, which is what engines' workers are.
-            Finalize(None, self.close, exitpriority=0)
 
     def _run(self) -> None:
         try:
             while not self._send_until_closed():
                 self._closing.wait(HEARTBEAT_SECONDS)
+                self._close_if_unused()
         except Exception:
             _log.exception("events to %s have stopped", self._endpoint)
+        self._at_exit.cancel()
 
     def _send_until_closed(self) -> bool:
         """Returns False after a bad handshake, which a collector restarted with other keys may put right."""
@@ -130,6 +148,7 @@ class Publisher:
                             self._wake.wait(self._beat + HEARTBEAT_SECONDS - time.monotonic())
                     elif bad_handshakes.poll(0):
                         return False
+                    self._close_if_unused()
                 self._send(socket, time.monotonic() + FLUSH_SECONDS, closing=True)
                 return True
             finally:
@@ -176,9 +195,26 @@ _publishers: dict[tuple[str, Identity], Publisher] = {}
 _registry_lock = threading.Lock()
 
 
-def publisher_for(endpoint: str, identity: Identity, keys: Keys | None = None) -> Publisher:
-    """Returns the one publisher, with its socket and thread, that a process's agents share."""
+def publisher_for(
+    endpoint: str, identity: Identity, keys: Keys | None = None, user: object = None
+) -> Publisher:
+    """Returns the one publisher, with its socket and thread, that a process's agents share.
+
+    It ends by itself once every `user` has been dropped. A caller that names none must close it.
+    """
     with _registry_lock:
         if (endpoint, identity) not in _publishers:
             _publishers[endpoint, identity] = Publisher(endpoint, identity, keys)
-        return _publishers[endpoint, identity]
+        (publisher := _publishers[endpoint, identity]).users.add(user or publisher)
+        publisher._used = time.monotonic()
+        return publisher
+
+
+def _reset_in_child() -> None:
+    global _registry_lock
+    _registry_lock = threading.Lock()
+    for publisher in _publishers.values():
+        publisher._reset()
+
+
+os.register_at_fork(after_in_child=_reset_in_child)

@@ -1,7 +1,8 @@
 """Limits how often something may happen, or be logged."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from time import monotonic
 
 
@@ -44,6 +45,15 @@ class Refused(ValueError):
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
         self.reason = reason
+
+
+@contextmanager
+def refusing_malformed() -> Iterator[None]:
+    """Marks the code in which a ValueError is a message's fault. Anywhere else it is a bug of ours."""
+    try:
+        yield
+    except ValueError as error:
+        raise error if isinstance(error, Refused) else Refused("malformed", str(error)) from None
 
 
 class Refusals:

@@ -44,6 +44,7 @@ class Settings(BaseSettings, Identity):
     collector: str = ""
     key_file: str = ""
     policy: str = "observe"
+    on_unverified: str = "continue"
     evidence_dir: str = ""
     evidence_max_bytes: ByteSize = ByteSize(1 << 30)
 

@@ -166,8 +166,12 @@ def find_spans(slots: RequestSlots, by_group: dict[int, list[int]] | None) -> It
 def copy_group(
     number: int, slots: RequestSlots, spans: list[Span]
 ) -> tuple[SavedGroup, dict[str, torch.Tensor]]:
-    pool, layout = slots.pool, slots.pool.layout
-    rows = torch.cat([torch.arange(span.start, span.stop, device="cpu") for span in spans])
+    pool, layout, blocks = slots.pool, slots.pool.layout, [span.block for span in spans]
+    size = layout.block_size
+    firsts = (place * size + span.start % size for place, span in enumerate(spans))
+    rows = torch.cat(
+        [torch.arange(at, at + s.stop - s.start, device="cpu") for at, s in zip(firsts, spans, strict=True)]
+    )
     layers, tensors = dict[str, list[SavedPart]](), {}
     for index, layer in enumerate(layout.layers):
         for place, field in enumerate(layer.fields):
@@ -178,7 +182,7 @@ def copy_group(
                 allow_neg_inf=field.allow_neg_inf,
             )
             layers.setdefault(layer.name, []).append(part)
-            values = FieldBytes(layout, pool.buffers, field).read(slots.blocks, rows)
+            values = FieldBytes(layout, pool.buffers, field).read(blocks, rows)
             tensors[f"{number}/{index}/{place}"] = values.contiguous()
     sizes = {"block_size": layout.block_size, "tokens_per_row": layout.tokens_per_row}
     return SavedGroup(group=layout.group, spans=spans, layers=layers, **sizes), tensors

@@ -10,11 +10,45 @@ from pathlib import Path
 import torch
 
 from kvguard.events import Identity, Incident
-from kvguard.evidence.file import VERSION, Evidence, Header, Span, copy_group, find_spans
+from kvguard.evidence.file import VERSION, Evidence, Header, SavedGroup, Span, copy_group, find_spans
 from kvguard.pool import RequestSlots
 
-# This caps the blocks in one file, and so the memory that saving takes and how long a verdict waits.
+# This caps the blocks in one file, and so the memory that saving takes.
 MAX_FILE_BYTES = 256 << 20
+
+
+class Snapshot:
+    """Copies the wanted blocks of each group, or as many of the first as fit, and at least one."""
+
+    def __init__(
+        self, by_pool: Sequence[RequestSlots], wanted: dict[int, list[int]] | None, max_bytes: int
+    ) -> None:
+        self.groups: list[tuple[SavedGroup, dict[str, torch.Tensor]]] = []
+        self.nbytes, self.complete = 0, True
+        for slots in by_pool:
+            spans, layout = list[Span](), slots.pool.layout
+            for span in find_spans(slots, wanted) if self.complete else ():
+                size = (span.stop - span.start) * layout.block_bytes // layout.block_size
+                if self.nbytes and self.nbytes + size > max_bytes:
+                    self.complete = False
+                    break
+                spans.append(span)
+                self.nbytes += size
+            if spans:
+                self.groups.append(copy_group(len(self.groups), slots, spans))
+
+    def drop(self, nbytes: int) -> None:
+        """Leaves out the last blocks, until at least so many bytes are gone."""
+        self.complete = False
+        while nbytes > 0 and self.groups:
+            group, tensors = self.groups.pop()
+            spans, row_bytes = list(group.spans), sum(values[0].numel() for values in tensors.values())
+            while nbytes > 0 and spans:
+                _, start, stop = spans.pop()
+                nbytes -= (stop - start) * row_bytes
+            if rows := sum(span.stop - span.start for span in spans):
+                kept = {name: values[:rows] for name, values in tensors.items()}
+                self.groups.append((group.model_copy(update={"spans": spans}), kept))
 
 
 class Store:
@@ -29,27 +63,21 @@ class Store:
 
     def save(
         self,
-        by_pool: Sequence[RequestSlots],
-        wanted: dict[int, list[int]] | None,
+        snapshot: Snapshot,
         seals: Sequence[bytes],
         agent: Identity,
         request_id: str,
         incident: Incident | None,
     ) -> Path:
-        """Saves the wanted blocks of each group, or as many of the first of them as fit."""
-        spans = [list(find_spans(slots, wanted)) for slots in by_pool]
+        """Saves a snapshot, or as many of its first blocks as fit in the folder."""
         with ExitStack() as stack:
             # A worker's ranks share the folder, and the cap.
             stack.callback(os.close, lock := os.open(self._folder, os.O_RDONLY))
             fcntl.flock(lock, fcntl.LOCK_EX)
             files = self._folder.glob("kvguard-*.safetensors")
             free_bytes = self._max_bytes - sum(file.stat().st_size for file in files)
-            budget = min(free_bytes, MAX_FILE_BYTES)
-            while any(kept := _fit_spans(by_pool, spans, budget)):
-                pairs = [(slots, own) for slots, own in zip(by_pool, kept, strict=True) if own]
-                copies = [copy_group(number, *pair) for number, pair in enumerate(pairs)]
-                tensors = {name: values for _, own in copies for name, values in own.items()}
-                kv_bytes = sum(values.numel() for values in tensors.values())
+            while snapshot.groups:
+                tensors = {name: values for _, own in snapshot.groups for name, values in own.items()}
                 for index, seal in enumerate(seals):
                     tensors[f"seal/{index:04}"] = torch.frombuffer(bytearray(seal), dtype=torch.uint8)
                 header = Header(
@@ -58,12 +86,12 @@ class Store:
                     agent=agent,
                     request_id=request_id,
                     incident=incident,
-                    complete=kept == spans,
-                    groups=[group for group, _ in copies],
+                    complete=snapshot.complete,
+                    groups=[group for group, _ in snapshot.groups],
                 )
                 if len(data := Evidence(header, tensors).to_bytes()) <= free_bytes:
                     return self._write(data)
-                budget = min(budget - 1, free_bytes - len(data) + kv_bytes)
+                snapshot.drop(len(data) - free_bytes)
         problem = f"{str(self._folder)!r} is at its cap of {self._max_bytes} bytes"
         raise OSError(f"{problem}: move some evidence away")
 
@@ -80,13 +108,3 @@ class Store:
             return unfinished.rename(final)
         finally:
             unfinished.unlink(missing_ok=True)
-
-
-def _fit_spans(by_pool: Sequence[RequestSlots], spans: list[list[Span]], budget: int) -> list[list[Span]]:
-    kept: list[list[Span]] = [[] for _ in by_pool]
-    for slots, own, taken in zip(by_pool, spans, kept, strict=True):
-        layout = slots.pool.layout
-        for span in own:
-            if (budget := budget - (span.stop - span.start) * layout.block_bytes // layout.block_size) >= 0:
-                taken.append(span)
-    return kept

@@ -31,6 +31,7 @@ class Plan:
         layers: Sequence[int],
         digest: bool,
         threads: int,
+        revoked: int,
         /,
     ) -> tuple[list[int], bytes, bytes]: ...
     def locate(

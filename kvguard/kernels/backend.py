@@ -1,11 +1,28 @@
 """Declares what a backend is asked, and what it answers."""
 
+import ctypes
+import threading
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
+
+# A cache full of NaN has a finding in every layer and block. An agent's check stops after this many.
+MAX_FINDINGS = 1024
+_CELLS_AT_ONCE = 4096  # blocks times layers, of one step of pass two
 
 
 class BadSetting(ValueError):
     """The environment asks for a backend that cannot run here."""
+
+
+class Access:
+    """A check that does not block has this right to touch its slots, until the engine revokes it.
+
+    Whoever reads or writes the slots holds `lock`, and looks at `revoked` first. A long read goes on looking.
+    """
+
+    def __init__(self) -> None:
+        self.lock, self.revoked = threading.RLock(), ctypes.c_uint8()
 
 
 class Job(NamedTuple):
@@ -15,15 +32,8 @@ class Job(NamedTuple):
     bounds: Sequence[int]  # start, stop, start, stop, ...: the token ranges to read, ascending
     layers: Sequence[int]
     digest: bool
-
-
-class FirstPass(NamedTuple):
-    """Pass one answers with this. The tables are little-endian 64-bit sums, or empty with no digest."""
-
-    suspects: Sequence[int]  # layers for pass two; empty exactly when there was no NaN or Inf
-    by_range: bytes  # [head][range]
-    by_layer: bytes  # [job's layer][head]
-    hits: Sequence["Hit"] | None = None  # pass two's, from a backend that has the bytes only during pass one
+    locate: bool = True  # False where only the digest matters
+    access: Access | None = None
 
 
 class Hit(NamedTuple):
@@ -34,6 +44,29 @@ class Hit(NamedTuple):
     inf: int
     token: int  # the first bad one
     head: int  # that token's first bad one, counted within the field
+
+
+class Located(NamedTuple):
+    """Pass two answers with this."""
+
+    hits: Sequence[Hit] = ()
+    stop: int | None = None  # the place in the block table at which it stopped, if it had found enough
+
+    @property
+    def num_findings(self) -> int:
+        return len({(hit.layer, hit.place) for hit in self.hits})
+
+
+class FirstPass(NamedTuple):
+    """Pass one answers with this. The tables are little-endian 64-bit sums, or empty with no digest."""
+
+    suspects: Sequence[int]  # layers for pass two; empty exactly when there was no NaN or Inf
+    by_range: bytes  # [head][range]
+    by_layer: bytes  # [job's layer][head]
+    located: Located | None = None  # from a backend that has the bytes only during pass one
+
+
+NOT_READ = FirstPass((), b"", b"")
 
 
 class Backend(Protocol):
@@ -51,18 +84,56 @@ class Backend(Protocol):
     def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
         """Zeroes from this row of the first block on. `background` means off the engine's thread."""
 
-    def scrub(self, job: Job, zero: bool) -> Callable[[], list[Hit]]:
+    def scrub(self, job: Job, zero: bool) -> Callable[[], Located]:
         """Runs both passes over whole blocks ahead of the engine's next work, with no wait for a device.
 
-        A block's hits may be merged into its first. With `zero` no NaN or Inf is left, and the other bytes of
-        a block that had one may be zeroed too.
+        A block's hits may be merged into its first. With `zero` no NaN or Inf is left, and other bytes of the
+        job's blocks may be zeroed too.
         """
 
 
-def scrub_now(backend: Backend, job: Job, zero: bool) -> Callable[[], list[Hit]]:
+def read_unless_revoked(job: Job, read: Callable[[Job], FirstPass]) -> FirstPass:
+    """Runs pass one for a backend that reads on the host, under the job's access."""
+    if job.access is None:
+        return read(job)
+    with job.access.lock:
+        return NOT_READ if job.access.revoked else read(job)
+
+
+def locate_first(locate: Callable[[Job], list[Hit]], job: Job, block_size: int, limit: int) -> Located:
+    """Runs pass two on a few blocks at a time, and stops after the block that brings `limit` findings."""
+    hits, bounds, end = list[Hit](), job.bounds, -(-job.bounds[-1] // block_size)
+    step = max(1, _CELLS_AT_ONCE // len(job.layers))
+    for first in range(bounds[0] // block_size, end, step):
+        if limit <= 0:
+            return Located(hits, first)
+        start, size = first * block_size, step * block_size
+        within = bounds[
+            bisect_right(bounds, start) // 2 * 2 : (bisect_left(bounds, start + size) + 1) // 2 * 2
+        ]
+        if not within:
+            continue
+        shifted = [min(max(edge - start, 0), size) for edge in within]
+        found = locate(job._replace(blocks=job.blocks[first : first + step], bounds=shifted))
+        places = sorted(place for place, _ in {(hit.place, hit.layer) for hit in found})
+        last = places[limit - 1] if len(places) > limit else step
+        hits += (
+            Hit(*h[:2], h.place + first, *h[3:5], h.token + start, h.head) for h in found if h.place <= last
+        )
+        if places and last < places[-1]:
+            return Located(hits, first + last + 1)
+        limit -= len(places)
+    return Located(hits)
+
+
+def scrub_now(backend: Backend, job: Job, zero: bool) -> Callable[[], Located]:
     """Implements `scrub` for a backend that works on the caller's thread."""
     (first,) = backend.start([job], False)()
-    hits = backend.locate(job._replace(layers=first.suspects)) if first.suspects else []
-    if zero and hits:
-        backend.zero(list({job.blocks[hit.place] for hit in hits}), 0, False)
-    return lambda: hits
+    if not first.suspects:
+        return Located
+    size = job.bounds[-1] // len(job.blocks)
+    found = locate_first(backend.locate, job._replace(layers=first.suspects), size, MAX_FINDINGS)
+    if zero:
+        rest = () if found.stop is None else job.blocks[found.stop :]
+        backend.zero([*{job.blocks[hit.place] for hit in found.hits}, *rest], 0, False)
+    return lambda: found

@@ -1,11 +1,12 @@
 """The CPU backend calls the native loops of `csrc`."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 
 import torch
 
 from kvguard.kernels import _native
-from kvguard.kernels.backend import BadSetting, FirstPass, Hit, Job, scrub_now
+from kvguard.kernels.backend import BadSetting, FirstPass, Hit, Job, read_unless_revoked, scrub_now
 from kvguard.kernels.keys import head_weights
 from kvguard.kernels.views import zero_blocks
 from kvguard.layout import Field, Layer, Layout
@@ -38,10 +39,17 @@ class CpuBackend:
         # A caller that waits has left torch's threads idle, so as many of ours take no core from the
         # engine. In the background they would.
         threads = self._threads or (1 if background else min(torch.get_num_threads(), _MAX_DEFAULT_THREADS))
-        return lambda: [FirstPass(*self._plan.scan(*job, threads)) for job in jobs]
+
+        def read(job: Job) -> FirstPass:
+            revoked = ctypes.addressof(job.access.revoked) if job.access else 0
+            return FirstPass(*self._plan.scan(*job[:4], threads, revoked))
+
+        return lambda: [read_unless_revoked(job, read) if job.access else read(job) for job in jobs]
 
     def locate(self, job: Job) -> list[Hit]:
-        return [Hit(*hit) for hit in self._plan.locate(job.blocks, job.bounds, job.layers)]
+        # Pass one is several times as fast, and the blocks of one step are mostly clean.
+        suspects, _, _ = self._plan.scan(job.blocks, job.bounds, job.layers, False, 1, 0)
+        return list(map(Hit._make, self._plan.locate(job.blocks, job.bounds, suspects)))
 
     def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
         zero_blocks(self._layout, self._buffers, blocks, first_row)

@@ -6,7 +6,7 @@ from struct import pack
 import torch
 from torch import Tensor
 
-from kvguard.kernels.backend import FirstPass, Hit, Job, scrub_now
+from kvguard.kernels.backend import FirstPass, Hit, Job, read_unless_revoked, scrub_now
 from kvguard.kernels.keys import ROW_KEY_START, WORD_KEY_STEP, as_int64, head_weights
 from kvguard.kernels.views import FieldBytes, zero_blocks
 from kvguard.layout import Field, Layout
@@ -23,7 +23,7 @@ class ReferenceBackend:
         self._buffers = buffers
 
     def start(self, jobs: Sequence[Job], background: bool) -> Callable[[], list[FirstPass]]:
-        return lambda: [self._first_pass(job) for job in jobs]
+        return lambda: [read_unless_revoked(job, self._first_pass) for job in jobs]
 
     def locate(self, job: Job) -> list[Hit]:
         hits: dict[tuple[int, int, int], Hit] = {}

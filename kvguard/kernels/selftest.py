@@ -56,7 +56,7 @@ def self_test(make: BackendFactory, device: torch.device, num_layers: int) -> st
     if sorted(backend.locate(whole)) != expected:
         return "it placed or counted known faults wrongly"
     both = Job(_BLOCKS, (0, 2 * _ROWS), job.layers, False)
-    scrubbed = sum(hit.nan + hit.inf for hit in backend.scrub(both, True)())
+    scrubbed = sum(hit.nan + hit.inf for hit in backend.scrub(both, True)().hits)
     if scrubbed != len(_FIELDS) or backend.start([both], False)()[0].suspects:
         return "it did not scrub known faults"
     return None

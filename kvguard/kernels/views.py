@@ -1,6 +1,7 @@
 """Reads and writes a field's bytes with torch's own indexing, which is slow but right for any layout."""
 
 from collections.abc import Sequence
+from math import gcd
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from kvguard.layout import Field, Layout
 
 _ORDER = {"row": 0, "head": 1, "element": 2}
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class FieldBytes:
@@ -35,7 +37,28 @@ class FieldBytes:
         if first_row:
             self._view[self._index(blocks, torch.arange(first_row, self._block_size, device="cpu"))] = 0
         whole = list(blocks[1:] if first_row else blocks)
-        self._view.index_fill_(0, torch.tensor(whole, dtype=torch.int64, device=self._view.device), 0)
+        self._words().index_fill_(0, torch.tensor(whole, dtype=torch.int64, device=self._view.device), 0)
+
+    def block(self, block: int) -> Tensor:
+        """Returns a view of one block's bytes, on their own device."""
+        return self._view[block]
+
+    def _words(self) -> Tensor:
+        """Returns the blocks in memory order and in the widest words that fit, which torch fills faster."""
+        field, run, outer = self._field, self._field.kind.width, list[tuple[int, int]]()
+        for _, size, stride in sorted(field.axes, key=lambda axis: axis.stride):
+            if stride == run:
+                run *= size
+            elif size > 1:
+                outer.insert(0, (size, stride))
+        sizes, strides = zip((len(self._view), field.block_stride), *outer, strict=True)
+        word = gcd(8, run, self._view.data_ptr(), field.offset, *strides)
+        return torch.empty(0, dtype=_WORDS[word], device=self._view.device).set_(
+            self._view.untyped_storage(),
+            field.offset // word,
+            (*sizes, run // word),
+            (*(stride // word for stride in strides), 1),
+        )
 
     def _index(self, blocks: Sequence[int], rows: Tensor) -> tuple[Tensor, ...]:
         index, within = list[Tensor](), rows

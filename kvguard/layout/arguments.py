@@ -20,6 +20,27 @@ def whole_number(value: Any, name: str, least: int = 0) -> int:
     return number
 
 
+def switch(value: Any, name: str) -> bool:
+    """Refuses text, since the "false" of a variable or a file would count as true."""
+    if isinstance(value, str | bytes):
+        raise ValueError(f"{name} must be True or False, not the text {value!r}")
+    return bool(value)
+
+
+def in_order(values: Any, name: str) -> Any:
+    if isinstance(values, set | frozenset):
+        raise ValueError(f"{name} must be in the order of the tokens, and a set has no order")
+    return values
+
+
+def block_table(blocks: Any) -> "array[int]":
+    """Copies a request's block table, without the -1 with which an engine may pad its end."""
+    table = whole_numbers(in_order(blocks, "a block table"), "block ids")
+    while table and table[-1] == -1:
+        del table[-1]
+    return table
+
+
 def whole_numbers(values: Any, name: str) -> "array[int]":
     """Copies a list, an array or a tensor, so that the caller may go on changing its own."""
     if type(values) is array and values.typecode == "q":

@@ -1,21 +1,25 @@
 """Reads an engine's cache in place, and finds the slots in it that hold a request."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
 import torch
 
 from kvguard.check_types import CheckSkipped, Reason
-from kvguard.kernels import Backend, FirstPass, Job, bind
+from kvguard.kernels import Backend, FirstPass, Hit, Job, Located, bind
+from kvguard.kernels.backend import MAX_FINDINGS, NOT_READ, locate_first
 from kvguard.layout import Format, Layout
-from kvguard.layout.arguments import checked_request, whole_number
+from kvguard.layout.arguments import block_table, checked_request, in_order, switch, whole_number
 from kvguard.pool.batch import Batch, OpenBatch
 from kvguard.pool.report import Digest, Report, merge_hits
-from kvguard.pool.tensors import Tensors, describe
+from kvguard.pool.tensors import Tensors, describe, named_parts
 
-_address_of = torch.UntypedStorage.data_ptr
+_WRITTEN_TO = Reason.CACHE_CHANGED, "the blocks were written to while they were being scanned"
+WITHDRAWN = Reason.TIMEOUT, "the engine stopped waiting, and took the blocks back"
 
 
 class KVPool:
@@ -29,6 +33,7 @@ class KVPool:
         lazy: bool = False,
         *,
         _backend: Backend | None = None,  # for memory of another process, which has no `buffers` here
+        _tensors: Sequence[torch.Tensor] = (),  # whose memory the buffers are
     ) -> None:
         self.layout = layout
         self.buffers = tuple(buffers)
@@ -36,9 +41,11 @@ class KVPool:
         self._threads = None if threads is None else whole_number(threads, "threads", least=1)
         self._all_coverage = self._coverage(self.all_layers)
         self._open, self._addresses = OpenBatch(), list[int]()
+        self.id, self._tensors = os.urandom(8).hex(), tuple(_tensors)
+        self._places = self._find_places()
         if _backend:
             self._backend = _backend
-        elif lazy:
+        elif switch(lazy, "lazy"):
             self._check_memory()
         else:
             self._bind()
@@ -64,7 +71,7 @@ class KVPool:
         `dims` names each axis in order: block, token, dim, and optionally head and kv. `format` says what
         uint8 and int8 tensors hold. `head_offset` is this shard's first global KV head.
         """
-        layers, num_blocks, buffers = describe(tensors, dims, format, head_offset, state)
+        layers, num_blocks, buffers = describe(tensors, dims, format, head_offset, switch(state, "state"))
         layout = Layout(
             layers,
             num_blocks,
@@ -73,7 +80,9 @@ class KVPool:
             None if null_block is None else whole_number(null_block, "null_block"),
             None if window is None else whole_number(window, "window", least=1),
         )
-        return cls(layout, buffers, threads, lazy)
+        return cls(
+            layout, buffers, threads, lazy, _tensors=[part.tensor for *_, part in named_parts(tensors)]
+        )
 
     @property
     def backend(self) -> str:
@@ -88,13 +97,19 @@ class KVPool:
 
     def scan(self, blocks: Iterable[int], num_tokens: int | None = None, digest: bool = False) -> Report:
         """Looks for NaN and Inf in the first `num_tokens` slots of the blocks, or in all, in every layer."""
+        if digest is not False and switch(digest, "digest"):
+            in_order(blocks, "the blocks of a digest")
         if num_tokens is None:
             table: Sequence[int] = checked_request(self.layout, blocks, None)[0]
             bounds: Sequence[int] = (0, len(table) * self.layout.block_size) if table else ()
         else:
             _, table, bounds, *_ = RequestSlots.find(self, blocks, num_tokens)
         job = Job(table, bounds, self.all_layers, bool(digest))
-        return self._report(job, self._current().start((job,), False)()[0])
+        (first,) = self._current().start((job,), False)()
+        hits = self._backend.locate(job._replace(layers=first.suspects)) if first.suspects else ()
+        if first.suspects and not hits:
+            raise CheckSkipped(*_WRITTEN_TO)
+        return self._report(job, first, hits)
 
     def zero(self, blocks: Iterable[int]) -> None:
         """Zeroes whole blocks in every layer, as they must be before they are recomputed.
@@ -124,28 +139,61 @@ class KVPool:
         """Starts the agents' jobs. Call the result, once and on any thread, for each job's report."""
         if not jobs:
             return list
-        batch = self._open.batch if background else None
-        wait = batch.join(jobs) if batch else self._current().start(jobs, background)
-        return lambda: list(map(self._report, jobs, wait()))
+        batch, backend = self._open.batch if background else None, self._current()
+        wait, addresses = batch.join(jobs) if batch else backend.start(jobs, background), self._addresses
+
+        def reports() -> list[Report]:
+            if background and not self.is_async:  # the reading is still to come
+                self._assert_unmoved(addresses)
+            found, limit = [], MAX_FINDINGS
+            for job, first in zip(jobs, wait(), strict=True):
+                if job.access and job.access.revoked:
+                    raise CheckSkipped(*WITHDRAWN)
+                if not (first.suspects and job.locate):
+                    found.append(self._report(job, first))
+                    continue
+                locate, suspect = (
+                    partial(self._locate, backend, addresses),
+                    job._replace(layers=first.suspects),
+                )
+                hits, stop = first.located or locate_first(locate, suspect, self.layout.block_size, limit)
+                if not hits and stop is None:
+                    raise CheckSkipped(*_WRITTEN_TO)
+                found.append(self._report(job, first, hits, stop))
+                limit -= len(found[-1].findings)
+            return found
+
+        return reports
 
     def scrub(self, job: Job, zero: bool) -> Callable[[], list[Report]]:
         """Works like `start`, but the engine may write to the job's whole blocks at once."""
-        wait = self._current().scrub(job, zero)
-        return lambda: [self._report(job, FirstPass((), b"", b"", wait()))]
+        wait: Callable[[], Located] = self._current().scrub(job, zero)
+        return lambda: [self._report(job, NOT_READ, *wait())]
 
-    def _report(self, job: Job, first: FirstPass) -> Report:
-        hits = first.hits
-        if first.suspects and not (hits := hits or self._backend.locate(job._replace(layers=first.suspects))):
-            raise CheckSkipped(
-                Reason.CACHE_CHANGED, "the blocks were written to while they were being scanned"
-            )
+    def _locate(self, backend: Backend, addresses: list[int], job: Job) -> list[Hit]:
+        if job.access is None:
+            return backend.locate(job)
+        with job.access.lock:
+            if job.access.revoked:
+                raise CheckSkipped(*WITHDRAWN)
+            self._assert_unmoved(addresses)
+            return backend.locate(job)
+
+    def _report(
+        self, job: Job, first: FirstPass, hits: Sequence[Hit] = (), stop: int | None = None
+    ) -> Report:
         findings = merge_hits(hits, self.layout, job.blocks) if hits else []
         whole = len(job.layers) == len(self.all_layers)
         scanned, unscanned, parts = self._all_coverage if whole else self._coverage(job.layers)
         digest = Digest(first.by_range, first.by_layer) if job.digest else None
         bounds = job.bounds
         rows = bounds[1] - bounds[0] if len(bounds) == 2 else sum(bounds[1::2]) - sum(bounds[::2])
-        return Report(findings, digest, scanned * rows, unscanned * rows, parts)
+        report = Report(findings, digest, scanned * rows, unscanned * rows, parts)
+        if stop is not None:
+            rest = job.blocks[stop : -(-bounds[-1] // self.layout.block_size)]
+            # Within a request the null block stands for a gap. It is read only as a table of its own.
+            report.unlocated = [b for b in rest if b != self.layout.null_block] if len(bounds) > 2 else rest
+        return report
 
     def _coverage(self, indices: Sequence[int]) -> tuple[int, int, Mapping[str, tuple[str, ...]]]:
         """Returns the scanned and the unscanned bytes of a row, and the unscanned parts."""
@@ -156,10 +204,21 @@ class KVPool:
         return sum(layer.token_bytes for layer in layers) - unscanned, unscanned, parts
 
     def _current(self) -> Backend:
-        # share_memory_() and resize_() move a tensor's memory, and the kernels hold bare addresses.
-        if list(map(_address_of, self.buffers)) != self._addresses:
+        if self._read_addresses() != self._addresses:
             self._bind()
         return self._backend
+
+    def _read_addresses(self) -> list[int]:
+        """share_memory_(), resize_() and `tensor.data =` move memory, and the kernels hold bare addresses."""
+        if self._tensors:
+            return list(map(torch.Tensor.data_ptr, self._tensors))
+        return list(map(torch.UntypedStorage.data_ptr, self.buffers))
+
+    def _assert_unmoved(self, addresses: list[int]) -> None:
+        if self._read_addresses() != addresses:
+            raise CheckSkipped(
+                Reason.CACHE_CHANGED, "the cache's memory was moved while the check was waiting"
+            )
 
     def _check_memory(self) -> None:
         if len(devices := {str(buffer.device) for buffer in self.buffers}) > 1:
@@ -170,8 +229,16 @@ class KVPool:
 
     def _bind(self) -> None:
         self._check_memory()
+        if self._find_places() != self._places:
+            detail = "a tensor has been given other memory since it was bound: make a new pool"
+            raise CheckSkipped(Reason.CACHE_CHANGED, detail)
         self._backend = bind(self.layout, self.buffers, self._threads)
-        self._addresses = list(map(_address_of, self.buffers))
+        self._addresses = self._read_addresses()
+
+    def _find_places(self) -> list[tuple[int | None, int]]:
+        """Returns each tensor's buffer and offset. A buffer that moves takes its tensors along."""
+        numbers = {buffer.data_ptr(): number for number, buffer in enumerate(self.buffers)}
+        return [(numbers.get(t.untyped_storage().data_ptr()), int(t.storage_offset())) for t in self._tensors]
 
 
 class RequestSlots(NamedTuple):
@@ -182,7 +249,7 @@ class RequestSlots(NamedTuple):
     bounds: Sequence[int]  # start, stop, start, stop, ...: the rows that were written, and matter
     rows: int = 0  # the request's, counting those that `bounds` leave out
     tokens: int = 0
-    last_is_null: bool = False  # no window explains that
+    lacks_blocks: bool = False  # a token that matters has the null block, and no window explains that
 
     @classmethod
     def find(
@@ -190,7 +257,7 @@ class RequestSlots(NamedTuple):
     ) -> "RequestSlots":
         """Returns the slots of the tokens from `start_token` on, in the window and outside null blocks."""
         layout = pool.layout
-        table, tokens = checked_request(layout, blocks, num_tokens)
+        table, tokens = checked_request(layout, block_table(blocks), num_tokens)
         size, null = layout.block_size, layout.null_block
         if start_token > tokens:
             raise ValueError(f"start_token is {start_token}, past the request's {tokens} tokens")
@@ -208,11 +275,21 @@ class RequestSlots(NamedTuple):
             first, row = row, row + size * len(list(run))
             if not absent and max(first, start) < min(row, stop):
                 bounds += max(first, start), min(row, stop)
-        return cls(pool, table, bounds, stop, tokens, table[(stop - 1) // size] == null)
+        # The next token's window begins one token later, and an engine may already have freed up to there.
+        needed = max(start_token, tokens + 1 - (layout.window or tokens + 1)) // layout.tokens_per_row
+        gone = null in table[min(needed, stop - 1) // size : -(-stop // size)]
+        return cls(pool, table, bounds, stop, tokens, gone)
 
     @classmethod
     def whole(cls, pool: KVPool, blocks: Sequence[int]) -> "RequestSlots":
         return cls(pool, blocks, (0, len(blocks) * pool.layout.block_size) if blocks else ())
+
+    @property
+    def used_blocks(self) -> list[int]:
+        """Returns each block that holds one of the slots, once and in the table's order."""
+        size = self.pool.layout.block_size
+        runs = (self.blocks[start // size : -(-stop // size)] for start, stop in self.spans)
+        return list(dict.fromkeys(block for run in runs for block in run))
 
     @property
     def spans(self) -> list[tuple[int, int]]:

@@ -44,11 +44,13 @@ class Report:
     scanned_bytes: int  # tested for NaN and Inf
     unscanned_bytes: int  # in parts that are opaque or have no NaN, which only a digest covers
     unscanned: Mapping[str, tuple[str, ...]]  # those parts, by layer
+    # An agent's check stops after its first findings. Any of these later blocks may hold NaN or Inf too.
+    unlocated: Sequence[int] = ()
 
     @property
     def clean(self) -> bool:
         """A report is clean if there is no NaN or Inf in what was scanned."""
-        return not self.findings
+        return not (self.findings or self.unlocated)
 
 
 def merge_hits(hits: Sequence[Hit], layout: Layout, blocks: Sequence[int]) -> list[Finding]:

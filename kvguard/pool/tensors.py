@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -32,18 +33,19 @@ class Part:
     head_offset: int | None = None
 
 
-Tensors = Mapping[str, torch.Tensor | Part | Mapping[str, torch.Tensor | Part]]
+_Layer = torch.Tensor | Part | Mapping[str, torch.Tensor | Part] | Sequence[torch.Tensor | Part]
+Tensors = Mapping[str, _Layer] | Sequence[_Layer]
 
 
 def describe(
     tensors: Tensors, dims: str | Sequence[str], format: str | Format | None, head_offset: int, state: bool
 ) -> tuple[tuple[Layer, ...], int, list[torch.UntypedStorage]]:
     """Returns the layers, their number of blocks, and the memory that their fields point into."""
-    parts = _named_parts(tensors)
+    parts = named_parts(tensors)
     # An engine may leave some layers of a quantised cache unquantised. The format is then for the others.
     mixed = any(part.tensor.dtype in _BYTES and part.format is None for *_, part in parts)
     buffers: dict[tuple[int, int], tuple[int, torch.UntypedStorage]] = {}
-    fields: dict[str, list[Field]] = {name: [] for name in tensors}
+    fields: dict[str, list[Field]] = {name: [] for name, *_ in parts}
     blocks = {}
     for name, label, part in parts:
         tensor, storage = part.tensor, part.tensor.untyped_storage()
@@ -52,6 +54,8 @@ def describe(
             buffer, int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.element_size()
         )
         axes = parse_dims(dims if part.dims is None else part.dims, state)
+        if label in ("K", "V") and len(axes) == tensor.dim() + 1:  # the pair itself is the kv axis
+            axes = tuple(axis for axis in axes if axis != "kv")
         first_head = whole_number(
             head_offset if part.head_offset is None else part.head_offset, "head_offset"
         )
@@ -74,11 +78,23 @@ def describe(
     return layers, next(iter(blocks), 0), [storage for _, storage in buffers.values()]
 
 
-def _named_parts(tensors: Tensors) -> list[tuple[str, str, Part]]:
+def named_parts(tensors: Tensors) -> list[tuple[str, str, Part]]:
+    """Returns each tensor with its layer's name and its label. A list's layers are named by their places."""
+    if isinstance(tensors, list | tuple):
+        tensors = {f"layers.{index}": layer for index, layer in enumerate(tensors)}
     if not isinstance(tensors, Mapping) or not tensors:
-        raise ValueError("tensors must map each layer's name to its tensor, and hold at least one")
+        raise ValueError(
+            "tensors must list the layers' tensors, or map their names to them, and hold at least one"
+        )
     parts = []
+    value: Any
     for name, value in tensors.items():
+        if isinstance(value, list | tuple):
+            if len(value) != 2:
+                raise ValueError(f"layer {name!r} is a list of {len(value)}, and not a pair of K and V")
+            value = dict(zip("KV", value, strict=True))
+        if isinstance(value, Mapping) and not value:
+            raise ValueError(f"layer {name!r} has no tensor")
         for label, each in value.items() if isinstance(value, Mapping) else [("", value)]:
             part = each if isinstance(each, Part) else Part(each)
             tensor = part.tensor

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvguard.agents.reporter import log
 from kvguard.check_types import CheckType, Reason
-from kvguard.events.rate import Refusals
+from kvguard.events.rate import Refusals, Refused
 from kvguard.sidecar.session import WorkerSession
 
 MAX_WAITING = 1024
@@ -84,10 +84,10 @@ class CheckQueue:
                 else:
                     work.worker.skip(work.check, Reason.TRANSFER_FAILED)
             except Exception as error:
-                if isinstance(error, ValueError):
+                if isinstance(error, Refused):
                     self._refusals.add(error)
                 else:
                     log.exception("the sidecar failed in a check, which is unverified")
                 if isinstance(work, Task):
-                    reason = Reason.NOTICE_LOST if isinstance(error, ValueError) else Reason.INTERNAL_ERROR
+                    reason = Reason.NOTICE_LOST if isinstance(error, Refused) else Reason.INTERNAL_ERROR
                     work.worker.skip(work.check, reason)

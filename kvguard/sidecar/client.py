@@ -1,13 +1,14 @@
 """Sends a worker's notices to its sidecar. The client reads no KV, and no call waits for the sidecar."""
 
 import ctypes
+import logging
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import zmq
@@ -15,13 +16,15 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from kvguard.agents.execution import Blocks, Pools, Starts, checked_pools
-from kvguard.agents.fingerprint import Fingerprint, Scales
+from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint, PackedScales, Scales, unpacked
 from kvguard.agents.reporter import log
+from kvguard.agents.seal import are_possible
 from kvguard.events import Identity, Settings
+from kvguard.events.rate import LogThrottle
 from kvguard.events.record import first_problem, to_label
 from kvguard.events.settings import collector_endpoints
 from kvguard.events.sockets import Socket, connect
-from kvguard.layout.arguments import whole_numbers
+from kvguard.layout.arguments import block_table, switch
 from kvguard.sidecar.notices import VERSION, Hello, PoolSpec, Welcome
 from kvguard.sidecar.options import Options
 from kvguard.transport.agent import NixlAgent, memory_location
@@ -40,8 +43,9 @@ class SidecarClient:
         endpoint: str = Options.notices,
         *,
         model: str | None = None,
-        kv_scales: Scales | None = None,
+        kv_scales: Scales | Callable[[], Scales] | None = None,
         not_covered: str | None = None,
+        whole_block_prefixes: bool = False,
         identity: Identity | None = None,
     ) -> None:
         pools, self._several = checked_pools(pool), isinstance(pool, list | tuple)
@@ -49,16 +53,18 @@ class SidecarClient:
             raise ValueError("decoding overwrites a state before a sidecar reads it: name it in not_covered")
         if len(endpoints := collector_endpoints(endpoint)) != 1:
             raise ValueError(f"{endpoint!r} is not the address of one sidecar")
-        Fingerprint([each.layout for each in pools], model, kv_scales)
+        self._fingerprint = Fingerprint(pools, model, kv_scales)
         # The sidecar reads this after the blocks, to learn which notices it must see before it trusts them.
         counter = torch.zeros(1, dtype=torch.int64, device="cpu").untyped_storage()
         memory = NixlAgent([counter, *(buffer for each in pools for buffer in each.buffers)])
         self._kept = [memory, counter]
         own = {"version": VERSION, "sequence": 0, "agent": identity or Settings.from_environment().identity}
         own |= {"nixl_name": memory.name, "nixl": memory.metadata, "counter": counter.data_ptr()}
-        scales = kv_scales and {
-            name: torch.as_tensor(each).flatten().tolist() for name, each in kv_scales.items()
-        }
+        # Each notice has the scales as they then are. These are for a sidecar of the first release.
+        packed = self._fingerprint.read_scales(wait=True)()
+        scales = {name: unpacked(each) for name, each in packed.items() if are_possible(each)} or None
+        self._has_scales = bool(packed)
+        own["whole_block_prefixes"] = switch(whole_block_prefixes, "whole_block_prefixes")
         own |= {"pools": list(map(_described, pools)), "model": model, "kv_scales": scales}
         try:
             hello = Hello.model_validate({**own, "not_covered": not_covered}).model_dump_json().encode()
@@ -82,12 +88,13 @@ class SidecarClient:
         num_tokens: int,
         *,
         token_ids: Sequence[int] | None = None,
+        extra_keys: ExtraKeys | None = None,
         ticket: str | None = None,
     ) -> str:
         """Call it once the device has finished writing these tokens. Send the ticket with the request."""
         ticket = ticket or self.ticket()
         own = {"type": "offered", "num_tokens": num_tokens, "key": ticket.rpartition("/")[2]}
-        self._post_request(request_id, blocks, own, token_ids)
+        self._post_request(request_id, blocks, own, Content.checked(token_ids, extra_keys, 0))
         return ticket
 
     def received(
@@ -99,14 +106,16 @@ class SidecarClient:
         *,
         start_token: Starts = 0,
         token_ids: Sequence[int] | None = None,
+        extra_keys: ExtraKeys | None = None,
         lease_over: bool = False,
+        sender_tokens: int = 0,
     ) -> None:
         """Call it after the transfer. `num_tokens` must leave out any token that this side computes again."""
         if isinstance(tickets, str):
             raise ValueError("tickets must be a list, with one from each sending rank")
         own = {"type": "received", "num_tokens": num_tokens, "tickets": [*map(to_label, tickets)]}
-        own["start_token"], own["lease_over"] = start_token, lease_over
-        self._post_request(request_id, blocks, own, token_ids)
+        own |= {"start_token": start_token, "lease_over": lease_over, "sender_tokens": sender_tokens}
+        self._post_request(request_id, blocks, own, Content.checked(token_ids, extra_keys, 0))
 
     def recycled(self, blocks: Iterable[int]) -> None:
         """Call it before the first write to reallocated blocks. The ids count in every pool."""
@@ -121,12 +130,28 @@ class SidecarClient:
         del self._kept[:-1]  # which ends the registration. A late call still counts itself.
 
     def _post_request(
-        self, request_id: str, blocks: Blocks, notice: dict[str, Any], token_ids: Sequence[int] | None = None
+        self, request_id: str, blocks: Any, notice: dict[str, Any], content: Content | None = None
     ) -> None:
-        notice["request_id"], notice["blocks"] = to_label(request_id), blocks if self._several else (blocks,)
-        if token_ids is not None and getattr(token_ids, "typecode", "") != "q":
-            token_ids = whole_numbers(token_ids, "token_ids")
-        self._sender.post(notice, token_ids or b"")
+        tables = blocks if self._several else (blocks,)
+        notice["request_id"] = to_label(request_id)
+        notice["blocks"] = [t if type(t) is list and t[-1:] != [-1] else block_table(t) for t in tables]
+        if content and content.keys:
+            notice["keys"] = content.keys
+        scales = self._read_scales() if content and self._has_scales else None
+        self._sender.post(notice, (content and content.token_ids) or b"", scales)
+
+    def _read_scales(self) -> Callable[[], PackedScales]:
+        """Returns a call for the sender's thread, which may wait for the device as the engine's may not."""
+        result, device = self._fingerprint.read_scales(), self._fingerprint.device
+        if not device or device.type != "cuda":
+            return result
+        (copied := torch.Event(device)).record()
+
+        def once_copied() -> PackedScales:
+            copied.synchronize()
+            return result()
+
+        return once_copied
 
 
 def _described(pool: Any) -> Mapping[str, Any]:
@@ -135,14 +160,25 @@ def _described(pool: Any) -> Mapping[str, Any]:
     return {**PoolSpec.layout_fields(pool.layout), "memory": memory, "device": device, "buffers": buffers}
 
 
+class _Notice(NamedTuple):
+    type: str
+    text: bytes
+    token_ids: Any
+    scales: Callable[[], PackedScales] | None
+
+    def to_bytes(self) -> bytes:
+        more = b',"kv_scales":' + to_json(self.scales()) if self.scales else b""
+        return b"".join([self.text[:-1], more, b"}\n", self.token_ids])
+
+
 class _SenderThread:
     """Sends notices in batches, since waking ZeroMQ takes longer than writing one."""
 
     def __init__(self, endpoint: str, hello: bytes, counter: int) -> None:
         self.boot, self.address = os.urandom(12).hex(), ""
         self._hello, self._counter, self._problem = hello, ctypes.c_int64.from_address(counter), ""
-        self._waiting: list[tuple[str, bytes, Any]] = []
-        self._unsent: deque[tuple[str, bytes, Any]] = deque()
+        self._waiting: list[_Notice] = []
+        self._unsent: deque[_Notice] = deque()
         self._gone = Counter[str]()  # sent or dropped, since the last `here`
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._socket: Socket = zmq.Context().socket(zmq.DEALER)
@@ -152,25 +188,32 @@ class _SenderThread:
         self._thread = threading.Thread(target=self._run, name="kvguard-sidecar", daemon=True)
         self._thread.start()
 
-    def post(self, notice: dict[str, Any], ids: Any = b"") -> None:
+    def post(
+        self, notice: dict[str, Any], ids: Any = b"", scales: Callable[[], PackedScales] | None = None
+    ) -> None:
         with self._lock:
             self._counter.value = notice["sequence"] = self._counter.value + 1
             notice["version"] = VERSION
             if not self._closed.is_set():
-                self._waiting.append((notice["type"], to_json(notice, fallback=_listed), ids))
+                self._waiting.append(_Notice(notice["type"], to_json(notice, fallback=_listed), ids, scales))
 
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
 
     def _run(self) -> None:
-        here = 0.0
-        while not self._closed.wait(_ROUND_SECONDS):
-            sequence = self._deliver()
-            if not self._unsent and monotonic() - here > _HERE_SECONDS:
-                self._heartbeat(sequence)
-                here = monotonic()
-        self._deliver()
+        here, throttle, is_last = 0.0, LogThrottle(), False
+        while not is_last:
+            is_last = self._closed.wait(_ROUND_SECONDS)
+            try:
+                sequence = self._deliver()
+                if not (is_last or self._unsent) and monotonic() - here > _HERE_SECONDS:
+                    self._heartbeat(sequence)
+                    here = monotonic()
+            except Exception as error:
+                throttle.log(logging.ERROR, "kvguard failed to send a notice, and goes on", error=error)
+                while self._unsent:  # the sidecar counts them as lost
+                    self._gone[self._unsent.popleft().type] += 1
         self._socket.context.destroy()
 
     def _deliver(self) -> int:
@@ -178,9 +221,9 @@ class _SenderThread:
             waiting, self._waiting, sequence = self._waiting, [], self._counter.value
         self._unsent += waiting
         while self._unsent and (
-            self._try_send(b"\n".join(self._unsent[0][1:])) or len(self._unsent) > MAX_QUEUED_NOTICES
+            self._try_send(self._unsent[0].to_bytes()) or len(self._unsent) > MAX_QUEUED_NOTICES
         ):
-            self._gone[self._unsent.popleft()[0]] += 1
+            self._gone[self._unsent.popleft().type] += 1
         return sequence
 
     def _try_send(self, data: bytes) -> bool:

@@ -7,7 +7,7 @@ from time import monotonic
 
 from kvguard.agents.reporter import log
 from kvguard.check_types import CheckType, Reason
-from kvguard.events.rate import LogThrottle, Refusals, Refused
+from kvguard.events.rate import LogThrottle, Refusals, Refused, refusing_malformed
 from kvguard.sidecar import notices
 from kvguard.sidecar.check_queue import CheckQueue, Task
 from kvguard.sidecar.seal_exchange import FETCH, RECHECK, SealCache, SealFetcher, Ticket
@@ -53,7 +53,8 @@ class Dispatcher:
 
     def on_notice(self, boot: bytes, data: bytes) -> bytes | None:
         """Returns the answer, if there is one. A notice that is refused shows later, as one that was lost."""
-        notice, ids = notices.decode(data)
+        with refusing_malformed():
+            notice, ids = notices.decode(data)
         if boot not in self._workers and len(self._workers) >= MAX_WORKERS:
             raise Refused("too_many_agents", f"this sidecar already has {MAX_WORKERS} workers")
         worker = self._workers.get(boot) or self._workers.setdefault(
@@ -93,8 +94,10 @@ class Dispatcher:
     def on_peer_request(self, _: bytes, data: bytes) -> bytes | None:
         kind, key = data[:1], data[1:]
         if kind not in (FETCH, RECHECK):
-            raise ValueError("it is no question for a seal")
-        if not (sealed := self._seals.get(key.decode())):
+            raise Refused("malformed", "it is no question for a seal")
+        with refusing_malformed():
+            sealed = self._seals.get(key.decode())
+        if not sealed:
             return None
         if kind == FETCH:
             return key + b"\n" + sealed.seal
@@ -147,7 +150,9 @@ class Dispatcher:
             self._throttle.log(logging.WARNING, "a transfer is unverified: %s", problem)
 
         def verify(seals: list[bytes]) -> None:
-            if worker.verify(notice, ids, seals, problem).blame == "transit":
+            # A replica whose seal is missing may be the one that was read.
+            missing = "a sending rank's seal did not arrive" if 0 < len(seals) < len(tickets) else None
+            if worker.verify(notice, ids, seals, problem or missing).blame == "transit":
                 self._to_recheck.append(tickets)
 
         def queue(seals: list[bytes]) -> None:

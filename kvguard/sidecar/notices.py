@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, TypeAdapter
 
 from kvguard import layout
+from kvguard.agents.seal import MAX_KEYS, PackedScale
 from kvguard.events import Identity
 from kvguard.events.record import Count, Label, Record, parsed
 from kvguard.layout.model import MAX_FIELDS, MAX_HEADS, MAX_LAYERS, Role
@@ -90,6 +91,7 @@ class Hello(_Notice):
     model: Label | None = None
     kv_scales: dict[Label, Annotated[list[float], Field(fail_fast=True)]] | None = None
     not_covered: Annotated[str, Field(max_length=1024)] | None = None
+    whole_block_prefixes: bool = False
 
     def layouts(self) -> list[layout.Layout]:
         if sum(len(layer.fields) for pool in self.pools for layer in pool.layers) > MAX_LAYOUT_FIELDS:
@@ -108,6 +110,8 @@ class _Request(_Notice):
     request_id: Label
     blocks: Tables
     num_tokens: Count
+    keys: Annotated[dict[Label, Label], Field(max_length=MAX_KEYS)] = Field(default_factory=dict)
+    kv_scales: dict[Label, PackedScale] | None = None  # as they now are, in the place of the hello's
 
 
 class Offered(_Request):
@@ -120,6 +124,7 @@ class Received(_Request):
     tickets: Annotated[list[Label], Field(max_length=MAX_TICKETS, fail_fast=True)]
     start_token: Count | Annotated[list[Count], Field(max_length=MAX_POOLS, fail_fast=True)]
     lease_over: bool
+    sender_tokens: Count = 0
 
 
 class Recycled(_Notice):

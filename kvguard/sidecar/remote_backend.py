@@ -12,8 +12,8 @@ import torch
 
 from kvguard.agents.ranges import pieces, to_spans
 from kvguard.check_types import CheckSkipped, Reason
-from kvguard.kernels import FirstPass, Hit, Job, bind
-from kvguard.kernels.backend import scrub_now
+from kvguard.kernels import FirstPass, Hit, Job, Located, bind
+from kvguard.kernels.backend import MAX_FINDINGS, locate_first, scrub_now
 from kvguard.layout import Layout
 from kvguard.layout.staging import StagingPlanner
 from kvguard.sidecar.notices import Hello, PoolSpec
@@ -136,7 +136,7 @@ class RemoteBackend:
         return partial(self._run, jobs)
 
     def locate(self, job: Job) -> list[Hit]:
-        return list(self._run([job])[0].hits or ())
+        return list((self._run([job])[0].located or Located()).hits)
 
     def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> NoReturn:
         raise PermissionError("a sidecar never writes to its worker's memory")
@@ -151,6 +151,7 @@ class RemoteBackend:
 
     def _scan(self, job: Job, places: list[int]) -> FirstPass:
         size, heads, hits = self._layout.block_size, len(self._layout.heads), list[Hit]()
+        suspects, stop, limit = set[int](), None, MAX_FINDINGS
         table = array("q", bytes(8 * len(job.blocks)))  # from a place in the job's table to a staged block
         by_range = torch.zeros(heads, len(job.bounds) // 2 if job.digest else 0, dtype=torch.int64)
         by_layer = torch.zeros(len(job.layers) * heads if job.digest else 0, dtype=torch.int64)
@@ -160,13 +161,16 @@ class RemoteBackend:
             bounds, indices = pieces(job.bounds, (piece[0] * size, (piece[-1] + 1) * size))
             local, part = self._local[buffer.number], job._replace(blocks=table, bounds=bounds)
             (first,) = local.start([part], False)()
-            hits += local.locate(part._replace(layers=first.suspects)) if first.suspects else ()
+            suspects.update(first.suspects)
+            if first.suspects and job.locate and stop is None:
+                found = locate_first(local.locate, part._replace(layers=first.suspects), size, limit)
+                hits, stop, limit = [*hits, *found.hits], found.stop, limit - found.num_findings
             if job.digest:
                 ranges, layers = (torch.frombuffer(bytearray(own), dtype=torch.int64) for own in first[1:3])
                 by_range[:, indices[0] : indices[-1] + 1] += ranges.view(heads, -1)
                 by_layer += layers
-        suspects = sorted({hit.layer for hit in hits})
-        return FirstPass(suspects, by_range.numpy().tobytes(), by_layer.numpy().tobytes(), hits)
+        tables = by_range.numpy().tobytes(), by_layer.numpy().tobytes()
+        return FirstPass(sorted(suspects), *tables, Located(hits, stop))
 
     def _read_ahead(
         self, table: Sequence[int], places: list[int]

@@ -1,5 +1,6 @@
 """Serves the sidecar's sockets. For its metrics it holds a collector, to which its agents also publish."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import zmq
 from kvguard.collector import Collector, State
 from kvguard.collector.web import TEXT, Unavailable
 from kvguard.events.keys import read_keys
+from kvguard.events.rate import LogThrottle, Refused
 from kvguard.events.settings import collector_endpoints, host_and_port, zmq_endpoint
 from kvguard.events.sockets import Listener
 from kvguard.sidecar.dispatcher import Dispatcher
@@ -42,6 +44,7 @@ class Sidecar:
         )
         state, self._stopping = State(keep=_INCIDENTS_KEPT), False
         self._refusals = refusals = state.refusals
+        self._failures = LogThrottle()
         with ExitStack() as stack:
             limits = {"max_bytes": MAX_NOTICE_BYTES, "per_second": NOTICES_PER_SECOND, "queue": 256}
             self._notices = stack.enter_context(
@@ -88,8 +91,11 @@ class Sidecar:
         for sender, data in listener.messages():
             try:
                 answer = take(sender, data)
-            except ValueError as error:
+            except Refused as error:
                 self._refusals.add(error)
+                continue
+            except Exception as error:
+                self._failures.log(logging.ERROR, "the sidecar failed on a message, and goes on", error=error)
                 continue
             if answer:
                 with suppress(zmq.Again):

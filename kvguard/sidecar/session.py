@@ -4,12 +4,13 @@ import threading
 from array import array
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from kvguard.agents import Receiver, Seal, Sender, Verdict, Watch
+from kvguard.agents.fingerprint import NamedKeys, Scales, unpacked
 from kvguard.agents.reporter import Reporter
 from kvguard.check_types import SIDECAR_REASONS, CheckType, Reason
+from kvguard.events.rate import refusing_malformed
 from kvguard.pool import KVPool
 from kvguard.sidecar.notices import Hello, Offered, Received, Released
 from kvguard.sidecar.remote_backend import BlockEpochs, RemoteBackend, WorkerMemory
@@ -17,6 +18,7 @@ from kvguard.sidecar.seal_exchange import CachedSeal
 from kvguard.sidecar.staging import Staging
 
 _CHECKS = CheckType.SEAL, CheckType.SOURCE_RECHECK, CheckType.VERIFY, CheckType.RECYCLE
+_OBSERVING: dict[str, Any] = {"policy": "observe", "on_unverified": "continue"}
 
 TokenIds = Sequence[int] | None
 
@@ -24,7 +26,7 @@ TokenIds = Sequence[int] | None
 class WorkerSession:
     """A session begins with a worker's first message, which need not be its hello.
 
-    `connect` and the checks run on the check thread. They raise ValueError for a notice that does not fit.
+    `connect` and the checks run on the check thread. They raise `Refused` for a notice that does not fit.
     """
 
     def __init__(self, boot: bytes, collectors: str) -> None:
@@ -54,34 +56,42 @@ class WorkerSession:
             self._report_uncounted()
 
     def connect(self, hello: Hello, staging: Staging) -> None:
-        layouts, self._memory = hello.layouts(), WorkerMemory(staging, hello, self.epochs)
-        pairs = zip(layouts, hello.pools, strict=True)
-        self._pools = [
-            KVPool(own, (), _backend=RemoteBackend(own, spec, self._memory)) for own, spec in pairs
-        ]
+        self._scales: Scales = hello.kv_scales or {}
         self._options: dict[str, Any] = {
             "identity": hello.agent,
             "collector": self._collectors,
             "evidence": "",
         }
-        both: dict[str, Any] = self._options | {
+        meaning: dict[str, Any] = {
             "model": hello.model,
-            "kv_scales": hello.kv_scales,
+            "kv_scales": lambda: self._scales,
             "not_covered": hello.not_covered,
         }
-        self._sender, self._receiver = (
-            Sender(self._pools, **both),
-            Receiver(self._pools, policy="observe", **both),
-        )
+        both: dict[str, Any] = self._options | meaning
+        with refusing_malformed():
+            layouts, self._memory = hello.layouts(), WorkerMemory(staging, hello, self.epochs)
+            pairs = zip(layouts, hello.pools, strict=True)
+            self._pools = [
+                KVPool(own, (), _backend=RemoteBackend(own, spec, self._memory)) for own, spec in pairs
+            ]
+            self._sender = Sender(self._pools, whole_block_prefixes=hello.whole_block_prefixes, **both)
+            self._receiver = Receiver(self._pools, **_OBSERVING, **both)
+        self._watch: Watch | None = None
         self.is_connected = True
 
     def disconnect(self) -> None:
+        """Drops the agents too, which ends the heartbeats that they send in the worker's name."""
+        with self._lock:
+            self._reporter = None
         if self.is_connected:
+            self.is_connected, self.refusal, self._watch = False, "it has been dismissed", None
+            del self._sender, self._receiver
             self._memory.disconnect()
 
     def seal(self, notice: Offered, ids: TokenIds) -> CachedSeal:
-        self._memory.begin_check(notice.sequence)
-        seal = self._sender.seal(notice.request_id, notice.blocks, notice.num_tokens, token_ids=ids)
+        content = self._begin(notice, ids)
+        with refusing_malformed():  # An agent raises only for its arguments.
+            seal = self._sender.seal(notice.request_id, notice.blocks, notice.num_tokens, **content)
         tables = [array("q", table) for table in notice.blocks]
         return CachedSeal(self.boot, notice.sequence, notice.request_id, tables, seal.to_bytes())
 
@@ -90,26 +100,32 @@ class WorkerSession:
         self._sender.recheck(sealed.request_id, sealed.tables, Seal.from_bytes(sealed.seal))
 
     def verify(self, notice: Received, ids: TokenIds, wires: list[bytes], problem: str | None) -> Verdict:
-        self._memory.begin_check(notice.sequence)
         try:
             seals = list(map(Seal.from_bytes, wires))
         except ValueError as error:
             seals, problem = [], str(error)
-        own: dict[str, Any] = {"start_token": notice.start_token, "lease_over": notice.lease_over}
-        return self._receiver.verify(
-            notice.request_id, notice.blocks, notice.num_tokens, seals, token_ids=ids, bad_seal=problem, **own
+        own = self._begin(notice, ids) | notice.model_dump(
+            include={"start_token", "lease_over", "sender_tokens"}
         )
+        with refusing_malformed():
+            return self._receiver.verify(
+                notice.request_id, notice.blocks, notice.num_tokens, seals, bad_seal=problem, **own
+            )
 
     def scan(self, notice: Released) -> None:
         self._memory.begin_check(notice.sequence, is_optional=True)
-        watch = self._watch
-        for pool, table in zip(self._pools, notice.blocks, strict=True):
-            if blocks := [block for block in table if block != pool.layout.null_block]:
-                watch.recycled(blocks, notice.request_id, group=pool.layout.group)
+        self._watch = self._watch or Watch(self._pools, **_OBSERVING, **self._options)
+        with refusing_malformed():
+            for pool, table in zip(self._pools, notice.blocks, strict=True):
+                if blocks := [block for block in table if block != pool.layout.null_block]:
+                    self._watch.recycled(blocks, notice.request_id, group=pool.layout.group)
 
-    @cached_property
-    def _watch(self) -> Watch:
-        return Watch(self._pools, **self._options)
+    def _begin(self, notice: Offered | Received, ids: TokenIds) -> dict[str, Any]:
+        """Returns the keywords that say whose KV the blocks hold."""
+        self._memory.begin_check(notice.sequence)
+        if notice.kv_scales is not None:
+            self._scales = {layer: unpacked(packed) for layer, packed in notice.kv_scales.items()}
+        return {"token_ids": ids, "extra_keys": NamedKeys(notice.keys)}
 
     def _report_uncounted(self) -> None:
         while self._reporter and self._uncounted:

@@ -1,6 +1,6 @@
 import pytest
 
-from kvguard.agents.execution import background
+from kvguard.agents.work_queue import drain_all
 from kvguard.events import Identity, Publisher
 
 
@@ -12,7 +12,7 @@ class Counts(Publisher):
 
     def by(self, metric, *labels):
         """Returns what is above zero in the series that begin with these labels, by their other labels."""
-        background.drain(60)
+        drain_all(60)
         series = self._counters.series()[f"kvguard_{metric}_total"]
         return {
             " ".join(own[len(labels) :]): count
@@ -21,7 +21,7 @@ class Counts(Publisher):
         }
 
     def incidents(self):
-        background.drain(60)
+        drain_all(60)
         return [incident for _, incident in self._findings]
 
 

@@ -115,7 +115,7 @@ class Engine:
         self.settings = GuardSettings(**settings)
         self.settings.refuse_contradictions()
         self._boundary = ErrorBoundary(self.settings, "worker")
-        self.guard = NullGuard(self._boundary)
+        self.guard = NullGuard(self._boundary, self.settings)
         groups = [CacheGroup(BLOCK, self.cache[:, 0].nbytes)]
         self._prefix_cache = PrefixCacheGuard(self.blocks, groups, self.settings)
         with self._boundary:
@@ -279,7 +279,7 @@ class Engine:
         sequence.handoff = None
         if sequence.is_aborted:
             self._free(sequence)
-        elif is_rejected and self.settings.action != "recompute":
+        elif is_rejected and self.settings.rejection != "recompute":
             self.outputs[sequence.request_id] = None
             self._free(sequence)
         elif is_rejected:

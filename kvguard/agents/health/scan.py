@@ -1,14 +1,12 @@
 """Scans a worker's own blocks for NaN and Inf, and zeroes the dirty ones where that is asked for."""
 
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
 from kvguard.agents.blame import scan_verdict
 from kvguard.agents.execution import Check, Jobs, Wait
 from kvguard.agents.health.digests import BlockDigestTable
-from kvguard.agents.reporter import log
-from kvguard.agents.verdict import Verdict, unless_taken_back
+from kvguard.agents.verdict import Policy, Verdict, unless_taken_back
 from kvguard.check_types import CheckType, FindingKind
 from kvguard.kernels import Job
 from kvguard.pool import Finding, KVPool, Report, RequestSlots
@@ -20,10 +18,15 @@ class ScanCheck(Check[Verdict]):
     type: CheckType
 
     def __init__(
-        self, kind: FindingKind, table: BlockDigestTable, slots: Sequence[RequestSlots], zero: bool
+        self,
+        kind: FindingKind,
+        table: BlockDigestTable,
+        slots: Sequence[RequestSlots],
+        zero: bool,
+        policy: Policy,
     ) -> None:
         self.type = CheckType.RECYCLE if kind is FindingKind.STALE_BLOCK else CheckType.POOL
-        self._kind, self._table, self._zero, self._caller = kind, table, zero, threading.get_ident()
+        self._kind, self._table, self._zero, self.policy = kind, table, zero, policy
         self.slots = [each for each in slots if each.bounds]
         entries = (
             table.starts[pool] + block
@@ -42,25 +45,32 @@ class ScanCheck(Check[Verdict]):
         self._scans = []
         for (pool, *_), (report,) in zip(self.slots, reports, strict=True):
             findings = [each for each in report.findings if self._claims(pool, each.block)]
-            self._scans.append((pool.layout.group, replace(report, findings=findings)))
+            unlocated = [block for block in report.unlocated if self._claims(pool, block)]
+            self._scans.append((pool.layout.group, replace(report, findings=findings, unlocated=unlocated)))
         verdict = scan_verdict(self.type, self._kind, self._scans)
+        if self._kind is not FindingKind.WARMUP_RESIDUE:
+            self.is_repeat = self._table.is_repeat(self._claimed, verdict, self.request_id)
         return unless_taken_back(verdict, len(self._claimed) < self._num_blocks)
 
+    def repair(self, verdict: Verdict, in_background: bool) -> Verdict:
+        if not self._zero:
+            return verdict
+        dirty = [
+            {
+                self._table.starts[pool] + b
+                for b in (*(each.block for each in report.findings), *report.unlocated)
+            }
+            for (pool, *_), (_, report) in zip(self.slots, self._scans, strict=True)
+        ]
+        with self._table.claims.zeroing(self, every := set[int]().union(*dirty)) as claimed:
+            for (pool, _, (start, _), *_), entries in zip(self.slots, dirty, strict=True):
+                if blocks := [entry - self._table.starts[pool] for entry in entries & claimed]:
+                    pool.zero_from(blocks, start % pool.layout.block_size, in_background)
+        return _zeroed(verdict) if claimed == every else verdict
+
     def finish(self, verdict: Verdict) -> Verdict:
-        with self._table.claims.lock:  # so that no block is reallocated between the question and the zeroing
-            self._table.claims.release(self)
-            if not self._zero or verdict.status != "corrupt":
-                return verdict
-            try:
-                for (pool, _, (start, _), *_), (_, report) in zip(self.slots, self._scans, strict=True):
-                    if dirty := {each.block for each in report.findings if self._claims(pool, each.block)}:
-                        pool.zero_from(
-                            [*dirty], start % pool.layout.block_size, threading.get_ident() != self._caller
-                        )
-            except Exception:
-                log.exception("dirty blocks could not be zeroed")
-                return verdict
-        return replace(verdict, detail=f"{verdict.detail}; now zeroed")
+        self._table.claims.release(self)
+        return verdict
 
     def _claims(self, pool: KVPool, block: int) -> bool:
         return self._table.starts[pool] + block in self._claimed
@@ -70,7 +80,7 @@ class WarmUpCheck(ScanCheck):
     """Reads its slots one after another, and keeps few findings, since all of the pool may be dirty."""
 
     def start(self, pool: KVPool, jobs: list[Job], in_background: bool) -> Wait:
-        return lambda: [_one_finding_a_block(pool.scan(jobs[0].blocks))]
+        return lambda: [_one_finding_a_block(pool.start(jobs)()[0])]
 
 
 class ScrubCheck(Check[Verdict]):
@@ -78,8 +88,8 @@ class ScrubCheck(Check[Verdict]):
 
     type = CheckType.RECYCLE
 
-    def __init__(self, slots: RequestSlots, zero: bool) -> None:
-        self._slots, self._zero = slots, zero
+    def __init__(self, slots: RequestSlots, zero: bool, policy: Policy) -> None:
+        self._slots, self._zero, self.policy = slots, zero, policy
 
     def jobs(self) -> Jobs:
         pool, blocks, bounds, *_ = self._slots
@@ -90,15 +100,18 @@ class ScrubCheck(Check[Verdict]):
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
         scans = [(self._slots.pool.layout.group, _one_finding_a_block(report)) for (report,) in reports]
-        verdict = scan_verdict(CheckType.RECYCLE, FindingKind.STALE_BLOCK, scans)
-        return (
-            replace(verdict, detail=f"{verdict.detail}; now zeroed")
-            if self._zero and verdict.findings
-            else verdict
-        )
+        return scan_verdict(CheckType.RECYCLE, FindingKind.STALE_BLOCK, scans)
+
+    def repair(self, verdict: Verdict, in_background: bool) -> Verdict:
+        return _zeroed(verdict) if self._zero else verdict
 
     def finish(self, verdict: Verdict) -> Verdict:
         return verdict
+
+
+def _zeroed(verdict: Verdict) -> Verdict:
+    """Slots that no token holds are harmless once they are zeroed, so no policy rejects their request."""
+    return replace(verdict, detail=f"{verdict.detail}; now zeroed", action="continue")
 
 
 def _one_finding_a_block(report: Report) -> Report:

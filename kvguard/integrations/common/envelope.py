@@ -11,7 +11,7 @@ from kvguard.agents import Seal
 from kvguard.events.record import Count, Label, Record, first_problem
 
 MAX_SEALS = 256
-MAX_CHARACTERS = 2 << 20
+MAX_CHARACTERS = 8 << 20
 MAX_LAYERS = 8192  # in the seals that one rank opens. It bounds the time that made-up ones can take.
 
 EntryJson = dict[str, Any]

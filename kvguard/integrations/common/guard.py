@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from kvguard.agents import Receiver, Sender, Watch
-from kvguard.agents.execution import background
+from kvguard.agents.execution import background, withdraw_all
+from kvguard.agents.fingerprint import NamedKeys
 from kvguard.agents.reporter import log
 from kvguard.check_types import CheckType, Reason
 from kvguard.integrations.common.decode import DecodeSide
@@ -88,7 +91,7 @@ class WorkerGuard(Protocol):
 
 def create_guard(cache: WorkerPools, settings: GuardSettings, boundary: ErrorBoundary) -> WorkerGuard:
     if not cache.pools:
-        return NullGuard(boundary, f"there are only {cache.not_covered}")
+        return NullGuard(boundary, settings, f"there are only {cache.not_covered}")
     return (SidecarGuard if settings.sidecar else InProcessGuard)(cache, settings, boundary)
 
 
@@ -109,14 +112,20 @@ class InProcessGuard(WorkerGuard):
             "kv_scales": cache.scales,
             "not_covered": cache.not_covered,
         }
-        self._health, self._timeout = (
-            PoolHealth(Watch(cache.pools, zero=settings.enforces, **own), cache),
-            settings.check_timeout,
+        # No request is rejected for what the watch finds, and its incidents must not say otherwise.
+        observing: dict[str, Any] = {"policy": "observe", "on_unverified": "continue"}
+        watch = Watch(cache.pools, zero=settings.enforces, kv_scales=cache.scales, **observing, **own)
+        self._cache, self._boundary, self._timeout = cache, boundary, settings.check_timeout
+        self._health = PoolHealth(watch, cache)
+        self._prefill = PrefillSide(
+            Sender(cache.pools, whole_block_prefixes=True, **both), cache, settings, boundary
         )
-        self._prefill = PrefillSide(Sender(cache.pools, **both), cache, settings, boundary)
-        receiver = Receiver(cache.pools, policy=settings.policy, **both)
-        self._decode = DecodeSide(receiver, cache, self._health, self._timeout, boundary)
-        lines = [f"policy {settings.policy}", f"collector: {settings.collector or 'none'}"]
+        receiver = Receiver(
+            cache.pools, policy=settings.policy, on_unverified=settings.on_unverified, zero=True, **both
+        )
+        self._decode = DecodeSide(receiver, cache, self._health, settings, boundary)
+        strict = f", and {settings.rejection} when unverified" if settings.is_strict else ""
+        lines = [f"policy {settings.policy}{strict}", f"collector: {settings.collector or 'none'}"]
         log.info("kvguard: %s", "; ".join([*lines, *cache.summary(), self._health.summary()]))
 
     def warmed_up(self) -> None:
@@ -129,7 +138,10 @@ class InProcessGuard(WorkerGuard):
         self._health.sweep(round)
 
     def prefilled(self, requests: Sequence[Request]) -> dict[str, EntryJson]:
-        return self._prefill.prefilled(requests)
+        entries = self._prefill.prefilled(requests)
+        if self._cache.fp8_pools and requests:
+            self._boundary.attempt(None, self._health.prefilled, requests[0])
+        return entries
 
     def held(self, request_id: str, tables: Tables) -> None:
         self._prefill.held(request_id, tables)
@@ -155,6 +167,9 @@ class InProcessGuard(WorkerGuard):
 
     def sleep(self) -> None:
         background.drain(self._timeout)
+        withdraw_all()
+        if (device := self._cache.pools[0].buffers[0].device).type == "cuda":
+            torch.cuda.synchronize(device)  # for the launches of the checks that were withdrawn
 
 
 class SidecarGuard(WorkerGuard):
@@ -167,12 +182,13 @@ class SidecarGuard(WorkerGuard):
     def __init__(self, cache: WorkerPools, settings: GuardSettings, boundary: ErrorBoundary) -> None:
         self._cache, self._boundary = cache, boundary
         endpoint = settings.sidecar if isinstance(settings.sidecar, str) else Options.notices
-        own: dict[str, Any] = {"model": settings.weights or None, "kv_scales": cache.scales()}
+        own: dict[str, Any] = {"model": settings.weights or None, "kv_scales": cache.scales}
         self._connect = partial(
             SidecarClient,
             cache.pools,
             endpoint,
             not_covered=cache.not_covered,
+            whole_block_prefixes=True,
             identity=settings.identity,
             **own,
         )
@@ -223,7 +239,12 @@ class SidecarGuard(WorkerGuard):
     def _offer(self, request_id: str, tables: Tables) -> None:
         (request, ticket), own = self._prefilled.pop(request_id), self._cache.by_pool(tables)
         self._client.offered(
-            request_id, own, request.num_tokens - 1, token_ids=request.token_ids, ticket=ticket
+            request_id,
+            own,
+            request.num_tokens - 1,
+            token_ids=request.token_ids,
+            extra_keys=NamedKeys(request.keys),
+            ticket=ticket,
         )
 
     def _receive(self, request: Request) -> None:
@@ -234,14 +255,17 @@ class SidecarGuard(WorkerGuard):
             request.envelope.tickets(self._cache.heads),
             start_token=[min(start, tokens) for start in self._cache.by_pool(request.starts)],
             token_ids=request.token_ids,
+            extra_keys=NamedKeys(request.keys),
             lease_over=request.envelope.lease_over,
+            sender_tokens=request.sender_tokens,
         )
 
 
 class NullGuard(WorkerGuard):
     """Counts each transfer as unverified. With no `why`, it stands in for a guard that failed to start."""
 
-    def __init__(self, boundary: ErrorBoundary, why: str | None = None) -> None:
+    def __init__(self, boundary: ErrorBoundary, settings: GuardSettings, why: str | None = None) -> None:
+        self._is_strict, self._rejected = settings.is_strict, dict[str, bool]()
         self._reporter, self._reason = boundary.reporter, Reason.NOT_COVERED if why else Reason.INTERNAL_ERROR
         if why:
             log.warning("kvguard: nothing is covered, and every transfer is unverified: %s", why)
@@ -253,4 +277,10 @@ class NullGuard(WorkerGuard):
 
     def received(self, request_id: str, failed: bool) -> bool:
         self._reporter.unverified(CheckType.VERIFY, self._reason)
-        return False
+        if self._is_strict:
+            self._rejected[request_id] = True
+        return self._is_strict
+
+    def poll(self) -> Completions:
+        rejected, self._rejected = self._rejected, {}
+        return Completions(set(), rejected)

@@ -1,5 +1,6 @@
 """Checks a worker's own pool: after warm-up, as blocks are reallocated, and in the sweep."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 
@@ -7,7 +8,9 @@ from kvguard.agents import Verdict, Watch
 from kvguard.agents.execution import Pending
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import SweepRound
-from kvguard.integrations.common.request import ByGroup, Tables
+from kvguard.integrations.common.request import ByGroup, Request, Tables
+
+_SAMPLE_SECONDS = 1.0
 
 
 class PoolHealth:
@@ -21,6 +24,7 @@ class PoolHealth:
         ]
         self._sweeping: deque[Pending[Verdict]] = deque()
         self._null: Pending[Verdict] | None = None
+        self._sample_due = 0.0
 
     def summary(self) -> str:
         if self._cache.overlaid:
@@ -36,6 +40,18 @@ class PoolHealth:
     def tail(self, request_id: str, tables: Tables, num_tokens: int) -> Pending[Verdict] | None:
         """Scans past the last token, since a transfer brings whole blocks with whatever they hold."""
         return None if self._cache.overlaid else self._watch.tail_async(tables, num_tokens, request_id)
+
+    def prefilled(self, request: Request) -> None:
+        """Now and then samples the last full block of a prompt, for fp8 values that are out of range."""
+        if (now := time.monotonic()) < self._sample_due:
+            return
+        for pool, table in zip(self._cache.pools, self._cache.by_pool(request.tables), strict=True):
+            layout = pool.layout
+            if pool in self._cache.fp8_pools and (
+                full := layout.token_to_row(request.num_tokens) // layout.block_size
+            ):
+                self._watch.fp8_range_async(table[full - 1 : full], group=layout.group)
+                self._sample_due = now + _SAMPLE_SECONDS
 
     def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
         blocks = [*to_load, *(block for own in to_compute.values() for block in own)]

@@ -4,6 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+from torch import Tensor
+
+from kvguard.agents.health.fp8_range import Fp8Sampler
 from kvguard.pool import KVPool, Part
 
 NULL_BLOCK = 0
@@ -11,6 +14,7 @@ NULL_BLOCK = 0
 _GROUPS = 1000
 
 Each = TypeVar("Each")
+LayerScales = Sequence[float | Tensor]
 
 
 class CacheGroup(NamedTuple):
@@ -28,7 +32,8 @@ class CacheLayer(NamedTuple):
     group: int
     part: Part | str  # its tensor with dims and format, or why it cannot be checked
     tokens_per_row: int = 1
-    scales: Callable[[], Sequence[float]] | None = None  # reads its per-tensor KV scales
+    scales: Callable[[], LayerScales] | None = None  # gives the per-tensor KV scales that its kernels read
+    why_opaque: str | None = None  # if its format is known, but its tensor does not fit that
 
 
 class WorkerPools:
@@ -38,9 +43,10 @@ class WorkerPools:
         self, layers: Iterable[CacheLayer], groups: Sequence[CacheGroup], engine_zeroes: bool = False
     ) -> None:
         parts: defaultdict[tuple[int, int], dict[str, Part]] = defaultdict(dict)
-        self._scales: dict[str, Callable[[], Sequence[float]]] = {}
+        self._scales: dict[str, Callable[[], LayerScales]] = {}
+        self._why_opaque = ""
         self._formats, left_out, unsent = Counter[str](), Counter[str](), 0
-        for name, group, part, tokens, scales in layers:
+        for name, group, part, tokens, scales, why_opaque in layers:
             if not groups[group].transferred:
                 unsent += 1
             elif isinstance(part, str):
@@ -49,6 +55,7 @@ class WorkerPools:
                 parts[group, tokens][name] = part
                 self._formats[str(part.format)] += 1
                 self._scales |= {name: scales} if scales else {}
+                self._why_opaque = self._why_opaque or why_opaque or ""
         self.groups = [group for group, _ in parts]  # the engine's, of each pool
         self.pools = [
             KVPool.from_tensors(
@@ -62,6 +69,7 @@ class WorkerPools:
             )
             for (group, tokens), own in parts.items()
         ]
+        self.fp8_pools = [pool for pool in self.pools if Fp8Sampler(pool).fields]
         spans = [pool.layout.heads for pool in self.pools] or [range(0)]
         self.heads = range(min(span.start for span in spans), max(span.stop for span in spans))
         self.not_covered = ", ".join(f"{count} layers ({why})" for why, count in left_out.items()) or None
@@ -75,7 +83,7 @@ class WorkerPools:
     def by_pool(self, by_group: Sequence[Each]) -> list[Each]:
         return [by_group[group] for group in self.groups]
 
-    def scales(self) -> dict[str, Sequence[float]]:
+    def scales(self) -> dict[str, LayerScales]:
         return {name: read() for name, read in self._scales.items()}
 
     def summary(self) -> list[str]:
@@ -88,8 +96,9 @@ class WorkerPools:
         )
         digested = [f"{parts} of {count} layers" for parts, count in unscanned.items()]
         left_out = f"{self.not_covered}, so no transfer is ok" if self.not_covered else "nothing"
+        why = f" ({self._why_opaque})" if self._why_opaque else ""
         return [
             f"scanned and digested: {', '.join(scanned) or 'nothing'}",
-            f"only digested: {', '.join(digested) or 'nothing'}",
+            f"only digested: {', '.join(digested) or 'nothing'}{why}",
             f"not covered: {left_out}",
         ]

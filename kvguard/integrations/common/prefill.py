@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from kvguard.agents import Seal, Sender
 from kvguard.agents.execution import DeferredCompletions, Pending
+from kvguard.agents.fingerprint import NamedKeys
+from kvguard.agents.sender import failed_seal
 from kvguard.check_types import CheckType, FindingKind, Reason
 from kvguard.integrations.common.envelope import EntryJson, seal_entry
 from kvguard.integrations.common.error_boundary import ErrorBoundary
@@ -35,6 +38,7 @@ class PrefillSide:
             boundary,
             settings.seal_timeout,
         )
+        self._identity = settings.identity
         self._requests: dict[str, _Sealed] = {}
         self._unread: deque[_Sealed] = deque()  # whose seal has not been looked at
         self._changed: set[int] = set()
@@ -48,8 +52,15 @@ class PrefillSide:
                 each.request_id: self._boundary.attempt(CheckType.SEAL, self._seal, each) for each in requests
             }
         done, _ = wait(filter(None, started.values()), self._timeout)
-        in_time = ((request_id, seal) for request_id, seal in started.items() if seal and seal in done)
-        return {request_id: seal_entry(seal.result(), self._cache.heads) for request_id, seal in in_time}
+        entries = {}
+        for each in requests:
+            if (pending := started[each.request_id]) and pending in done:
+                seal = pending.result()
+            else:  # With no entry at all, a replica's seal would be taken for this rank's.
+                reason = Reason.TIMEOUT if pending else Reason.INTERNAL_ERROR
+                seal = failed_seal(self._identity, self._cache.pools, each.num_tokens, reason.value)
+            entries[each.request_id] = seal_entry(seal, self._cache.heads)
+        return entries
 
     def held(self, request_id: str, tables: Tables) -> None:
         if sealed := self._requests.get(request_id):
@@ -68,10 +79,8 @@ class PrefillSide:
         released = self._deferred.release()
         for request_id, verdict in released.items():
             if (
-                (sealed := self._requests.pop(request_id, None))
-                and verdict
-                and verdict.kind is FindingKind.SOURCE_CHANGED
-            ):
+                sealed := self._requests.pop(request_id, None)
+            ) and verdict.kind is FindingKind.SOURCE_CHANGED:
                 self._changed.update(*sealed.tables)
         return set(released)
 
@@ -87,10 +96,11 @@ class PrefillSide:
             self._cache.pools,
             (request.request_id, self._cache.by_pool(request.tables), request.num_tokens),
         )
+        content: dict[str, Any] = {"token_ids": request.token_ids, "extra_keys": NamedKeys(request.keys)}
         if pools[0].is_async:
-            seal = self._sender.seal_async(*arguments, token_ids=request.token_ids)
+            seal = self._sender.seal_async(*arguments, **content)
         else:  # to hand the work to another thread and wait for it would only cost more
-            seal = Pending.of(self._sender.seal(*arguments, token_ids=request.token_ids))
+            seal = Pending.of(self._sender.seal(*arguments, **content))
         self._unread.append(_Sealed(seal, request.tables, not any(pool.layout.window for pool in pools)))
         self._requests[request.request_id] = self._unread[-1]
         return seal

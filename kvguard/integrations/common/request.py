@@ -1,6 +1,6 @@
 """Describes a request as an engine hands it to its `WorkerGuard`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kvguard.integrations.common.envelope import Envelope
@@ -14,6 +14,9 @@ class Request(NamedTuple):
     tables: Tables
     num_tokens: int  # that are in the cache once it is prefilled, or once its transfer is over
     token_ids: Sequence[int] | None = None
+    # What else decides its KV, such as its adapter. Only the names that both sides have are compared.
+    keys: Mapping[str, str] = {}
     # Only a decode worker has these.
     starts: Sequence[int] = ()  # for each cache group, the first token that is transferred
     envelope: Envelope = Envelope()
+    sender_tokens: int = 0  # how many the sender holds, if that is more than it sealed

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import ByteSize, Field
 
-from kvguard.agents.verdict import Action, action_on_corrupt
+from kvguard.agents.verdict import Action, Policy
 from kvguard.events import Identity, Settings
 from kvguard.events.record import Label, to_label
 from kvguard.events.settings import collector_endpoints
@@ -32,16 +32,33 @@ class GuardSettings(Settings):
 
     @property
     def action(self) -> Action:
-        return action_on_corrupt(self.policy)
+        """Says what becomes of a corrupt request."""
+        return Policy.named(self.policy, self.on_unverified).on_corrupt
+
+    @property
+    def is_strict(self) -> bool:
+        """Says whether an unverified transfer is rejected too."""
+        return Policy.named(self.policy, self.on_unverified).on_unverified != "continue"
+
+    @property
+    def rejection(self) -> Action:
+        """Says what the engine does with each request that its guard rejects, for either cause."""
+        on_corrupt, on_unverified = Policy.named(self.policy, self.on_unverified)
+        if len({on_corrupt, on_unverified} - {"continue"}) > 1:
+            raise ValueError(
+                f"the policy is {on_corrupt!r} and on_unverified is {on_unverified!r}, but an engine treats "
+                "all rejected requests alike: make them the same"
+            )
+        return on_unverified if on_corrupt == "continue" else on_corrupt
 
     @property
     def enforces(self) -> bool:
         return self.action != "continue"
 
     def refuse_contradictions(self) -> None:
-        if self.enforces and self.sidecar:
+        if self.rejection != "continue" and self.sidecar:
             raise ValueError(
-                f"a sidecar only observes, so it cannot have the policy {self.action!r}: drop one of the two"
+                f"a sidecar only observes, so it cannot have the policy {self.rejection!r}: drop one of them"
             )
         if isinstance(self.sidecar, str):
             collector_endpoints(self.sidecar)

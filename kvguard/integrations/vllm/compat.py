@@ -30,6 +30,7 @@ _NEEDS = {
     "vllm.v1.engine:EngineCoreOutput": "finish_reason events trace_headers",
     "vllm.v1.outputs:AsyncModelRunnerOutput": "get_output",
     "vllm.v1.worker.worker_base:WorkerWrapperBase": "init_device",
+    "vllm.model_executor.model_loader.base_loader:initialize_model": "",
     "vllm.model_executor.layers.layernorm:RMSNorm": "",
 }
 

@@ -9,6 +9,7 @@ from kvguard.integrations.common.guard import NullGuard, WorkerGuard, create_gua
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.request import Request
 from kvguard.integrations.vllm import introspect, patches, worker
+from kvguard.integrations.vllm.content import RequestKeys, attention_keys
 from kvguard.integrations.vllm.formats import cache_layer
 from kvguard.integrations.vllm.metadata import GuardWorkerMetadata
 from kvguard.integrations.vllm.scheduler import SchedulerGuard
@@ -29,7 +30,8 @@ class _Hooks(_Connector):  # type: ignore[misc]
             ErrorBoundary(settings, side),
             worker.installed and worker.installed.forward,
         )
-        self._guard: WorkerGuard = NullGuard(self._boundary)
+        self._guard: WorkerGuard = NullGuard(self._boundary, settings)
+        self._attention: dict[str, str] = {}
         self._to_seal: dict[int, Request] = {}
         if side == "scheduler":
             if settings.checks_forward:
@@ -52,7 +54,10 @@ class _Hooks(_Connector):  # type: ignore[misc]
                 introspect.cache_groups(self._cache_config),
             )
             lease = float(self._server.extra_config.get("kv_lease_duration", 30))
-            self._scheduler_guard = SchedulerGuard(blocks, groups, lease, self._settings, self._boundary)
+            keys = RequestKeys(self._config.model_config)
+            self._scheduler_guard = SchedulerGuard(
+                blocks, groups, lease, keys, self._settings, self._boundary
+            )
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
         with self._boundary:
@@ -101,6 +106,7 @@ class _Hooks(_Connector):  # type: ignore[misc]
         super().register_kv_caches(kv_caches)
         with self._boundary:
             self._guard = self._create_guard(kv_caches)
+            self._attention = attention_keys(self._config.model_config)
 
     def get_handshake_metadata(self) -> Any:
         """Both versions ask for this between the warm-up and the first request."""
@@ -119,6 +125,9 @@ class _Hooks(_Connector):  # type: ignore[misc]
         """With a sidecar, `worker` calls this sooner than any of vLLM's hooks could."""
         if ours := getattr(connector_metadata, "kvguard", None):
             with self._boundary:
+                if ours.expected or ours.prefilled:
+                    weights = worker.installed and worker.installed.weights
+                    ours.add_keys((weights.keys() if weights else {}) | self._attention)
                 self._to_seal = ours.prefilled
                 ours.before_forward(self._guard)
 
@@ -161,7 +170,9 @@ class _Hooks(_Connector):  # type: ignore[misc]
     def _create_guard(self, tensors: dict[str, torch.Tensor]) -> WorkerGuard:
         if self._server.context_parallel:
             return NullGuard(
-                self._boundary, "context parallelism deals a request's tokens out among the ranks"
+                self._boundary,
+                self._settings,
+                "context parallelism deals a request's tokens out among the ranks",
             )
         config, platform = self._cache_config, introspect.platform()
         specs = introspect.layer_specs(self._config, config, tensors)

@@ -27,13 +27,14 @@ _TYPED = {dtype: name for name, dtype in DTYPES.items() if dtype.itemsize > 1}
 def cache_layer(layer: LayerSpec, platform: Platform, num_blocks: int) -> CacheLayer:
     if layer.not_covered:
         return CacheLayer(layer.name, layer.group, layer.not_covered)
+    why = None
     try:
         part = _part(layer, _format(layer, platform), num_blocks)
         describe({layer.name: part}, "", None, 0, False)
-    except ValueError:  # the format's name is new, or its bytes lie otherwise than we know
-        part = _part(layer, OPAQUE, num_blocks)
+    except ValueError as error:  # the format's name is new, or its bytes lie otherwise than we know
+        part, why = _part(layer, OPAQUE, num_blocks), str(error)
     scales = layer.scales if layer.cache_dtype in ("fp8", "fp8_e4m3", "fp8_e5m2") else None
-    return CacheLayer(layer.name, layer.group, part, layer.tokens_per_row, scales)
+    return CacheLayer(layer.name, layer.group, part, layer.tokens_per_row, scales, why)
 
 
 def _format(layer: LayerSpec, platform: Platform) -> str:

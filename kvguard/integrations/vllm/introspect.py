@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from vllm import __version__ as VERSION
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlPullConnector, NixlPushConnector
 from vllm.platforms import current_platform
@@ -15,7 +16,7 @@ from kvguard.integrations.common.pools import CacheGroup
 from kvguard.integrations.common.request import Tables
 from kvguard.integrations.vllm.specs import LayerSpec, Platform, ServerSpec
 
-__all__ = ["NixlPullConnector", "NixlPushConnector"]
+__all__ = ["VERSION", "NixlPullConnector", "NixlPushConnector"]
 
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
 # The class that says how a group's blocks map to tokens: its spec's in 0.32, and its manager's in 0.35.
@@ -43,6 +44,12 @@ def ranks() -> dict[str, int]:
 def platform() -> Platform:
     fp8 = "fp8_e4m3fnuz" if current_platform.fp8_dtype() == torch.float8_e4m3fnuz else "fp8_e4m3"
     return Platform(fp8, current_platform.get_device_capability() if current_platform.is_cuda() else None)
+
+
+def kernels() -> str:
+    """Names what decides how vLLM repacks a weight after it has loaded it."""
+    cpu = torch.cpu._is_amx_tile_supported() if current_platform.is_cpu() else None
+    return f"{VERSION} {type(current_platform).__name__} {cpu}"
 
 
 def cache_groups(cache_config: Any) -> list[CacheGroup]:
@@ -113,8 +120,8 @@ def _is_mla(module: type) -> bool:
     return bool(names & {"MLAAttention", "MultiHeadLatentAttention"}) and "Padded" not in module.__name__
 
 
-def _scales(module: Any) -> tuple[float, float]:
-    return module._k_scale_float, module._v_scale_float
+def _scales(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return module._k_scale, module._v_scale
 
 
 def _draft_layers(config: Any, names: list[str]) -> set[str]:

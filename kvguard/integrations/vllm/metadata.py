@@ -21,6 +21,13 @@ class GuardMetadata:
     sweep: SweepRound | None = None
     prefilled: dict[int, Request] = field(default_factory=dict)  # by serial: a preempted one is sealed again
 
+    def add_keys(self, keys: dict[str, str]) -> None:
+        """Adds to each request what only its worker knows."""
+        self.expected = [each._replace(keys={**keys, **each.keys}) for each in self.expected]
+        self.prefilled = {
+            serial: each._replace(keys={**keys, **each.keys}) for serial, each in self.prefilled.items()
+        }
+
     def before_forward(self, guard: WorkerGuard) -> None:
         """Tells the guard what had become true before this step was planned, and then what it will do."""
         try:

@@ -4,7 +4,8 @@ Unguarded servers import this file too, so it imports vLLM and the rest of kvgua
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
 from pkgutil import resolve_name
@@ -47,6 +48,24 @@ def hook_workers() -> None:
             import_module(f"{__package__}.worker").install(wrapper.worker)
 
     wrap(resolve_name("vllm.v1.worker.worker_base:WorkerWrapperBase"), "init_device", init_device)
+
+
+@contextmanager
+def watching_first_model(watch: Callable[[Any], None]) -> Iterator[None]:
+    """Shows `watch` the first model that a loader builds, before it has weights. A drafter comes later."""
+    loader: Any = import_module("vllm.model_executor.model_loader.base_loader")
+    original = loader.initialize_model
+
+    def initialize_model(*arguments: Any, **options: Any) -> Any:
+        loader.initialize_model = original
+        watch(model := original(*arguments, **options))
+        return model
+
+    loader.initialize_model = initialize_model
+    try:
+        yield
+    finally:
+        loader.initialize_model = original
 
 
 @cache

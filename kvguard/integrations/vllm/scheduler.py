@@ -13,6 +13,7 @@ from kvguard.integrations.common.pools import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.prefix_cache import PrefixCacheGuard
 from kvguard.integrations.common.request import Request, Tables
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.vllm.content import RequestKeys
 from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep
 from kvguard.integrations.vllm.metadata import GuardMetadata, GuardWorkerMetadata
 
@@ -28,6 +29,7 @@ class SchedulerGuard:
         blocks: BlockManager,
         groups: Sequence[CacheGroup],
         lease: float,
+        keys: RequestKeys,
         settings: GuardSettings,
         boundary: ErrorBoundary,
     ) -> None:
@@ -36,7 +38,7 @@ class SchedulerGuard:
             tuple(g.block_size for g in groups),
             PrefixCacheGuard(blocks, groups, settings),
         )
-        self._metadata, self._serials = GuardMetadata(), count()
+        self._keys, self._metadata, self._serials = keys, GuardMetadata(), count()
         # By request.
         self._computed: dict[str, int] = {}  # tokens of its local prefix hit
         self._loaded: dict[str, int] = {}  # tokens that it has once its transfer is over
@@ -67,8 +69,12 @@ class SchedulerGuard:
             tokens = self._loaded[request_id] = computed + num_external_tokens
             starts = [min(tokens, hit * size) for hit, size in zip(hits, self._block_sizes, strict=True)]
             envelope = Envelope.parse(params.get(_KEY), f"kv_transfer_params.{_KEY}")
+            # The decode worker computes the last token again, so the sender need not have it.
+            held = params.get("remote_num_tokens")
+            held = held + 1 if isinstance(held, int) and held > 0 else 0
+            described = self._described(request, tables, tokens)
             self._metadata.expected.append(
-                Request(request_id, tables, tokens, _token_ids(request), starts, envelope)
+                described._replace(starts=starts, envelope=envelope, sender_tokens=held)
             )
 
     def scheduled(self, step: ScheduledStep) -> None:
@@ -79,9 +85,7 @@ class SchedulerGuard:
                 del self._prefilling[request_id]
                 serial = self._serial[request_id] = next(self._serials)
                 self._seals[serial], tables = [], self._blocks.tables(request_id)
-                self._metadata.prefilled[serial] = Request(
-                    request_id, tables, request.num_prompt_tokens, _token_ids(request)
-                )
+                self._metadata.prefilled[serial] = self._described(request, tables, request.num_prompt_tokens)
         grown = step.grown
         for request_id, tables, computed in step.admitted:
             # After a transfer of the whole prompt, its last token is computed again.
@@ -139,6 +143,7 @@ class SchedulerGuard:
         )
         return bool(blocks)
 
-
-def _token_ids(request: Any) -> "array[int] | None":
-    return None if request.prompt_token_ids is None else array("q", request.prompt_token_ids)
+    def _described(self, request: Any, tables: Tables, num_tokens: int) -> Request:
+        ids = None if request.prompt_token_ids is None else array("q", request.prompt_token_ids)
+        keys = self._boundary.attempt(None, self._keys.of, request) or {}
+        return Request(request.request_id, tables, num_tokens, ids, keys)

@@ -40,10 +40,10 @@ def read_settings(server: ServerSpec, ranks: dict[str, int]) -> GuardSettings:
 
 def _refuse_contradictions(settings: GuardSettings, server: ServerSpec) -> None:
     settings.refuse_contradictions()
-    action = settings.action
+    action, name = settings.rejection, "policy" if settings.enforces else "on_unverified"
     if action not in ("continue", server.load_failure_policy):
         raise ValueError(
-            f"kvguard's policy is {action!r}, but vLLM's kv_load_failure_policy is "
+            f"kvguard's {name} is {action!r}, but vLLM's kv_load_failure_policy is "
             f"{server.load_failure_policy!r}, and that decides what becomes of a rejected request: "
             f'set "kv_load_failure_policy": "{action}" in --kv-transfer-config'
         )

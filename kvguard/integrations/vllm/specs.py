@@ -41,4 +41,4 @@ class LayerSpec:
     shard: int = 0  # its place among the ranks that hold other heads
     kernel_blocks: int = 1  # in one of the scheduler's
     tokens_per_row: int = 1
-    scales: Callable[[], Sequence[float]] | None = None  # per tensor
+    scales: Callable[[], Sequence[torch.Tensor]] | None = None  # per tensor

@@ -1,4 +1,4 @@
-"""Hooks a worker's steps, for the checks of the forward pass and for a sidecar's early notice."""
+"""Hooks a worker's steps, for the weights' fingerprint, the forward checks and a sidecar's early notice."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -18,6 +18,7 @@ from kvguard.engine.arguments import MAX_WIDTH
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.forward import ForwardGuard, Sampling, Spans
 from kvguard.integrations.vllm import introspect, patches
+from kvguard.integrations.vllm.content import WeightsFingerprint
 from kvguard.integrations.vllm.metadata import GuardWorkerMetadata
 from kvguard.integrations.vllm.settings import read_settings
 
@@ -33,6 +34,10 @@ class WorkerHooks:
     def __init__(self, worker: Any) -> None:
         settings = read_settings(introspect.server_spec(worker.vllm_config), introspect.ranks())
         self.forward: ForwardGuard | None = None
+        self.weights: WeightsFingerprint | None = None
+        if not settings.weights:
+            with (boundary := ErrorBoundary(settings, "worker")):
+                self.weights = WeightsFingerprint(worker, boundary)
         if settings.checks_forward:
             with ErrorBoundary(settings, "worker"):
                 runner = Runner(worker)

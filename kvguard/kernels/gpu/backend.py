@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kvguard.kernels.backend import FirstPass, Hit, Job
+from kvguard.kernels.backend import FirstPass, Hit, Job, Located
 from kvguard.kernels.gpu import abi, passes
 from kvguard.kernels.gpu.pool_table import build_pool_table
 from kvguard.kernels.gpu.queue import SCRATCH_WORDS, LaunchQueue, PinnedBuffer, get_queue
@@ -70,13 +70,13 @@ class TritonBackend:
                 pinned = self._submit(passes.zero, (), [job], [(0, 0, 0)], 0)
             self._queue.collect(pinned)
 
-    def scrub(self, job: Job, zero: bool) -> Callable[[], list[Hit]]:
+    def scrub(self, job: Job, zero: bool) -> Callable[[], Located]:
         """Scrubs on a stream of its own, so that the engine's stream never waits behind a long check."""
         queue = self._scrubs
         with queue.stream.launch_scope(from_engine=True):
             pinned = self._submit(passes.scrub, (int(zero),), [job], [(0, 0, 0)], 3 * len(job.blocks), queue)
             queue.stream.make_engine_wait()
-        return lambda: _decode_hits(queue.collect(pinned), self._layout.block_size)
+        return lambda: Located(_decode_hits(queue.collect(pinned), self._layout.block_size))
 
     def _locate(self, job: Job, fields: int) -> Iterator[Hit]:
         size, place_words = self._layout.block_size, 3 * fields * len(job.layers)

@@ -1,0 +1,65 @@
+"""Compares received blocks with the digests that their own verify took, so it needs no seal."""
+
+from kvguard.agents.blame import local_finding, mismatch_place
+from kvguard.agents.execution import Check, Jobs
+from kvguard.agents.ranges import Span, blocks_in, to_spans
+from kvguard.agents.verdict import EMPTY, Policy, Verdict, bad_block_fields, coverage_fields, place_fields
+from kvguard.agents.verify import Verified, zero_rejected
+from kvguard.check_types import CheckType, FindingKind
+from kvguard.kernels import Job
+from kvguard.pool import Digest, Report
+
+
+class Recheck(Check[Verdict]):
+    """Blocks that have not changed keep the status that they had."""
+
+    type = CheckType.RECHECK
+
+    def __init__(self, earlier: Verdict, policy: Policy, zero: bool) -> None:
+        self.earlier, self.policy, self.zero = earlier, policy, zero
+        verified: Verified = earlier._check or Verified((), (), ())
+        self.slots, self._reads = verified.slots, verified.reads
+
+    def jobs(self) -> Jobs:
+        return [(s.pool, [job for job, _ in own]) for s, own in zip(self.slots, self._reads, strict=True)]
+
+    def conclude(self, reports: list[list[Report]]) -> Verdict:
+        every, bad, place = [report for own in reports for report in own], list[tuple[int, int]](), None
+        for slots, reads, own in zip(self.slots, self._reads, reports, strict=True):
+            layout, spans = slots.pool.layout, list[Span]()
+            for (job, before), report in zip(reads, own, strict=True):
+                if report.digest and report.digest != before:
+                    changed, head, layer = _changes(job, before, report.digest, layout.heads)
+                    place = place or mismatch_place(
+                        layout, changed[0], head, layer, "those that were verified"
+                    )
+                    spans += changed
+            bad += ((layout.group, block) for block in blocks_in(spans, slots.blocks, layout.block_size))
+        if place is None:
+            return self.earlier if self.slots else EMPTY
+        if findings := [finding for report in every for finding in report.findings]:
+            place = place_fields(findings)
+        fields = place | bad_block_fields(bad) | coverage_fields(every)
+        return local_finding(CheckType.RECHECK, FindingKind.LATE_WRITE, **fields)
+
+    def repair(self, verdict: Verdict, in_background: bool) -> Verdict:
+        return zero_rejected(verdict, self.slots, in_background) if self.zero else verdict
+
+    def finish(self, verdict: Verdict) -> Verdict:
+        return verdict
+
+
+def _changes(job: Job, before: Digest, now: Digest, heads: range) -> tuple[list[Span], int, int | None]:
+    """Returns the spans that differ, the first one's first head, and the first layer that differs."""
+    by_range, by_layer = (
+        [
+            cell
+            for cell, (a, b) in enumerate(zip(*(memoryview(t).cast("Q") for t in pair), strict=True))
+            if a != b
+        ]
+        for pair in zip(before, now, strict=True)
+    )
+    spans = to_spans(job.bounds)
+    places = sorted((cell % len(spans), cell // len(spans)) for cell in by_range) or [(0, 0)]
+    layer = min((job.layers[cell // len(heads)] for cell in by_layer), default=None)
+    return [spans[index] for index, _ in places], heads[places[0][1]], layer

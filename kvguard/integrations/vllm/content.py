@@ -1,0 +1,171 @@
+"""Reads what decides a request's KV besides its tokens, as keys that both sides of a transfer compare."""
+
+import logging
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from kvguard.events.record import to_label
+from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.weights import CheckpointSamples, live_keys, sample, short_hash
+from kvguard.integrations.vllm import introspect, patches
+
+_ATTENTION = (
+    "num_hidden_layers num_attention_heads num_key_value_heads head_dim sliding_window attention_chunk_size "
+    "rope_theta rope_local_base_freq partial_rotary_factor rotary_pct rotary_dim position_embedding_type "
+    "alibi query_pre_attn_scalar attention_multiplier attn_logit_softcapping"
+)
+_MAX_FACTS = 64
+_ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"
+_ADAPTER_SAMPLES, _SAMPLE_BYTES = 32, 1024
+_CONTENT_HASH = re.compile("[0-9a-f]{64,}")
+
+log = logging.getLogger("kvguard")
+
+
+def attention_keys(model_config: Any) -> dict[str, str]:
+    """Gives each setting its own key, so that a finding names it and one that a side lacks is left out."""
+    config = model_config.hf_text_config
+    facts = {name: getattr(config, name, None) for name in _ATTENTION.split()}
+    facts |= _flattened(getattr(config, "rope_parameters", None) or {})
+    texts = [(name, _canonical(value)) for name, value in facts.items() if value is not None]
+    return {
+        to_label(f"attention/{name}"): text if len(text) < 64 else short_hash(text)
+        for name, text in texts[:_MAX_FACTS]
+    }
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        yield from (
+            _flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + name, value)]
+        )
+
+
+def _canonical(value: Any) -> str:
+    """Makes 10000 and 10000.0 the same."""
+    if isinstance(value, list | tuple):
+        return " ".join(map(_canonical, value))
+    return f"{value:.9g}" if isinstance(value, int | float) else str(value)
+
+
+class RequestKeys:
+    """Runs in the scheduler."""
+
+    def __init__(self, model_config: Any) -> None:
+        # vLLM's hash of an image also covers the model's path, and may change with a release.
+        hasher = getattr(model_config.multimodal_config, "mm_hasher_algorithm", "")
+        self._media = f"media/{short_hash(introspect.VERSION, model_config.model, hasher)}"
+        self._adapter = lru_cache(maxsize=1024)(lambda number, path: _adapter_keys(path))
+
+    def of(self, request: Any) -> dict[str, str]:
+        lora, salt = request.lora_request, request.cache_salt
+        keys = {
+            "lora": to_label(lora.lora_name) if lora else "",
+            "cache_salt": short_hash(salt) if salt else "",
+        }
+        if lora:
+            if lora.load_inplace:
+                self._adapter.cache_clear()
+            keys |= self._adapter(lora.lora_int_id, lora.lora_path)
+        # With its caches off, vLLM numbers the items in the place of hashing them.
+        hashes = [each.mm_hash or each.identifier for each in request.mm_features]
+        if hashes and all(map(_CONTENT_HASH.fullmatch, hashes)):
+            keys[self._media] = short_hash(*hashes)
+        if request.prompt_embeds is not None:
+            keys[f"prompt_embeds/{request.prompt_embeds.dtype}"] = short_hash(sample(request.prompt_embeds))
+        return keys
+
+
+def _adapter_keys(path: str) -> dict[str, str]:
+    """Samples an adapter's file, since one name may stand for other adapters on other servers."""
+    for file in (Path(path, name) for name in _ADAPTER_FILES):
+        if file.is_file():
+            size, samples = file.stat().st_size, []
+            with file.open("rb") as opened:
+                for part in range(1, _ADAPTER_SAMPLES + 1):
+                    opened.seek(max(0, size * part // _ADAPTER_SAMPLES - _SAMPLE_BYTES))
+                    samples.append(opened.read(_SAMPLE_BYTES))
+            return {f"lora/{file.name}": short_hash(*samples)}
+    return {}
+
+
+class WeightsFingerprint:
+    """Runs in a worker. It samples the checkpoint as it is loaded, and the live weights after each change."""
+
+    def __init__(self, worker: Any, boundary: ErrorBoundary) -> None:
+        self._worker, self._boundary, self._seconds = worker, boundary, 0.0
+        self._checkpoint: CheckpointSamples | None = None
+        self._keys: dict[str, str] | None = None
+        self._is_loading = False
+        patches.wrap(worker, "load_model", self._load_model)
+        for method in ("reload_weights", "update_weights", "finish_weight_update", "wake_up"):
+            if hasattr(worker, method):
+                patches.wrap(worker, method, partial(self._change, method != "wake_up"))
+
+    def keys(self) -> dict[str, str]:
+        """Reads the weights again if they may have changed. Call it only while the engine serves requests."""
+        if self._keys is None:
+            self._keys = {}
+            self._boundary.attempt(None, self._read)
+        return self._keys
+
+    def _read(self) -> None:
+        began, config = time.perf_counter(), self._worker.vllm_config.model_config
+        stored = str(sorted(_flattened(getattr(config.hf_config, "quantization_config", None) or {})))
+        keys = self._checkpoint.keys(stored) if self._checkpoint else {}
+        is_first, kernels = introspect.ranks()["tp_rank"] == 0, introspect.kernels()
+        keys |= live_keys(
+            self._worker.model_runner.get_model(), f"{config.quantization} {stored}", is_first, kernels
+        )
+        seconds, self._seconds, self._keys = self._seconds + time.perf_counter() - began, 0.0, keys
+        if keys:
+            named = ", ".join(
+                f"{name.partition('/')[2].partition('-')[0]} {value}" for name, value in keys.items()
+            )
+            log.info("kvguard: fingerprinted the weights in %.3f s: %s", seconds, named)
+        else:
+            log.warning(
+                "kvguard: this rank's weights cannot be fingerprinted: name them with the setting `weights`"
+            )
+
+    def _load_model(self, original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        self._is_loading = True
+        try:
+            with patches.watching_first_model(self._watch):
+                original(*arguments, **options)
+        finally:
+            self._is_loading = False
+        self.keys()
+
+    def _watch(self, model: Any) -> None:
+        if hasattr(model, "load_weights"):
+            self._checkpoint = CheckpointSamples()
+            patches.wrap(model, "load_weights", self._load_weights)
+
+    def _load_weights(self, original: Callable[..., Any], weights: Any, *rest: Any, **options: Any) -> Any:
+        if not self._is_loading:
+            return self._change(True, original, weights, *rest, **options)
+        return original(self._sampled(weights), *rest, **options)
+
+    def _sampled(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for each in weights:
+            if self._checkpoint:
+                began = time.perf_counter()
+                try:
+                    self._checkpoint.add(*each)
+                except Exception as error:  # some loaders give objects that only stand for tensors
+                    self._checkpoint = None
+                    log.info("kvguard: the checkpoint cannot be sampled, so only live weights are: %r", error)
+                self._seconds += time.perf_counter() - began
+            yield each
+
+    def _change(self, is_update: bool, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """An update may be partial, or may bypass `load_weights`. After one, the checkpoint is no guide."""
+        self._keys, self._checkpoint = None, None if is_update else self._checkpoint
+        return original(*arguments, **options)

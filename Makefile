@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VLLM ?= 0.32 0.35
 PARSERS ?= seal event notice layout evidence
+TRANSFERS ?= 100000
 # More than two cores need, because many tests wait for a server.
 WORKERS ?= 3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: demo test test-gpu test-sanitized lint fuzz bench bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm test-deploy dashboards
+.PHONY: demo test test-gpu test-sanitized lint fuzz campaign bench bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm test-deploy dashboards
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
@@ -51,6 +52,9 @@ bench-collector: $(VENV)/.has-dev
 fuzz: $(VENV)/.has-dev
 	@$(PIP) atheris
 	set -e; for parser in $(PARSERS); do $(BIN)/python -m tests.fuzz $$parser $(ARGS); done
+
+campaign: $(VENV)/.has-dev
+	@OMP_NUM_THREADS=1 $(BIN)/python -m tests.campaign $(TRANSFERS)
 
 test-deploy: $(VENV)/.has-dev $(VENV)/.has-deploy .tools/bin/helm
 	@command -v promtool >/dev/null && command -v prometheus-alertmanager >/dev/null || { apt-get update -qq && \

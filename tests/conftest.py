@@ -37,6 +37,17 @@ def collector(monkeypatch):
 
 
 @pytest.fixture
+def counts(monkeypatch):
+    from kvguard.events import Identity
+    from tests.counts import Counts
+
+    monkeypatch.setenv("KVGUARD_COLLECTOR", "ipc://unused")
+    own = Counts("", Identity(), None)
+    monkeypatch.setattr("kvguard.agents.reporter.publisher_for", lambda *_: own)
+    return own
+
+
+@pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `kvguard` in this process, for its exit status, output and errors."""
     from kvguard.cli import main

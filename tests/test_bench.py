@@ -31,7 +31,7 @@ def test_the_scan_and_every_plain_read_cover_the_same_bytes(layout):
 def test_the_whole_suite_runs_prints_and_draws(monkeypatch, capsys, tmp_path):
     for name in ("HEADLINE", "OTHERS", "SMALL_BLOCKS"):
         monkeypatch.setattr(suite, name, [replace(case, **TINY) for case in getattr(suite, name)])
-    for name in ("_BF16", "_FP8", "LONG"):
+    for name in ("_BF16", "_FP8", "LONG", "ALL_NAN"):
         monkeypatch.setattr(suite, name, replace(getattr(suite, name), **TINY))
     monkeypatch.setattr(suite, "LENGTHS", (16, 80))
     monkeypatch.setattr(suite, "TENFOLD", (8, 80))
@@ -49,7 +49,7 @@ def test_the_whole_suite_runs_prints_and_draws(monkeypatch, capsys, tmp_path):
     ]
     assert all(
         word in bench.tables(results)
-        for word in ("transposed-k", "times xxh3", "8 to 80", "extra KiB", "NVFP4")
+        for word in ("transposed-k", "times xxh3", "8 to 80", "extra KiB", "all NaN", "NVFP4")
     )
     assert "Adler-32" in (tmp_path / "plot.svg").read_text()
 

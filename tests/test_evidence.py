@@ -8,6 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from kvguard import KVPool, Receiver, Seal, Sender, Watch
+from kvguard.agents.work_queue import drain_all
 from kvguard.evidence import Evidence
 from kvguard.testing import Faults
 from tests.formats.encoders import ENCODED
@@ -31,6 +32,7 @@ class Sides:
     def verify(self, request_id="r"):
         before = set(self.folder.glob("*"))
         Receiver(self.target, evidence=self.folder).verify(request_id, RECEIVED, TOKENS, [self.seal])
+        drain_all(60)
         return sorted(set(self.folder.glob("*")) - before)
 
 
@@ -44,6 +46,7 @@ def test_nothing_is_saved_unless_asked_or_when_all_is_well(sides, tmp_path, monk
     assert sides.verify() == []
     sides.faults.nan()
     assert Receiver(sides.target).verify("r", RECEIVED, TOKENS, [sides.seal]).status == "corrupt"
+    drain_all(60)
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
     with pytest.raises(ValueError, match="evidence is off"):
         Receiver(sides.target).save_evidence("r", RECEIVED, TOKENS)
@@ -80,6 +83,7 @@ def test_a_dirty_block_is_saved_before_it_is_zeroed(sides, command, monkeypatch)
     monkeypatch.setenv("KVGUARD_EVIDENCE_DIR", str(sides.folder))
     Watch(sides.target, zero=True).recycled([0])
     assert sides.target.scan([0]).clean
+    drain_all(60)
     assert json.loads(command("scan", *sides.folder.iterdir(), "--json")[1])["findings"]
 
 
@@ -103,6 +107,7 @@ def test_a_write_that_fails_leaves_no_file_and_spares_the_verdict(sides, monkeyp
     monkeypatch.setattr(os, "fsync", full_disk)
     sides.faults.nan()
     assert Receiver(sides.target, evidence=sides.folder).verify("r", RECEIVED, TOKENS).status == "corrupt"
+    drain_all(60)
     assert list(sides.folder.iterdir()) == []
 
 

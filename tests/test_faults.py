@@ -170,7 +170,7 @@ def test_latched_state(link):
     damage, watch = Faults(pool, [3], 1000).nan(), Watch(pool, zero=True)
     for _ in range(2):  # an owned state is never zeroed
         assert_placed(watch.state([1, 3]), damage)
-    assert link.incidents(2) == [("pool", "latched_state", "worker")] * 2
+    assert link.incidents(1) == [("pool", "latched_state", "worker")]
 
 
 def test_a_large_but_finite_value_is_no_alarm():

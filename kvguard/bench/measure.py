@@ -101,11 +101,11 @@ def extra_memory(cache: Cache, tokens: int) -> Row:
     return {
         "tokens": tokens,
         "bytes": tokens * cache.case.token_bytes,
-        "extra_bytes": {name: _peak_rss_increase(run) for name, run in runs.items()},
+        "extra_bytes": {name: peak_rss_increase(run) for name, run in runs.items()},
     }
 
 
-def _peak_rss_increase(run: Callable[[], object]) -> int:
+def peak_rss_increase(run: Callable[[], object]) -> int:
     def peak() -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 

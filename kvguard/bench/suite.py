@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kvguard.bench import engine, measure
+from kvguard.bench import checks, engine, measure
 from kvguard.bench.caches import Cache, Case
 from kvguard.kernels.dispatch import asked_isa
 
@@ -35,6 +35,8 @@ OTHERS = [
 LONG = Case(heads=1, tokens=131_072)
 LENGTHS = (16, 128, 1024, 8192, 131_072)
 TENFOLD = (128, 1280, 12_800, 128_000)
+# Rows this short make a healthy check quick, and so the ratio to it hard to keep.
+ALL_NAN = Case(layers=94, heads=1, head_size=8, tokens=131_072, least_pool_bytes=0)
 SMALL_BLOCKS = [
     Case(heads=heads, head_size=size, least_pool_bytes=0) for heads, size in ((1, 64), (2, 64), (8, 128))
 ]
@@ -70,6 +72,7 @@ def _scans(device: str, quick: bool, rounds: int, progress: Callable[[str], None
     ]
     if device != "cpu":
         results["enqueue_microseconds"] = measure.enqueue_microseconds(make_cache(_BF16), rounds)
+    results["all_nan"] = checks.all_nan(make_cache(ALL_NAN), make_cache(ALL_NAN), min(rounds, 7))
     if quick:
         return results
     cores = min(8, len(os.sched_getaffinity(0))) if device == "cpu" else 1

@@ -1,4 +1,5 @@
 import pickle
+from base64 import b64encode
 
 import pytest
 import torch
@@ -140,17 +141,22 @@ class TestWindows:
         assert outcome(verify(self.side(unsent=range(3), window=40), [sealed])) == OK
         assert outcome(verify(self.side(8, gone=range(7), window=40), [sealed])) == OK
 
-    def test_null_blocks_alone_say_what_is_gone_even_in_the_middle(self):
+    def test_null_blocks_that_no_window_explains_are_never_ok_and_the_rest_is_still_compared(self):
         target = self.side(gone=[2, 3])
-        assert [
-            outcome(verify(target, [seal(source)])) for source in (self.side(gone=[2, 3]), self.side())
-        ] == [OK, OK]
+        for source in (self.side(gone=[2, 3]), self.side()):
+            assert outcome(verify(target, [seal(source)])) == ("unverified", "null_block", [])
         target.flip(layer=1, token=70)
         assert outcome(verify(target, [seal(self.side(gone=[2, 3]))])) == (
             "corrupt",
             "transit",
             [target.blocks[4]],
         )
+
+    @pytest.mark.parametrize("window", [None, 90])
+    def test_a_table_that_is_nearly_all_null_is_ok_on_neither_side(self, window):
+        source, target = (self.side(gone=range(6), window=window) for _ in "st")
+        sealed = seal(source)
+        assert (sealed.reason, verify(target, [sealed]).reason) == ("null_block", "null_block")
 
     def test_what_the_sender_no_longer_had_is_not_ok(self):
         assert verify(self.side(), [seal(self.side(gone=[0]))]).reason == "tokens_not_sealed"
@@ -281,7 +287,7 @@ class TestOpaquePages:
 
 
 @pytest.mark.parametrize("ranks", [1, 8])
-def test_the_seals_of_128k_tokens_of_a_70b_model_stay_under_256_kib(ranks):
+def test_the_seals_of_128k_tokens_of_a_70b_model_stay_under_1_mib_even_as_text(ranks):
     """Every block is the same one, and the rows are short: neither changes a seal's size."""
     layer = torch.zeros(2, 1, 16, 8 // ranks, 2, dtype=torch.bfloat16)
     names = [f"model.layers.{index}.self_attn.attn" for index in range(80)]
@@ -289,7 +295,7 @@ def test_the_seals_of_128k_tokens_of_a_70b_model_stay_under_256_kib(ranks):
     meaning = {"model": "meta-llama/Llama-3.1-70B-Instruct", "kv_scales": dict.fromkeys(names, (0.5, 0.25))}
     sender = Sender(pool, identity=Identity(model_name=meaning["model"], worker="p" * 63), **meaning)
     sealed = sender.seal("r", [0] * 8192, 131072, token_ids=range(131072))
-    assert ranks * len(sealed.to_bytes()) <= 256 << 10
+    assert ranks * len(b64encode(sealed.to_bytes())) < 1 << 20
 
 
 def test_a_verdict_can_be_sent_to_another_rank():

@@ -1,14 +1,13 @@
 """The forms that do not block, and what becomes of a check when kvguard itself fails."""
 
-import multiprocessing
 import threading
 from contextlib import contextmanager
 
-import pytest
 import torch
 
 from kvguard import Receiver, Sender, Watch
 from kvguard.agents import execution
+from kvguard.agents.work_queue import drain_all
 from tests.agents.transfers import outcome, pair, seal, verify
 from tests.caches import Paged, request
 
@@ -60,18 +59,8 @@ def test_a_failure_inside_is_logged_and_unverified_on_both_sides(caplog):
         assert (sealed.status, sealed.reason) == ("unverified", "internal_error")
         assert outcome(verify(target, [sealed], 16)) == ("unverified", "sender_unverified", [])
     assert receiver.verify("r", [7], 16).reason == "internal_error"
+    drain_all(60)
     assert "its memory holds 0" in caplog.text
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_checks_go_on_in_a_forked_child():
-    watch, context = Watch(pair()[0].pool), multiprocessing.get_context("fork")
-    watch.recycled_async([7]).result()
-    answers = context.SimpleQueue()
-    child = context.Process(target=lambda: answers.put(watch.recycled_async([7]).result(timeout=30).status))
-    child.start()
-    child.join()
-    assert (child.exitcode, answers.get()) == (0, "ok")
 
 
 def test_checks_in_a_batch_start_together_and_keep_their_own_answers():

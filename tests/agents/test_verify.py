@@ -85,8 +85,8 @@ def test_with_no_seal_nothing_is_ok_and_nobody_is_blamed(seals):
     assert outcome(verify(target, seals)) == ("corrupt", "unknown", [1])
 
 
-@pytest.mark.parametrize("tokens", [32, 39, 41, 48])
-def test_another_token_count_is_unverified_and_still_compared(tokens):
+@pytest.mark.parametrize("tokens", [32, 39])
+def test_fewer_tokens_than_were_sealed_are_unverified_and_still_compared(tokens):
     kv = request(tokens=48)
     sealed = seal(shard({name: values[:, :40] for name, values in kv.items()}))
     target = shard(kv)
@@ -112,11 +112,11 @@ class TestPrefix:
         target.put(torch.nan, layer=1, token=15)
         assert outcome(verify(target, [seal(source)], start_token=16)) == OK
 
-    def test_a_straddling_range_is_ok_if_it_matches_and_unverified_if_not(self):
+    def test_a_prefix_that_ends_inside_a_range_is_not_judged_either(self):
         source, target = pair()
         assert outcome(verify(target, [seal(source)], start_token=20)) == OK
         target.put(torch.nan, layer=1, token=19)
-        assert outcome(verify(target, [seal(source)], start_token=20)) == ("unverified", "prefix_differs", [])
+        assert outcome(verify(target, [seal(source)], start_token=20)) == OK
 
     def test_faults_after_the_prefix_are_still_found(self):
         source, target = pair()

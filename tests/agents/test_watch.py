@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from kvguard import KVPool, Watch
+from kvguard.agents.work_queue import drain_all
 from tests.agents.test_not_blocking import held_up
 from tests.agents.transfers import outcome
 from tests.caches import DIMS, Paged, bits, request
@@ -107,4 +108,5 @@ def test_a_scrub_is_over_before_the_new_owner_writes(zero, tmp_path):
         assert cache.pool.scan([9]).clean == zero
         cache.put(torch.nan, layer=0, token=16)
     assert (*outcome(scrub.result()), scrub.result().kind) == ("corrupt", "worker", [9], "stale_block")
+    drain_all(60)
     assert not list(tmp_path.iterdir()), "the blocks hold another user's tokens by then"

@@ -22,14 +22,16 @@ def pair(**options):
     return Paged(kv, [7, 3, 9]), Paged(kv, [1, 2, 5], order="block head kv token dim")
 
 
-def seal(cache, token_ids=None, **options):
-    made = Sender(cache.pool, **options).seal("sent", cache.blocks, cache.tokens, token_ids=token_ids)
+def seal(cache, token_ids=None, extra_keys=None, **options):
+    content = {"token_ids": token_ids} | ({} if extra_keys is None else {"extra_keys": extra_keys})
+    made = Sender(cache.pool, **options).seal("sent", cache.blocks, cache.tokens, **content)
     return Seal.from_bytes(made.to_bytes())
 
 
-def verify(cache, seals, tokens=None, start_token=0, token_ids=None, **options):
+def verify(cache, seals, tokens=None, start_token=0, token_ids=None, extra_keys=None, **options):
     receiver = Receiver(cache.pool, **options)
     rest = {"start_token": start_token, "token_ids": token_ids}
+    rest |= {} if extra_keys is None else {"extra_keys": extra_keys}
     return receiver.verify("renamed by a router", cache.blocks, tokens or cache.tokens, seals, **rest)
 
 

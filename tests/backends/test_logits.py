@@ -100,3 +100,9 @@ def test_it_compiles_into_one_graph_with_the_sampler():
 def test_a_wrong_argument_is_named(call, problem):
     with pytest.raises(ValueError, match=problem):
         call(LogitsGuard(4))
+
+
+def test_logits_that_are_expanded_from_one_row_flag_every_request(device):
+    row, guard = torch.tensor([1.0, torch.nan, 2.0], device=device), LogitsGuard(4)
+    guard.audit(row.expand(3, 3))
+    assert (guard.flagged(), bool(row.isnan().any())) == ([0, 1, 2], False)

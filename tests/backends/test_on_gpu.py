@@ -5,10 +5,11 @@ import threading
 import pytest
 import torch
 
+from kvguard import Sender, Watch
 from kvguard.check_types import CheckSkipped
 from kvguard.engine import LogitsGuard, TokenFlags, nvfp4_quant, rms_norm
 from kvguard.kernels import Job
-from tests.caches import Paged, request
+from tests.caches import Paged, bits, request
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -138,3 +139,21 @@ def test_a_request_past_the_limit_is_refused_when_the_flags_are_read():
     guard.audit(torch.full((1, 4), torch.nan, device="cuda"), torch.tensor([7], device="cuda"))
     with pytest.raises(ValueError, match="past max_requests, 2"):
         guard.flagged()
+
+
+def test_live_scales_and_the_fp8_sample_are_read_in_order_and_without_a_wait():
+    cache = Paged(request(format="fp8_e4m3"), [7, 3, 9], device="cuda")
+    scale, zeros = torch.ones(1, device="cuda"), bits(cache.tensors["layers.0"])[:, 3]
+    sender, watch = Sender(cache.pool, kv_scales={"layers.0": scale}), Watch(cache.pool)
+
+    def checks():
+        return sender.seal_async("r", cache.blocks, 40), watch.fp8_range_async([3])
+
+    assert [each.result().status for each in checks()] == ["ok", "ok"]
+    torch.empty_like(zeros).fill_(0)
+    torch.cuda.synchronize()
+    keep_busy()
+    scale.fill_(0), zeros.fill_(0)
+    futures = checks()
+    assert not torch.cuda.current_stream().query()
+    assert [each.result().status for each in futures] == ["corrupt", "corrupt"]

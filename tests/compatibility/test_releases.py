@@ -123,7 +123,8 @@ def test_its_notices_are_read_and_are_still_sent(release, monkeypatch):
             notices.decode, ((release / f"notice-{kind}.bin").read_bytes(), data)
         )
         varying = {"hello": addresses, "here": {"sequence", "offered", "received"}}.get(kind)
-        assert (old.model_dump(exclude=varying), old_ids) == (new.model_dump(exclude=varying), ids)
+        own = {"include": old.model_fields_set, "exclude": varying}  # a notice may gain fields
+        assert (old.model_dump(**own), old_ids) == (new.model_dump(**own), ids)
 
 
 def test_its_evidence_is_scanned(release, command):

@@ -141,12 +141,12 @@ def test_a_norms_residual_is_checked_and_before_it_works_in_place(dtype):
 
 def test_rows_that_are_no_whole_batch_are_not_blamed_on_a_token():
     norms = nn.ModuleDict(
-        {name: nn.RMSNorm(4) for name in ("first", "folded", "some")} | {"image": nn.GroupNorm(1, 4)}
+        {"first": nn.RMSNorm(8), "folded": nn.RMSNorm(4), "some": nn.RMSNorm(4), "image": nn.GroupNorm(1, 4)}
     )
     flags, x = attached(norms), torch.ones(6, 8)
     x[4, 7] = torch.nan
     for some in (x[3:, 4:], x[:, 4:]):
-        norms.first(x[:, :4]), norms.folded(x.view(12, 4)), norms.some(some)
+        norms.first(x.nan_to_num()), norms.folded(x.view(12, 4)), norms.some(some)
     hits = flags.collect(6)
     assert (hits, hits.unchecked) == ([("folded", [4], [])], ["some"])
 
@@ -157,7 +157,43 @@ def test_a_norm_that_runs_outside_a_replayed_graph_does_not_go_by_the_captures_t
     flags.clear()
     x[7] = torch.nan
     model[1](x)
-    assert (flags.collect(5), flags.collect(5).unchecked) == ([], ["1"])
+    assert (flags.collect(5), set(flags.collect(5).unchecked)) == ([], {"0", "1"})
+
+
+class TestStepsThatWereNotSeenWhole:
+    @pytest.fixture
+    def model(self):
+        model = nn.Sequential(nn.RMSNorm(4), nn.RMSNorm(4))
+        model.flags = attached(model)
+        model(torch.ones(8, 4))
+        model.flags.clear()
+        return model
+
+    def test_fewer_tokens_ran_than_are_asked_about(self, model):
+        model(torch.ones(4, 4))
+        assert (model.flags.collect(4).unchecked, model.flags.collect(8).unchecked) == ([], ["0", "1"])
+
+    def test_no_forward_pass_ran(self, model):
+        assert model.flags.collect(8).unchecked == ["0", "1"]
+
+    def test_micro_batches_name_no_request_wrongly(self, model):
+        x = torch.ones(8, 4)
+        x[5] = torch.nan
+        model(x[:4]), model(x[4:])
+        hits = model.flags.collect(8, "aaaabbbb")
+        assert (hits, hits.unchecked) == ([], ["0", "1"])
+
+
+@pytest.mark.parametrize("name", ["experts", "inner"])
+@pytest.mark.parametrize("experts_a_token", [1, 2])
+def test_tokens_sorted_by_expert_name_no_request_wrongly(name, experts_a_token):
+    norms = nn.ModuleDict({each: nn.RMSNorm(4) for each in ("first", name, "last")})
+    flags, x = attached(norms), torch.ones(4, 4)
+    norms.first(x)
+    x[0] = torch.nan
+    norms[name](x.flip(0).repeat_interleave(experts_a_token, 0)), norms.last(x)
+    hits = flags.collect(4, "abcd")
+    assert (hits, hits.unchecked) == ([("last", [0], ["a"])], [name])
 
 
 def test_a_reading_is_of_its_own_step():

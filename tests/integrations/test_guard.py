@@ -3,6 +3,7 @@
 import gc
 import random
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -73,6 +74,45 @@ def test_the_bad_blocks_of_a_rejected_request_are_zeroed_and_no_others():
     pair.decode.after_transfer = lambda sequence: (damage(sequence), tables.append(sequence.table))
     assert pair.text("a", OTHER) is None
     assert [bool(pair.decode.cache[:, block].any()) for block in tables[0]] == [True, False, True]
+
+
+def test_a_rejected_request_is_zeroed_off_the_engines_thread(monkeypatch):
+    pair, threads, zero = Pair("fail"), [], CpuBackend.zero
+    monkeypatch.setattr(CpuBackend, "zero", lambda *own: (threads.append(threading.get_ident()), zero(*own)))
+    pair.decode.after_transfer = damaging(pair.decode, "a", 9000)
+    assert pair.text("a", OTHER) is None
+    assert (len(threads), threading.get_ident() in threads) == (1, False)
+
+
+@pytest.mark.parametrize("action", ["recompute", "fail"])
+@pytest.mark.parametrize("cause", ["no_seal", "timeout", "internal_error"])
+def test_a_strict_server_serves_no_unverified_transfer(counts, monkeypatch, action, cause):
+    pair = Pair(action, on_unverified=action, check_timeout=1e-9 if cause == "timeout" else 60)
+    handoff, pair.decode.after_transfer = pair.prefilled("a", PROMPT), damaging(pair.decode, "a", 9000)
+    if cause == "internal_error":
+        monkeypatch.setattr(Receiver, "verify_async", lambda *_, **__: 1 / 0)
+    pair.decode.add(
+        "a", PROMPT, 4, handoff=handoff._replace(envelope=None) if cause == "no_seal" else handoff
+    )
+    with pair.checks_held_up() if cause == "timeout" else nullcontext():
+        pair.drain()
+    assert counts.by("unverified", "verify") == {cause: 1}
+    assert pair.decode.outputs["a"] == (right_text(PROMPT, 4) if action == "recompute" else None)
+
+
+def test_a_strict_server_serves_a_verified_transfer(counts):
+    assert Pair("fail", on_unverified="fail").text("a", PROMPT) == right_text(PROMPT, 4)
+
+
+def test_checks_that_outlast_the_wait_before_sleep_never_touch_the_memory(counts):
+    pair = Pair("fail", check_timeout=0.5)
+    pair.decode.add("a", PROMPT, 4, handoff=pair.prefilled("a", PROMPT))
+    with pair.checks_held_up():
+        for _ in range(2):
+            pair.decode.step()
+        pair.decode.guard.sleep()
+        pair.decode.cache.untyped_storage().resize_(0)
+    assert counts.by("unverified", "verify") == {"timeout": 1}
 
 
 def test_a_source_that_changes_while_it_is_held_is_found_and_leaves_the_prefix_cache(counts):
@@ -300,7 +340,7 @@ def test_a_poisoned_null_block_is_zeroed_and_an_idle_step_reads_nothing(counts):
 
 
 BROKEN = {
-    "seal": (Sender, "seal", {"seal internal_error": 1, "verify no_seal": 1}),
+    "seal": (Sender, "seal", {"seal internal_error": 1, "verify sender_unverified": 1}),
     "source recheck": (Sender, "recheck_async", {"source_recheck internal_error": 1}),
     "verify": (Receiver, "verify_async", {"verify internal_error": 1}),
     "scrub": (Watch, "scrub", {}),

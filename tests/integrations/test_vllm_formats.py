@@ -116,6 +116,11 @@ def test_the_summary_says_what_is_scanned_what_is_only_digested_and_what_is_left
     assert (cache.by_pool(["attention", "state", "unsent"]), cache.overlaid) == (["attention"] * 2, True)
 
 
+def test_the_summary_says_why_a_known_format_is_only_digested():
+    summary = bound([layer_of(255, cache_dtype="fp8")], [CacheGroup(16)], H100, 4).summary()
+    assert "255" in summary[1]
+
+
 def test_groups_of_one_format_can_be_scanned_for_stale_bytes():
     layers = [layer_of(dtype=torch.bfloat16, name=str(group), group=group) for group in range(2)]
     assert not bound(layers, [CacheGroup(16), CacheGroup(16, window=8)], H100, 4).overlaid

@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import sys
 import threading
 import time
 from contextlib import closing
@@ -203,6 +204,47 @@ def test_a_notice_that_does_not_fit_is_refused_and_the_next_is_checked(pair):
     assert pair.decode.total("kvguard_collector_refused_messages_total", reason="malformed") == 2
     pair.receive("r", pair.offer())
     assert pair.outcome() == "ok"
+
+
+def test_scales_are_read_for_each_notice_and_keys_are_compared(both, attach):
+    (_, prefill, decode), cache, scale = both, Paged(request(), [0, 1, 2], lazy=True), torch.tensor(1.0)
+    sender = attach(cache.pool, prefill, "prefill", kv_scales={"layers.0": 1.0})
+    receiver = attach(cache.pool, decode, "decode", kv_scales={"layers.0": scale})
+    scale.fill_(0.5)
+    receiver.received("scales", cache.blocks, 40, [sender.offered("r", cache.blocks, 40)])
+    assert eventually(lambda: decode.incidents("request_id=scales"), 20)[0]["differs"] == "kv_scales"
+    scale.fill_(1)
+    ticket = sender.offered("r", cache.blocks, 40, extra_keys=["a"])
+    receiver.received("keys", cache.blocks, 40, [ticket], extra_keys=["b"])
+    assert eventually(lambda: decode.incidents("request_id=keys"))[0]["differs"] == "extra_keys"
+
+
+def patched_sidecar(monkeypatch, change):
+    program = f"import kvguard.sidecar.dispatcher as d, kvguard.cli as cli; {change}; cli.main()"
+    monkeypatch.setattr("tests.servers.KVGUARD", [sys.executable, "-c", program])
+    return sidecar_with(*SMALL)
+
+
+def test_a_dismissed_worker_has_no_more_heartbeats(attach, monkeypatch):
+    cache = Paged(request(), [0, 1, 2])
+    with patched_sidecar(monkeypatch, "d.FORGET_SECONDS = 5") as sidecar:
+        (client := attach(cache.pool, sidecar)).offered("r", cache.blocks, 40)
+        eventually(lambda: sidecar.outcomes("seal") and sidecar.total("kvguard_agent_up"))
+        client.close()
+        eventually(lambda: not sidecar.total("kvguard_agent_up"), 30)
+
+
+def test_a_failure_on_either_side_is_no_malformed_message_and_ends_no_thread(attach, monkeypatch, caplog):
+    cache = Paged(request(), [0, 1, 2])
+    with patched_sidecar(monkeypatch, "d.Dispatcher._received = lambda *_: int('x')") as sidecar:
+        client = attach(cache.pool, sidecar)
+        with monkeypatch.context() as patch:
+            patch.setattr(client._sender, "_heartbeat", lambda *_: 1 / 0)
+            eventually(lambda: "failed to send a notice" in caplog.text, 20)
+        client.received("r", cache.blocks, 40)
+        client.offered("r", cache.blocks, 40)
+        eventually(lambda: sidecar.outcomes("seal") == {"ok": 1})
+        assert not sidecar.total("kvguard_collector_refused_messages_total")
 
 
 def test_work_past_the_budget_and_a_seal_that_never_comes(attach):

@@ -38,6 +38,7 @@ def _serve(arguments, variables, log):
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     os.environ.update(variables)
+    os.chdir(variables.get("PWD", "."))
     # On a CPU vLLM spawns its processes, for the sake of OpenMP's threads. These servers have only one.
     forking = multiprocessing.get_context("fork")
     multiprocessing.get_context = lambda _=None: forking

@@ -1,6 +1,9 @@
 """Tiny models with random weights, one for each way in which vLLM keeps a cache."""
 
+import json
+
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -77,3 +80,24 @@ def saved_with_tokenizer(folder, texts):
     config = AutoConfig.for_model("gpt2", **sizes, initializer_range=0.1, bos_token_id=0, eos_token_id=0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder / "gpt2")
     return str(folder / "gpt2")
+
+
+def tuned(model, folder, **config):
+    """Saves a copy in which one matrix has moved a little or, given `config`, only that has changed."""
+    own = AutoModelForCausalLM.from_pretrained(model, **config)
+    if not config:
+        own.model.layers[1].self_attn.o_proj.weight.data *= 1.01
+    own.save_pretrained(folder)
+    return str(folder)
+
+
+def adapter(folder, seed):
+    """Saves a LoRA adapter for the keys of the plain model's first layer."""
+    random, name = torch.Generator().manual_seed(seed), "base_model.model.model.layers.0.self_attn.k_proj"
+    shapes = {f"{name}.lora_A.weight": (8, 128), f"{name}.lora_B.weight": (64, 8)}
+    folder.mkdir()
+    tensors = {name: torch.randn(shape, generator=random) / 8 for name, shape in shapes.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["k_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return str(folder)

@@ -22,6 +22,7 @@ BLOCK = 32
 GUARDED = {"kv_connector": "KVGuardConnector", "kv_connector_module_path": "kvguard.integrations.vllm"}
 
 http = httpx.Client(trust_env=False, timeout=600, limits=httpx.Limits(max_keepalive_connections=0))
+_salts = {}
 
 
 def environment(version):
@@ -114,7 +115,8 @@ class Server:
         self.process.wait()
 
     def complete(self, prompt, name, params=None, salt=None, **options):
-        """Requests share cached blocks only if they share a salt."""
+        """Requests share cached blocks only if they share a salt. A transfer has its prefill's."""
+        salt = salt or _salts.get((params or {}).get("remote_request_id")) or uuid.uuid4().hex
         body = {
             "prompt": prompt,
             "max_tokens": 8,
@@ -122,12 +124,15 @@ class Server:
             "ignore_eos": True,
             "return_token_ids": True,
         }
-        body |= {"cache_salt": salt or uuid.uuid4().hex, "kv_transfer_params": params, **options}
+        body |= {"cache_salt": salt, "kv_transfer_params": params, **options}
         return http.post(f"{self.url}/v1/completions", json=body, headers={"X-Request-Id": name})
 
-    def prefill(self, prompt, name, salt=None):
-        response = self.complete(prompt, name, {"do_remote_decode": True}, salt, max_tokens=1)
-        return response.raise_for_status().json()["kv_transfer_params"]
+    def prefill(self, prompt, name, salt=None, **options):
+        salt = salt or uuid.uuid4().hex
+        response = self.complete(prompt, name, {"do_remote_decode": True}, salt, max_tokens=1, **options)
+        params = response.raise_for_status().json()["kv_transfer_params"]
+        _salts[params["remote_request_id"]] = salt
+        return params
 
     def spoil(self, value, blocks=()):
         """With no blocks, all but the null block."""

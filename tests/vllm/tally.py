@@ -1,6 +1,7 @@
 """What a collector has counted since a test began."""
 
 import time
+from contextlib import suppress
 
 from kvguard.events.publisher import HEARTBEAT_SECONDS
 from tests.servers import eventually, get, samples
@@ -40,5 +41,8 @@ class Tally:
         return [each for each in new if fields.items() <= each.items()]
 
     def incident(self, **fields):
-        (only,) = eventually(lambda: self.incidents(**fields))
+        with suppress(AssertionError):
+            eventually(lambda: self.incidents(**fields))
+        assert len(self.incidents(**fields)) == 1, self.incidents()
+        (only,) = self.incidents(**fields)
         return only

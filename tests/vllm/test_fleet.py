@@ -142,8 +142,6 @@ def test_without_the_guard_a_nan_at_the_source_poisons_later_prefix_hits(fleet):
 
 
 def test_the_sweep_finds_a_cached_block_that_changed(fleet):
-    """A first visit only records a digest, and counts as an `ok` too. Only a finding shows a comparison."""
-
     def compute_until(condition):
         eventually(lambda: tokens_of(server.complete([1], "short")) and condition())
 
@@ -243,7 +241,7 @@ def test_a_malformed_or_huge_seal_leaves_its_request_unverified(fleet, tally):
 
 
 def test_a_foreign_seal_fails_that_request_alone(fleet, tally):
-    own, other = (fleet.prefill.prefill(story(number), "foreign") for number in (2, 3))
+    own, other = (fleet.prefill.prefill(story(number), "foreign", "foreign") for number in (2, 3))
     foreign, neighbour = together(
         (fleet.fail.complete, story(2), "foreign", {**own, "kvguard": other["kvguard"]}),
         (fleet.fail.complete, story(3), "neighbour", other),
@@ -252,9 +250,15 @@ def test_a_foreign_seal_fails_that_request_alone(fleet, tally):
     assert tally.incident(check="verify", blame="config")["differs"] == "token_ids"
 
 
+def test_kv_that_was_computed_under_another_cache_salt_is_caught(fleet, tally):
+    params = fleet.prefill.prefill(story(2), "salt", "one tenant")
+    assert fleet.fail.complete(story(2), "salt", params, "another").status_code == 500
+    assert tally.incident(check="verify", blame="config")["differs"] == "cache_salt"
+
+
 def test_clients_that_hang_up_raise_no_alarm_and_leave_no_blocks_held(fleet, tally):
     def hang_up(seconds):
-        params = fleet.prefill.prefill(story(7), "hang-up")
+        params = fleet.prefill.prefill(story(7), "hang-up", str(seconds))
         body = {
             "prompt": story(7),
             "max_tokens": 200,

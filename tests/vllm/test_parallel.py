@@ -1,5 +1,7 @@
 """Unlike tensor-parallel sizes, on real servers."""
 
+import re
+
 import pytest
 
 from tests.vllm.servers import Plan, guarded, route, story, tokens_of
@@ -22,6 +24,11 @@ def test_a_healthy_transfer_is_ok_on_every_rank(fleet, tally, sender, receiver, 
         tally.expect(1, "checks", check="verify", status="ok", worker=receiver, tp_rank=str(rank))
     tally.expect(3 - ranks, "checks", check="source_recheck", status="ok", worker=sender)
     tally.none("findings")
+
+
+def test_both_sizes_have_one_fingerprint_of_the_weights(fleet):
+    one, two = (re.findall(r"checkpoint (\w{16})", each.log.read_text()) for each in (fleet.one, fleet.two))
+    assert two == 2 * one != []
 
 
 @pytest.mark.parametrize("fault", ["nan-on-the-way", "finite-on-the-way"])

@@ -5,12 +5,13 @@ import gc
 import random
 import threading
 import time
+from base64 import b64decode
 from contextlib import ExitStack, closing
 
 import pytest
 import torch
 
-from kvguard.agents import Receiver, Sender, Watch
+from kvguard.agents import Receiver, Seal, Sender, Watch
 from kvguard.integrations import vllm as ours
 from kvguard.integrations.common import prefix_cache
 from kvguard.integrations.common.pools import WorkerPools
@@ -155,12 +156,13 @@ def test_the_seal_is_waited_for(start, gate):
     assert (len(envelope["seals"]), envelope["lease_ends"] > began) == (1, True)
 
 
-def test_a_seal_that_comes_too_late_is_left_out_and_still_cleans_the_prefix_cache(start, tally, gate):
+def test_a_seal_that_comes_too_late_says_so_and_still_cleans_the_prefix_cache(start, tally, gate):
     pair = start(kvguard={"seal_timeout": 0.1})
     pair.prefill.after_forward = lambda name, table: pair.prefill.values[0, table[0]].fill_(torch.nan)
     gate.clear()
     params = prefilled(pair, "late", OTHER)
-    assert params["kvguard"]["seals"] == []
+    (entry,) = params["kvguard"]["seals"]
+    assert Seal.from_bytes(b64decode(entry["seal"])).reason == "timeout"
     gate.set()
     tally.expect(1, "findings", check="seal")
     pair.prefill.after_forward = lambda name, table: None
@@ -228,6 +230,16 @@ def test_an_abort_frees_the_blocks_only_when_they_are_no_longer_read_or_written(
     tally.expect(int(moment == "check"), "checks", check="verify")
     tally.none("findings")
     assert state_of(pair) == {}
+
+
+def test_a_strict_server_recomputes_a_transfer_that_came_with_no_seal(start, tally):
+    pair = start(kvguard={"on_unverified": "recompute"})
+    params = prefilled(pair, "a", PROMPT)
+    pair.prefill.values[:, params["remote_block_ids"][0][1]] += 1
+    pair.decode.add("a", PROMPT, 4, {**params, "kvguard": None})
+    pair.drain()
+    assert pair.decode.texts["a"] == right_text(PROMPT, 4)
+    tally.expect(1, "unverified", check="verify", reason="no_seal")
 
 
 def test_an_offer_that_nobody_reads_is_rechecked_and_forgotten(start, tally):
@@ -306,7 +318,7 @@ def test_a_models_own_kind_of_mla_layer_is_known_for_one():
 
 
 BROKEN = {
-    "seal": (Sender, "seal", {"seal": "internal_error", "verify": "no_seal"}),
+    "seal": (Sender, "seal", {"seal": "internal_error", "verify": "sender_unverified"}),
     "source recheck": (Sender, "recheck_async", {"source_recheck": "internal_error"}),
     "verify": (Receiver, "verify_async", {"verify": "internal_error"}),
     "scrub": (Watch, "scrub", {}),

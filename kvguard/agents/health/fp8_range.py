@@ -73,7 +73,7 @@ class Fp8RangeCheck(Check[Verdict]):
         known = self._sampler.out_of_range
         self.is_repeat = bool(known)  # one wrong scale is seldom alone, and all are one incident
         known -= {index for index, *_ in samples}
-        known |= problems.keys()
+        known.update(problems)
         size = sum(sample.numel() for *_, sample in samples)
         if not problems:
             return Verdict(status="ok", scanned_bytes=size) if samples else EMPTY

@@ -1,7 +1,7 @@
-import pytest
+"""Keeps agents' events in the test's own process."""
 
 from kvguard.agents.work_queue import drain_all
-from kvguard.events import Identity, Publisher
+from kvguard.events import Publisher
 
 
 class Counts(Publisher):
@@ -23,11 +23,3 @@ class Counts(Publisher):
     def incidents(self):
         drain_all(60)
         return [incident for _, incident in self._findings]
-
-
-@pytest.fixture
-def counts(monkeypatch):
-    monkeypatch.setenv("KVGUARD_COLLECTOR", "ipc://unused")
-    own = Counts("", Identity(), None)
-    monkeypatch.setattr("kvguard.agents.reporter.publisher_for", lambda *_: own)
-    return own

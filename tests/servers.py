@@ -2,13 +2,15 @@
 
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import cycle
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
@@ -19,10 +21,15 @@ LOOPBACK = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp", "NIXL_LOG_LEVEL": "ERROR"
 ONE_SIDED = {**LOOPBACK, "UCX_TLS": "tcp,cma"}
 
 
+# Below the ports that Linux gives out itself, one of which any connection could take before a server binds it.
+_ports = cycle(random.SystemRandom().sample(range(10_000, 32_000), 22_000))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port := next(_ports)))
+            return port
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from kvguard.agents.ranges import Run
 from kvguard.agents.seal import TAG_BITS, SuffixTags
 from kvguard.pool import Digest
 
-_BYTES_OF_A_HEAD, _BYTES_OF_A_SEAL = 32 << 10, 384 << 10  # for the tags of one step
+_BYTES_OF_A_HEAD, _BYTES_OF_A_SEAL = 32 << 10, 256 << 10  # for the tags of one step
 _MAX_WIDE_ROWS = 1024  # Past this, tags at every row have at most 16 bits.
 _CELLS_OF_A_JOB = 1 << 13  # A backend holds a job's sums several times over.
 

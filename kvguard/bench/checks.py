@@ -57,7 +57,8 @@ def _checks(cache: Cache) -> dict[str, _Check]:
     seal = partial(Sender(pool, whole_block_prefixes=True, **_QUIET).seal, "", blocks, tokens)
     request, watch = ("", blocks, tokens, [seal()]), Watch(pool, **_QUIET)
     return {
-        "seal": seal,
+        "seal": partial(Sender(pool, **_QUIET).seal, "", blocks, tokens),
+        "seal for whole-block prefixes": seal,
         "verify": partial(Receiver(pool, **_QUIET).verify, *request),
         "verify and zero": partial(Receiver(pool, policy="fail", zero=True, **_QUIET).verify, *request),
         "recycled": partial(watch.recycled, blocks),

@@ -22,11 +22,29 @@ _BY_KIND = {
     "lease or a preemption at this time.",
     "stale_block": "A request left NaN in a block, where it can poison the next owner even in a masked slot. "
     "Look for that request among this worker's earlier incidents.",
+    "fp8_range": "This worker's fp8 cache has lost most of its values to a KV scale that is far off. Check "
+    "the checkpoint's k_scale and v_scale, or serve without an fp8 cache.",
 }
 _BY_DIFFERENCE = {
     "token_ids": "The seal is of another prompt, so the router or a client mixed up two requests. "
-    "Trace this request id through the router."
+    "Trace this request id through the router.",
+    "num_tokens": "The receiver took more tokens as received than the sender computed. Check that the router "
+    "sends both sides the same prompt.",
+    **dict.fromkeys(
+        ("extra_keys", "lora", "cache_salt", "media", "prompt_embeds"),
+        "The KV was computed with another adapter, salt or input. Check that the router sends both sides the "
+        "same request, and that an adapter's name means the same file on both.",
+    ),
+    **dict.fromkeys(
+        ("weights", "attention"),
+        "The two sides serve different models under one name. Stop routing between them, and roll prefill "
+        "and decode out together.",
+    ),
 }
+_WRONG_KEY = (
+    "A cached or stored block is intact, but was kept for other content. Look at how the prefix cache or the "
+    "store makes its keys, and clear it."
+)
 _BY_ACTION = {
     "continue": "The request was not stopped, so its answer may be garbage.",
     "recompute": "The policy had the request computed again.",
@@ -38,5 +56,7 @@ _UNKNOWN = "This kind of incident is from a newer kvguard: upgrade the collector
 
 def remediation(check: str, kind: str, blame: str, action: str, differs: str | None) -> str:
     step = _BY_DIFFERENCE.get(differs or "") or _BY_KIND.get(kind) or _BY_BLAME.get(blame, _UNKNOWN)
+    if (check, kind) == ("kept_digest", "config_mismatch"):
+        step = _WRONG_KEY
     outcome = _BY_ACTION.get(action, "") if check in _CAN_STOP_A_REQUEST else ""
     return f"{outcome} {step}".strip()

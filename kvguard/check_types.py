@@ -92,7 +92,7 @@ _OUTCOMES = {
         dict.fromkeys(("sender", "transit", "unknown"), "non_finite digest_mismatch")
         | {"config": "config_mismatch"},
     ),
-    CheckType.RECHECK: (f"{_COMPARISON} bad_seal", {"receiver": "late_write"}),
+    CheckType.RECHECK: (f"{_COMPARISON} bad_seal not_kept", {"receiver": "late_write"}),
     CheckType.RECYCLE: (f"{_SCAN} opaque", {"worker": "stale_block"}),
     CheckType.POOL: (
         f"{_SCAN} opaque",

@@ -21,7 +21,7 @@ LOOPBACK = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp", "NIXL_LOG_LEVEL": "ERROR"
 ONE_SIDED = {**LOOPBACK, "UCX_TLS": "tcp,cma"}
 
 
-# Below the ports that Linux gives out itself, one of which any connection could take before a server binds it.
+# These lie below the ports that Linux gives out, which any connection could take before a server binds one.
 _ports = cycle(random.SystemRandom().sample(range(10_000, 32_000), 22_000))
 
 

@@ -3,11 +3,15 @@
 from kvguard.agents.blame import local_finding, mismatch_place
 from kvguard.agents.execution import Check, Jobs
 from kvguard.agents.ranges import Span, blocks_in, to_spans
-from kvguard.agents.verdict import EMPTY, Policy, Verdict, bad_block_fields, coverage_fields, place_fields
+from kvguard.agents.verdict import Policy, Verdict, bad_block_fields, coverage_fields, place_fields
 from kvguard.agents.verify import Verified, zero_rejected
-from kvguard.check_types import CheckType, FindingKind
+from kvguard.check_types import CheckType, FindingKind, Reason
 from kvguard.kernels import Job
 from kvguard.pool import Digest, Report
+
+_NOT_KEPT = Verdict(
+    status="unverified", reason=Reason.NOT_KEPT, detail="that verdict has no digests to compare with"
+)
 
 
 class Recheck(Check[Verdict]):
@@ -36,7 +40,7 @@ class Recheck(Check[Verdict]):
                     spans += changed
             bad += ((layout.group, block) for block in blocks_in(spans, slots.blocks, layout.block_size))
         if place is None:
-            return self.earlier if self.slots else EMPTY
+            return self.earlier if self.slots or self.earlier.reason is Reason.EMPTY else _NOT_KEPT
         if findings := [finding for report in every for finding in report.findings]:
             place = place_fields(findings)
         fields = place | bad_block_fields(bad) | coverage_fields(every)

@@ -100,7 +100,11 @@ class Reporter:
 
     def log(self, level: int, message: str, *values: object, error: BaseException | None = None) -> None:
         if _lines.waiting < MAX_WAITING_LINES:
-            _lines.submit(partial(self._throttle.log, level, message, *values, error=error))
+            line = partial(self._throttle.log, level, message, *values, error=error)
+            try:
+                _lines.submit(line)
+            except RuntimeError:  # the process can start no thread
+                line()
 
     def unverified(self, check: CheckType, reason: Reason, count: int = 1, timed: bool = True) -> None:
         """Counts checks that were due and never ran. With `timed`, one is a duration of zero too."""

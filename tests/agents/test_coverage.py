@@ -1,5 +1,7 @@
 """A transfer is `ok` only if all of it was compared, and `corrupt` only on proof."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -105,6 +107,15 @@ class TestOnUnverified:
         with held_up():
             (late := receiver.verify_async("r", target.blocks, 40, [seal(source)])).withdraw()
         assert (late.result().reason, late.result().action) == ("timeout", "fail")
+
+    def test_a_recheck_with_nothing_to_compare_with_has_it_too(self):
+        source, target = pair()
+        receiver = Receiver(target.pool, on_unverified="fail")
+        sent = pickle.loads(pickle.dumps(receiver.verify("r", target.blocks, 40, [seal(source)])))
+        assert (receiver.recheck("r", sent).reason, receiver.recheck("r", sent).action) == (
+            "not_kept",
+            "fail",
+        )
 
     def test_a_watch_has_it_for_blocks_that_are_about_to_be_served(self):
         watch = Watch(pair()[0].pool, on_unverified="recompute")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from kvguard import KVPool, Receiver, Sender, Watch
-from kvguard.agents.work_queue import drain_all
+from kvguard.agents.work_queue import WorkQueue, drain_all
 from kvguard.evidence import Evidence
 from tests.agents.test_not_blocking import held_up
 from tests.agents.transfers import pair, seal
@@ -47,6 +47,17 @@ def test_a_log_handler_that_blocks_delays_no_verdict(damaged):
     finally:
         may_end.set()
         logging.getLogger("kvguard").removeHandler(handler)
+
+
+def test_a_process_that_can_start_no_thread_still_gets_its_verdict(damaged, monkeypatch, caplog):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    target, arguments = damaged
+    monkeypatch.setattr(WorkQueue, "submit", refuse)
+    receiver = Receiver(target.pool)
+    assert (receiver.verify("r", *arguments).status, "is corrupt" in caplog.text) == ("corrupt", True)
+    assert receiver.verify_async("r", *arguments).result().reason == "internal_error"
 
 
 def test_a_request_that_went_on_has_no_incident_that_says_it_failed(damaged, counts):

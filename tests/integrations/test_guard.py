@@ -8,11 +8,12 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from kvguard import KVPool, Receiver, Sender, Watch
+from kvguard import KVPool, Part, Receiver, Sender, Watch
 from kvguard.integrations.common import prefix_cache
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.guard import InProcessGuard, create_guard
 from kvguard.integrations.common.pools import CacheGroup, CacheLayer, WorkerPools
+from kvguard.integrations.common.request import Request
 from kvguard.kernels.cpu import CpuBackend
 from tests.integrations.leftovers import leftovers
 from tests.integrations.pair import Pair, right_text
@@ -357,6 +358,16 @@ def test_an_exception_of_ours_never_reaches_the_engine(counts, monkeypatch, part
     assert Pair("fail").text("a", PROMPT) == right_text(PROMPT, 4)
     assert (counts.by("unverified"), counts.by("findings")) == (unverified, {})
     assert counts.by("hook_errors")["worker"] > 0
+
+
+@pytest.mark.parametrize(("zeroed", "findings"), [([2], {}), ([1, 2], {"pool fp8_range config": 1})])
+def test_a_prompts_fp8_values_are_sampled_and_a_block_of_padding_is_no_alarm(counts, zeroed, findings):
+    tensor, engine = torch.randn(3, BLOCK, 2, 32), Engine()
+    tensor[zeroed] = 0
+    part = Part(tensor.to(torch.float8_e4m3fn), "block token head dim", "fp8_e4m3")
+    cache = WorkerPools([CacheLayer("a", 0, part)], [CacheGroup(BLOCK)])
+    create_guard(cache, engine.settings, engine._boundary).prefilled([Request("r", [[1, 2]], 2 * BLOCK)])
+    assert counts.by("findings") == findings
 
 
 def test_a_failure_in_every_step_is_counted_each_time_and_logged_a_few(counts, caplog):

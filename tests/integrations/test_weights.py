@@ -55,6 +55,11 @@ def test_the_order_of_loading_the_parallel_size_and_a_ranks_experts_make_no_diff
     assert (len(sampled(whole)), len(live(whole))) == (1, 2)
 
 
+def test_a_server_with_lora_has_the_same_keys():
+    wrapped = {name.replace("proj.", "proj.base_layer."): tensor for name, tensor in checkpoint().items()}
+    assert live(wrapped) == live(checkpoint())
+
+
 def test_weights_that_are_quantised_differently_are_said_to_be_once_and_go_on(caplog):
     (source, target), fp8 = pair(), {name: x.to(torch.float8_e4m3fn) for name, x in checkpoint().items()}
     there, here = NamedKeys(sampled(fp8, "fp8")), NamedKeys(sampled(checkpoint()))

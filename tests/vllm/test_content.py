@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 
 import pytest
 
@@ -20,7 +21,8 @@ def fleet(start_fleet, tmp_path_factory):
     def plan(model, arguments=""):
         """vLLM's handshake compares the model's path. As in a fleet's pods, it is the same on each server."""
         arguments = f"--skip-tokenizer-init --dtype bfloat16 {arguments}"
-        return Plan(guarded("kv_both", "fail"), arguments, "plain", (("PWD", os.path.dirname(model)),))
+        variables = ("PWD", os.path.dirname(model)), ("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
+        return Plan(guarded("kv_both", "fail"), arguments, "plain", variables)
 
     with start_fleet(
         prefill=plan(model, f"--enable-lora --lora-modules same={a} other={b} reused={b}"),
@@ -28,7 +30,7 @@ def fleet(start_fleet, tmp_path_factory):
         tuned=plan(other := tuned(model, folder / "tuned/plain")),
         rope=plan(tuned(model, folder / "rope/plain", **rope)),
     ) as fleet:
-        fleet.weights = model, other
+        fleet.weights, fleet.adapters = (model, other), (a, b, c)
         yield fleet
 
 
@@ -48,6 +50,19 @@ def test_the_same_weights_and_adapter_are_ok(fleet, tally, model):
 def test_another_adapter_is_caught_even_under_the_same_name(fleet, tally, there, here):
     assert send(fleet, fleet.decode, there, here).status_code == 500
     assert tally.incident(check="verify", blame="config")["differs"] == "lora"
+
+
+def test_an_adapter_counts_as_it_was_last_loaded(fleet, tally):
+    def load(server):
+        body = {"lora_name": "updated", "lora_path": path, "load_inplace": True}
+        http.post(f"{server.url}/v1/load_lora_adapter", json=body).raise_for_status()
+        return send(fleet, fleet.decode, "updated", "updated").status_code
+
+    path = shutil.copytree(fleet.adapters[0], f"{fleet.adapters[0]}-updated")
+    assert [load(fleet.prefill), load(fleet.decode)] == [404, 200]
+    shutil.copytree(fleet.adapters[1], path, dirs_exist_ok=True)
+    assert [load(fleet.prefill), load(fleet.decode)] == [500, 200]
+    assert tally.incident(check="verify")["differs"] == "lora"
 
 
 def test_another_rope_base_is_caught_and_named(fleet, tally):

@@ -57,7 +57,7 @@ def test_healthy_traffic_is_ok_with_no_false_alarm(fleet, tally):
     )
     assert tally.count("checks", check="verify", status="ok") > 30
     assert tally.count("checks", check="recycle", status="ok")
-    assert not fleet.decode.call("has_loaded_a_backend"), "the worker itself reads nothing"
+    assert fleet.decode.call("has_loaded_a_backend") == "False", "the worker itself reads nothing"
     clock = fleet.prefill.call("step_clock")
     assert (clock["told"] > 0, clock["unannounced"]) == (True, 0), "a reallocation is told before its step"
 
@@ -92,6 +92,6 @@ def test_servers_answer_while_their_sidecars_are_frozen(fleet, tally):
 
 def test_checks_resume_after_sleep(fleet, tally, version):
     if version != "0.32":  # whose connectors are not told of it
-        assert fleet.decode.call("sleep_and_wake"), "the sidecar must be given the memory anew"
+        assert fleet.decode.call("sleep_and_wake") == "True", "the sidecar must be given the memory anew"
     ask(fleet, "awake")
     tally.expect(1, "checks", check="verify", status="ok")

@@ -182,7 +182,13 @@ class SidecarGuard(WorkerGuard):
     def __init__(self, cache: WorkerPools, settings: GuardSettings, boundary: ErrorBoundary) -> None:
         self._cache, self._boundary = cache, boundary
         endpoint = settings.sidecar if isinstance(settings.sidecar, str) else Options.notices
-        own: dict[str, Any] = {"model": settings.weights or None, "kv_scales": cache.scales}
+        self._is_asleep = False
+        # The scales lie among the weights, which may still be asleep when the cache wakes.
+        copies = {name: [torch.as_tensor(x).cpu() for x in each] for name, each in cache.scales().items()}
+        own: dict[str, Any] = {
+            "model": settings.weights or None,
+            "kv_scales": lambda: copies if self._is_asleep else cache.scales(),
+        }
         self._connect = partial(
             SidecarClient,
             cache.pools,
@@ -192,7 +198,7 @@ class SidecarGuard(WorkerGuard):
             identity=settings.identity,
             **own,
         )
-        self._client, self._is_asleep = self._connect(), False
+        self._client = self._connect()
         self._prefilled: dict[str, tuple[Request, str]] = {}  # with its ticket
         self._expected: dict[str, Request] = {}
         log.info("kvguard: %s", "; ".join([f"checked by the sidecar at {endpoint}", *cache.summary()]))

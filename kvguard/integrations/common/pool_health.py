@@ -42,7 +42,7 @@ class PoolHealth:
         return None if self._cache.overlaid else self._watch.tail_async(tables, num_tokens, request_id)
 
     def prefilled(self, request: Request) -> None:
-        """Now and then samples the last full block of a prompt, for fp8 values that are out of range."""
+        """Now and then samples a prompt's fp8 values. It takes two blocks, since one may be all padding."""
         if (now := time.monotonic()) < self._sample_due:
             return
         for pool, table in zip(self._cache.pools, self._cache.by_pool(request.tables), strict=True):
@@ -50,7 +50,7 @@ class PoolHealth:
             if pool in self._cache.fp8_pools and (
                 full := layout.token_to_row(request.num_tokens) // layout.block_size
             ):
-                self._watch.fp8_range_async(table[full - 1 : full], group=layout.group)
+                self._watch.fp8_range_async({table[0], table[full - 1]}, group=layout.group)
                 self._sample_due = now + _SAMPLE_SECONDS
 
     def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:

@@ -53,7 +53,9 @@ class CheckpointSamples:
 def live_keys(model: nn.Module, quantisation: str, is_first_rank: bool, kernels: str) -> dict[str, str]:
     """Samples the weights as they now are. `kernels` names whatever may have repacked a matrix."""
     plain = [
-        (name, each.data) for name, each in model.named_parameters() if each.dtype in _PLAIN and each.numel()
+        (name.replace(".base_layer.", "."), each.data)  # a server with LoRA wraps its layers so
+        for name, each in model.named_parameters()
+        if each.dtype in _PLAIN and each.numel()
     ]
     norms = [(name, weight.flatten()[: _RUNS * _RUN_LENGTH]) for name, weight in plain if _NORM.search(name)]
     corners = [

@@ -126,8 +126,7 @@ class _Hooks(_Connector):  # type: ignore[misc]
         if ours := getattr(connector_metadata, "kvguard", None):
             with self._boundary:
                 if ours.expected or ours.prefilled:
-                    weights = worker.installed and worker.installed.weights
-                    ours.add_keys((weights.keys() if weights else {}) | self._attention)
+                    ours.add_keys(self._model_keys)
                 self._to_seal = ours.prefilled
                 ours.before_forward(self._guard)
 
@@ -167,6 +166,10 @@ class _Hooks(_Connector):  # type: ignore[misc]
         with self._boundary:
             self._guard.wake()
 
+    def _model_keys(self, adapter: str) -> dict[str, str]:
+        weights = worker.installed and worker.installed.weights
+        return (weights.keys(adapter) if weights else {}) | self._attention
+
     def _create_guard(self, tensors: dict[str, torch.Tensor]) -> WorkerGuard:
         if self._server.context_parallel:
             return NullGuard(
@@ -178,6 +181,8 @@ class _Hooks(_Connector):  # type: ignore[misc]
         specs = introspect.layer_specs(self._config, config, tensors)
         layers = (cache_layer(spec, platform, config.num_blocks) for spec in specs)
         cache = WorkerPools(layers, introspect.cache_groups(config), config.needs_kv_cache_zeroing)
+        if introspect.has_dummy_weights(self._config):  # whose KV is rightly too small for fp8
+            cache.fp8_pools.clear()
         return create_guard(cache, self._settings, self._boundary)
 
 

@@ -4,7 +4,8 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache, partial
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +21,28 @@ _ATTENTION = (
     "rope_theta rope_local_base_freq partial_rotary_factor rotary_pct rotary_dim position_embedding_type "
     "alibi query_pre_attn_scalar attention_multiplier attn_logit_softcapping"
 )
-_MAX_FACTS = 64
+# A model may add others to its RoPE parameters, such as its rank's number of heads.
+_ROPE = (
+    "rope_type rope_theta factor partial_rotary_factor original_max_position_embeddings low_freq_factor "
+    "high_freq_factor beta_fast beta_slow mscale mscale_all_dim attention_factor short_factor long_factor "
+    "alpha truncate mrope_section mrope_interleaved"
+)
+_MAX_FACTS, _MAX_ADAPTERS = 64, 4096
 _ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"
 _ADAPTER_SAMPLES, _SAMPLE_BYTES = 32, 1024
-_CONTENT_HASH = re.compile("[0-9a-f]{64,}")
+_CONTENT_HASH = re.compile("(content:)?[0-9a-f]{64,}")
 
 log = logging.getLogger("kvguard")
 
 
 def attention_keys(model_config: Any) -> dict[str, str]:
     """Gives each setting its own key, so that a finding names it and one that a side lacks is left out."""
-    config = model_config.hf_text_config
-    facts = {name: getattr(config, name, None) for name in _ATTENTION.split()}
-    facts |= _flattened(getattr(config, "rope_parameters", None) or {})
+    facts = {}
+    for name in (*_ATTENTION.split(), "rope_parameters"):
+        with suppress(AttributeError, RuntimeError):  # Transformers raises the second if layers differ in it
+            facts[name] = getattr(model_config.hf_text_config, name)
+    rope = _flattened(facts.pop("rope_parameters", None) or {})
+    facts |= ((name, value) for name, value in rope if name.rpartition(".")[2] in _ROPE.split())
     texts = [(name, _canonical(value)) for name, value in facts.items() if value is not None]
     return {
         to_label(f"attention/{name}"): text if len(text) < 64 else short_hash(text)
@@ -61,7 +71,6 @@ class RequestKeys:
         # vLLM's hash of an image also covers the model's path, and may change with a release.
         hasher = getattr(model_config.multimodal_config, "mm_hasher_algorithm", "")
         self._media = f"media/{short_hash(introspect.VERSION, model_config.model, hasher)}"
-        self._adapter = lru_cache(maxsize=1024)(lambda number, path: _adapter_keys(path))
 
     def of(self, request: Any) -> dict[str, str]:
         lora, salt = request.lora_request, request.cache_salt
@@ -69,13 +78,11 @@ class RequestKeys:
             "lora": to_label(lora.lora_name) if lora else "",
             "cache_salt": short_hash(salt) if salt else "",
         }
-        if lora:
-            if lora.load_inplace:
-                self._adapter.cache_clear()
-            keys |= self._adapter(lora.lora_int_id, lora.lora_path)
         # With its caches off, vLLM numbers the items in the place of hashing them.
         hashes = [each.mm_hash or each.identifier for each in request.mm_features]
-        if hashes and all(map(_CONTENT_HASH.fullmatch, hashes)):
+        # Dynamo gives a decode worker made-up embeddings in the place of the prefill worker's images.
+        has_embeds = any(name.endswith("_embeds") for each in request.mm_features for name in each.data or ())
+        if hashes and not has_embeds and all(map(_CONTENT_HASH.fullmatch, hashes)):
             keys[self._media] = short_hash(*hashes)
         if request.prompt_embeds is not None:
             keys[f"prompt_embeds/{request.prompt_embeds.dtype}"] = short_hash(sample(request.prompt_embeds))
@@ -102,27 +109,28 @@ class WeightsFingerprint:
         self._worker, self._boundary, self._seconds = worker, boundary, 0.0
         self._checkpoint: CheckpointSamples | None = None
         self._keys: dict[str, str] | None = None
-        self._is_loading = False
+        self._adapters: dict[str, dict[str, str]] = {}  # by name, as each was last loaded
+        self._is_loading, self._is_dummy = False, introspect.has_dummy_weights(worker.vllm_config)
         patches.wrap(worker, "load_model", self._load_model)
         for method in ("reload_weights", "update_weights", "finish_weight_update", "wake_up"):
             if hasattr(worker, method):
                 patches.wrap(worker, method, partial(self._change, method != "wake_up"))
 
-    def keys(self) -> dict[str, str]:
+    def keys(self, adapter: str = "") -> dict[str, str]:
         """Reads the weights again if they may have changed. Call it only while the engine serves requests."""
         if self._keys is None:
             self._keys = {}
             self._boundary.attempt(None, self._read)
-        return self._keys
+        return self._keys | self._adapters.get(adapter, {})
 
     def _read(self) -> None:
         began, config = time.perf_counter(), self._worker.vllm_config.model_config
         stored = str(sorted(_flattened(getattr(config.hf_config, "quantization_config", None) or {})))
         keys = self._checkpoint.keys(stored) if self._checkpoint else {}
         is_first, kernels = introspect.ranks()["tp_rank"] == 0, introspect.kernels()
-        keys |= live_keys(
-            self._worker.model_runner.get_model(), f"{config.quantization} {stored}", is_first, kernels
-        )
+        if not self._is_dummy and not introspect.prefetches_weights(self._worker.vllm_config):
+            model = self._worker.model_runner.get_model()
+            keys |= live_keys(model, f"{config.quantization} {stored}", is_first, kernels)
         seconds, self._seconds, self._keys = self._seconds + time.perf_counter() - began, 0.0, keys
         if keys:
             named = ", ".join(
@@ -141,7 +149,19 @@ class WeightsFingerprint:
                 original(*arguments, **options)
         finally:
             self._is_loading = False
-        self.keys()
+        if hasattr(manager := getattr(self._worker.model_runner, "lora_manager", None), "_load_adapter"):
+            patches.wrap(manager, "_load_adapter", self._load_adapter)
+        if not options.get("load_dummy_weights"):  # a rank that joins by elastic EP gets its weights later
+            self.keys()
+
+    def _load_adapter(self, original: Callable[[Any], Any], lora: Any) -> Any:
+        loaded = original(lora)
+        self._adapters.pop(name := to_label(lora.lora_name), None)
+        with suppress(OSError):
+            self._adapters[name] = _adapter_keys(lora.lora_path)
+        if len(self._adapters) > _MAX_ADAPTERS:
+            del self._adapters[next(iter(self._adapters))]
+        return loaded
 
     def _watch(self, model: Any) -> None:
         if hasattr(model, "load_weights"):
@@ -167,5 +187,7 @@ class WeightsFingerprint:
 
     def _change(self, is_update: bool, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """An update may be partial, or may bypass `load_weights`. After one, the checkpoint is no guide."""
-        self._keys, self._checkpoint = None, None if is_update else self._checkpoint
+        self._keys = None
+        if is_update:
+            self._checkpoint, self._is_dummy = None, False
         return original(*arguments, **options)

@@ -46,6 +46,16 @@ def platform() -> Platform:
     return Platform(fp8, current_platform.get_device_capability() if current_platform.is_cuda() else None)
 
 
+def has_dummy_weights(config: Any) -> bool:
+    """Says whether the server starts with tiny random weights, which each rank draws for its own shard."""
+    return bool(config.load_config.load_format == "dummy")
+
+
+def prefetches_weights(config: Any) -> bool:
+    """Says whether offloaded layers take turns in one buffer, so that a parameter may show another's."""
+    return bool(config.offload_config.prefetch.offload_group_size)
+
+
 def kernels() -> str:
     """Names what decides how vLLM repacks a weight after it has loaded it."""
     cpu = torch.cpu._is_amx_tile_supported() if current_platform.is_cpu() else None

@@ -1,5 +1,6 @@
 """Carries a step's calls from the scheduler to each worker's guard, and the results back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvguard.integrations.common.envelope import EntryJson
@@ -21,12 +22,14 @@ class GuardMetadata:
     sweep: SweepRound | None = None
     prefilled: dict[int, Request] = field(default_factory=dict)  # by serial: a preempted one is sealed again
 
-    def add_keys(self, keys: dict[str, str]) -> None:
-        """Adds to each request what only its worker knows."""
-        self.expected = [each._replace(keys={**keys, **each.keys}) for each in self.expected]
-        self.prefilled = {
-            serial: each._replace(keys={**keys, **each.keys}) for serial, each in self.prefilled.items()
-        }
+    def add_keys(self, keys_for: Callable[[str], dict[str, str]]) -> None:
+        """Adds to each request what only its worker knows. `keys_for` takes the name of its adapter."""
+
+        def completed(request: Request) -> Request:
+            return request._replace(keys={**keys_for(request.keys.get("lora", "")), **request.keys})
+
+        self.expected = list(map(completed, self.expected))
+        self.prefilled = {serial: completed(each) for serial, each in self.prefilled.items()}
 
     def before_forward(self, guard: WorkerGuard) -> None:
         """Tells the guard what had become true before this step was planned, and then what it will do."""

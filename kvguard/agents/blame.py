@@ -77,7 +77,7 @@ def local_finding(check: CheckType, kind: FindingKind, **fields: Any) -> Verdict
 def scan_verdict(check: CheckType, kind: FindingKind, scans: Sequence[tuple[int, Report]]) -> Verdict:
     """Returns the verdict of a check that has only its own scans to go by, each with its cache group."""
     coverage = coverage_fields([report for _, report in scans])
-    if dirty := [(group, report) for group, report in scans if not report.clean]:
+    if dirty := [(group, report) for group, report in scans if report.findings or report.unlocated]:
         findings = [finding for _, report in dirty for finding in report.findings]
         blocks = bad_block_fields(
             (group, block)

@@ -254,7 +254,7 @@ def _sealed(
     )
     digests = [_only_heads(each, layout.heads, layers.heads) for each in digests]
     digest, tags = tag_plan.finish(digests, len(layers.heads)) if tag_plan else (digests[0], ())
-    is_clean = all(each.clean for each in reports)
+    is_clean = not any(each.findings or each.unlocated for each in reports)
     return SealedGroup(
         **layers.fields,
         ranges=plan.ranges,

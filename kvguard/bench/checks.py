@@ -25,8 +25,6 @@ def all_nan(healthy: Cache, dirty: Cache, rounds: int) -> list[Row]:
     def fill(check: _Check) -> _Check:
         for tensor in dirty.tensors:
             tensor.fill_(torch.nan)
-        if dirty.case.device != "cpu":
-            torch.cuda.synchronize()
         return check
 
     fill(list)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kvguard.bench import checks, engine, measure
+from kvguard.bench import engine, measure
 from kvguard.bench.caches import Cache, Case
 from kvguard.kernels.dispatch import asked_isa
 
@@ -72,7 +72,10 @@ def _scans(device: str, quick: bool, rounds: int, progress: Callable[[str], None
     ]
     if device != "cpu":
         results["enqueue_microseconds"] = measure.enqueue_microseconds(make_cache(_BF16), rounds)
-    results["all_nan"] = checks.all_nan(make_cache(ALL_NAN), make_cache(ALL_NAN), min(rounds, 7))
+    else:
+        from kvguard.bench.checks import all_nan
+
+        results["all_nan"] = all_nan(make_cache(ALL_NAN), make_cache(ALL_NAN), min(rounds, 7))
     if quick:
         return results
     cores = min(8, len(os.sched_getaffinity(0))) if device == "cpu" else 1

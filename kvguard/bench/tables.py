@@ -38,16 +38,17 @@ def _scans(results: dict[str, Any]) -> Iterator[str]:
             for row in headline
         ],
     )
-    shape = "{layers} layers, {tokens:,} tokens".format(**results["all_nan"][0])
-    yield _table(
-        [shape, "healthy, ms", "all NaN, times as long", "all NaN, extra MiB"],
-        [
-            [row["check"]]
-            + [f"{each:.1f}" for each in (row["healthy_milliseconds"], row["times_as_long"])]
-            + [f"{row['extra_bytes'] / 2**20:.1f}"]
-            for row in results["all_nan"]
-        ],
-    )
+    if "all_nan" in results:
+        shape = "{layers} layers, {tokens:,} tokens".format(**results["all_nan"][0])
+        yield _table(
+            [shape, "healthy, ms", "all NaN, times as long", "all NaN, extra MiB"],
+            [
+                [row["check"]]
+                + [f"{each:.1f}" for each in (row["healthy_milliseconds"], row["times_as_long"])]
+                + [f"{row['extra_bytes'] / 2**20:.1f}"]
+                for row in results["all_nan"]
+            ],
+        )
     if "enqueue_microseconds" in results:
         yield f"Host time to enqueue a scan and digest: {results['enqueue_microseconds']:.1f} µs"
     if "fixed_cost" in results:

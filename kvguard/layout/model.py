@@ -120,7 +120,7 @@ class Layout:
                 if (end := field.end(self.num_blocks)) > size:
                     raise ValueError(f"layer {layer.name!r} needs {end} bytes, but its memory holds {size}")
 
-    @property
+    @cached_property
     def is_state(self) -> bool:
         return self.tokens_per_row == 0
 

@@ -32,9 +32,9 @@ class CheckpointTrace:
 
     order: list[int] = field(default_factory=list)  # the rows, as each was first reached
     unchecked: dict[int, str] = field(default_factory=dict)
-    fewest_tokens: dict[int, int] = field(
-        default_factory=dict
-    )  # that each row has run on since the last clear
+    # These two say, since the last clear, how few tokens each row has run on, and which have run again.
+    fewest_tokens: dict[int, int] = field(default_factory=dict)
+    repeated: set[int] = field(default_factory=set)
 
 
 @dataclass
@@ -96,6 +96,8 @@ def count_tokens(shape: tuple[int, ...], flags: Tensor, state: CheckpointState |
         raise ValueError(f"a tensor has {tokens} tokens, but max_tokens is {flags.shape[1]}: raise that")
     if state and tokens is not None:
         fewest = state.trace.fewest_tokens
+        if state.row in fewest:
+            state.trace.repeated.add(state.row)
         fewest[state.row] = min(tokens, fewest.get(state.row, tokens))
         state.is_captured = state.is_captured or (flags.is_cuda and torch.cuda.is_current_stream_capturing())
     return tokens

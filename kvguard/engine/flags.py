@@ -87,6 +87,7 @@ class TokenFlags:
     def clear(self) -> None:
         self._used.zero_()
         self._trace.fewest_tokens.clear()
+        self._trace.repeated.clear()
         for forward in self._forwards:
             forward.tokens = None
 
@@ -114,21 +115,22 @@ class TokenFlags:
             ids = torch.as_tensor(request_of_token).flatten().clone() if is_tensor else [*request_of_token]
             if len(ids) < num_tokens:
                 raise ValueError(f"request_of_token has {len(ids)} entries for {num_tokens} tokens")
-        # Fewer tokens may be a micro-batch or a rank's share, and so say nothing about which they are.
         seen = self._trace.fewest_tokens
         short = {
             state.row: name
             for name, state in self._states.items()
             if seen.get(state.row, num_tokens if state.is_captured else 0) < num_tokens
         }
-        return Reading(self._used, partial(self._hits, num_tokens, ids, self._trace.unchecked | short, short))
+        # Each micro-batch counts its tokens from zero, so their flags do not say whose they are.
+        unchecked, mixed = self._trace.unchecked | short, self._trace.repeated.intersection(short)
+        return Reading(self._used, partial(self._hits, num_tokens, ids, unchecked, mixed))
 
     def _hits(
         self,
         count: int,
         ids: list[object] | Tensor | None,
         unchecked: dict[int, str],
-        short: dict[int, str],
+        mixed: set[int],
         columns: Tensor | None,
         detail: Detail,
     ) -> Hits:
@@ -143,7 +145,7 @@ class TokenFlags:
         if not columns[is_real].any():
             return hits
         names, cells = list(self._states), detail() * is_real
-        cells[[row for row in short if row < len(cells)]] = 0
+        cells[[row for row in mixed if row < len(cells)]] = 0
         if misplaced := self._misplaced(cells):
             cells[misplaced], hits.unchecked = 0, [*hits.unchecked, *(names[row] for row in misplaced)]
         for row in dict.fromkeys([*self._trace.order, *range(len(cells))]):

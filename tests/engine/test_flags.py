@@ -170,7 +170,8 @@ class TestStepsThatWereNotSeenWhole:
         return model
 
     def test_fewer_tokens_ran_than_are_asked_about(self, model):
-        model(torch.ones(4, 4))
+        model(torch.tensor([1, torch.nan, 1, 1])[:, None].repeat(1, 4))
+        assert [hit.tokens for hit in model.flags.collect(8)] == [[1], [1]]
         assert (model.flags.collect(4).unchecked, model.flags.collect(8).unchecked) == ([], ["0", "1"])
 
     def test_no_forward_pass_ran(self, model):

@@ -90,12 +90,13 @@ class Decoder:
         self._cache, self._seals = Paged(request(seed=1), [1, 2, 5]), [Seal.from_bytes(bytes.fromhex(sealed))]
         self._transport, self._events = Transport(self._cache.pool), events
         self._peer = self._transport.connect(metadata)
+        self._receivers = {}  # a worker is up for as long as it keeps an agent
 
     def transfer(self, worker, nan=False, sealed=True):
         self._transport.read(self._peer, [7, 3, 9], [1, 2, 5]).wait()
         if nan:
             self._cache.put(torch.nan, layer=2, token=20)
-        receiver = Receiver(self._cache.pool, **self.labels(worker))
+        receiver = self._receivers[worker] = Receiver(self._cache.pool, **self.labels(worker))
         return receiver.verify("r", [1, 2, 5], 40, self._seals * sealed).status
 
     def labels(self, worker):

@@ -39,15 +39,18 @@ def around(owner):
 
 @torch.inference_mode()
 def spoil(blocks, value):
-    """With nan, with zero, or with finite values that are not the right ones."""
-    if get_tp_group().is_last_rank:
+    """With nan, or with finite values that are not the right ones. Zero cleans every layer."""
+    if value == "zero":
+        for layer in tensors:
+            layer[blocks] = 0
+    elif get_tp_group().is_last_rank:
         layer = tensors[LAYER % len(tensors)]
         if layer.element_size() == 1:  # fp8, whose top bit is its sign
             layer.view(torch.uint8)[blocks] = (
                 0x7F if value == "nan" else layer.view(torch.uint8)[blocks] ^ 0x80
             )
         else:
-            layer[blocks] = {"nan": torch.nan, "zero": 0, "finite": layer[blocks].flip(1) * -9}[value]
+            layer[blocks] = {"nan": torch.nan, "finite": layer[blocks].flip(1) * -9}[value]
 
 
 @around(NixlBaseConnector)

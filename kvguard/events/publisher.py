@@ -92,8 +92,9 @@ class Publisher:
         self._wake.set()
 
     def _close_if_unused(self) -> None:
+        """Only a publisher that `publisher_for` shares has users to count."""
         with _registry_lock:
-            if self.users:
+            if self.users or _publishers.get((self._endpoint, self._identity)) is not self:
                 self._used = time.monotonic()
             elif time.monotonic() - self._used > (
                 _UNUSED_WITH_FINDINGS_SECONDS if self._findings else _UNUSED_SECONDS

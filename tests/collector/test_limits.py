@@ -106,3 +106,12 @@ def test_a_key_file_may_pass_through_an_editor_and_a_wrong_one_is_named(tmp_path
     ]:
         with pytest.raises(ValueError, match=cause):
             read_keys(path, "agent")
+
+
+def test_a_publisher_that_is_not_shared_lasts_until_it_is_closed(collector):
+    with closing(publisher.Publisher(collector.events, Identity(), None)) as own:
+        own.record("verify", "ok")
+        own._used -= 3600
+        own._close_if_unused()
+        assert not own._closing.is_set()
+        eventually(lambda: collector.total("kvguard_checks_total"))

@@ -112,7 +112,9 @@ class WeightsFingerprint:
         self._adapters: dict[str, dict[str, str]] = {}  # by name, as each was last loaded
         self._is_loading, self._is_dummy = False, introspect.has_dummy_weights(worker.vllm_config)
         patches.wrap(worker, "load_model", self._load_model)
-        for method in ("reload_weights", "update_weights", "finish_weight_update", "wake_up"):
+        if hasattr(worker, "reload_weights"):
+            patches.wrap(worker, "reload_weights", self._reload_weights)
+        for method in ("update_weights", "finish_weight_update", "wake_up"):
             if hasattr(worker, method):
                 patches.wrap(worker, method, partial(self._change, method != "wake_up"))
 
@@ -153,6 +155,17 @@ class WeightsFingerprint:
             patches.wrap(manager, "_load_adapter", self._load_adapter)
         if not options.get("load_dummy_weights"):  # a rank that joins by elastic EP gets its weights later
             self.keys()
+
+    def _reload_weights(
+        self, original: Callable[..., Any], weights_iterator: Any = None, *rest: Any, **options: Any
+    ) -> Any:
+        """A checkpoint on disk is sampled as at start-up, since a kernel may have packed the live weights."""
+        self._keys, self._is_dummy, self._is_loading = None, False, weights_iterator is None
+        self._checkpoint = CheckpointSamples() if self._is_loading else None
+        try:
+            return original(weights_iterator, *rest, **options)
+        finally:
+            self._is_loading = False
 
     def _load_adapter(self, original: Callable[[Any], Any], lora: Any) -> Any:
         loaded = original(lora)

@@ -17,6 +17,7 @@ class CheckType(_Name):
     RECYCLE = "recycle"
     POOL = "pool"
     KEPT_DIGEST = "kept_digest"
+    STORE_LOAD = "store_load"
     FORWARD = "forward"
     LOGITS = "logits"
 
@@ -27,6 +28,7 @@ class FindingKind(_Name):
     NON_FINITE = "non_finite"
     DIGEST_MISMATCH = "digest_mismatch"
     CONFIG_MISMATCH = "config_mismatch"
+    SHARED_TRANSFER = "shared_transfer"
     SOURCE_CHANGED = "source_changed"
     LATE_WRITE = "late_write"
     BAD_RELOAD = "bad_reload"
@@ -62,6 +64,10 @@ class Reason(_Name):
     NULL_BLOCK = "null_block"
     NOT_COVERED = "not_covered"
     NOT_KEPT = "not_kept"
+    OTHER_WRITER = "other_writer"
+    LOSSY_STORE = "lossy_store"
+    TURNED_OFF = "turned_off"
+    NOT_SAMPLED = "not_sampled"
     TIMEOUT = "timeout"
     PEER_LOST = "peer_lost"
     TRANSFER_FAILED = "transfer_failed"
@@ -78,19 +84,20 @@ _COMPARISON = (
     f"{_SCAN} no_seal part_not_sealed tokens_not_sealed sender_unverified incomparable prefix_differs "
     "partial_page null_block not_covered"
 )
+_SKIPPED = "turned_off not_sampled"
 _STEP = "not_covered self_test_failed internal_error"
 # These are all the ways in which a check can end, so that each series exists at zero before its first event.
 # A row has the check's reasons, and its kinds of finding by blame. `agents/blame.py` chooses among those.
 _OUTCOMES = {
     CheckType.SEAL: (
-        f"{_SCAN} opaque not_covered null_block",
+        f"{_SCAN} {_SKIPPED} opaque not_covered null_block",
         {"sender": "non_finite", "config": "config_mismatch"},
     ),
     CheckType.SOURCE_RECHECK: (_COMPARISON, {"sender": "non_finite source_changed"}),
     CheckType.VERIFY: (
-        f"{_COMPARISON} bad_seal peer_lost transfer_failed",
+        f"{_COMPARISON} {_SKIPPED} bad_seal peer_lost transfer_failed",
         dict.fromkeys(("sender", "transit", "unknown"), "non_finite digest_mismatch")
-        | {"config": "config_mismatch"},
+        | {"config": "config_mismatch", "router": "shared_transfer"},
     ),
     CheckType.RECHECK: (f"{_COMPARISON} bad_seal not_kept", {"receiver": "late_write"}),
     CheckType.RECYCLE: (f"{_SCAN} opaque", {"worker": "stale_block"}),
@@ -99,8 +106,13 @@ _OUTCOMES = {
         {"worker": "dirty_tail poisoned_null_block warmup_residue latched_state", "config": "fp8_range"},
     ),
     CheckType.KEPT_DIGEST: (
-        f"{_SCAN} not_kept",
+        f"{_SCAN} {_SKIPPED} not_kept not_covered over_budget",
         {"worker": "non_finite", "receiver": "late_write bad_reload", "config": "config_mismatch"},
+    ),
+    CheckType.STORE_LOAD: (
+        f"{_SCAN} {_SKIPPED} not_kept other_writer lossy_store partial_page null_block not_covered "
+        "transfer_failed",
+        {"store": "bad_reload non_finite config_mismatch", "unknown": "non_finite"},
     ),
     CheckType.FORWARD: (_STEP, {"worker": "non_finite"}),
     CheckType.LOGITS: (_STEP, {"worker": "non_finite all_masked bad_token_id"}),

@@ -25,10 +25,14 @@ ONE_SIDED = {**LOOPBACK, "UCX_TLS": "tcp,cma"}
 _ports = cycle(random.SystemRandom().sample(range(10_000, 32_000), 22_000))
 
 
-def free_port():
+def free_port(above=0):
+    """The port so far above it is free too."""
     while True:
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", port := next(_ports)))
+        port = next(_ports)
+        with suppress(OSError):
+            for each in (port, port + above):
+                with socket.socket() as probe:
+                    probe.bind(("127.0.0.1", each))
             return port
 
 

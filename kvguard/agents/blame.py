@@ -1,6 +1,7 @@
 """Decides who gets the blame for a finding. No other file of a worker does, and blame needs proof.
 
 - `local_finding` is for checks that have no seal to compare with.
+- `store_finding` is for blocks that were loaded from a store.
 - `pool_verdict` weighs one pool's scan against what the seals say, and `worst` joins the pools' verdicts.
 - `final_blame` then allows for which side asked, and for what it knows of the transfer.
 
@@ -72,6 +73,13 @@ def local_finding(check: CheckType, kind: FindingKind, **fields: Any) -> Verdict
     elif kind in (FindingKind.CONFIG_MISMATCH, FindingKind.FP8_RANGE):
         blame = "config"
     return Verdict(status="corrupt", kind=kind, blame=blame, **fields)
+
+
+def store_finding(kind: FindingKind, store: str, was_clean: bool, **fields: Any) -> Verdict:
+    """`was_clean` says that a digest proves the blocks to have been clean when the store took them."""
+    return Verdict(
+        status="corrupt", kind=kind, blame="store" if was_clean else "unknown", store=store, **fields
+    )
 
 
 def scan_verdict(check: CheckType, kind: FindingKind, scans: Sequence[tuple[int, Report]]) -> Verdict:
@@ -205,6 +213,14 @@ def final_blame(
         doubt = "it was read after the sender's lease was due to end, so the source may have been reused"
         return replace(found, blame="unknown", detail=f"{found.detail}; {doubt}")
     return found
+
+
+def allow_for_several_prompts(found: Verdict) -> Verdict:
+    """A request with several prompts has one `kv_transfer_params`, so all but one get another's KV."""
+    if found.differs not in ("token_ids", "num_tokens"):
+        return found
+    detail = "one transfer was used for several prompts of a request, and it holds the KV of another of them"
+    return replace(found, kind=FindingKind.SHARED_TRANSFER, blame="router", sender=None, detail=detail)
 
 
 def _transfer_blame(

@@ -31,7 +31,7 @@ class ForwardChecker:
         identity: Identity | None = None,
         collector: str | None = None,
     ) -> None:
-        self.reporter, self._action = Reporter(checks, identity, collector), action
+        self.reporter, self.action = Reporter(checks, identity, collector), action
         self._reported: dict[tuple[str, str], None] = {}
         if CheckType.FORWARD in checks:
             self.reporter.count(PADDING_FLAGS, (), 0)
@@ -74,7 +74,7 @@ class ForwardChecker:
         layer: str | None = None,
         token: int | None = None,
     ) -> Verdict:
-        return local_finding(check, kind, action=self._action, detail=detail, layer=layer, token=token)
+        return local_finding(check, kind, action=self.action, detail=detail, layer=layer, token=token)
 
     def _report(self, check: CheckType, verdicts: dict[str, Verdict], seconds: float) -> None:
         if not verdicts:

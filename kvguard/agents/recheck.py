@@ -1,10 +1,12 @@
 """Compares received blocks with the digests that their own verify took, so it needs no seal."""
 
+import numpy as np
+
 from kvguard.agents.blame import local_finding, mismatch_place
 from kvguard.agents.execution import Check, Jobs
-from kvguard.agents.ranges import Span, blocks_in, to_spans
+from kvguard.agents.ranges import Span, blocks_in, pieces, to_spans
 from kvguard.agents.verdict import Policy, Verdict, bad_block_fields, coverage_fields, place_fields
-from kvguard.agents.verify import Verified, zero_rejected
+from kvguard.agents.verify import Read, Verified, zero_rejected
 from kvguard.check_types import CheckType, FindingKind, Reason
 from kvguard.kernels import Job
 from kvguard.pool import Digest, Report
@@ -22,7 +24,8 @@ class Recheck(Check[Verdict]):
     def __init__(self, earlier: Verdict, policy: Policy, zero: bool) -> None:
         self.earlier, self.policy, self.zero = earlier, policy, zero
         verified: Verified = earlier._check or Verified((), (), ())
-        self.slots, self._reads = verified.slots, verified.reads
+        self.slots = verified.slots
+        self._reads = [list(filter(None, map(_without_last_rows, own))) for own in verified.reads]
 
     def jobs(self) -> Jobs:
         return [(s.pool, [job for job, _ in own]) for s, own in zip(self.slots, self._reads, strict=True)]
@@ -51,6 +54,21 @@ class Recheck(Check[Verdict]):
 
     def finish(self, verdict: Verdict) -> Verdict:
         return verdict
+
+
+def _without_last_rows(read: Read) -> tuple[Job, Digest] | None:
+    """Digests are sums, so the rows that the engine writes again can be taken out of them."""
+    job, digest, last_rows = read
+    if not last_rows:
+        return job, digest
+    first, last = last_rows
+    if not (bounds := pieces(job.bounds, (0, first))[0]):
+        return None
+    ranges = np.frombuffer(digest.by_range, np.uint64).reshape(-1, len(job.bounds) // 2).copy()
+    taken_out = np.frombuffer(last.by_range, np.uint64).reshape(len(ranges), -1)
+    ranges[:, -taken_out.shape[1] :] -= taken_out
+    layers = np.frombuffer(digest.by_layer, np.uint64) - np.frombuffer(last.by_layer, np.uint64)
+    return job._replace(bounds=bounds), Digest(ranges[:, : len(bounds) // 2].tobytes(), layers.tobytes())
 
 
 def _changes(job: Job, before: Digest, now: Digest, heads: range) -> tuple[list[Span], int, int | None]:

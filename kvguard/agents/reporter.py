@@ -2,9 +2,12 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
+from hashlib import blake2b
 from pathlib import Path
+from typing import NamedTuple
 
 from kvguard.agents.seal import Seal
 from kvguard.agents.verdict import Verdict
@@ -35,6 +38,37 @@ os.register_at_fork(after_in_child=_unwritten.clear)
 
 Folder = str | os.PathLike[str]
 
+_OUTCOMES = {
+    "continue": "no request was stopped",
+    "recompute": "the request is computed again",
+    "fail": "the request is failed",
+}
+# These leave a whole deployment unchecked, so they are logged as well as counted.
+_LOGGED_REASONS = {Reason.NO_SEAL, Reason.BAD_SEAL, Reason.OTHER_WRITER, Reason.LOSSY_STORE}
+_MAX_TRACED = 4096
+
+
+class OtherIds(NamedTuple):
+    """An incident keeps these beside its request's own id."""
+
+    trace_id: str | None = None
+    request_ids: tuple[str, ...] = ()
+
+
+_other_ids: OrderedDict[str, OtherIds] = OrderedDict()
+
+
+def note_other_ids(request_id: str, ids: OtherIds) -> None:
+    """Keeps them for the latest requests, since a check may end after its request."""
+    _other_ids[request_id] = ids
+    if len(_other_ids) > _MAX_TRACED:
+        _other_ids.popitem(last=False)
+
+
+def incident_reference(request_id: str) -> str:
+    """Names a request's incidents in a client's error and in the log. Every rank arrives at the same name."""
+    return "kvg-" + blake2b(to_label(request_id).encode(), digest_size=6).hexdigest()
+
 
 class Reporter:
     def __init__(
@@ -53,6 +87,7 @@ class Reporter:
         folder = settings.evidence_dir if evidence is None else evidence
         self._store = Store(folder, settings.evidence_max_bytes) if folder else None
         self._throttle = LogThrottle("findings", LINES_PER_SECOND, LINES_AT_ONCE)
+        self._reason_throttles = defaultdict[Reason, LogThrottle](LogThrottle)
         endpoints = collector_endpoints(settings.collector if collector is None else collector)
         keys = read_keys(settings.key_file, "agent")
         self.publishers = [publisher_for(endpoint, self.identity, keys, self) for endpoint in endpoints]
@@ -88,10 +123,15 @@ class Reporter:
             cost = verdict.scanned_bytes, verdict.unscanned_bytes, seconds
             for publisher in self.publishers:
                 publisher.record(check, verdict.status, verdict.reason, cost, incident, is_repeat=is_repeat)
+            if verdict.reason in _LOGGED_REASONS:
+                self._log_unverified(check, request_id, verdict.reason, verdict.detail)
             if not incident or is_repeat:
                 return
             told = incident.check, incident.request_id, incident.blame, incident.detail
-            self.log(logging.WARNING, "%s: request %r is corrupt (blame: %s): %s", *told)
+            line = "%s: request %r is corrupt (blame: %s): %s; %s (incident %s)"
+            self.log(
+                logging.WARNING, line, *told, _OUTCOMES[verdict.action], incident.reference or "of the pool"
+            )
             if snapshot:
                 _unwritten[snapshot] = snapshot.nbytes
                 _files.submit(partial(self._write, snapshot, seals, incident))
@@ -99,12 +139,7 @@ class Reporter:
             self.log(logging.ERROR, "%s: a verdict could not be reported", check, error=error)
 
     def log(self, level: int, message: str, *values: object, error: BaseException | None = None) -> None:
-        if _lines.waiting < MAX_WAITING_LINES:
-            line = partial(self._throttle.log, level, message, *values, error=error)
-            try:
-                _lines.submit(line)
-            except RuntimeError:  # the process can start no thread
-                line()
+        _log_later(partial(self._throttle.log, level, f"kvguard: {message}", *values, error=error))
 
     def unverified(self, check: CheckType, reason: Reason, count: int = 1, timed: bool = True) -> None:
         """Counts checks that were due and never ran. With `timed`, one is a duration of zero too."""
@@ -115,6 +150,10 @@ class Reporter:
         for publisher in self.publishers:
             publisher.count(metric, labels, amount)
 
+    def set(self, metric: Metric, labels: tuple[str, ...], value: float) -> None:
+        for publisher in self.publishers:
+            publisher.set(metric, labels, value)
+
     def save(self, request_id: str, slots: Sequence[RequestSlots]) -> Path:
         if not self._store:
             raise ValueError(
@@ -124,6 +163,11 @@ class Reporter:
             raise ValueError("there are no tokens to save")
         snapshot = Snapshot(slots, None, MAX_FILE_BYTES)
         return self._store.save(snapshot, (), self.identity, to_label(request_id), None)
+
+    def _log_unverified(self, check: CheckType, request_id: str, reason: Reason, detail: str) -> None:
+        line = "kvguard: %s: request %r is unverified (%s): %r"
+        told = check, to_label(request_id), reason, detail[:MAX_DETAIL_LENGTH]
+        _log_later(partial(self._reason_throttles[reason].log, logging.WARNING, line, *told))
 
     def _write(self, snapshot: Snapshot, seals: Sequence[Seal], incident: Incident) -> None:
         assert self._store
@@ -142,12 +186,23 @@ class Reporter:
             del _unwritten[snapshot]
 
 
+def _log_later(line: Callable[[], object]) -> None:
+    if _lines.waiting < MAX_WAITING_LINES:
+        try:
+            _lines.submit(line)
+        except RuntimeError:  # the process can start no thread
+            line()
+
+
 def _incident(check: CheckType, request_id: str, verdict: Verdict) -> Incident:
-    places = verdict.findings[:MAX_LISTED]
-    copied = "kind", "blame", "action", "sender", "differs", "layer", "token", "head"
+    places, others = verdict.findings[:MAX_LISTED], _other_ids.get(request_id, OtherIds())
+    copied = "kind", "blame", "action", "sender", "store", "differs", "layer", "token", "head"
     return Incident(
         check=check,
         request_id=to_label(request_id),
+        reference=incident_reference(request_id) if request_id else None,
+        trace_id=others.trace_id,
+        other_request_ids=others.request_ids,
         detail=verdict.detail[:MAX_DETAIL_LENGTH],
         seal_ids=verdict.seal_ids[:MAX_LISTED],
         num_bad_blocks=len(verdict.bad_blocks),

@@ -9,7 +9,7 @@ from kvguard.events import Identity, Settings
 from kvguard.pool import Finding, Report, RequestSlots
 
 Status = Literal["ok", "corrupt", "unverified"]
-Blame = Literal["sender", "transit", "receiver", "config", "worker", "unknown"]
+Blame = Literal["sender", "transit", "receiver", "config", "worker", "store", "router", "unknown"]
 Action = Literal["continue", "recompute", "fail"]
 
 _ACTIONS: dict[str, Action] = {"observe": "continue", "recompute": "recompute", "fail": "fail"}
@@ -34,6 +34,7 @@ class Verdict:
     head: int | None = None
     differs: str | None = None  # what the two sides disagree on, when the blame is config
     sender: Identity | None = None
+    store: str | None = None  # the name of the one that the blocks were loaded from
     seal_ids: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list, repr=False)
 

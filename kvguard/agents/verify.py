@@ -40,12 +40,18 @@ _PARTIAL_PAGE = Reason.PARTIAL_PAGE, "an opaque block that is only partly filled
 _REPLACED = Reason.BAD_SEAL, "the bytes match only a seal that its sender has since replaced"
 
 
+class Read(NamedTuple):
+    job: Job
+    digest: Digest
+    last_rows: tuple[int, Digest] | None = None  # the first that the engine writes again, and their digest
+
+
 class Verified(NamedTuple):
     """A verdict that is not corrupt keeps this, for `Receiver.recheck` to compare with."""
 
     shards: Sequence[Shard]
     slots: Sequence[RequestSlots]
-    reads: Sequence[Sequence[tuple[Job, Digest]]]  # of each pool
+    reads: Sequence[Sequence[Read]]  # of each pool
 
 
 @dataclass(eq=False, kw_only=True)
@@ -65,6 +71,8 @@ class VerifyCheck(Check[Verdict]):
     content: Content = field(default_factory=Content)
     sender_tokens: int = 0
     lease_over: bool = False
+    several_prompts: bool = False  # the client's request had other prompts too
+    rewrites_last_token: bool = False  # the engine does, so a recheck must leave that token out
 
     def jobs(self) -> Jobs:
         self._plans = [
@@ -75,7 +83,7 @@ class VerifyCheck(Check[Verdict]):
         if self._mismatch:
             return []
         self._scales = self.fingerprint.read_scales() if self.fingerprint and self._reads else dict
-        return [(plan.slots.pool, plan.jobs(self.partials)) for plan in self._plans]
+        return [(plan.slots.pool, plan.jobs(self.partials, self.rewrites_last_token)) for plan in self._plans]
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
         if verdict := self._mismatch or self._compare_scales():
@@ -92,6 +100,8 @@ class VerifyCheck(Check[Verdict]):
         ids = self.content.token_ids
         is_longer = ids is not None and any(seal.num_tokens > len(ids) for seal in self.seals)
         verdict = blame.final_blame(self.type, verdict, self.seals, self.lease_over, is_longer)
+        if self.several_prompts:
+            verdict = blame.allow_for_several_prompts(verdict)
         bad = (
             (s.pool.layout.group, block) for s, own in zip(self.slots, blocks, strict=True) for block in own
         )
@@ -159,7 +169,7 @@ class _PoolPlan:
         self, shard: Shard, slots: RequestSlots, seals: Sequence[Seal], bad_seal: str | None
     ) -> None:
         self._shard, self.slots, self.sealed = shard, slots, list[_Sealed]()
-        self.reads: list[tuple[Job, Digest]] = []
+        self.reads: list[Read] = []
         self._if_uncovered = None if seals else (Reason.NO_SEAL, "no seal came with the request")
         self._failures: list[blame.FailedRank] = []
         if bad_seal:
@@ -186,7 +196,7 @@ class _PoolPlan:
                 self.sealed.append(_Sealed(seal, group, digest, overlap))
         return None
 
-    def jobs(self, partials: Sequence[Seal]) -> list[Job]:
+    def jobs(self, partials: Sequence[Seal], rewrites_last_token: bool) -> list[Job]:
         """Returns the comparisons' jobs, and a read of the layers that no seal covers."""
         (pool, blocks, bounds, *_), plans = self.slots, dict[object, RangePlan]()
         self._comparisons: dict[object, DigestComparison] = {}
@@ -213,7 +223,19 @@ class _PoolPlan:
         if len(read) < len(pool.all_layers) and bounds:
             rest = [each for each in pool.all_layers if each not in read]
             self._jobs.append(Job(blocks, _in_ranges(bounds, self.slots.rows), rest, True))
-        return self._jobs
+        self._last_rows = self._last_row_jobs() if rewrites_last_token else {}
+        return [*self._jobs, *self._last_rows.values()]
+
+    def _last_row_jobs(self) -> dict[int, Job]:
+        """Reads the last token by itself, for each job that has it. An opaque block has no known rows."""
+        layout, rows = self.slots.pool.layout, self.slots.rows
+        is_opaque = any(layer.is_opaque for layer in layout.layers)
+        first = rows - 1 - ((rows - 1) % layout.block_size if is_opaque else 0)
+        return {
+            index: job._replace(bounds=pieces(job.bounds, (first, rows))[0], locate=False)
+            for index, job in enumerate(self._jobs)
+            if job.locate and job.bounds[-1] > first
+        }
 
     def verdict(self, reports: list[Report]) -> tuple[Verdict, list[int]]:
         """Also returns the blocks that must not be used if the request is corrupt, in any group."""
@@ -223,15 +245,24 @@ class _PoolPlan:
         for comparison in self._comparisons.values():
             comparison.take(left)
         # The other jobs read rows that were not received, only to complete a sum.
-        counted = [(job, report) for job, report in zip(self._jobs, reports, strict=True) if job.locate]
-        self.reads = [(job, report.digest) for job, report in counted if report.digest]
+        counted = {index: reports[index] for index, job in enumerate(self._jobs) if job.locate}
+        last_rows = {
+            index: (job.bounds[0], report.digest)
+            for (index, job), report in zip(self._last_rows.items(), reports[len(self._jobs) :], strict=True)
+            if report.digest
+        }
+        self.reads = [
+            Read(self._jobs[index], report.digest, last_rows.get(index))
+            for index, report in counted.items()
+            if report.digest
+        ]
         results, replaced = list[HeadResult](), self._replaced()
         for comparison, sealed, others in self._to_compare:
             replicas = list(self._replicas(sealed)) if others else ()
             results += comparison.compare(sealed, others, replicas, sealed.seal.id in replaced)
         if self._failures:
             results = blame.allow_for_failed_ranks(self._shard, results, self._failures)
-        own = [report for _, report in counted]
+        own = list(counted.values())
         return blame.pool_verdict(self._shard, self.slots, own, results, self._if_uncovered)
 
     def _replicas(self, sealed: _Sealed) -> Iterator[_Sealed]:

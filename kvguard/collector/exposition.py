@@ -23,7 +23,7 @@ def exposition(states: Sequence[AgentState], refused: Mapping[str, int]) -> Iter
             for reason, count in refused.items():
                 yield f'{metric.name}{{reason="{reason}"}} {count}\n'
         for state, identity in zip(states, identities, strict=True):
-            values = sum_series(metric, state.parts)
+            values = sum_series(metric, state.running if metric.is_state else state.parts)
             if metric is AGENT_UP and state.up is not None:
                 values = {(): int(state.up)}
             if metric.type == "histogram":

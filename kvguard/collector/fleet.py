@@ -43,6 +43,7 @@ class AgentState(NamedTuple):
     identity: Identity
     up: bool | None  # None after a clean exit
     parts: list[Totals]
+    running: list[Totals]  # those of the processes that are up
 
 
 class Fleet:
@@ -98,9 +99,10 @@ class Fleet:
         for identity, agent in self._agents.items():
             if agent.is_shown:
                 processes = agent.processes.values()
-                up = any(_is_up(process, now) for process in processes)
-                left = not up and max(processes, key=lambda process: process.last_seen).closing
-                yield AgentState(identity, None if left else up, [process.totals for process in processes])
+                running = [process.totals for process in processes if _is_up(process, now)]
+                left = not running and max(processes, key=lambda process: process.last_seen).closing
+                parts = [process.totals for process in processes]
+                yield AgentState(identity, None if left else bool(running), parts, running)
 
     def _store(self, agent: _AgentEntry, boot: str, process: ProcessTotals) -> None:
         last, agent.processes[boot] = agent.processes.get(boot), process

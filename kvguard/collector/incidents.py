@@ -79,7 +79,13 @@ class Incidents:
         own, agent = event.incident, event.agent
         at = event.time if now - _MAX_CLOCK_SKEW_SECONDS < event.time < now else now
         row = (f"{event.boot}-{event.sequence}", at, agent.model_name, agent.worker)
-        rest = (own.sender and own.sender.worker, own.blame, own.request_id)
+        ids = (
+            own.request_id,
+            own.reference,
+            own.trace_id,
+            *own.other_request_ids,
+        )  # a search finds any of them
+        rest = (own.sender and own.sender.worker, own.blame, "\n".join(filter(None, ids)))
         added = self._run("INSERT OR IGNORE INTO incidents VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row + rest)
         if not added.rowcount:
             return
@@ -122,11 +128,14 @@ class Incidents:
         return IncidentPage(total, [row[:3] for row in rows[:limit]], more)
 
     def groups(self, query: Query, most: int) -> dict[str, list[IncidentGroup]]:
-        """A finding with no sender counts for the worker that made it, as a sender if it has that blame."""
+        """A finding with no sender counts for the worker that made it, as a sender if it has that blame.
+
+        What a router or a store is blamed for counts for no worker.
+        """
         ends = (
             "SELECT coalesce(sender, CASE blame WHEN 'sender' THEN worker END) AS sender, "
             "CASE WHEN sender IS NOT NULL OR blame != 'sender' THEN worker END AS worker "
-            f"FROM incidents WHERE {_where(query)}"
+            f"FROM incidents WHERE blame NOT IN ('router', 'store') AND {_where(query)}"
         )
         groups = {}
         for name, pair in _GROUPINGS.items():

@@ -13,6 +13,10 @@ _BY_BLAME = {
     "and stop routing between them until they agree.",
     "worker": "This worker's own pool or forward pass has bad values. Unless a transfer of the same request "
     "was bad too, drain the worker, and look at its GPU and at the kernels that write this layer.",
+    "store": "The store gave back other bytes than it took, or another model's. This worker now passes over "
+    "that entry. Look at the store's disks and memory and at how it makes its keys, and then clear it.",
+    "router": "A client sent several prompts in one request, and the router gave all of them one transfer. "
+    "No worker is at fault. Choose the policy recompute, or have clients send one prompt in a request.",
     "unknown": "No seal says whether the sender's copy was clean. Guard the sender too, check that the "
     "router passes kv_transfer_params on, and that requests are read before their lease ends.",
 }
@@ -45,12 +49,16 @@ _WRONG_KEY = (
     "A cached or stored block is intact, but was kept for other content. Look at how the prefix cache or the "
     "store makes its keys, and clear it."
 )
+_NAN_FROM_A_STORE = (
+    "No digest says whether the store took these blocks clean. Clear the store, and give all workers that "
+    "write to it one store_digest_dir."
+)
 _BY_ACTION = {
     "continue": "The request was not stopped, so its answer may be garbage.",
     "recompute": "The policy had the request computed again.",
     "fail": "The policy ended the request with an error.",
 }
-_CAN_STOP_A_REQUEST = ("verify", "recheck", "forward", "logits")
+_CAN_STOP_A_REQUEST = ("verify", "recheck", "store_load", "forward", "logits")
 _UNKNOWN = "This kind of incident is from a newer kvguard: upgrade the collector."
 
 
@@ -58,5 +66,9 @@ def remediation(check: str, kind: str, blame: str, action: str, differs: str | N
     step = _BY_DIFFERENCE.get(differs or "") or _BY_KIND.get(kind) or _BY_BLAME.get(blame, _UNKNOWN)
     if (check, kind) == ("kept_digest", "config_mismatch"):
         step = _WRONG_KEY
-    outcome = _BY_ACTION.get(action, "") if check in _CAN_STOP_A_REQUEST else ""
+    elif check == "store_load":
+        step = _BY_BLAME["store"] if blame == "store" else _NAN_FROM_A_STORE
+    elif blame == "router":
+        step = _BY_BLAME[blame]
+    outcome = _BY_ACTION.get(action, "") if check in _CAN_STOP_A_REQUEST or action != "continue" else ""
     return f"{outcome} {step}".strip()

@@ -47,18 +47,23 @@ class Counters:
     def count_finding(self, incident: Incident, time: float, is_repeat: bool) -> None:
         """A finding that lasts is counted once. Its time is kept fresh, and so its alert goes on."""
         labels = (incident.check, incident.kind, incident.blame)
-        self._values[metrics.LAST_FINDING.name][labels] = time
+        self.set(metrics.LAST_FINDING, labels, time)
         if is_repeat:
             return
         self.add(metrics.FINDINGS, labels)
         if incident.sender:
             self._add_open(metrics.LINK_FINDINGS, (incident.sender.worker, incident.blame))
+        if incident.store:
+            self._add_open(metrics.STORE_FINDINGS, (incident.store,))
         if incident.layer:
             self._add_open(metrics.LAYER_FINDINGS, (incident.layer,))
 
     def add(self, metric: Metric, labels: tuple[str, ...], amount: float = 1) -> None:
         values = self._values[metric.name]
         values[labels] = values.get(labels, 0) + amount
+
+    def set(self, metric: Metric, labels: tuple[str, ...], value: float) -> None:
+        self._values[metric.name][labels] = value
 
     def series(self) -> dict[str, Series]:
         return {name: list(values.items()) for name, values in self._values.items()}

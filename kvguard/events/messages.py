@@ -33,8 +33,12 @@ class Incident(Record):
     blame: Label
     action: Label
     request_id: Label
+    reference: Label | None = None  # what a client's error and the worker's log call it
+    trace_id: Label | None = None
+    other_request_ids: Annotated[tuple[Label, ...], Field(max_length=8)] = ()
     detail: Annotated[str, Field(max_length=MAX_DETAIL_LENGTH)]
     sender: Identity | None = None
+    store: Label | None = None
     seal_ids: Annotated[list[Label], Field(max_length=MAX_LISTED)]
     differs: Label | None = None
     layer: Label | None = None

@@ -10,6 +10,7 @@ class Metric(NamedTuple):
     type: Literal["counter", "gauge", "histogram"]
     labels: tuple[str, ...]  # besides the agent's identity
     help: str
+    is_state: bool = False  # it describes a running process, and ends with that
 
 
 CHECKS = Metric("kvguard_checks_total", "counter", ("check", "status"), "Checks, by outcome.")
@@ -40,12 +41,24 @@ LAYER_FINDINGS = Metric(
     ("layer",),
     "Findings, by first bad layer. A series exists only after a finding.",
 )
+STORE_FINDINGS = Metric(
+    "kvguard_store_findings_total",
+    "counter",
+    ("store",),
+    "Findings in loads, by store. A series exists only after a finding.",
+)
 SCANNED_BYTES = Metric("kvguard_scanned_bytes_total", "counter", ("check",), "Bytes tested for NaN and Inf.")
 UNSCANNED_BYTES = Metric(
     "kvguard_unscanned_bytes_total",
     "counter",
     ("check",),
     "Bytes in opaque parts, which only a digest covers.",
+)
+SKIPPED_BYTES = Metric(
+    "kvguard_prefix_hit_skipped_bytes_total",
+    "counter",
+    (),
+    "Bytes of prefix hits, on one rank, that a step's budget left unread.",
 )
 DURATION = Metric(
     "kvguard_check_duration_seconds", "histogram", ("check",), "Time from a check's call to its result."
@@ -65,6 +78,15 @@ HOOK_ERRORS = Metric(
 PADDING_FLAGS = Metric(
     "kvguard_padding_flags_total", "counter", (), "Padding tokens with NaN or Inf, which are no finding."
 )
+UNGUARDED = Metric(
+    "kvguard_unguarded", "gauge", (), "1 if the server is running, and kvguard could not guard it.", True
+)
+ENABLED = Metric("kvguard_enabled", "gauge", (), "1 while checks are on, 0 while they are turned off.", True)
+POLICY = Metric("kvguard_policy", "gauge", ("policy",), "1 for the policy in force, 0 for the others.", True)
+SHARE = Metric("kvguard_checked_share", "gauge", (), "The share of requests that is to be checked.", True)
+BAD_CONTROL_FILE = Metric(
+    "kvguard_control_file_invalid", "gauge", (), "1 while the control file is refused.", True
+)
 AGENT_UP = Metric(
     "kvguard_agent_up", "gauge", (), "1 while heartbeats arrive, 0 once they stop, absent after a clean exit."
 )
@@ -79,13 +101,20 @@ FROM_AGENTS = (
     LAST_FINDING,
     LINK_FINDINGS,
     LAYER_FINDINGS,
+    STORE_FINDINGS,
     SCANNED_BYTES,
     UNSCANNED_BYTES,
+    SKIPPED_BYTES,
     DURATION,
     DROPPED_EVENTS,
     HOOK_SECONDS,
     HOOK_ERRORS,
     PADDING_FLAGS,
+    UNGUARDED,
+    ENABLED,
+    POLICY,
+    SHARE,
+    BAD_CONTROL_FILE,
 )
 METRICS = (*FROM_AGENTS, AGENT_UP, REFUSED)
 

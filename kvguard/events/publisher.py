@@ -78,6 +78,10 @@ class Publisher:
         with self._lock:
             self._counters.add(metric, labels, amount)
 
+    def set(self, metric: Metric, labels: tuple[str, ...], value: float) -> None:
+        with self._lock:
+            self._counters.set(metric, labels, value)
+
     def close(self) -> None:
         """Sends what is left, and a last heartbeat. It runs at exit."""
         with _registry_lock:

@@ -10,7 +10,7 @@ from kvguard.check_types import CheckType, Reason
 from kvguard.events.rate import LogThrottle, Refusals, Refused, refusing_malformed
 from kvguard.sidecar import notices
 from kvguard.sidecar.check_queue import CheckQueue, Task
-from kvguard.sidecar.seal_exchange import FETCH, RECHECK, SealCache, SealFetcher, Ticket
+from kvguard.sidecar.seal_exchange import FETCH, RECHECK, CachedSeal, SealCache, SealFetcher, Ticket
 from kvguard.sidecar.session import TokenIds, WorkerSession
 from kvguard.sidecar.staging import Staging
 
@@ -34,7 +34,7 @@ class Dispatcher:
         self._staging, self._fetcher, self._refusals = staging, fetcher, refusals
         self._address, self._collectors, self._scans_released = address, collectors, released
         self._workers: dict[bytes, WorkerSession] = {}
-        self._seals, self.checks = SealCache(), CheckQueue(refusals)
+        self._seals, self.checks = SealCache[CachedSeal](), CheckQueue(refusals)
         self._to_recheck: deque[list[Ticket]] = deque()
         self._throttle = LogThrottle()
 
@@ -140,7 +140,7 @@ class Dispatcher:
         self.checks.run_first(worker.disconnect)
 
     def _seal(self, worker: WorkerSession, notice: notices.Offered, ids: TokenIds) -> None:
-        self._seals.add(notice.key, worker.seal(notice, ids))
+        self._seals.add(notice.key, sealed := worker.seal(notice, ids), sealed.size)
 
     def _received(self, worker: WorkerSession, notice: notices.Received, ids: TokenIds, size: int) -> None:
         try:

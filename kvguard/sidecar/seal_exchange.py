@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from time import monotonic
+from typing import Generic, TypeVar
 
 import zmq
 
@@ -30,6 +31,7 @@ _TICKET = re.compile(
     r"(?:tcp://(?P<host>[0-9.]+|\[[0-9a-fA-F:.]+\]):(?P<port>[0-9]{1,5}))?/(?P<key>[\w-]+)", re.A
 )
 
+Entry = TypeVar("Entry")
 Networks = Sequence[IPv4Network | IPv6Network]
 Ticket = tuple[str, bytes]  # an endpoint and a key
 
@@ -45,25 +47,26 @@ class CachedSeal:
 
     @property
     def size(self) -> int:
-        return _BYTES_OF_AN_ENTRY + len(self.seal) + 8 * sum(map(len, self.tables))
+        return len(self.seal) + 8 * sum(map(len, self.tables))
 
 
-class SealCache:
-    """Keeps the seals that this sidecar has made, until another asks for them."""
+class SealCache(Generic[Entry]):
+    """Keeps the seals that a sender has made, until a receiver asks for them."""
 
     def __init__(self) -> None:
         self._lock, self._size = threading.Lock(), 0
-        self._entries: OrderedDict[str, tuple[float, CachedSeal]] = OrderedDict()
+        self._entries: OrderedDict[str, tuple[float, Entry, int]] = OrderedDict()
 
-    def add(self, key: str, entry: CachedSeal) -> None:
+    def add(self, key: str, entry: Entry, size: int) -> None:
+        size += _BYTES_OF_AN_ENTRY
         with self._lock:
             if earlier := self._entries.pop(key, None):
-                self._size -= earlier[1].size
-            self._entries[key], self._size = (now := monotonic(), entry), self._size + entry.size
+                self._size -= earlier[2]
+            self._entries[key], self._size = (now := monotonic(), entry, size), self._size + size
             while self._size > MAX_BYTES or now - next(iter(self._entries.values()))[0] > KEEP_SECONDS:
-                self._size -= self._entries.popitem(last=False)[1][1].size
+                self._size -= self._entries.popitem(last=False)[1][2]
 
-    def get(self, key: str) -> CachedSeal | None:
+    def get(self, key: str) -> Entry | None:
         with self._lock:
             return self._entries[key][1] if key in self._entries else None
 

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 from kvguard.agents.execution import background
+from kvguard.agents.work_queue import drain_all
 from tests.agents.test_not_blocking import held_up
 from tests.integrations.small_engine import Engine, next_token
 
@@ -12,6 +13,16 @@ def right_text(prompt, count):
     for _ in range(count):
         tokens.append(next_token(tokens))
     return tokens[len(prompt) :]
+
+
+def text_of(engine, request_id, prompt, max_tokens=4):
+    """Runs one engine by itself."""
+    engine.add(request_id, prompt, max_tokens)
+    while not engine.is_idle:
+        engine.step()
+        drain_all(60)
+    engine.step()
+    return engine.outputs[request_id]
 
 
 class Pair:

@@ -1,4 +1,4 @@
-"""A serving engine with no model: a paged pool, a prefix cache, a scheduler step and a transfer.
+"""A serving engine with no model: a paged pool, a prefix cache, a scheduler step, a transfer and a store.
 
 It is the worked example for adding an engine. Every call of the guard is in a block `with self._boundary`.
 
@@ -6,20 +6,24 @@ The forward pass writes each token's id into the cache, and makes the next token
 holds. So a request's text is right exactly if its blocks were.
 """
 
+import random
 import time
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
 
 from kvguard import Part
+from kvguard.integrations.common.controls import ControlFile
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.guard import Completions, NullGuard, create_guard
 from kvguard.integrations.common.pools import NULL_BLOCK, CacheGroup, CacheLayer, WorkerPools
 from kvguard.integrations.common.prefix_cache import PrefixCacheGuard
-from kvguard.integrations.common.request import Request
+from kvguard.integrations.common.request import Filled, Request
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.stores import BadEntries, StorePlan
 
 BLOCK, LAYERS, HEADS, DIM = 16, 3, 2, 4
 TOKENS_A_STEP, TRANSFER_STEPS, LEASE_STEPS = 48, 2, 400
@@ -29,6 +33,11 @@ GARBAGE = 0
 
 def next_token(tokens):
     return 1 + sum(place * token for place, token in enumerate(tokens, 1)) % 499
+
+
+def content_keys(tokens):
+    """Names each full block by all the tokens up to its end."""
+    return [hash(tuple(tokens[:stop])) % 2**64 for stop in range(BLOCK, len(tokens) + 1, BLOCK)]
 
 
 class BlockPool:
@@ -102,14 +111,24 @@ class Sequence:
     entries: list | None = None  # of its envelope, once it is sealed
     steps_left: int = 0  # of its transfer or its lease
     is_aborted: bool = False
+    draw: float = field(default_factory=random.random)
+    hit: int = 0  # tokens of its prefix hit
+    loaded: int = 0  # tokens that it has once the store's have come
+    skips_store: bool = False
+    ready_in: int | None = None  # the step in which its blocks came
+    digested: int | None = None  # blocks, from its first step on
+    is_spoiled: bool = False
 
 
 class Engine:
-    def __init__(self, num_blocks=64, **settings):
+    def __init__(self, num_blocks=64, store=None, entries=None, **settings):
+        """`store` describes a store, and `entries` are its blocks by content key. Engines may share those."""
+        self.store, self.entries, self._bad_entries = store, {} if entries is None else entries, BadEntries()
         self.cache = torch.zeros(LAYERS, num_blocks, BLOCK, HEADS, DIM, device=DEVICE)
         self.blocks, self.waiting, self.running = BlockPool(num_blocks), [], []
         self.receiving, self.held = {}, {}  # requests whose blocks a transfer or a check may still touch
         self.outputs, self.handoffs, self.preemptions = {}, {}, 0  # an output of None is an error
+        self.errors = {}
         self.after_forward = self.after_transfer = lambda sequence: None  # for tests to damage blocks
 
         self.settings = GuardSettings(**settings)
@@ -117,11 +136,16 @@ class Engine:
         self._boundary = ErrorBoundary(self.settings, "worker")
         self.guard = NullGuard(self._boundary, self.settings)
         groups = [CacheGroup(BLOCK, self.cache[:, 0].nbytes)]
-        self._prefix_cache = PrefixCacheGuard(self.blocks, groups, self.settings)
+        self._prefix_cache = PrefixCacheGuard(self.blocks, groups, self.settings, self._boundary.reporter)
+        self._controls = self.settings.controls
+        self.control_file = ControlFile(
+            self.settings.control_file, self._controls, self.settings.refuse_controls, self._boundary.reporter
+        )
         with self._boundary:
             parts = (Part(tensor, "block token head dim", "f32") for tensor in self.cache)
             layers = [CacheLayer(f"layers.{index}", 0, part) for index, part in enumerate(parts)]
-            self.guard = create_guard(WorkerPools(layers, groups), self.settings, self._boundary)
+            stores = StorePlan([store] if store else [], self.settings.store_digest_dir)
+            self.guard = create_guard(WorkerPools(layers, groups), self.settings, self._boundary, stores)
             self.guard.warmed_up()
 
     @property
@@ -144,23 +168,91 @@ class Engine:
                 self._free(sequence)
 
     def step(self):
-        to_compute, to_load = [], []
+        with self._boundary:
+            self._prefix_cache.next_step()
+            if self.control_file.current is not self._controls:
+                self._controls = self.control_file.current
+                self._prefix_cache.set_controls(self._controls)
+                self.guard.set_controls(self._controls)
+        to_compute, to_load, fills = [], [], []
         batch = self._schedule(to_compute, to_load)
         with self._boundary:
             if to_compute or to_load:
                 self.guard.allocated({0: to_compute} if to_compute else {}, to_load)
+        with self._boundary:
+            beginning = [each for each in batch if each.digested is None]
+            fills = list(filter(None, map(self._fill, batch, batch.values())))
+            for sequence in beginning:
+                self._check_before_first_use(sequence)
             if batch and (due := self._prefix_cache.next_round()):
                 self.guard.sweep(due)
         for sequence, count in batch.items():
             self._forward(sequence, count)
+        decided = self._act_on_decisions()
+        batch = [each for each in batch if each in self.running]
         self._seal(
             [s for s in batch if s.is_for_transfer and s.entries is None and s.computed >= s.prompt_length]
         )
+        with self._boundary:
+            self.guard.filled([each for each in fills if each.request_id not in decided])
         for sequence in batch:
             self._sample(sequence)
         self._advance_transfers()
         with self._boundary:
             self._prefix_cache.found_bad(self.guard.take_bad_blocks())
+
+    def _fill(self, sequence, count):
+        """The guard has the digests of a store's blocks already, but for one that is written again."""
+        first = min(max(sequence.hit, sequence.loaded), sequence.computed) // BLOCK
+        first, sequence.digested = sequence.digested or first, (sequence.computed + count) // BLOCK
+        if sequence.is_spoiled or not (blocks := sequence.table[first : sequence.digested]):
+            return None
+        self._prefix_cache.filled(blocks)
+        keys = content_keys(sequence.tokens)[first : sequence.digested] if self.store else ()
+        return Filled(sequence.request_id, 0, blocks, keys)
+
+    def _check_before_first_use(self, sequence):
+        if sequence.ready_in is not None:
+            self.guard.first_use(sequence.request_id, self._prefix_cache.step > sequence.ready_in + 1)
+        self._prefix_cache.filled(sequence.table[sequence.hit // BLOCK : sequence.loaded // BLOCK])
+        rewritten, hits = [], {0: sequence.table[: sequence.hit // BLOCK]}
+        hit = self._prefix_cache.hit(sequence.request_id, hits, sequence.draw, rewritten)
+        self.guard.rewritten(rewritten)
+        if hit:
+            self.guard.prefix_hit(hit)
+
+    def _act_on_decisions(self):
+        """Stops each rejected request, and those that share its bad blocks. Returns all their ids."""
+        decisions, decided = [], set()
+        with self._boundary:
+            decisions = self.guard.decisions()
+        for request_id, action, message, bad in decisions:
+            for each in [*self.running, *self.receiving.values()]:
+                if each.request_id == request_id or (each in self.running and set(bad) & set(each.table)):
+                    decided.add(each.request_id)
+                    self._reject(each, action, message, bad)
+        return decided
+
+    def _reject(self, sequence, action, message, bad):
+        first = next((place for place, block in enumerate(sequence.table) if block in bad), 0)
+        self._prefix_cache.found_bad(set(sequence.table[first:]))
+        sequence.is_spoiled = True
+        if action == "continue":
+            return
+        if sequence.loaded:
+            by_block = zip(sequence.table, content_keys(sequence.tokens), strict=False)
+            self._bad_entries.add(key for block, key in by_block if block in bad)
+            sequence.skips_store = True
+        if sequence in self.running:
+            self.running.remove(sequence)
+        self.receiving.pop(sequence.request_id, None)
+        if action == "recompute" and not sequence.is_aborted:
+            return self._restart(sequence)
+        if not sequence.is_aborted:
+            self.outputs[sequence.request_id], self.errors[sequence.request_id] = None, message
+        with self._boundary:
+            self.guard.dropped(sequence.request_id)
+        self._free(sequence)
 
     def _schedule(self, to_compute, to_load):
         """Returns how many tokens each request computes, and adds the reallocated blocks to the two lists."""
@@ -184,26 +276,46 @@ class Engine:
         count = -(-len(sequence.tokens) // BLOCK) - len(hits)
         if len(self.blocks.free) - len(hits) < count:
             return False
-        new = self.blocks.allocate(count if sequence.handoff else 0, hits)
+        stored = self._match_in_store(sequence, len(hits))
+        new = self.blocks.allocate(count if sequence.handoff else stored, hits)
         sequence.table, sequence.computed = [*hits, *new], len(hits) * BLOCK
-        if not sequence.handoff:
+        sequence.hit, sequence.loaded = sequence.computed, len(sequence.table) * BLOCK if stored else 0
+        if not (sequence.handoff or stored):
             self.running.append(sequence)
             return True
         to_load += new
         self.receiving[sequence.request_id], sequence.steps_left = sequence, TRANSFER_STEPS
         with self._boundary:
-            envelope = Envelope.parse(sequence.handoff.envelope, "the envelope")
-            self.guard.expected(_described(sequence)._replace(starts=[sequence.computed], envelope=envelope))
+            expected = _described(sequence)._replace(starts=[sequence.computed])
+            if stored:
+                keys = [content_keys(sequence.tokens)]
+                expected = expected._replace(num_tokens=sequence.loaded, store=self.store, content_keys=keys)
+            else:
+                expected = expected._replace(
+                    envelope=Envelope.parse(sequence.handoff.envelope, "the envelope")
+                )
+            self.guard.expected(expected)
         return True
 
+    def _match_in_store(self, sequence, first):
+        """Returns how many blocks the store has after the prefix hit. A bad one makes it a miss."""
+        if sequence.handoff or sequence.skips_store or not self.store:
+            return 0
+        keys = list(takewhile(self.entries.__contains__, content_keys(sequence.tokens[:-1])[first:]))
+        return 0 if self._bad_entries and self._bad_entries.has_any(keys) else len(keys)
+
     def _preempt(self, sequence):
+        self.running.remove(sequence)
+        self._restart(sequence)
+        self.preemptions += 1
+
+    def _restart(self, sequence):
         with self._boundary:
             self.guard.dropped(sequence.request_id)
-        self.running.remove(sequence)
         self.blocks.release(sequence.table)
-        sequence.table, sequence.computed, sequence.entries = [], 0, None
+        sequence.table, sequence.computed, sequence.is_spoiled = [], 0, False
+        sequence.entries = sequence.handoff = sequence.digested = sequence.ready_in = None
         self.waiting.insert(0, sequence)
-        self.preemptions += 1
 
     def _forward(self, sequence, count):
         start, sequence.computed = sequence.computed, sequence.computed + count
@@ -214,7 +326,9 @@ class Engine:
         values = torch.tensor(sequence.tokens[start : sequence.computed], dtype=torch.float32, device=DEVICE)
         self.cache.flatten(1, 2)[:, slots] = values[:, None, None]
         self.after_forward(sequence)
-        self.blocks.cache(sequence.tokens[: sequence.computed], sequence.table)
+        self.blocks.cache(tokens := sequence.tokens[: sequence.computed], sequence.table)
+        for key, block in zip(content_keys(tokens) if self.store else (), sequence.table, strict=False):
+            self.entries.setdefault(key, self.cache[:, block].clone())
 
     def _seal(self, sequences):
         entries = {}
@@ -237,7 +351,7 @@ class Engine:
             self.outputs[sequence.request_id] = sequence.tokens[sequence.prompt_length :]
             return self._free(sequence)
         self.held[sequence.request_id], sequence.steps_left = sequence, LEASE_STEPS
-        envelope = {"seals": sequence.entries, "lease_ends": time.time() + LEASE_STEPS}
+        envelope = {"seals": sequence.entries, "lease_ends": time.time() + LEASE_STEPS, "draw": sequence.draw}
         self.handoffs[sequence.request_id] = Handoff(self, sequence.table, envelope)
         with self._boundary:
             self.guard.held(sequence.request_id, [sequence.table])
@@ -253,7 +367,7 @@ class Engine:
             sequence.steps_left -= 1
             if not sequence.steps_left:
                 received[request_id] = not self._copy(sequence)
-        done = Completions(set(), {})
+        done = Completions(set(), set())
         with self._boundary:
             sent -= set(filter(self.guard.sent, sent))
             received = {
@@ -262,12 +376,21 @@ class Engine:
             done = self.guard.poll()
         for request_id in sent | done.sent:
             self._free(self.held.pop(request_id))
-        for request_id, is_rejected in (received | done.received).items():
-            self._resume(self.receiving.pop(request_id), is_rejected)
+        self._act_on_decisions()
+        for request_id in (*received, *sorted(done.received)):
+            if sequence := self.receiving.pop(request_id, None):
+                self._resume(sequence, received.get(request_id, False))
 
     def _copy(self, sequence):
         """Returns False if the source no longer holds the request."""
-        (source, table, _), first = sequence.handoff, sequence.computed // BLOCK
+        first = sequence.computed // BLOCK
+        if sequence.loaded:
+            for key, block in zip(
+                content_keys(sequence.tokens)[first:], sequence.table[first:], strict=False
+            ):
+                self.cache[:, block] = self.entries[key]
+            return True
+        source, table, _ = sequence.handoff
         if not (held := source.held.get(sequence.request_id)) or held.steps_left <= 0:
             return False
         self.cache[:, sequence.table[first:]] = source.cache[:, table[first : len(sequence.table)]]
@@ -275,19 +398,14 @@ class Engine:
         self.after_transfer(sequence)
         return True
 
-    def _resume(self, sequence, is_rejected):
-        sequence.handoff = None
+    def _resume(self, sequence, has_failed):
         if sequence.is_aborted:
             self._free(sequence)
-        elif is_rejected and self.settings.rejection != "recompute":
-            self.outputs[sequence.request_id] = None
-            self._free(sequence)
-        elif is_rejected:
-            self.blocks.release(sequence.table)
-            sequence.table = []
-            self.waiting.insert(0, sequence)
+        elif has_failed:
+            self._restart(sequence)
         else:
-            sequence.computed = sequence.prompt_length - 1
+            sequence.computed, sequence.handoff = sequence.loaded or sequence.prompt_length - 1, None
+            sequence.ready_in = self._prefix_cache.step
             self.running.append(sequence)
 
     def _free(self, sequence):
@@ -298,4 +416,4 @@ class Engine:
 
 def _described(sequence):
     prompt = sequence.tokens[: sequence.prompt_length]
-    return Request(sequence.request_id, [list(sequence.table)], len(prompt), prompt)
+    return Request(sequence.request_id, [list(sequence.table)], len(prompt), prompt, draw=sequence.draw)

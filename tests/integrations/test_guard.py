@@ -8,7 +8,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from kvguard import KVPool, Part, Receiver, Sender, Watch
+from kvguard import KVPool, Part, Sender, Watch
+from kvguard.agents.serving import ServingReceiver
 from kvguard.integrations.common import prefix_cache
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.guard import InProcessGuard, create_guard
@@ -91,7 +92,7 @@ def test_a_strict_server_serves_no_unverified_transfer(counts, monkeypatch, acti
     pair = Pair(action, on_unverified=action, check_timeout=1e-9 if cause == "timeout" else 60)
     handoff, pair.decode.after_transfer = pair.prefilled("a", PROMPT), damaging(pair.decode, "a", 9000)
     if cause == "internal_error":
-        monkeypatch.setattr(Receiver, "verify_async", lambda *_, **__: 1 / 0)
+        monkeypatch.setattr(ServingReceiver, "transfer_async", lambda *_, **__: 1 / 0)
     pair.decode.add(
         "a", PROMPT, 4, handoff=handoff._replace(envelope=None) if cause == "no_seal" else handoff
     )
@@ -127,7 +128,7 @@ def test_a_source_that_changes_while_it_is_held_is_found_and_leaves_the_prefix_c
 
 
 def test_only_the_tokens_that_were_sent_are_compared(counts):
-    pair = Pair("fail")
+    pair = Pair("fail", prefix_hit_bytes_per_step=0, sweep_bytes_per_second=0)
     pair.decode.add("local", PROMPT[:70], 1)
     pair.drain()
     pair.decode.cache[:, 1:] += 0.001  # as another batch shape would give
@@ -323,7 +324,9 @@ def test_a_round_of_the_sweep_takes_its_budget_rounded_up_to_whole_blocks(
     monkeypatch.setattr(prefix_cache, "time", Clock())
     (engine := Engine()).blocks.cache(PROMPT, range(1, 7))
     settings = engine.settings.model_copy(update={"sweep_bytes_per_second": blocks_a_second * 1000})
-    guard = prefix_cache.PrefixCacheGuard(engine.blocks, [CacheGroup(BLOCK, 1000)], settings)
+    guard = prefix_cache.PrefixCacheGuard(
+        engine.blocks, [CacheGroup(BLOCK, 1000)], settings, engine._boundary.reporter
+    )
     rounds = filter(None, (guard.next_round() for _ in range(8)))
     assert [len(each.new.get(0, ())) for each in rounds] == expected
 
@@ -343,7 +346,7 @@ def test_a_poisoned_null_block_is_zeroed_and_an_idle_step_reads_nothing(counts):
 BROKEN = {
     "seal": (Sender, "seal", {"seal internal_error": 1, "verify sender_unverified": 1}),
     "source recheck": (Sender, "recheck_async", {"source_recheck internal_error": 1}),
-    "verify": (Receiver, "verify_async", {"verify internal_error": 1}),
+    "verify": (ServingReceiver, "transfer_async", {"verify internal_error": 1}),
     "scrub": (Watch, "scrub", {}),
     "tail": (Watch, "tail_async", {}),
     "start-up": (WorkerPools, "__init__", {"seal internal_error": 1, "verify internal_error": 1}),

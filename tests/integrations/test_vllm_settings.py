@@ -8,7 +8,7 @@ import kvguard.integrations.vllm as module
 from kvguard.integrations.vllm.settings import read_settings
 from kvguard.integrations.vllm.specs import ServerSpec
 
-SERVER = ServerSpec("KVGuardConnector", False, {}, "fail", "decode", "served", 3, False)
+SERVER = ServerSpec("KVGuardConnector", False, {}, True, "decode", "served", 3, False)
 
 
 def settings(extra, **facts):
@@ -26,24 +26,21 @@ def test_the_config_outranks_the_environment_and_vllm_gives_the_labels(monkeypat
     own = settings(
         {"kv_lease_duration": 60, "kvguard": {"policy": " Fail", "sweep_bytes_per_second": "1MiB"}}
     )
-    assert (own.enforces, own.seal_timeout, own.sweep_bytes_per_second) == (True, 2, 1 << 20)
+    assert (own.controls.enforces, own.seal_timeout, own.sweep_bytes_per_second) == (True, 2, 1 << 20)
     assert tuple(own.identity.model_dump().values()) == ("served", "decode", "pod-1", 1, 0, 3)
 
 
-@pytest.mark.parametrize("failure_policy", ["fail", "recompute"])
-def test_observe_is_the_default_and_suits_either_of_vllms_policies(failure_policy):
-    assert not settings({}, load_failure_policy=failure_policy).enforces
+def test_observe_is_the_default():
+    assert not settings({}).controls.enforces
+
+
+def test_another_connector_may_have_settings_of_the_same_names_as_ours():
+    assert settings({"policy": "lru", "share": 7}, names_our_module=False).controls == settings({}).controls
 
 
 @pytest.mark.parametrize(
     ("extra", "facts", "problem"),
     [
-        ({"kvguard": {"policy": "recompute"}}, {}, 'set "kv_load_failure_policy": "recompute"'),
-        (
-            {"kvguard": {"policy": "fail"}},
-            {"load_failure_policy": "recompute"},
-            '"kv_load_failure_policy": "fail"',
-        ),
         ({"kvguard": {"policy": "drop"}}, {}, "unknown policy 'drop'"),
         ({"kvguard": {"polcy": "fail"}}, {}, "no setting 'polcy'"),
         ({"kvguard": {"seal_timeout": -1}}, {}, "kvguard.seal_timeout: .*greater"),

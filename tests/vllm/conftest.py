@@ -34,7 +34,7 @@ def start_fleet(version, tmp_path_factory):
             collector_at() as collector,
             servers(version, collector.events, tmp_path_factory.mktemp("logs"), **plans) as started,
         ):
-            yield SimpleNamespace(collector=collector, **started)
+            yield SimpleNamespace(collector=collector, version=version, **started)
             time.sleep(1.5 * HEARTBEAT_SECONDS)
             assert {
                 each.value for each in samples(get(f"{collector.http}/metrics"), "kvguard_hook_errors_total")

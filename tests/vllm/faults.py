@@ -9,19 +9,27 @@ import time
 import numpy as np
 import torch
 from vllm.distributed import get_tp_group
-from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import MooncakeConnector
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlBaseConnector
 from vllm.v1.worker.gpu_worker import Worker
 
+from kvguard.integrations.vllm import attach
 from tests import triton_interpreter
+from tests.vllm.on_cpu import host_tiers, let_mooncake_run
 from tests.vllm.quiet import let_nixl_sleep
 
 let_nixl_sleep()
+let_mooncake_run()
 triton_interpreter.speed_up()
 # Triton's interpreter samples with this, and raises on a row of NaN, for which a GPU gives some index.
 np.nanargmax = np.argmax
 
 LAYER = 2
+VALUES = "nan", "finite", "foreign"
+foreign, new_requests = [], {}  # a block of the request that is named so; block tables by id
+for_next_arrival = []  # a router gives vLLM ids of its own
 tensors, beginning, clock = [], [], {"seconds": 0, "steps": 0, "unannounced": 0}
 
 
@@ -39,10 +47,13 @@ def around(owner):
 
 @torch.inference_mode()
 def spoil(blocks, value):
-    """With nan, or with finite values that are not the right ones. Zero cleans every layer."""
-    if value == "zero":
-        for layer in tensors:
-            layer[blocks] = 0
+    """With nan, with finite values that are not the right ones, or with a block of another prompt.
+
+    Zero cleans every layer.
+    """
+    if value in ("zero", "foreign"):
+        for layer, other in zip(tensors, foreign or tensors, strict=True):
+            layer[blocks] = 0 if value == "zero" else other
     elif get_tp_group().is_last_rank:
         layer = tensors[LAYER % len(tensors)]
         if layer.element_size() == 1:  # fp8, whose top bit is its sign
@@ -62,15 +73,17 @@ def register_kv_caches(stock, connector, caches):
 
 
 def notices_sent():
-    client = has_kv_transfer_group() and getattr(
-        getattr(get_kv_transfer_group(), "_guard", None), "_client", None
-    )
+    client = attach._rank and getattr(attach._rank.guard, "_client", None)
     return client._sender._counter.value if client else None
 
 
 @around(Worker)
 def execute_model(stock, worker, step):
     beginning[:] = step.scheduled_new_reqs
+    new_requests.update((each.req_id, each.block_ids) for each in beginning if "remember" in each.req_id)
+    if not tensors:  # it has no NIXL connector
+        layers = worker.vllm_config.compilation_config.static_forward_context.values()
+        tensors[:] = [each.kv_cache for each in layers if hasattr(each, "kv_cache")]
     began, told = time.perf_counter(), notices_sent()
     output = stock(worker, step)
     if told is not None and step.scheduled_new_reqs and not step.scheduled_new_reqs[0].num_computed_tokens:
@@ -100,10 +113,32 @@ def get_transfer_results(stock, connector, finished):
     arriving = dict(connector.connector_worker._recving_metadata)
     results = stock(connector, finished)
     for name in results.finished_recving:
-        for value in ("nan", "finite"):
-            if f"{value}-on-the-way" in name:
-                spoil([table[-2] for table in arriving[name].local_block_ids if len(table) > 1], value)
+        if name in arriving:
+            spoil_if_named(name, arriving[name].local_block_ids)
     return results
+
+
+def spoil_if_named(name, tables):
+    for value in (*(each for each in VALUES if f"{each}-on-the-way" in name), *for_next_arrival):
+        spoil([table[-2] for table in tables if len(table) > 1], value)
+    for_next_arrival.clear()
+
+
+def spoil_arrivals(kind):
+    """Damages what any connector's asynchronous load has brought, before the guard hears of it."""
+
+    @around(kind)
+    def get_transfer_results(stock, connector, finished):
+        results = stock(connector, finished)
+        for name in results.finished_recving:
+            if request := attach._rank and attach._rank.guard._decode._requests.get(name):
+                spoil_if_named(name, request.tables)
+        return results
+
+
+spoil_arrivals(MooncakeConnector)
+if store := os.environ.get("SPOIL_LOADS_OF"):
+    spoil_arrivals(KVConnectorFactory.get_connector_class_by_name(store))
 
 
 @around(Worker)
@@ -122,13 +157,32 @@ class Faults:
 
     def sleep_and_wake(self):
         """Tells only the connector, since a CPU worker has no sleep mode. Says if its client is a new one."""
-        before = (connector := get_kv_transfer_group())._guard._client
+        before, connector = attach._rank.guard._client, get_kv_transfer_group()
         connector.unregister_kv_caches()
         connector.restore_kv_caches()
-        return connector._guard._client is not before
+        return attach._rank.guard._client is not before
 
     def has_loaded_a_backend(self):
-        return any(hasattr(pool, "_backend") for pool in get_kv_transfer_group()._guard._cache.pools)
+        return any(hasattr(pool, "_backend") for pool in attach._rank.guard._cache.pools)
+
+    def blocks_of(self, name):
+        """Takes a request whose id has "remember" in it."""
+        return next(tables[0] for request_id, tables in reversed(new_requests.items()) if name in request_id)
+
+    def spoil_next_arrival(self, value):
+        for_next_arrival.append(value)
+
+    def take_foreign_block(self, block):
+        foreign[:] = [layer[int(block)].clone() for layer in tensors]
+
+    @torch.inference_mode()
+    def spoil_host_tier(self, value):
+        """Damages every chunk that the offloading connector has in host memory."""
+        (host,) = (each.view(torch.float32) for each in host_tiers)
+        if value == "foreign":
+            host[:] = host[0].clone()
+        else:
+            host[:, LAYER] = torch.nan if value == "nan" else host[:, LAYER] * -9
 
     def spoil_blocks(self, value, *blocks):
         spoil(list(map(int, blocks)) or slice(1, None), value)

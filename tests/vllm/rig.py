@@ -22,11 +22,13 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from kvguard.integrations.vllm import plugin
 from tests.servers import free_port
 from tests.vllm.quiet import let_nixl_sleep
 from tests.vllm.servers import BLOCK, guarded
 
 let_nixl_sleep()
+plugin.register()
 
 GARBAGE = 0
 
@@ -90,8 +92,12 @@ class Engine:
             kind = config.scheduler_config.get_scheduler_cls()
             self.scheduler = kind(config, cache, template.structured_output_manager, block_size=BLOCK)
         self.connector = self.scheduler.connector
-        self.connector.connector_scheduler.side_channel_port = free_port()
-        self.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): self.worker.get_handshake_metadata()})
+        for each in getattr(self.connector, "_connectors", [self.connector]):
+            if hasattr(own := getattr(each, "connector_scheduler", None), "side_channel_port"):
+                own.side_channel_port = free_port()
+        self.scheduler.get_kv_connector()
+        if handshake := self.worker.get_handshake_metadata():
+            self.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): handshake})
         # As [layer, block, head, token, element]. V is the second half of a head's bytes.
         halves = self.cache.view(*self.cache.shape[:3], 2, BLOCK, -1)
         self.values = halves[:, :, :, 1]
@@ -102,7 +108,11 @@ class Engine:
 
     def close(self):
         self.worker.shutdown()
-        self.connector.shutdown()
+        self.scheduler.shutdown()
+
+    @property
+    def guard(self):
+        return self.worker.kvguard.rank.guard
 
     def add(self, name, prompt, max_tokens, params=None):
         sampling = SamplingParams(
@@ -142,8 +152,11 @@ class Engine:
             self._tokens.pop(name, None)
         worker.handle_preemptions(metadata)
         worker.bind_connector_metadata(metadata)
+        if step.has_sync_kv_loads:
+            worker.start_load_kv(None)
         sampled = [self._forward(name, count) for name, count in step.num_scheduled_tokens.items()]
-        worker.start_load_kv(None)
+        if not step.has_sync_kv_loads:
+            worker.start_load_kv(None)
         worker.wait_for_save()
         results = worker.get_transfer_results(step.finished_req_ids)
         output = KVConnectorOutput(

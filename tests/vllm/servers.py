@@ -18,7 +18,7 @@ from tests.vllm.forked import ForkedServer
 from tests.vllm.install import folder_of
 from tests.vllm.models import saved_with_tokenizer
 
-BLOCK = 32
+BLOCK, SEAL_PORT_OFFSET = 32, 1000
 GUARDED = {"kv_connector": "KVGuardConnector", "kv_connector_module_path": "kvguard.integrations.vllm"}
 
 http = httpx.Client(trust_env=False, timeout=600, limits=httpx.Limits(max_keepalive_connections=0))
@@ -42,6 +42,7 @@ def environment(version):
         # 0.35 runs the model runner that it has for GPUs, whose own kernels are Triton's.
         "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",
+        "DO_NOT_TRACK": "1",
     }
     return {**{name: value for name, value in os.environ.items() if not name.startswith("KVGUARD_")}, **own}
 
@@ -53,7 +54,7 @@ def use_in_this_process(version):
 
 
 def stock(role, policy=None, **extra):
-    return {"kv_connector": "NixlConnector", "kv_role": role, "kv_connector_extra_config": extra}
+    return connector("NixlConnector", role, **extra)
 
 
 def guarded(role, policy="observe", **extra):
@@ -63,8 +64,17 @@ def guarded(role, policy="observe", **extra):
     return {**GUARDED, "kv_role": role, "kv_connector_extra_config": extra, **failure}
 
 
+def connector(name, role="kv_both", **extra):
+    return {"kv_connector": name, "kv_role": role, "kv_connector_extra_config": extra}
+
+
+def attached(policy="recompute", **variables):
+    """Returns a plan's variables. With them a server's arguments are those that it has with no guard."""
+    return tuple({"KVGUARD_ATTACH": "true", "KVGUARD_POLICY": policy, **variables}.items())
+
+
 class Plan(NamedTuple):
-    transfer: dict
+    transfer: dict | None
     arguments: str = ""
     model: str | None = None  # by default a tiny GPT-2 with random weights
     variables: tuple = ()
@@ -82,15 +92,19 @@ class Server:
             f"{'--enforce-eager' * (not plan.compiled)} "
             "--max-num-batched-tokens 256 --max-num-seqs 32 --gpu-memory-utilization 0.05 "
             "--kv-cache-memory-bytes 250000000 --worker-extension-cls tests.vllm.faults.Faults "
-            f"{plan.arguments} --chat-template {{{{messages[0].content}}}} --kv-transfer-config"
+            f"{plan.arguments} --chat-template {{{{messages[0].content}}}}"
         )
         own = {
             "KVGUARD_COLLECTOR": collector,
             "KVGUARD_WORKER": name,
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(peer_port := free_port(above=SEAL_PORT_OFFSET)),
+            "VLLM_MOONCAKE_BOOTSTRAP_PORT": str(peer_port),
             "TORCH_COMPILE_DISABLE": str(int(not plan.compiled)),
         }
-        arguments = [*command.split(), json.dumps({**plan.transfer, "kv_buffer_device": "cpu"})]
+        arguments = command.split()
+        if plan.transfer:
+            arguments += "--kv-transfer-config", json.dumps({**plan.transfer, "kv_buffer_device": "cpu"})
+        self.peer_port, self.plan = peer_port, plan
         variables = {**environment(version), **own, **dict(plan.variables)}
         if not plan.compiled:
             self.log.touch()
@@ -146,8 +160,9 @@ class Server:
         return response.raise_for_status().json()["results"][0]
 
     def empty_prefix_cache(self):
+        """vLLM refuses while a connector still holds blocks."""
         eventually(lambda: not self.metric("vllm:kv_cache_usage_perc"))
-        http.post(f"{self.url}/reset_prefix_cache").raise_for_status()
+        eventually(lambda: http.post(f"{self.url}/reset_prefix_cache").raise_for_status().json()["success"])
 
     def metric(self, name, **labels):
         return sum(each.value for each in samples(http.get(f"{self.url}/metrics").text, name, **labels))

@@ -19,10 +19,13 @@ NARROWEST = "fp8" if torch.cpu._is_avx512_supported() else "auto"
 
 @pytest.fixture
 def start(start_fleet, tmp_path):
-    def start(kind, arguments="", **transfer):
+    def start(kind, arguments="", variables=(), **transfer):
         plans = {
             name: Plan(
-                guarded(role, "fail") | transfer, f"--skip-tokenizer-init {arguments}", saved(kind, tmp_path)
+                guarded(role, "fail") | transfer,
+                f"--skip-tokenizer-init {arguments}",
+                saved(kind, tmp_path),
+                variables,
             )
             for name, role in (("prefill", "kv_producer"), ("decode", "kv_consumer"))
         }
@@ -80,8 +83,12 @@ def test_with_a_draft_model_the_targets_layers_are_still_guarded(start, tmp_path
         catches_faults(fleet, tally)
 
 
-def test_push_mode_is_unverified_and_still_scanned(start):
-    with start("plain", kv_connector="KVGuardPushConnector") as fleet, ThreadPoolExecutor(1) as thread:
+def test_push_mode_by_our_connectors_name_is_verified_with_no_plugin(start):
+    no_plugin = (("VLLM_PLUGINS", ""),)
+    with (
+        start("plain", "", no_plugin, kv_connector="KVGuardPushConnector") as fleet,
+        ThreadPoolExecutor(1) as thread,
+    ):
         tally, sender = Tally(fleet.collector), fleet.prefill.prefill([1], "address")
         address = {
             name: sender[name] for name in ("remote_engine_id", "remote_host", "remote_port", "tp_size")
@@ -93,13 +100,13 @@ def test_push_mode_is_unverified_and_still_scanned(start):
                 "do_remote_prefill": True,
                 "remote_request_id": (name := f"{name}-{uuid.uuid4()}"),
             }
-            pushing = thread.submit(fleet.prefill.prefill, PROMPTS[-1], name)
-            response = fleet.decode.complete(PROMPTS[-1], name, params)
+            pushing = thread.submit(fleet.prefill.prefill, PROMPTS[-1], name, name)
+            response = fleet.decode.complete(PROMPTS[-1], name, params, name)
             pushing.result()
             return response
 
         assert tokens_of(push("healthy")) == tokens_of(fleet.decode.complete(PROMPTS[-1], "alone"))
-        tally.expect(1, "unverified", check="verify", reason="no_seal")
+        tally.expect(1, "checks", check="verify", status="ok")
         tally.none("findings")
         assert push("nan-on-the-way").status_code == 500
-        tally.expect(1, "findings", check="verify", blame="unknown")
+        tally.expect(1, "findings", check="verify", blame="transit")

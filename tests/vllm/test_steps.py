@@ -11,7 +11,8 @@ from contextlib import ExitStack, closing
 import pytest
 import torch
 
-from kvguard.agents import Receiver, Seal, Sender, Watch
+from kvguard.agents import Seal, Sender, Watch
+from kvguard.agents.serving import ServingReceiver
 from kvguard.integrations import vllm as ours
 from kvguard.integrations.common import prefix_cache
 from kvguard.integrations.common.pools import WorkerPools
@@ -74,10 +75,10 @@ def state_of(pair):
     """Returns all that the connectors still keep for requests, by the name of each part that keeps any."""
     found = {}
     for side, engine in (("prefill", pair.prefill), ("decode", pair.decode)):
-        scheduler = engine.connector._scheduler_guard
-        found[f"{side} seals"] = [*scheduler._seals, *scheduler._answered]
+        scheduler = engine.scheduler.kvguard.guard
+        found[f"{side} seals"] = list(scheduler._sealing)
         found[f"{side} worker"] = leftovers(
-            engine.worker._guard, engine.worker._to_seal, request_ids=engine.request_ids
+            engine.guard, engine.worker.kvguard.rank._due, request_ids=engine.request_ids
         )
         found[f"{side} scheduler"] = leftovers(scheduler, request_ids=engine.request_ids)
     return {name: entries for name, entries in found.items() if entries}
@@ -180,10 +181,7 @@ def test_a_slow_check_holds_its_own_request_and_its_source_and_no_other(start, t
     gate.clear()
     pair.decode.add("held", PROMPT, 4, params)
     pair.until(
-        lambda: (
-            pair.decode.worker._guard._decode._deferred.waiting
-            and pair.prefill.worker._guard._prefill._deferred.waiting
-        )
+        lambda: pair.decode.guard._decode._deferred.waiting and pair.prefill.guard._prefill._deferred.waiting
     )
     for engine in (pair.prefill, pair.decode):
         engine.add("local", OTHER, 20)
@@ -220,7 +218,7 @@ def test_an_abort_frees_the_blocks_only_when_they_are_no_longer_read_or_written(
     pair.decode.add("a", PROMPT, 4, params)
     pair.decode.step()
     if moment == "check":
-        pair.until(lambda: pair.decode.worker._guard._decode._deferred.waiting)
+        pair.until(lambda: pair.decode.guard._decode._deferred.waiting)
     pair.decode.abort("a")
     if moment == "check":
         pair.step()
@@ -251,7 +249,7 @@ def test_an_offer_that_nobody_reads_is_rechecked_and_forgotten(start, tally):
 
 
 def test_only_the_tokens_that_were_sent_are_compared(start, tally):
-    pair = start("fail")
+    pair = start("fail", kvguard={"prefix_hit_bytes_per_step": 0, "sweep_bytes_per_second": 0})
     pair.decode.add("local", PROMPT[:100], 1)
     pair.drain()
     pair.decode.cache.view(*pair.decode.values.shape[:3], 2, -1)[:, 1:, :, 0] += 0.001  # K, in its last bits
@@ -278,7 +276,7 @@ def test_the_sweep_finds_a_cached_block_that_changed_once_and_passes_over_refill
     pair.decode.add("cached", PROMPT, 2)
     pair.decode.step()
     block = pair.decode.scheduler.kv_cache_manager.get_block_ids("cached")[0][1]
-    idle_until(lambda: pair.decode.worker._guard._health._watch.digests([block]) != [None])
+    idle_until(lambda: pair.decode.guard.health._watch.digests([block]) != [None])
     tally.none("findings")
     pair.decode.values[:, block] += 1
     idle_until(lambda: tally.incidents())
@@ -320,7 +318,7 @@ def test_a_models_own_kind_of_mla_layer_is_known_for_one():
 BROKEN = {
     "seal": (Sender, "seal", {"seal": "internal_error", "verify": "sender_unverified"}),
     "source recheck": (Sender, "recheck_async", {"source_recheck": "internal_error"}),
-    "verify": (Receiver, "verify_async", {"verify": "internal_error"}),
+    "verify": (ServingReceiver, "transfer_async", {"verify": "internal_error"}),
     "scrub": (Watch, "scrub", {}),
     "tail": (Watch, "tail_async", {}),
     "start-up": (WorkerPools, "__init__", {"seal": "internal_error", "verify": "internal_error"}),
@@ -362,7 +360,7 @@ def test_context_parallelism_is_unverified(start, tally, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "problem"),
     [
-        ({"kv_load_failure_policy": "fail"}, 'set "kv_load_failure_policy": "recompute"'),
+        ({"kv_connector_extra_config": {"kvguard": {"polcy": "fail"}}}, "no setting 'polcy'"),
         ({"kv_connector_extra_config": {"transfer_mode": "push"}}, "NixlPushConnector"),
     ],
 )

@@ -4,12 +4,13 @@ The low 64 bits are the block's digest, XORed with a tag of the format and the K
 hash of the tokens up to the block's end and one of the extra keys, each zero where the caller gave none.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from typing import Literal
 
 from kvguard.agents.fingerprint import Content, PackedScales
 from kvguard.agents.seal import layer_shape
+from kvguard.kernels.keys import DIGEST_VERSION
 from kvguard.layout import Layout
 
 LOW = 2**64 - 1
@@ -32,6 +33,24 @@ def scales_tag(layout: Layout, scales: PackedScales) -> int:
         else ()
     )
     return _hash("".join(packed for _, packed in own).encode(), 3) if own else 0
+
+
+def geometry_tag(layout: Layout) -> int:
+    """Only pools with the same tag have comparable digests of a block."""
+    facts = DIGEST_VERSION, layout.group, layout.block_size, layout.heads, format_tag(layout)
+    return _hash(" ".join([*map(str, facts), *(layer.name for layer in layout.layers)]).encode(), 8)
+
+
+def model_tag(keys: Mapping[str, str]) -> int:
+    """Hashes the names and the values apart, since only keys that were made alike can be compared."""
+    names = sorted(keys)
+    return _hash("\0".join(names).encode(), 4) << 32 | _hash(
+        "\0".join(map(keys.__getitem__, names)).encode(), 4
+    )
+
+
+def models_differ(one: int, other: int) -> bool:
+    return one >> 32 == other >> 32 and one != other
 
 
 def content_bits(layout: Layout, content: Content, start_token: int, num_blocks: int) -> Sequence[int]:

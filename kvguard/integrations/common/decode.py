@@ -1,15 +1,24 @@
-"""Verifies a request between its transfer and its first use."""
+"""Checks a request between its transfer or its load and its first use."""
 
-from kvguard.agents import Receiver
-from kvguard.agents.execution import DeferredCompletions
+from collections.abc import Callable, Set
+from concurrent.futures import Future
+from functools import cached_property
+from time import monotonic
+
+from kvguard.agents import Verdict
+from kvguard.agents.execution import DeferredCompletions, Pending
 from kvguard.agents.fingerprint import NamedKeys
-from kvguard.agents.reporter import log
+from kvguard.agents.serving import ServingReceiver
 from kvguard.check_types import CheckType, Reason
+from kvguard.integrations.common.controls import Controls
+from kvguard.integrations.common.decisions import Decisions
+from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.pool_health import PoolHealth
 from kvguard.integrations.common.pools import WorkerPools
-from kvguard.integrations.common.request import Request
+from kvguard.integrations.common.request import Decision, Request
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.side_channel import SealClient
 
 
 class DecodeSide:
@@ -17,50 +26,121 @@ class DecodeSide:
 
     def __init__(
         self,
-        receiver: Receiver,
+        receiver: ServingReceiver,
         cache: WorkerPools,
         health: PoolHealth,
+        decisions: Decisions,
         settings: GuardSettings,
         boundary: ErrorBoundary,
     ) -> None:
         self._receiver, self._cache, self._health, self._boundary = receiver, cache, health, boundary
-        self._requests: dict[str, Request | None] = {}  # None once dropped
+        self._decisions, self._key_file, self.controls = decisions, settings.key_file, settings.controls
         self._deferred = DeferredCompletions(settings.check_timeout)
-        self._is_strict, self._unchecked = settings.is_strict, dict[str, bool]()
+        # By request.
+        self._requests: dict[str, Request | None] = {}  # None once dropped
+        self._failed: set[str] = set()
+        self._fetching: dict[str, tuple[Request, Future[Envelope], float]] = {}
+        self._verified: dict[str, Pending[Verdict]] = {}  # until its first use
 
     def expected(self, request: Request) -> None:
         self._requests[request.request_id] = request
+        if (address := request.seal_address) and self.controls.enabled:
+            self._boundary.attempt(None, lambda: self._seals.connect(address.endpoint))
+
+    def load_errors(self, blocks: Set[int]) -> None:
+        for request_id, request in self._requests.items():
+            if request and not all(map(blocks.isdisjoint, request.tables)):
+                self._failed.add(request_id)
 
     def dropped(self, request_id: str) -> None:
-        if request_id in self._requests:
+        self._verified.pop(request_id, None)
+        if request_id in self._requests or request_id in self._fetching:
             self._requests[request_id] = None
 
     def received(self, request_id: str, failed: bool) -> bool:
-        is_deferred = self._boundary.attempt(CheckType.VERIFY, self._verify, request_id, failed)
-        if is_deferred is None and self._is_strict:  # a failure of ours left it unverified
-            is_deferred = self._unchecked[request_id] = True
-        return bool(is_deferred)
+        return self._attempt(request_id, self._received, failed)
 
-    def poll(self) -> dict[str, bool]:
-        rejected, self._unchecked = self._unchecked, {}
+    def loaded(self, request_id: str) -> None:
+        self._attempt(request_id, self._loaded)
+
+    def first_use(self, request_id: str, waited: bool) -> None:
+        if (verified := self._verified.pop(request_id, None)) and waited and self.controls.enabled:
+            verdict = verified.result(0)
+            if verdict.status != "corrupt":
+                self._decisions.add_check(request_id, self._receiver.recheck_async(request_id, verdict))
+
+    def poll(self) -> set[str]:
+        over = set()
+        for request_id, (request, envelope, deadline) in list(self._fetching.items()):
+            if envelope.done() or monotonic() >= deadline:
+                del self._fetching[request_id]
+                answered = request._replace(envelope=envelope.result()) if envelope.done() else request
+                is_dropped = self._requests.pop(request_id, request) is None
+                if is_dropped or not self._attempt(request_id, lambda _, own: self._hold(own), answered):
+                    over.add(request_id)
         for request_id, verdict in self._deferred.release().items():
-            rejected[request_id] = verdict.action != "continue"
-        return rejected
+            self._decisions.add(Decision.of(request_id, verdict))
+            over.add(request_id)
+        return over
 
-    def _verify(self, request_id: str, failed: bool) -> bool:
-        if (request := self._requests.pop(request_id)) is None:
+    @cached_property
+    def _seals(self) -> SealClient:
+        return SealClient(self._key_file)
+
+    def _attempt(self, request_id: str, step: Callable[..., bool], *arguments: object) -> bool:
+        """Runs a step, and says whether it holds the request. A failure of ours leaves that unverified."""
+        check = _check_type(self._requests.get(request_id))
+        if (is_held := self._boundary.attempt(check, step, request_id, *arguments)) is None:
+            self._decisions.add(strictly(self.controls, request_id, Reason.INTERNAL_ERROR))
+        return bool(is_held)
+
+    def _received(self, request_id: str, failed: bool) -> bool:
+        if not (request := self._arrived(request_id, failed)):
             return False
-        if failed:
-            self._receiver.abandon(request_id, Reason.TRANSFER_FAILED)
+        if request.seal_address and self.controls.enabled:
+            self._fetching[request_id] = request, *self._seals.fetch(request.seal_address, request.token_ids)
+            return True
+        return self._hold(request)
+
+    def _loaded(self, request_id: str) -> bool:
+        if (request := self._arrived(request_id, False)) and (check := self._check(request, is_in_use=True)):
+            self._decisions.add_check(request_id, check)
+        return False
+
+    def _arrived(self, request_id: str, failed: bool) -> Request | None:
+        """Returns the request, if it is still wanted and its blocks have come."""
+        failed |= request_id in self._failed
+        self._failed.discard(request_id)
+        if (request := self._requests.pop(request_id)) and failed:
+            self._boundary.reporter.unverified(_check_type(request), Reason.TRANSFER_FAILED)
+        return None if failed else request
+
+    def _hold(self, request: Request) -> bool:
+        if not (check := self._check(request, is_in_use=False)):
             return False
+        request_id, tables = request.request_id, self._cache.by_pool(request.tables)
+        tail = self._boundary.attempt(None, self._health.tail, request_id, tables, request.num_tokens)
+        self._deferred.add(request_id, check, *filter(None, [tail]))
+        if not request.store:  # whose blocks now have digests, and are rechecked as a prefix hit
+            self._verified[request_id] = check
+        return True
+
+    def _check(self, request: Request, is_in_use: bool) -> Pending[Verdict] | None:
+        """Blocks that a forward pass has used are never zeroed, since another request may be reading them."""
+        draw = request.draw if request.envelope.draw is None else request.envelope.draw
+        if reason := self.controls.skips(draw):
+            self._boundary.reporter.unverified(_check_type(request), reason)
+            return None
+        if request.store:
+            return self._health.loaded(request, request.store, zero=not is_in_use)
         seals, problem = request.envelope.open(self._cache.heads)
-        if problem:
-            log.debug("request %r has a bad seal: %s", request_id, problem)  # any client can cause it
-        verdict = self._receiver.verify_async(
-            request_id,
-            tables := self._cache.by_pool(request.tables),
-            request.num_tokens,
-            seals,
+        return self._receiver.transfer_async(
+            request.request_id,
+            request.several_prompts,
+            zero=not is_in_use,
+            blocks=self._cache.by_pool(request.tables),
+            num_tokens=request.num_tokens,
+            seals=seals,
             start_token=self._cache.by_pool(request.starts),
             token_ids=request.token_ids,
             extra_keys=NamedKeys(request.keys),
@@ -68,6 +148,14 @@ class DecodeSide:
             bad_seal=problem,
             lease_over=not problem and request.envelope.lease_over,
         )
-        tail = self._boundary.attempt(None, self._health.tail, request_id, tables, request.num_tokens)
-        self._deferred.add(request_id, verdict, *filter(None, [tail]))
-        return True
+
+
+def strictly(controls: Controls, request_id: str, reason: Reason) -> Decision | None:
+    """Rejects a request whose check never ran, if the policy asks for that."""
+    if not controls.enabled or (action := controls.actions.on_unverified) == "continue":
+        return None
+    return Decision.unverified(request_id, action, reason)
+
+
+def _check_type(request: Request | None) -> CheckType:
+    return CheckType.STORE_LOAD if request and request.store else CheckType.VERIFY

@@ -40,6 +40,7 @@ class Entry(Record):
 class Envelope(Record):
     seals: Annotated[tuple[Entry, ...], Field(max_length=MAX_SEALS, fail_fast=True)] = ()
     lease_ends: float | None = None  # Unix time, unless the receiver renews it
+    draw: Annotated[float, Field(ge=0, lt=1)] | None = None  # so that both sides check the same requests
     _problem: str | None = PrivateAttr(None)
 
     @classmethod
@@ -52,6 +53,10 @@ class Envelope(Record):
             problem = f"the seals have {size} characters, past the limit of {MAX_CHARACTERS}"
         except ValidationError as error:
             problem = f"{where} is malformed: {first_problem(error)}"
+        return cls.malformed(problem)
+
+    @classmethod
+    def malformed(cls, problem: str) -> "Envelope":
         (envelope := cls())._problem = problem
         return envelope
 

@@ -12,6 +12,7 @@ from kvguard.agents.reporter import log
 from kvguard.check_types import CheckSkipped, CheckType, Reason
 from kvguard.engine import LogitsGuard, TokenFlags
 from kvguard.engine.selftest import self_test
+from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.settings import GuardSettings
 
@@ -59,13 +60,9 @@ class ForwardGuard:
         }
         # Each check that was asked for, and what it is counted as in a step that has no reading of it.
         self._if_unread = {check: Reason.INTERNAL_ERROR for check, wanted in asked.items() if wanted}
-        # After a prefill under `recompute`, it is the decode worker that computes the prompt again.
-        goes_on = settings.action == "recompute" and settings.role == "prefill"
-        self._ends = settings.enforces and not goes_on
         reporting = settings.engine_identity, settings.collector
-        self._checker = ForwardChecker(
-            list(self._if_unread), "fail" if self._ends else "continue", *reporting
-        )
+        self._checker = ForwardChecker(list(self._if_unread), "continue", *reporting)
+        self.set_controls(settings.controls)
         # An engine may take a step's output on another thread.
         self._boundary, self._late_boundary = (
             ErrorBoundary(settings, "worker"),
@@ -75,6 +72,12 @@ class ForwardGuard:
         self._step: _Readers | None = None
         self._is_warm, self._checkpoints = False, 0
         self._notes = dict.fromkeys(self._if_unread, "off after a failure")
+
+    def set_controls(self, controls: Controls) -> None:
+        # After a prefill under `recompute`, it is the decode worker that computes the prompt again.
+        goes_on = controls.actions.on_corrupt == "recompute" and self._settings.role == "prefill"
+        self._is_on, self._sanitises = controls.enabled, controls.enforces
+        self._checker.action = "fail" if controls.enforces and not goes_on else "continue"
 
     def model_loaded(self) -> None:
         """Attaches the checks. It must come before any compiling."""
@@ -101,8 +104,8 @@ class ForwardGuard:
                 )
 
     def before_forward(self, num_tokens: int) -> None:
-        self._step = {} if num_tokens else None
-        if num_tokens and self._flags:
+        self._step = {} if num_tokens and self._is_on else None
+        if self._step is not None and self._flags:
             with self._boundary:
                 self._flags.clear()
 
@@ -149,23 +152,26 @@ class ForwardGuard:
         return f"{self._checkpoints} checkpoints, {replaced} of them inside kvguard's norm"
 
     def _attach_logits_guard(self) -> str:
-        guard = LogitsGuard(
-            self._runner.max_requests, sanitise=self._settings.enforces, device=self._runner.device
-        )
-        if not self._runner.wrap_samplers(partial(self._sample, guard)):
+        guards = {
+            sanitises: LogitsGuard(self._runner.max_requests, sanitise=sanitises, device=self._runner.device)
+            for sanitises in (False, True)
+        }
+        if not self._runner.wrap_samplers(partial(self._sample, guards)):
             del self._if_unread[CheckType.LOGITS]
             return "this rank does not sample"
-        return "sanitises" if self._settings.enforces else "only reports"
+        return "sanitises" if self._sanitises else "only reports"
 
     def _sample(
         self,
-        guard: LogitsGuard,
+        guards: Mapping[bool, LogitsGuard],
         sample: Callable[[], Any],
         logits: Tensor,
         request_ids: Sequence[str],
         ends: Tensor | None,
     ) -> Any:
-        audited = False
+        if not self._is_on:
+            return sample()
+        audited, guard = False, guards[self._sanitises]
         with self._boundary:
             guard.reset()
             guard.audit(logits, None if ends is None else _request_of_row(len(logits), ends))
@@ -188,7 +194,7 @@ class ForwardGuard:
                 del unread[check]
         for check, reason in unread.items():
             self._checker.reporter.unverified(check, reason)
-        return dict.fromkeys(flagged, self._ends)
+        return dict.fromkeys(flagged, self._checker.action == "fail")
 
 
 def _request_of_row(num_rows: int, ends: Tensor) -> Tensor:

@@ -1,32 +1,37 @@
 """Declares what an engine tells each of its workers' guards, and has the guard's three forms."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from kvguard.agents import Receiver, Sender, Watch
+from kvguard.agents import Sender
 from kvguard.agents.execution import background, withdraw_all
 from kvguard.agents.fingerprint import NamedKeys
 from kvguard.agents.reporter import log
+from kvguard.agents.serving import ServingReceiver, ServingWatch
 from kvguard.check_types import CheckType, Reason
-from kvguard.integrations.common.decode import DecodeSide
+from kvguard.events.metrics import UNGUARDED
+from kvguard.integrations.common.controls import Controls
+from kvguard.integrations.common.decisions import Decisions
+from kvguard.integrations.common.decode import DecodeSide, strictly
 from kvguard.integrations.common.envelope import EntryJson, ticket_entry
-from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.error_boundary import ErrorBoundary, report_unguarded
 from kvguard.integrations.common.pool_health import PoolHealth
 from kvguard.integrations.common.pools import WorkerPools
-from kvguard.integrations.common.prefill import PrefillSide
+from kvguard.integrations.common.prefill import PrefillSide, sampled
 from kvguard.integrations.common.prefix_cache import SweepRound
-from kvguard.integrations.common.request import ByGroup, Request, Tables
+from kvguard.integrations.common.request import ByGroup, Decision, Filled, PrefixHit, Request, Tables
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.stores import StorePlan
 from kvguard.sidecar.client import SidecarClient
 from kvguard.sidecar.options import Options
 
 
 class Completions(NamedTuple):
     sent: set[str]  # their blocks may now be freed
-    received: dict[str, bool]  # whether each is rejected. One rank's rejection must be the decision of all.
+    received: set[str]  # they may go on, unless `decisions` now says otherwise
 
 
 class WorkerGuard(Protocol):
@@ -36,8 +41,28 @@ class WorkerGuard(Protocol):
         """Profiling and graph capture are over, and no request has run yet."""
         return
 
+    def set_controls(self, controls: Controls) -> None:
+        """The operator has changed them."""
+        return
+
     def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
         """Blocks are reallocated. Call it before the forward pass, a transfer or a copy writes to them."""
+        return
+
+    def rewritten(self, blocks: Sequence[int]) -> None:
+        """Blocks that may have a digest are about to be written again, by the request that holds them."""
+        return
+
+    def prefix_hit(self, hit: PrefixHit) -> None:
+        """This step first reads what `PrefixCacheGuard.hit` gave. Call it before the forward pass."""
+        return
+
+    def first_use(self, request_id: str, waited: bool) -> None:
+        """This step is a received request's first. Call it before the forward pass."""
+        return
+
+    def filled(self, fills: Sequence[Filled]) -> None:
+        """The step just enqueued fills these blocks. Leave out the requests that have a decision."""
         return
 
     def sweep(self, round: SweepRound) -> None:
@@ -57,7 +82,15 @@ class WorkerGuard(Protocol):
         return False
 
     def expected(self, request: Request) -> None:
-        """A transfer into this request's blocks is about to start."""
+        """A transfer or a load into this request's blocks is about to start."""
+        return
+
+    def load_errors(self, blocks: Set[int]) -> None:
+        """The connector could not bring these blocks. Call it before `received` or `loaded`."""
+        return
+
+    def loaded(self, request_id: str) -> None:
+        """The step just enqueued has loaded this request's blocks, and has used them."""
         return
 
     def received(self, request_id: str, failed: bool) -> bool:
@@ -65,7 +98,7 @@ class WorkerGuard(Protocol):
         return False
 
     def dropped(self, request_id: str) -> None:
-        """A request that was prefilled or expected is aborted, or is about to be prefilled again."""
+        """A request that was prefilled or expected is aborted, or is about to be computed again."""
         return
 
     def released(self, request_id: str, tables: Tables) -> None:
@@ -74,7 +107,11 @@ class WorkerGuard(Protocol):
 
     def poll(self) -> Completions:
         """Returns the requests whose checks are over. Call it in every step, even an idle one."""
-        return Completions(set(), {})
+        return Completions(set(), set())
+
+    def decisions(self) -> list[Decision]:
+        """Waits for this step's checks. Act on the answer before the step's tokens are taken."""
+        return []
 
     def take_bad_blocks(self) -> set[int]:
         """Returns the blocks found bad since the last call, for `PrefixCacheGuard.found_bad`."""
@@ -89,58 +126,92 @@ class WorkerGuard(Protocol):
         return
 
 
-def create_guard(cache: WorkerPools, settings: GuardSettings, boundary: ErrorBoundary) -> WorkerGuard:
+def create_guard(
+    cache: WorkerPools,
+    settings: GuardSettings,
+    boundary: ErrorBoundary,
+    stores: StorePlan = StorePlan(),  # noqa: B008
+    notes: Sequence[str] = (),
+) -> WorkerGuard:
+    """`notes` are the engine's own part of the line that says what is covered."""
     if not cache.pools:
-        return NullGuard(boundary, settings, f"there are only {cache.not_covered}")
-    return (SidecarGuard if settings.sidecar else InProcessGuard)(cache, settings, boundary)
+        return NullGuard(
+            boundary, settings, f"there are only {cache.not_covered or 'layers with no KV cache'}"
+        )
+    guard: WorkerGuard
+    if settings.sidecar:
+        guard = SidecarGuard(cache, settings, boundary)
+        lines = [f"checked by the sidecar at {guard.endpoint}", *cache.summary(), *notes]
+    else:
+        guard = InProcessGuard(cache, stores, settings, boundary)
+        lines = [str(settings.controls), f"collector: {settings.collector or 'none'}", *cache.summary()]
+        lines += guard.health.summary(), *stores.summary(), *notes
+    log.info("kvguard: %s", "; ".join(lines))
+    boundary.reporter.set(UNGUARDED, (), 0)
+    return guard
 
 
 class InProcessGuard(WorkerGuard):
     """Runs the checks in the worker, on its own cache."""
 
-    def __init__(self, cache: WorkerPools, settings: GuardSettings, boundary: ErrorBoundary) -> None:
+    def __init__(
+        self, cache: WorkerPools, stores: StorePlan, settings: GuardSettings, boundary: ErrorBoundary
+    ) -> None:
         for pool in cache.pools:
             _ = pool.backend  # loads the kernels now, and not in the first request
         own: dict[str, Any] = {
             "identity": settings.identity,
             "collector": settings.collector,
             "evidence": settings.evidence_dir,
-        }
-        both = {
-            **own,
-            "model": settings.weights or None,
             "kv_scales": cache.scales,
             "not_covered": cache.not_covered,
         }
-        # No request is rejected for what the watch finds, and its incidents must not say otherwise.
-        observing: dict[str, Any] = {"policy": "observe", "on_unverified": "continue"}
-        watch = Watch(cache.pools, zero=settings.enforces, kv_scales=cache.scales, **observing, **own)
+        model, self._decisions = settings.weights or None, Decisions(settings.check_timeout)
         self._cache, self._boundary, self._timeout = cache, boundary, settings.check_timeout
-        self._health = PoolHealth(watch, cache)
-        self._prefill = PrefillSide(
-            Sender(cache.pools, whole_block_prefixes=True, **both), cache, settings, boundary
-        )
-        receiver = Receiver(
-            cache.pools, policy=settings.policy, on_unverified=settings.on_unverified, zero=True, **both
-        )
-        self._decode = DecodeSide(receiver, cache, self._health, settings, boundary)
-        strict = f", and {settings.rejection} when unverified" if settings.is_strict else ""
-        lines = [f"policy {settings.policy}{strict}", f"collector: {settings.collector or 'none'}"]
-        log.info("kvguard: %s", "; ".join([*lines, *cache.summary(), self._health.summary()]))
+        self._watch = ServingWatch(cache.pools, **own)
+        self._receiver = ServingReceiver(cache.pools, model=model, **own)
+        self.health = PoolHealth(self._watch, cache, stores, settings)
+        sender = Sender(cache.pools, model=model, whole_block_prefixes=True, **own)
+        self._prefill = PrefillSide(sender, cache, settings, boundary)
+        self._decode = DecodeSide(self._receiver, cache, self.health, self._decisions, settings, boundary)
+        self.set_controls(settings.controls)
 
     def warmed_up(self) -> None:
-        self._health.warmed_up()
+        if self._controls.enabled:
+            self.health.warmed_up()
+
+    def set_controls(self, controls: Controls) -> None:
+        self._controls = self._prefill.controls = self._decode.controls = controls
+        self._enforces = controls.enforces
+        self._watch.set_policy(controls.actions)
+        self._receiver.set_policy(controls.actions)
 
     def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
-        self._health.allocated(to_compute, to_load)
+        self.health.forget([*to_load, *(block for own in to_compute.values() for block in own)])
+        if self._controls.enabled:
+            self.health.scrub(to_compute)
+
+    def rewritten(self, blocks: Sequence[int]) -> None:
+        self.health.forget(blocks)
+
+    def prefix_hit(self, hit: PrefixHit) -> None:
+        if check := self._boundary.attempt(CheckType.KEPT_DIGEST, self.health.prefix_hit, hit):
+            self._decisions.add_check(hit.request_id, check, must_wait=self._enforces)
+
+    def first_use(self, request_id: str, waited: bool) -> None:
+        self._boundary.attempt(CheckType.RECHECK, self._decode.first_use, request_id, waited)
+
+    def filled(self, fills: Sequence[Filled]) -> None:
+        clean = [each for each in fills if not self._prefill.is_corrupt(each.request_id)]
+        self.health.filled(clean, is_read=self._controls.enabled)
 
     def sweep(self, round: SweepRound) -> None:
-        self._health.sweep(round)
+        self.health.sweep(round)
 
     def prefilled(self, requests: Sequence[Request]) -> dict[str, EntryJson]:
         entries = self._prefill.prefilled(requests)
-        if self._cache.fp8_pools and requests:
-            self._boundary.attempt(None, self._health.prefilled, requests[0])
+        if self._cache.fp8_pools and entries:
+            self._boundary.attempt(None, self.health.prefilled, requests[0])
         return entries
 
     def held(self, request_id: str, tables: Tables) -> None:
@@ -152,6 +223,12 @@ class InProcessGuard(WorkerGuard):
     def expected(self, request: Request) -> None:
         self._decode.expected(request)
 
+    def load_errors(self, blocks: Set[int]) -> None:
+        self._decode.load_errors(blocks)
+
+    def loaded(self, request_id: str) -> None:
+        self._decode.loaded(request_id)
+
     def received(self, request_id: str, failed: bool) -> bool:
         return self._decode.received(request_id, failed)
 
@@ -162,8 +239,11 @@ class InProcessGuard(WorkerGuard):
     def poll(self) -> Completions:
         return Completions(self._prefill.poll(), self._decode.poll())
 
+    def decisions(self) -> list[Decision]:
+        return self._decisions.take()
+
     def take_bad_blocks(self) -> set[int]:
-        return self._prefill.take_bad_blocks() | self._health.take_bad_blocks()
+        return self._prefill.take_bad_blocks() | self.health.take_bad_blocks()
 
     def sleep(self) -> None:
         background.drain(self._timeout)
@@ -180,8 +260,8 @@ class SidecarGuard(WorkerGuard):
     """
 
     def __init__(self, cache: WorkerPools, settings: GuardSettings, boundary: ErrorBoundary) -> None:
-        self._cache, self._boundary = cache, boundary
-        endpoint = settings.sidecar if isinstance(settings.sidecar, str) else Options.notices
+        self._cache, self._boundary, self._controls = cache, boundary, settings.controls
+        self.endpoint = settings.sidecar if isinstance(settings.sidecar, str) else Options.notices
         self._is_asleep = False
         # The scales lie among the weights, which may still be asleep when the cache wakes.
         copies = {name: [torch.as_tensor(x).cpu() for x in each] for name, each in cache.scales().items()}
@@ -192,7 +272,7 @@ class SidecarGuard(WorkerGuard):
         self._connect = partial(
             SidecarClient,
             cache.pools,
-            endpoint,
+            self.endpoint,
             not_covered=cache.not_covered,
             whole_block_prefixes=True,
             identity=settings.identity,
@@ -201,19 +281,23 @@ class SidecarGuard(WorkerGuard):
         self._client = self._connect()
         self._prefilled: dict[str, tuple[Request, str]] = {}  # with its ticket
         self._expected: dict[str, Request] = {}
-        log.info("kvguard: %s", "; ".join([f"checked by the sidecar at {endpoint}", *cache.summary()]))
+
+    def set_controls(self, controls: Controls) -> None:
+        self._controls = controls
 
     def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
         self._client.recycled([*to_load, *(block for blocks in to_compute.values() for block in blocks)])
 
     def prefilled(self, requests: Sequence[Request]) -> dict[str, EntryJson]:
+        requests = sampled(requests, self._controls, CheckType.SEAL, self._boundary)
         self._prefilled |= (new := {each.request_id: (each, self._client.ticket()) for each in requests})
         return {
             request_id: ticket_entry(ticket, self._cache.heads) for request_id, (_, ticket) in new.items()
         }
 
     def held(self, request_id: str, tables: Tables) -> None:
-        self._boundary.attempt(CheckType.SEAL, self._offer, request_id, tables)
+        if request_id in self._prefilled:
+            self._boundary.attempt(CheckType.SEAL, self._offer, request_id, tables)
 
     def expected(self, request: Request) -> None:
         self._expected[request.request_id] = request
@@ -221,19 +305,24 @@ class SidecarGuard(WorkerGuard):
     def received(self, request_id: str, failed: bool) -> bool:
         if (request := self._expected.pop(request_id, None)) and failed:
             self._boundary.reporter.unverified(CheckType.VERIFY, Reason.TRANSFER_FAILED)
-        elif request:
+        elif request and sampled([request], self._controls, CheckType.VERIFY, self._boundary):
             self._boundary.attempt(CheckType.VERIFY, self._receive, request)
         return False
+
+    def loaded(self, request_id: str) -> None:
+        self.received(request_id, False)
 
     def dropped(self, request_id: str) -> None:
         self._prefilled.pop(request_id, None)
         self._expected.pop(request_id, None)
 
     def released(self, request_id: str, tables: Tables) -> None:
-        if self._cache.scans_recycled:
+        if self._cache.scans_recycled and self._controls.enabled:
             self._client.released(request_id, self._cache.by_pool(tables))
 
     def sleep(self) -> None:
+        if self._is_asleep:
+            return
         self._client.recycled(range(self._cache.pools[0].layout.num_blocks))
         self._client.close()
         self._is_asleep = True
@@ -271,10 +360,13 @@ class NullGuard(WorkerGuard):
     """Counts each transfer as unverified. With no `why`, it stands in for a guard that failed to start."""
 
     def __init__(self, boundary: ErrorBoundary, settings: GuardSettings, why: str | None = None) -> None:
-        self._is_strict, self._rejected = settings.is_strict, dict[str, bool]()
+        self._controls, self._decisions = settings.controls, Decisions(0)
         self._reporter, self._reason = boundary.reporter, Reason.NOT_COVERED if why else Reason.INTERNAL_ERROR
         if why:
-            log.warning("kvguard: nothing is covered, and every transfer is unverified: %s", why)
+            report_unguarded(boundary.reporter, settings.required, why)
+
+    def set_controls(self, controls: Controls) -> None:
+        self._controls = controls
 
     def prefilled(self, requests: Sequence[Request]) -> dict[str, EntryJson]:
         for _ in requests:
@@ -283,10 +375,12 @@ class NullGuard(WorkerGuard):
 
     def received(self, request_id: str, failed: bool) -> bool:
         self._reporter.unverified(CheckType.VERIFY, self._reason)
-        if self._is_strict:
-            self._rejected[request_id] = True
-        return self._is_strict
+        if not failed:
+            self._decisions.add(strictly(self._controls, request_id, self._reason))
+        return False
 
-    def poll(self) -> Completions:
-        rejected, self._rejected = self._rejected, {}
-        return Completions(set(), rejected)
+    def loaded(self, request_id: str) -> None:
+        self.received(request_id, False)
+
+    def decisions(self) -> list[Decision]:
+        return self._decisions.take()

@@ -1,28 +1,41 @@
-"""Checks a worker's own pool: after warm-up, as blocks are reallocated, and in the sweep."""
+"""Checks a worker's own pool: after warm-up, in the sweep, and as blocks are allocated, filled or hit."""
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import zip_longest
 
-from kvguard.agents import Verdict, Watch
+from kvguard.agents import Verdict
 from kvguard.agents.execution import Pending
-from kvguard.integrations.common.pools import WorkerPools
+from kvguard.agents.health.block_identity import model_tag
+from kvguard.agents.health.loads import Store
+from kvguard.agents.serving import FilledBlock, ServingWatch
+from kvguard.integrations.common.pools import NULL_BLOCK, WorkerPools
 from kvguard.integrations.common.prefix_cache import SweepRound
-from kvguard.integrations.common.request import ByGroup, Request, Tables
+from kvguard.integrations.common.request import ByGroup, Filled, PrefixHit, Request, Tables
+from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.stores import StorePlan
 
 _SAMPLE_SECONDS = 1.0
+_MODEL_KEYS = "model", "weights/", "attention/", "lora/"
 
 
 class PoolHealth:
     """`WorkerGuard` says what each method is for."""
 
-    def __init__(self, watch: Watch, cache: WorkerPools) -> None:
+    def __init__(
+        self, watch: ServingWatch, cache: WorkerPools, stores: StorePlan, settings: GuardSettings
+    ) -> None:
         self._watch, self._cache, self._is_warm = watch, cache, False
+        self._stores, self._model = stores, {"model": settings.weights} if settings.weights else {}
+        if stores.stores:
+            watch.open_stored_digests(settings.store_digests, stores.folder)
         # The engine's number for each pool's cache group, and the pool's own.
         self._groups = [
             (group, pool.layout.group) for group, pool in zip(cache.groups, cache.pools, strict=True)
         ]
-        self._sweeping: deque[Pending[Verdict]] = deque()
+        self._unread: deque[Pending[Verdict]] = deque()
         self._null: Pending[Verdict] | None = None
         self._sample_due = 0.0
 
@@ -53,13 +66,48 @@ class PoolHealth:
                 self._watch.fp8_range_async({table[0], table[full - 1]}, group=layout.group)
                 self._sample_due = now + _SAMPLE_SECONDS
 
-    def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
-        blocks = [*to_load, *(block for own in to_compute.values() for block in own)]
-        for _, number in self._groups:
-            self._watch.forget(blocks, group=number)
+    def scrub(self, to_compute: ByGroup) -> None:
         for group, number in self._groups:
             if self._cache.scans_recycled and group in to_compute:
                 self._watch.scrub(to_compute[group], group=number)
+
+    def forget(self, blocks: Sequence[int]) -> None:
+        for _, number in self._groups:
+            self._watch.forget(blocks, group=number)
+
+    def filled(self, fills: Sequence[Filled], is_read: bool) -> None:
+        blocks = [
+            FilledBlock(pool, block, each.request_id, key, model)
+            for each in fills
+            for model in [self._model_tag(each.keys) if each.content_keys else 0]
+            for group, pool in zip(self._cache.groups, self._cache.pools, strict=True)
+            if group == each.group
+            for block, key in zip_longest(each.blocks, each.content_keys)
+            if block != NULL_BLOCK
+        ]
+        if not is_read:
+            self._watch.filled_unread(blocks)
+        elif blocks:
+            self._unread.append(self._watch.filled_async(blocks))
+
+    def prefix_hit(self, hit: PrefixHit) -> Pending[Verdict]:
+        by_pool = zip(self._cache.pools, self._cache.groups, strict=True)
+        blocks = {pool: hit.blocks.get(group, ()) for pool, group in by_pool}
+        return self._watch.hit_async(hit.request_id, blocks, hit.left_out)
+
+    def loaded(self, request: Request, store: Store, zero: bool) -> Pending[Verdict]:
+        by_pool = self._cache.by_pool
+        return self._watch.loaded_async(
+            request.request_id,
+            by_pool(request.tables),
+            request.num_tokens,
+            by_pool(request.starts),
+            by_pool(request.content_keys),
+            store,
+            model=self._model_tag(request.keys),
+            doubt=self._stores.doubt(store),
+            zero=zero,
+        )
 
     def sweep(self, round: SweepRound) -> None:
         if not self._cache.overlaid and (not self._null or self._null.done()):
@@ -68,12 +116,21 @@ class PoolHealth:
             seen = round.seen.get(group, [])
             kept = dict(zip(seen, self._watch.digests(seen, group=number), strict=True))
             if unknown := [*round.new.get(group, []), *(block for block in seen if kept[block] is None)]:
-                self._sweeping.append(self._watch.keep_async(unknown, group=number))
+                self._unread.append(self._watch.keep_async(unknown, group=number))
             if known := [block for block in seen if kept[block] is not None]:
-                self._sweeping.append(self._watch.prefix_hit_async(known, group=number))
+                self._unread.append(self._watch.prefix_hit_async(known, group=number))
 
     def take_bad_blocks(self) -> set[int]:
         blocks: set[int] = set()
-        while self._sweeping and self._sweeping[0].done():
-            blocks.update(self._sweeping.popleft().result().bad_blocks)
+        while self._unread and self._unread[0].done():
+            blocks.update(self._unread.popleft().result().bad_blocks)
         return blocks
+
+    def _model_tag(self, keys: Mapping[str, str]) -> int:
+        return _model_tag((*self._model.items(), *keys.items()))
+
+
+@lru_cache(maxsize=256)
+def _model_tag(keys: tuple[tuple[str, str], ...]) -> int:
+    """Leaves out what is particular to a request, which its blocks' content keys cover."""
+    return model_tag({name: value for name, value in keys if name.startswith(_MODEL_KEYS)})

@@ -25,6 +25,7 @@ class CacheGroup(NamedTuple):
     window: int | None = None
     transferred: bool = True
     not_covered: str | None = None  # why it cannot be checked
+    rewrites: str | None = None  # what writes to its full blocks again, so that they can have no digest
 
 
 class CacheLayer(NamedTuple):

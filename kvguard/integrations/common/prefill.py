@@ -12,6 +12,7 @@ from kvguard.agents.execution import DeferredCompletions, Pending
 from kvguard.agents.fingerprint import NamedKeys
 from kvguard.agents.sender import failed_seal
 from kvguard.check_types import CheckType, FindingKind, Reason
+from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.envelope import EntryJson, seal_entry
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.pools import WorkerPools
@@ -38,13 +39,14 @@ class PrefillSide:
             boundary,
             settings.seal_timeout,
         )
-        self._identity = settings.identity
+        self._identity, self.controls = settings.identity, settings.controls
         self._requests: dict[str, _Sealed] = {}
         self._unread: deque[_Sealed] = deque()  # whose seal has not been looked at
         self._changed: set[int] = set()
         self._deferred = DeferredCompletions(settings.check_timeout)
 
     def prefilled(self, requests: Sequence[Request]) -> dict[str, EntryJson]:
+        requests = sampled(requests, self.controls, CheckType.SEAL, self._boundary)
         with ExitStack() as batches:
             for pool in self._cache.pools:
                 batches.enter_context(pool.batch())
@@ -61,6 +63,10 @@ class PrefillSide:
                 seal = failed_seal(self._identity, self._cache.pools, each.num_tokens, reason.value)
             entries[each.request_id] = seal_entry(seal, self._cache.heads)
         return entries
+
+    def is_corrupt(self, request_id: str) -> bool:
+        sealed = self._requests.get(request_id)
+        return bool(sealed and sealed.seal.done() and sealed.seal.result().status == "corrupt")
 
     def held(self, request_id: str, tables: Tables) -> None:
         if sealed := self._requests.get(request_id):
@@ -108,6 +114,9 @@ class PrefillSide:
     def _recheck(self, request_id: str) -> bool:
         if (sealed := self._requests.get(request_id)) is None:
             return False
+        if not self.controls.enabled:
+            sealed.seal.withdraw()
+            return False
         if not (seal := sealed.seal.withdraw()) or not sealed.is_final:
             reason = Reason.NOT_COVERED if seal else Reason.TIMEOUT
             self._boundary.reporter.unverified(CheckType.SOURCE_RECHECK, reason)
@@ -118,3 +127,13 @@ class PrefillSide:
             request_id, self._sender.recheck_async(request_id, self._cache.by_pool(sealed.tables), seal)
         )
         return True
+
+
+def sampled(
+    requests: Sequence[Request], controls: Controls, check: CheckType, boundary: ErrorBoundary
+) -> list[Request]:
+    """Returns the requests that are to be checked, and counts the others."""
+    reasons = [controls.skips(each.draw) for each in requests]
+    for reason in filter(None, reasons):
+        boundary.reporter.unverified(check, reason)
+    return [each for each, reason in zip(requests, reasons, strict=True) if not reason]

@@ -1,14 +1,19 @@
-"""Runs in an engine's scheduler, to pick the sweep's blocks and to evict bad ones from the prefix cache."""
+"""Runs in an engine's scheduler, to pick the cached blocks that are checked and to evict the bad ones."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from kvguard.agents.health.sweep import Sweep
+from kvguard.agents.reporter import Reporter
+from kvguard.check_types import CheckType, Reason
+from kvguard.events.metrics import SKIPPED_BYTES
+from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.pools import NULL_BLOCK, CacheGroup
-from kvguard.integrations.common.request import ByGroup
+from kvguard.integrations.common.request import ByGroup, PrefixHit
 from kvguard.integrations.common.settings import GuardSettings
 
+_NO_KEY_YET = object()  # a block can be full a step before the engine knows its last token
 _ROUND_SECONDS = 1.0
 _MAX_VISITS, _MAX_BLOCKS = 2048, 128  # of one round
 
@@ -34,37 +39,135 @@ class SweepRound(NamedTuple):
 
 
 class PrefixCacheGuard:
-    def __init__(self, cache: PrefixCache, groups: Sequence[CacheGroup], settings: GuardSettings) -> None:
-        self._cache, self._groups, self._enforces = cache, groups, settings.enforces
-        # With recurrent state, a partly filled block can be cached.
-        is_off = settings.sidecar or any(group.not_covered for group in groups)
-        self._budget = 0 if is_off else settings.sweep_bytes_per_second * _ROUND_SECONDS
+    """In each step, call `next_step`, then `filled`, and then `hit`."""
+
+    def __init__(
+        self, cache: PrefixCache, groups: Sequence[CacheGroup], settings: GuardSettings, reporter: Reporter
+    ) -> None:
+        self._cache, self._groups, self._reporter, self._controls = cache, groups, reporter, settings.controls
+        self._sweep_bytes = self._hit_bytes = 0.0
+        if not why_no_digests(groups, settings):
+            self._sweep_bytes = settings.sweep_bytes_per_second * _ROUND_SECONDS
+            self._hit_bytes = settings.prefix_hit_bytes_per_step
         self._sweep, self._due = Sweep(cache.num_blocks, _MAX_VISITS, _MAX_BLOCKS), 0.0
-        self._seen: list[object] = [None] * cache.num_blocks
+        self.step, self._bytes_left = 0, 0.0
+        # By block.
+        self._digested: list[object] = [None] * cache.num_blocks  # the key that it had then
+        self._filled_in, self._checked_in = [0] * cache.num_blocks, [0] * cache.num_blocks  # steps
         self._reported: dict[int, object] = {}
+        reporter.count(SKIPPED_BYTES, (), 0)
+
+    @property
+    def wants_digests(self) -> bool:
+        return bool(self._sweep_bytes or self._hit_bytes)
+
+    def set_controls(self, controls: Controls) -> None:
+        self._controls = controls
+        if controls.enforces:
+            self.found_bad({block for block in self._reported if self._is_reported(block)})
+            self._reported.clear()
+
+    def next_step(self) -> None:
+        self.step, self._bytes_left = self.step + 1, self._hit_bytes
+
+    def filled(self, blocks: Iterable[int], step: int | None = None) -> None:
+        """The workers take these blocks' digests in this step, or took them in the one that is given."""
+        for block in blocks:
+            self._digested[block] = self._cache.key(block) or _NO_KEY_YET
+            self._filled_in[block] = step or self.step
+
+    def distrust_digests(self) -> None:
+        """Call it if the workers may have missed an allocation."""
+        self._digested = [None] * len(self._digested)
+
+    def hit(self, request_id: str, blocks: ByGroup, draw: float, rewritten: list[int]) -> PrefixHit | None:
+        """Picks what the budget allows of a prefix hit, the longest unchecked first.
+
+        It leaves out what this step fills or already checks, and adds blocks with a doubtful digest to
+        `rewritten`.
+        """
+        filled_in, checked_in, step = self._filled_in, self._checked_in, self.step
+        due = [
+            (group, block)
+            for group, own in blocks.items()
+            for block in own
+            if block != NULL_BLOCK and filled_in[block] != step and checked_in[block] != step
+        ]
+        if not due or not self._hit_bytes:
+            return None
+        if reason := self._controls.skips(draw):
+            self._reporter.unverified(CheckType.KEPT_DIGEST, reason)
+            return None
+        unreported = [each for each in due if not self._is_reported(each[1])] if self._reported else due
+        chosen, skipped = ByGroup(), 0
+        for group, block in sorted(unreported, key=lambda each: checked_in[each[1]]):
+            if self._bytes_left <= 0:
+                skipped += self._groups[group].block_bytes
+                continue
+            self._bytes_left -= self._groups[group].block_bytes
+            chosen.setdefault(group, []).append(block)
+            checked_in[block] = step
+            if not self._renew(block):
+                rewritten.append(block)
+        left_out = Reason.OVER_BUDGET if skipped else Reason.NOT_KEPT if len(unreported) < len(due) else None
+        if skipped:
+            self._reporter.count(SKIPPED_BYTES, (), skipped)
+        if left_out and not chosen:
+            self._reporter.unverified(CheckType.KEPT_DIGEST, left_out)
+        return PrefixHit(request_id, chosen, left_out) if chosen else None
+
+    def still_cached(self, blocks: Iterable[int], step: int) -> set[int]:
+        """Returns the blocks that hold what they held in that step, and that requests may share."""
+        return {
+            block
+            for block in blocks
+            if (key := self._cache.key(block)) is not None
+            and self._filled_in[block] <= step
+            and (self._digested[block] is key or self._digested[block] is _NO_KEY_YET)
+        }
 
     def next_round(self) -> SweepRound | None:
         """Returns a round for `WorkerGuard.sweep` when one is due. Its blocks are cached and idle."""
-        if (now := time.monotonic()) < self._due:
+        if (now := time.monotonic()) < self._due or not self._controls.enabled:
             return None
         self._due, chosen = now + _ROUND_SECONDS, SweepRound({}, {})
-        rounded_up = self._budget + max((group.block_bytes for group in self._groups), default=1) - 1
-        for block in self._sweep.next_blocks(self._cost, rounded_up) if self._budget else ():
-            key, group = self._cache.key(block), self._cache.idle_group(block) or 0
-            (chosen.seen if key is self._seen[block] else chosen.new).setdefault(group, []).append(block)
-            self._seen[block] = key
+        rounded_up = self._sweep_bytes + max((group.block_bytes for group in self._groups), default=1) - 1
+        for block in self._sweep.next_blocks(self._cost, rounded_up) if self._sweep_bytes else ():
+            group = self._cache.idle_group(block) or 0
+            (chosen.seen if self._renew(block) else chosen.new).setdefault(group, []).append(block)
         return chosen
 
     def found_bad(self, blocks: set[int]) -> None:
-        """Evicts blocks. Under `observe`, the sweep passes over them instead, so one fault is one finding."""
-        if self._enforces:
+        """Evicts blocks. Under `observe`, checks pass over them instead, so one fault is one finding."""
+        if self._controls.enforces:
             self._cache.evict(blocks - {NULL_BLOCK})
         else:
             self._reported.update((block, self._cache.key(block)) for block in blocks)
 
+    def _renew(self, block: int) -> bool:
+        """Says whether the workers' digest is of the block's present filling. After this step it will be."""
+        before, self._digested[block] = self._digested[block], self._cache.key(block)
+        return before is self._digested[block] or before is _NO_KEY_YET
+
+    def _is_reported(self, block: int) -> bool:
+        return (key := self._cache.key(block)) is not None and key is self._reported.get(block)
+
     def _cost(self, block: int) -> int | None:
-        if (group := self._cache.idle_group(block)) is None or self._cache.key(block) is self._reported.get(
-            block
-        ):
+        if (group := self._cache.idle_group(block)) is None or self._is_reported(block):
             return None
         return self._groups[group].block_bytes
+
+
+def why_no_digests(groups: Sequence[CacheGroup], settings: GuardSettings) -> str | None:
+    """A cache that has other kinds of group may cache a partly filled block, or rewrite a full one."""
+    if settings.sidecar:
+        return "a sidecar keeps no digests"
+    reasons = (group.not_covered or group.rewrites for group in groups)
+    return next((f"the cache has {reason}" for reason in reasons if reason), None)
+
+
+def prefix_cache_summary(groups: Sequence[CacheGroup], settings: GuardSettings) -> str:
+    if why := why_no_digests(groups, settings):
+        return f"prefix hits and stored blocks: no digests, because {why}"
+    budget = settings.prefix_hit_bytes_per_step
+    return f"prefix hits: up to {budget.human_readable()} a step" if budget else "prefix hits: not checked"

@@ -1,22 +1,96 @@
-"""Describes a request as an engine hands it to its `WorkerGuard`."""
+"""Describes what an engine and its `WorkerGuard` tell each other about a request."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from kvguard.agents.health.loads import Store
+from kvguard.agents.reporter import OtherIds, incident_reference, note_other_ids
+from kvguard.agents.verdict import Action, Verdict
+from kvguard.check_types import Reason
 from kvguard.integrations.common.envelope import Envelope
+
+__all__ = [
+    "ByGroup",
+    "Decision",
+    "Filled",
+    "OtherIds",
+    "PrefixHit",
+    "Request",
+    "SealAddress",
+    "Tables",
+    "note_other_ids",
+]
 
 Tables = Sequence[Sequence[int]]  # a block table for each cache group, from token 0
 ByGroup = dict[int, list[int]]  # blocks by cache group
 
 
+class SealAddress(NamedTuple):
+    """Says where a sender's side channel is, and what the transfer is called there."""
+
+    endpoint: str
+    transfer_id: str
+
+
 class Request(NamedTuple):
     request_id: str
     tables: Tables
-    num_tokens: int  # that are in the cache once it is prefilled, or once its transfer is over
+    num_tokens: int  # that are in the cache once it is prefilled, or once its transfer or load is over
     token_ids: Sequence[int] | None = None
     # What else decides its KV, such as its adapter. Only the names that both sides have are compared.
     keys: Mapping[str, str] = {}
-    # Only a decode worker has these.
-    starts: Sequence[int] = ()  # for each cache group, the first token that is transferred
+    draw: float = 0  # for `Controls.skips`
+    # Only a transfer or a load has these.
+    starts: Sequence[int] = ()  # for each cache group, the first token that arrives
     envelope: Envelope = Envelope()
+    seal_address: SealAddress | None = None  # in the place of an envelope
     sender_tokens: int = 0  # how many the sender holds, if that is more than it sealed
+    several_prompts: bool = False  # the client's request had other prompts too
+    store: Store | None = None
+    content_keys: Sequence[
+        Sequence[int]
+    ] = ()  # with a store: 64 bits for each block of `tables` that has any
+
+
+class Filled(NamedTuple):
+    """These blocks of a request have become full. All lie in one cache group."""
+
+    request_id: str
+    group: int
+    blocks: Sequence[int]
+    content_keys: Sequence[int] = ()  # one for each, if a store may take them
+    keys: Mapping[str, str] = {}  # as in a `Request`
+
+
+class PrefixHit(NamedTuple):
+    request_id: str
+    blocks: ByGroup
+    left_out: Reason | None = None  # why some of its blocks are not among these
+
+
+class Decision(NamedTuple):
+    """A check found a request corrupt, or rejects it as unverified. One rank's decision holds for all."""
+
+    request_id: str
+    action: Action
+    message: str  # for the client of a request that fails
+    bad_blocks: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, request_id: str, verdict: Verdict) -> "Decision | None":
+        if verdict.status == "corrupt":
+            return cls.corrupt(request_id, verdict.action, verdict.bad_blocks)
+        if verdict.action != "continue":
+            return cls.unverified(request_id, verdict.action, verdict.reason)
+        return None
+
+    @classmethod
+    def corrupt(cls, request_id: str, action: Action, bad_blocks: Sequence[int] = ()) -> "Decision":
+        incident = incident_reference(request_id)
+        message = f"kvguard failed this request, because it met corrupt values (incident {incident})"
+        return cls(request_id, action, message, bad_blocks)
+
+    @classmethod
+    def unverified(cls, request_id: str, action: Action, reason: Reason | None) -> "Decision":
+        message = f"kvguard failed this request, because its KV cache could not be verified ({reason})"
+        return cls(request_id, action, message)

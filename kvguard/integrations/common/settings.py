@@ -4,17 +4,26 @@ from typing import Annotated
 
 from pydantic import ByteSize, Field
 
-from kvguard.agents.verdict import Action, Policy
 from kvguard.events import Identity, Settings
 from kvguard.events.record import Label, to_label
 from kvguard.events.settings import collector_endpoints
+from kvguard.integrations.common.controls import Controls, Share
 
 
 class GuardSettings(Settings):
+    enabled: bool = True
+    share: Share = 1
+    control_file: str = ""
+    required: bool = False
     weights: Label = ""
     seal_timeout: Annotated[float, Field(ge=0, le=60)] = 10
     check_timeout: Annotated[float, Field(gt=0, le=600)] = 10
     sweep_bytes_per_second: ByteSize = ByteSize(64 << 20)
+    prefix_hit_bytes_per_step: ByteSize = ByteSize(64 << 20)
+    store_digest_dir: str = ""
+    store_digests: Annotated[int, Field(ge=1024, le=1 << 26)] = 1 << 20
+    lossy_store: bool = False
+    seal_port_offset: Annotated[int, Field(ge=1, le=60_000)] = 1000
     token_flags: bool = False
     logits_guard: bool = False
     flagged_norm: bool = False
@@ -31,34 +40,16 @@ class GuardSettings(Settings):
         return self.token_flags or self.logits_guard or self.flagged_norm
 
     @property
-    def action(self) -> Action:
-        """Says what becomes of a corrupt request."""
-        return Policy.named(self.policy, self.on_unverified).on_corrupt
+    def controls(self) -> Controls:
+        return Controls.model_validate(self.model_dump())
 
-    @property
-    def is_strict(self) -> bool:
-        """Says whether an unverified transfer is rejected too."""
-        return Policy.named(self.policy, self.on_unverified).on_unverified != "continue"
-
-    @property
-    def rejection(self) -> Action:
-        """Says what the engine does with each request that its guard rejects, for either cause."""
-        on_corrupt, on_unverified = Policy.named(self.policy, self.on_unverified)
-        if len({on_corrupt, on_unverified} - {"continue"}) > 1:
+    def refuse_controls(self, controls: Controls) -> None:
+        if (action := next((each for each in controls.actions if each != "continue"), None)) and self.sidecar:
             raise ValueError(
-                f"the policy is {on_corrupt!r} and on_unverified is {on_unverified!r}, but an engine treats "
-                "all rejected requests alike: make them the same"
+                f"a sidecar only observes, so it cannot have the policy {action!r}: drop one of them"
             )
-        return on_unverified if on_corrupt == "continue" else on_corrupt
-
-    @property
-    def enforces(self) -> bool:
-        return self.action != "continue"
 
     def refuse_contradictions(self) -> None:
-        if self.rejection != "continue" and self.sidecar:
-            raise ValueError(
-                f"a sidecar only observes, so it cannot have the policy {self.rejection!r}: drop one of them"
-            )
+        self.refuse_controls(self.controls)
         if isinstance(self.sidecar, str):
             collector_endpoints(self.sidecar)

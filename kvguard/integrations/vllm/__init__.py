@@ -1,4 +1,4 @@
-"""Offers the connector for vLLM: see docs/vllm.md. vLLM is imported only when one of these names is used."""
+"""Guards vLLM: see docs/vllm.md. vLLM is imported only when one of these connectors' names is used."""
 
 from importlib import import_module
 from typing import Any
@@ -17,4 +17,4 @@ def __getattr__(name: str) -> Any:
     if name not in _CLASSES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}: it has {', '.join(_CLASSES)}")
     import_module(f"{__name__}.compat").check_vllm()
-    return getattr(import_module(f"{__name__}.connector"), _CLASSES[name])
+    return getattr(import_module(f"{__name__}.named"), _CLASSES[name])

@@ -8,25 +8,26 @@ KNOWN = ("0.32", "0.35")
 
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 _NEEDS = {
-    f"{_CONNECTORS}.nixl:NixlPullConnector": (
-        "bind_kv_cache_manager get_num_new_matched_tokens update_state_after_alloc build_connector_meta "
-        "update_connector_output request_finished_all_groups register_kv_caches get_handshake_metadata "
-        "bind_connector_metadata get_transfer_results build_connector_worker_meta"
+    f"{_CONNECTORS}.base:KVConnectorBase_V1": (
+        "get_num_new_matched_tokens update_state_after_alloc register_kv_caches get_handshake_metadata "
+        "bind_connector_metadata get_transfer_results get_block_ids_with_load_errors "
+        "build_connector_worker_meta"
     ),
-    f"{_CONNECTORS}.nixl:NixlPushConnector": "",
     f"{_CONNECTORS}.base:KVConnectorTransferResults": "finished_sending finished_recving failed_recving",
-    "vllm.config:KVTransferConfig": "kv_load_failure_policy kv_connector_extra_config has_connector",
-    "vllm.v1.outputs:KVConnectorOutput": "kv_connector_worker_meta",
+    "vllm.config:KVTransferConfig": "kv_connector_extra_config has_connector",
+    "vllm.v1.outputs:KVConnectorOutput": "kv_connector_worker_meta invalid_block_ids",
     "vllm.v1.core.sched.output:SchedulerOutput": (
         "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens kv_cache_block_copies "
-        "kv_connector_metadata"
+        "kv_connector_metadata preempted_req_ids new_block_ids_to_zero"
     ),
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "get_blocks get_block_ids evict_blocks",
     "vllm.v1.core.kv_cache_utils:get_group_id": "",
-    "vllm.distributed.kv_transfer": "get_kv_transfer_group has_kv_transfer_group",
     "vllm.v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups num_blocks needs_kv_cache_zeroing",
     "vllm.v1.kv_cache_interface:AttentionSpec": "num_kv_heads num_states tokens_per_state max_tp_shards",
-    "vllm.v1.core.sched.scheduler:Scheduler": "update_from_output finish_requests",
+    "vllm.v1.core.sched.scheduler:Scheduler": (
+        "get_kv_connector update_from_output finish_requests _update_after_schedule _connector_finished "
+        "_preempt_request _handle_failed_recving"
+    ),
     "vllm.v1.engine:EngineCoreOutput": "finish_reason events trace_headers",
     "vllm.v1.outputs:AsyncModelRunnerOutput": "get_output",
     "vllm.v1.worker.worker_base:WorkerWrapperBase": "init_device",
@@ -41,7 +42,7 @@ def check_vllm() -> None:
     if missing := [name for path, members in _NEEDS.items() for name in _missing(path, members.split())]:
         raise ImportError(
             f"kvguard cannot guard vLLM {version}, which lacks {', '.join(missing)}. "
-            f"Use vLLM {' or '.join(KNOWN)}, upgrade kvguard, or go back to the stock NixlConnector"
+            f"Use vLLM {' or '.join(KNOWN)}, upgrade kvguard, or run without it"
         )
     # So that our lines have vLLM's format, level and destination.
     (log := logging.getLogger("kvguard")).parent = logging.getLogger("vllm")

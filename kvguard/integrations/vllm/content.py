@@ -73,11 +73,8 @@ class RequestKeys:
         self._media = f"media/{short_hash(introspect.VERSION, model_config.model, hasher)}"
 
     def of(self, request: Any) -> dict[str, str]:
-        lora, salt = request.lora_request, request.cache_salt
-        keys = {
-            "lora": to_label(lora.lora_name) if lora else "",
-            "cache_salt": short_hash(salt) if salt else "",
-        }
+        salt = request.cache_salt
+        keys = adapter_key(request) | {"cache_salt": short_hash(salt) if salt else ""}
         # With its caches off, vLLM numbers the items in the place of hashing them.
         hashes = [each.mm_hash or each.identifier for each in request.mm_features]
         # Dynamo gives a decode worker made-up embeddings in the place of the prefill worker's images.
@@ -87,6 +84,10 @@ class RequestKeys:
         if request.prompt_embeds is not None:
             keys[f"prompt_embeds/{request.prompt_embeds.dtype}"] = short_hash(sample(request.prompt_embeds))
         return keys
+
+
+def adapter_key(request: Any) -> dict[str, str]:
+    return {"lora": to_label(request.lora_request.lora_name) if request.lora_request else ""}
 
 
 def _adapter_keys(path: str) -> dict[str, str]:

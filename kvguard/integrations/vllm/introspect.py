@@ -8,32 +8,52 @@ from typing import Any
 import torch
 from vllm import __version__ as VERSION
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlPullConnector, NixlPushConnector
 from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import get_group_id
 
+from kvguard.events.record import to_label
 from kvguard.integrations.common.pools import CacheGroup
-from kvguard.integrations.common.request import Tables
+from kvguard.integrations.common.request import OtherIds, Tables
+from kvguard.integrations.vllm.opt_in import connector_configs, names_our_module
 from kvguard.integrations.vllm.specs import LayerSpec, Platform, ServerSpec
 
-__all__ = ["VERSION", "NixlPullConnector", "NixlPushConnector"]
+__all__ = ["VERSION"]
 
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
+_TRACE_PARENT = re.compile("[0-9a-f]{2}-([0-9a-f]{32})-")
 # The class that says how a group's blocks map to tokens: its spec's in 0.32, and its manager's in 0.35.
 _BY_TOKEN = re.compile("(FullAttention|MLAAttention|SlidingWindow|SlidingWindowMLA)(Spec|Manager)")
 
 
 def server_spec(config: Any) -> ServerSpec:
     transfer, parallel = config.kv_transfer_config, config.parallel_config
+    configs = list(connector_configs(vars(transfer) if transfer else {}))
+    extras = [each.get("kv_connector_extra_config") or {} for each in configs]
+    marks = (
+        names_our_module(each) or "kvguard" in extra for each, extra in zip(configs, extras, strict=True)
+    )
+    ours = next((place for place, is_ours in enumerate(marks) if is_ours), 0)
+    # A wrapper and a store are mostly `kv_both`, whichever side their server is.
+    roles = {_ROLES.get(each.get("kv_role", "")) for each in configs} - {"both", None}
     return ServerSpec(
-        transfer.kv_connector,
-        transfer.has_connector("NixlConnector"),
-        transfer.kv_connector_extra_config,
-        transfer.kv_load_failure_policy,
-        _ROLES[transfer.kv_role],
+        configs[0].get("kv_connector") or "",
+        bool(transfer and transfer.has_connector("NixlConnector")),
+        extras[ours],
+        names_our_module(configs[ours]),
+        str(roles.pop()) if len(roles) == 1 else "both",
         config.model_config.served_model_name,
         parallel.data_parallel_index,
         max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1,
+        float(next((each["kv_lease_duration"] for each in extras if each.get("kv_lease_duration")), 30)),
+        config.speculative_config is not None,
+    )
+
+
+def is_replica(config: Any) -> bool:
+    """Says whether an earlier tensor-parallel rank holds the same KV heads as this one."""
+    heads = 1 if config.model_config.use_mla else config.model_config.get_total_num_kv_heads()
+    return bool(
+        get_tensor_model_parallel_rank() % max(1, config.parallel_config.tensor_parallel_size // heads)
     )
 
 
@@ -62,8 +82,11 @@ def kernels() -> str:
     return f"{VERSION} {type(current_platform).__name__} {cpu}"
 
 
-def cache_groups(cache_config: Any) -> list[CacheGroup]:
-    return [_group(group) for group in cache_config.kv_cache_groups]
+def cache_groups(config: Any, cache_config: Any) -> list[CacheGroup]:
+    parallel, rewrites = server_spec(config).context_parallel, None
+    if config.model_config.is_diffusion or parallel:
+        rewrites = "context parallelism" if parallel else "a diffusion model's blocks"
+    return [_group(group)._replace(rewrites=rewrites) for group in cache_config.kv_cache_groups]
 
 
 def _group(group: Any) -> CacheGroup:
@@ -143,6 +166,19 @@ def _draft_layers(config: Any, names: list[str]) -> set[str]:
     return {name for name in names if not name.startswith(own)}
 
 
+def other_ids(request: Any) -> OtherIds | None:
+    """Returns a request's W3C trace id, and its id on the prefill server."""
+    trace = _TRACE_PARENT.match((request.trace_headers or {}).get("traceparent", ""))
+    params = request.kv_transfer_params or {}
+    ids = tuple(to_label(params[name]) for name in ("remote_request_id", "transfer_id") if params.get(name))
+    return OtherIds(trace and trace[1], ids) if trace or ids else None
+
+
+def metadata_carrier(step: Any) -> Any:
+    """Returns the part of a `SchedulerOutput` that carries our metadata. A connector sees only its own."""
+    return step if step.kv_connector_metadata is None else step.kv_connector_metadata
+
+
 class ScheduledStep:
     """Says what the scheduler has just decided."""
 
@@ -159,11 +195,12 @@ class ScheduledStep:
             self.admitted += [each for each in running if each[0] in resumed]
             self.grown = [tables for name, tables, _ in running if tables and name not in resumed]
         self.copied_to = {copy.dst_block_id for copy in output.kv_cache_block_copies or ()}
-        self._scheduled = output.num_scheduled_tokens
-        self.computes = bool(self._scheduled)
+        self.scheduled: dict[str, int] = output.num_scheduled_tokens
+        self.preempted: set[str] = output.preempted_req_ids or set()
+        self.zeroed = set(output.new_block_ids_to_zero or ())
 
     def completes_prompt(self, request: Any) -> bool:
-        scheduled = self._scheduled.get(request.request_id)
+        scheduled = self.scheduled.get(request.request_id)
         return bool(scheduled and request.num_computed_tokens + scheduled >= request.num_prompt_tokens)
 
 
@@ -173,6 +210,13 @@ class BlockManager:
     def __init__(self, manager: Any) -> None:
         self._manager, self._blocks, self.tables = manager, manager.block_pool.blocks, manager.get_block_ids
         self.num_blocks, self.evict = len(self._blocks), manager.evict_blocks
+        self.caches_prefixes, self.hash_size = manager.enable_caching, manager.block_pool.hash_block_size
+
+    def content_keys(self, request: Any, block_size: int, start: int, stop: int) -> list[int]:
+        """Returns 64 bits of vLLM's hash of each block that ends within these tokens, if it has one."""
+        step = block_size // self.hash_size
+        hashes = request.block_hashes[(start // block_size + 1) * step - 1 : stop // block_size * step : step]
+        return [int.from_bytes(each[:8], "little") for each in hashes]
 
     def prefix_hits(self, request_id: str) -> list[int]:
         """Returns for each group how many places of the table come before those that a transfer fills."""

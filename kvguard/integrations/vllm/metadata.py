@@ -2,39 +2,66 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
+from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.envelope import EntryJson
 from kvguard.integrations.common.guard import WorkerGuard
 from kvguard.integrations.common.prefix_cache import SweepRound
-from kvguard.integrations.common.request import ByGroup, Request, Tables
+from kvguard.integrations.common.request import (
+    ByGroup,
+    Decision,
+    Filled,
+    OtherIds,
+    PrefixHit,
+    Request,
+    Tables,
+    note_other_ids,
+)
+
+Keyed = TypeVar("Keyed", Request, Filled)
 
 
 @dataclass(slots=True)
 class GuardMetadata:
     """Each field holds the arguments of the `WorkerGuard` method that has its name."""
 
+    step: int = 0
+    controls: Controls | None = None
+    other_ids: dict[str, OtherIds] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
     held: dict[str, Tables] = field(default_factory=dict)
     released: dict[str, Tables] = field(default_factory=dict)
     allocated: ByGroup = field(default_factory=dict)
     allocated_for_load: list[int] = field(default_factory=list)
+    rewritten: list[int] = field(default_factory=list)
     expected: list[Request] = field(default_factory=list)
+    first_use: dict[str, bool] = field(default_factory=dict)
+    prefix_hits: list[PrefixHit] = field(default_factory=list)
     sweep: SweepRound | None = None
+    # These follow the forward pass.
+    loaded: list[str] = field(default_factory=list)
     prefilled: dict[int, Request] = field(default_factory=dict)  # by serial: a preempted one is sealed again
+    filled: list[Filled] = field(default_factory=list)
 
     def add_keys(self, keys_for: Callable[[str], dict[str, str]]) -> None:
         """Adds to each request what only its worker knows. `keys_for` takes the name of its adapter."""
 
-        def completed(request: Request) -> Request:
-            return request._replace(keys={**keys_for(request.keys.get("lora", "")), **request.keys})
+        def completed(each: Keyed) -> Keyed:
+            return each._replace(keys={**keys_for(each.keys.get("lora", "")), **each.keys})
 
         self.expected = list(map(completed, self.expected))
         self.prefilled = {serial: completed(each) for serial, each in self.prefilled.items()}
+        self.filled = [completed(each) if each.content_keys else each for each in self.filled]
 
     def before_forward(self, guard: WorkerGuard) -> None:
         """Tells the guard what had become true before this step was planned, and then what it will do."""
         try:
-            for request_id in (*self.dropped, *(each.request_id for each in self.prefilled.values())):
+            if self.controls:
+                guard.set_controls(self.controls)
+            for request_id, ids in self.other_ids.items():
+                note_other_ids(request_id, ids)
+            for request_id in self.dropped:
                 guard.dropped(request_id)
             for request_id, tables in self.held.items():
                 guard.held(request_id, tables)
@@ -42,21 +69,34 @@ class GuardMetadata:
                 guard.released(request_id, tables)
             for request in self.expected:
                 guard.expected(request)
-        finally:  # a guard that missed this would take the next request's writes for damage
+        finally:  # a guard that missed these would take the next writes for damage
+            if self.rewritten:
+                guard.rewritten(self.rewritten)
             if self.allocated or self.allocated_for_load:
                 guard.allocated(self.allocated, self.allocated_for_load)
+        for request_id, waited in self.first_use.items():
+            guard.first_use(request_id, waited)
+        for hit in self.prefix_hits:
+            guard.prefix_hit(hit)
         if self.sweep:
             guard.sweep(self.sweep)
 
 
 @dataclass(slots=True)
 class GuardWorkerMetadata:
+    theirs: Any = None  # the connector's own, which the scheduler's hook takes out again
     seals: list[tuple[int, EntryJson]] = field(default_factory=list)  # each with its request's serial
     bad_blocks: set[int] = field(default_factory=set)
+    decisions: list[tuple[int, Decision]] = field(default_factory=list)  # each with its step
     flagged: dict[str, bool] = field(default_factory=dict)  # requests, and whether each must end
 
     def aggregate(self, other: "GuardWorkerMetadata") -> "GuardWorkerMetadata":
         """vLLM calls this to merge the ranks' results."""
+        theirs = [each for each in (self.theirs, other.theirs) if each is not None]
         return GuardWorkerMetadata(
-            self.seals + other.seals, self.bad_blocks | other.bad_blocks, self.flagged | other.flagged
+            theirs[0].aggregate(theirs[1]) if len(theirs) == 2 else next(iter(theirs), None),
+            self.seals + other.seals,
+            self.bad_blocks | other.bad_blocks,
+            self.decisions + other.decisions,
+            self.flagged | other.flagged,
         )

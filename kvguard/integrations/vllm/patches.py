@@ -1,53 +1,148 @@
-"""Makes every change to vLLM's classes and objects, for what its connector interface has no hook.
+"""Changes vLLM's classes, so that each scheduler, worker and connector gets our hooks as it is made.
 
 Unguarded servers import this file too, so it imports vLLM and the rest of kvguard only when it needs them.
 """
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing, contextmanager
+from functools import cache, partial, wraps
 from importlib import import_module
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from kvguard.integrations.vllm.opt_in import is_asked_for
+
 if TYPE_CHECKING:
     from kvguard.integrations.common.forward import Sampling
 
+_ERROR_PREFIX = "kvguard failed this request"
 
-def wrap(owner: Any, method: str, wrapper: Callable[..., Any]) -> None:
-    """Sends a method of a class or of one object through `wrapper`, whose first argument is the original."""
+
+def wrap(owner: Any, method: str, wrapper: Callable[..., Any], *first: Any) -> None:
+    """Sends a method of a class or of one object through `wrapper`, which takes `first` and the original."""
     original = getattr(owner, method)
-    setattr(owner, method, lambda *arguments, **options: wrapper(original, *arguments, **options))
+    setattr(owner, method, lambda *arguments, **options: wrapper(*first, original, *arguments, **options))
 
 
-def attach_connector() -> None:
-    """Sets the module path, for a manifest that can add to the environment but not to a JSON argument."""
+def _attach() -> Any:
+    return import_module(f"{__package__}.attach")
 
-    def create_engine_config(original: Any, arguments: Any, *rest: Any, **options: Any) -> Any:
-        transfer = arguments.kv_transfer_config
-        name, path = (getattr(transfer, each, None) for each in ("kv_connector", "kv_connector_module_path"))
-        if name in ("NixlConnector", "NixlPullConnector", "NixlPushConnector") and not path:
-            transfer.kv_connector_module_path = __package__
-        elif path != __package__:
-            logging.getLogger("vllm.kvguard").warning(
-                "kvguard: nothing is guarded, because the connector is %r and not vLLM's NixlConnector", name
-            )
-        return original(arguments, *rest, **options)
+
+@cache
+def hook_front_end() -> None:
+    def create_engine_config(original: Any, *arguments: Any, **options: Any) -> Any:
+        if is_asked_for(config := original(*arguments, **options)):
+            _raise_our_errors()
+        return config
 
     wrap(resolve_name("vllm.engine.arg_utils:EngineArgs"), "create_engine_config", create_engine_config)
 
 
+@cache
 def hook_workers() -> None:
     """A worker makes its connector only after it has compiled the model, too late for token flags."""
 
     def init_device(original: Any, wrapper: Any) -> None:
         original(wrapper)
-        if getattr(wrapper.vllm_config.kv_transfer_config, "kv_connector_module_path", None) == __package__:
-            import_module(f"{__package__}.compat").check_vllm()
-            import_module(f"{__package__}.worker").install(wrapper.worker)
+        if is_asked_for(wrapper.vllm_config):
+            _attach().to_worker(wrapper.worker)
 
     wrap(resolve_name("vllm.v1.worker.worker_base:WorkerWrapperBase"), "init_device", init_device)
+
+
+@cache
+def hook_connectors() -> None:
+    """The factory makes only the outermost connector."""
+    factory = resolve_name("vllm.distributed.kv_transfer.kv_connector.factory:KVConnectorFactory")
+
+    def create_connector(original: Any, config: Any, role: Any, kv_cache_config: Any) -> Any:
+        connector = original(config, role, kv_cache_config)
+        if role.name == "WORKER" and is_asked_for(config):
+            _attach().to_connector(connector, config, kv_cache_config)
+        return connector
+
+    wrap(factory, "create_connector", create_connector)
+
+
+@cache
+def hook_schedulers() -> None:
+    """An engine asks for the connector as soon as its scheduler is made, whether or not there is one."""
+
+    def get_kv_connector(original: Any, scheduler: Any) -> Any:
+        if not hasattr(scheduler, "kvguard") and is_asked_for(scheduler.vllm_config):
+            scheduler.kvguard = _attach().to_scheduler(scheduler)
+        return original(scheduler)
+
+    wrap(resolve_name("vllm.v1.core.sched.scheduler:Scheduler"), "get_kv_connector", get_kv_connector)
+
+
+@cache
+def hear_every_rank() -> None:
+    """With no connector, vLLM takes a step's output from one rank, and another may have a finding."""
+
+    def initialize_kv_caches(original: Any, engine: Any, config: Any) -> Any:
+        if config.kv_transfer_config is None and is_asked_for(config):
+            aggregator = resolve_name("vllm.distributed.kv_transfer.kv_connector.utils:KVOutputAggregator")
+            if (ranks := config.parallel_config.world_size) > 1:
+                engine.model_executor.kv_output_aggregator = aggregator(ranks)
+        return original(engine, config)
+
+    wrap(resolve_name("vllm.v1.engine.core:EngineCore"), "_initialize_kv_caches", initialize_kv_caches)
+
+
+def error_output(request: Any, message: str) -> Any:
+    """Returns the last output of a request that kvguard has failed. Only 0.35 has a field for the error."""
+    kind, said = resolve_name("vllm.v1.engine:EngineCoreOutput"), dict[str, Any](stop_reason=message)
+    if "error" in kind.__struct_fields__:
+        said["error"] = resolve_name("vllm.outputs:RequestError")("kvguard", message)
+    own = {"finish_reason": request.get_finished_reason(), "events": request.take_events()}
+    return kind(request.request_id, [], trace_headers=request.trace_headers, **own, **said)
+
+
+@cache
+def _raise_our_errors() -> None:
+    """On 0.32 the front end would give the client only "Internal server error"."""
+    if "error" in resolve_name("vllm.v1.engine:EngineCoreOutput").__struct_fields__:
+        return
+    engine, error = (
+        resolve_name("vllm.v1.engine.async_llm:AsyncLLM"),
+        resolve_name("vllm.exceptions:GenerationError"),
+    )
+    original = engine.generate
+
+    @wraps(original)
+    async def generate(*arguments: Any, **options: Any) -> AsyncIterator[Any]:
+        async with aclosing(original(*arguments, **options)) as outputs:
+            async for output in outputs:
+                for each in output.outputs:
+                    if each.finish_reason == "error" and str(each.stop_reason).startswith(_ERROR_PREFIX):
+                        raise error(each.stop_reason)
+                yield output
+
+    engine.generate = generate
+
+
+@contextmanager
+def watching_kv_caches(runner: Any, watch: Callable[[Any], None]) -> Iterator[None]:
+    """Shows `watch` the tensors that either of vLLM's model runners would give to a connector."""
+
+    def allocate(original: Any, *arguments: Any, **options: Any) -> Any:
+        watch(tensors := original(*arguments, **options))
+        return tensors
+
+    def get_kv_connector(original: Any, config: Any, tensors: Any) -> Any:
+        watch(tensors)
+        return original(config, tensors)
+
+    modules = (import_module(each.__module__) for each in type(runner).__mro__)
+    module = next((each for each in modules if hasattr(each, "get_kv_connector")), None)
+    owner, name = (module, "get_kv_connector") if module else (runner, "initialize_kv_cache_tensors")
+    before = getattr(owner, name)
+    wrap(owner, name, get_kv_connector if module else allocate)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 @contextmanager
@@ -66,31 +161,6 @@ def watching_first_model(watch: Callable[[Any], None]) -> Iterator[None]:
         yield
     finally:
         loader.initialize_model = original
-
-
-@cache
-def end_flagged_requests() -> None:
-    """Ends a flagged request as one that is aborted during its step, so that its token is never sent."""
-    engine, error = (
-        import_module("vllm.v1.engine"),
-        resolve_name("vllm.v1.request:RequestStatus.FINISHED_ERROR"),
-    )
-
-    def update_from_output(original: Any, scheduler: Any, step: Any, output: Any) -> Any:
-        flagged = getattr(
-            getattr(output.kv_connector_output, "kv_connector_worker_meta", None), "flagged", None
-        )
-        ended = (
-            scheduler.finish_requests(scheduler.connector.requests_to_end(flagged), error) if flagged else []
-        )
-        outputs = original(scheduler, step, output)
-        for each in ended:
-            own = {"finish_reason": each.get_finished_reason(), "events": each.take_events()}
-            last = engine.EngineCoreOutput(each.request_id, [], trace_headers=each.trace_headers, **own)
-            outputs.setdefault(each.client_index, engine.EngineCoreOutputs()).outputs.append(last)
-        return outputs
-
-    wrap(resolve_name("vllm.v1.core.sched.scheduler:Scheduler"), "update_from_output", update_from_output)
 
 
 def wrap_samplers(runner: Any, around: "Sampling") -> bool:

@@ -1,20 +1,27 @@
 """vLLM calls `register` in each of its processes, guarded or not."""
 
 import os
-from contextlib import suppress
-
-from pydantic import TypeAdapter
+from importlib import import_module
 
 from kvguard.integrations.vllm import patches
+from kvguard.integrations.vllm.opt_in import is_switched_on
+
+_RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
 
 
 def register() -> None:
-    try:
-        attach = TypeAdapter(bool).validate_python(os.environ.get("KVGUARD_ATTACH", "").strip() or False)
-    except ValueError:
-        raise ValueError("KVGUARD_ATTACH must be true or false") from None
-    if attach:
-        patches.attach_connector()
-    # On a vLLM that has no such method, the connector says so if a setting needs it.
-    with suppress(ImportError, AttributeError):
-        patches.hook_workers()
+    if is_attached := is_switched_on("KVGUARD_ATTACH"):
+        prefixes = [each for each in os.environ.get(_RAY_PREFIXES, "").split(",") if each]
+        os.environ[_RAY_PREFIXES] = ",".join(dict.fromkeys([*prefixes, "KVGUARD_"]))
+    for patch in (
+        patches.hook_workers,
+        patches.hook_connectors,
+        patches.hook_schedulers,
+        patches.hook_front_end,
+        patches.hear_every_rank,
+    ):
+        try:
+            patch()
+        except (ImportError, AttributeError) as error:
+            if is_attached:  # our connector's names check this for themselves
+                import_module(f"{__package__}.attach").give_up(f"this vLLM cannot be hooked: {error}")

@@ -1,4 +1,4 @@
-"""Reads kvguard's settings from `kv_connector_extra_config`, and refuses those that contradict vLLM's."""
+"""Reads kvguard's settings from `kv_connector_extra_config`, and from the environment."""
 
 from typing import Any
 
@@ -17,7 +17,12 @@ def read_settings(server: ServerSpec, ranks: dict[str, int]) -> GuardSettings:
     names = GuardSettings.model_fields.keys() - _ENVIRONMENT_ONLY
     example = f'"kv_connector_extra_config": {{"{KEY}": {{"policy": "fail"}}}}'
     given = server.extra_config.get(KEY, {})
-    stray = [name for name in server.extra_config if name in names or name.lower().startswith(KEY)]
+    theirs = () if server.names_our_module else names  # another connector may have settings of the same names
+    stray = [
+        name
+        for name in server.extra_config
+        if (name in names and name not in theirs) or name.lower().startswith(KEY)
+    ]
     if not isinstance(given, dict) or set(stray) - {KEY}:
         found = ", ".join(map(repr, stray))
         raise ValueError(f"kvguard's settings go in one object, as in {example}: check {found}")
@@ -40,14 +45,7 @@ def read_settings(server: ServerSpec, ranks: dict[str, int]) -> GuardSettings:
 
 def _refuse_contradictions(settings: GuardSettings, server: ServerSpec) -> None:
     settings.refuse_contradictions()
-    action, name = settings.rejection, "policy" if settings.enforces else "on_unverified"
-    if action not in ("continue", server.load_failure_policy):
-        raise ValueError(
-            f"kvguard's {name} is {action!r}, but vLLM's kv_load_failure_policy is "
-            f"{server.load_failure_policy!r}, and that decides what becomes of a rejected request: "
-            f'set "kv_load_failure_policy": "{action}" in --kv-transfer-config'
-        )
-    if server.context_parallel and not server.has_vllm_name and "Push" not in server.connector:
+    if server.context_parallel and server.connector == "KVGuardConnector" and not server.has_vllm_name:
         raise ValueError(
             "vLLM lays the cache out for context parallelism only if the connector is named NixlConnector: "
             'set "kv_connector": "NixlConnector", and keep kv_connector_module_path'

@@ -9,14 +9,16 @@ import torch
 
 @dataclass(frozen=True)
 class ServerSpec:
-    connector: str  # the name that was configured
+    connector: str  # the name that was configured, if any
     has_vllm_name: bool
-    extra_config: Mapping[str, Any]
-    load_failure_policy: str
+    extra_config: Mapping[str, Any]  # of the connector that has kvguard's settings
+    names_our_module: bool
     role: str
     model_name: str
     dp_rank: int
     context_parallel: bool
+    lease: float = 30  # seconds for which NIXL holds blocks for a pull
+    has_drafts: bool = False
 
 
 @dataclass(frozen=True)

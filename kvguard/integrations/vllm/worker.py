@@ -1,4 +1,4 @@
-"""Hooks a worker's steps, for the weights' fingerprint, the forward checks and a sidecar's early notice."""
+"""Hooks a worker: for the weights' fingerprint, the forward checks, and every step if it has no connector."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm import envs
-from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput
 
@@ -20,43 +19,81 @@ from kvguard.integrations.common.forward import ForwardGuard, Sampling, Spans
 from kvguard.integrations.vllm import introspect, patches
 from kvguard.integrations.vllm.content import WeightsFingerprint
 from kvguard.integrations.vllm.metadata import GuardWorkerMetadata
-from kvguard.integrations.vllm.settings import read_settings
-
-installed: "WorkerHooks | None" = None  # vLLM gives a connector no way to reach its worker
+from kvguard.integrations.vllm.rank import RankGuard
 
 
-def install(worker: Any) -> None:
-    global installed
-    installed = WorkerHooks(worker)
+def hook_worker(worker: Any, rank: RankGuard) -> None:
+    settings, has_connector = rank.settings, worker.vllm_config.kv_transfer_config is not None
+    if not settings.weights and has_connector:  # with none, its KV goes nowhere
+        with (boundary := ErrorBoundary(settings, "worker")):
+            rank.weights = WeightsFingerprint(worker, boundary)
+    if settings.checks_forward:
+        with ErrorBoundary(settings, "worker"):
+            runner = Runner(worker)
+            guard = ForwardGuard(runner, settings)
+            patches.wrap(worker, "load_model", _load_model, guard)
+            patches.wrap(worker, "execute_model", _execute_model, guard, runner)
+            patches.wrap(
+                worker, "sample_tokens", lambda original, grammar: _with_flags(guard, original(grammar))
+            )
+            rank.forward = guard
+    with ErrorBoundary(settings, "worker"):
+        if settings.sidecar or not has_connector:
+            patches.wrap(worker, "execute_model", _before_step, rank)
+        if not has_connector:
+            _WithoutConnector(worker, rank)
+        patches.wrap(worker, "sleep", _sleep, rank)
+        patches.wrap(worker, "wake_up", _wake_up, rank)
 
 
-class WorkerHooks:
-    def __init__(self, worker: Any) -> None:
-        settings = read_settings(introspect.server_spec(worker.vllm_config), introspect.ranks())
-        self.forward: ForwardGuard | None = None
-        self.weights: WeightsFingerprint | None = None
-        if not settings.weights:
-            with (boundary := ErrorBoundary(settings, "worker")):
-                self.weights = WeightsFingerprint(worker, boundary)
-        if settings.checks_forward:
-            with ErrorBoundary(settings, "worker"):
-                runner = Runner(worker)
-                guard = ForwardGuard(runner, settings)
-                patches.wrap(worker, "load_model", partial(_load_model, guard))
-                patches.wrap(worker, "execute_model", partial(_execute_model, guard, runner))
-                patches.wrap(
-                    worker, "sample_tokens", lambda original, grammar: _with_flags(guard, original(grammar))
-                )
-                self.forward = guard
-        if settings.sidecar:
-            patches.wrap(worker, "execute_model", _notify_first)
+class _WithoutConnector:
+    """Does what a connector's hooks would. vLLM sees no connector, and so turns nothing off for one."""
+
+    def __init__(self, worker: Any, rank: RankGuard) -> None:
+        self._worker, self._rank, self._tensors = worker, rank, dict[str, Tensor]()
+        patches.wrap(worker, "initialize_from_config", self._allocate)
+        patches.wrap(worker, "compile_or_warm_up_model", self._warm_up, False)
+        if hasattr(worker, "extend_kv_cache"):
+            patches.wrap(worker, "extend_kv_cache", self._warm_up, True)
+        patches.wrap(worker, "execute_model", self._step)
+        patches.wrap(worker, "sample_tokens", self._step)
+
+    def _allocate(self, original: Callable[[Any], None], cache_config: Any) -> None:
+        with patches.watching_kv_caches(self._worker.model_runner, self._tensors.update):
+            original(cache_config)
+
+    def _warm_up(
+        self, is_extension: bool, original: Callable[..., Any], *arguments: Any, **options: Any
+    ) -> Any:
+        """An extensible cache gets its size and its last tensors only after the warm-up."""
+        answer, runner = original(*arguments, **options), self._worker.model_runner
+        if self._tensors and is_extension == bool(getattr(runner, "extensible_kv_cache", None)):
+            tensors, self._tensors = getattr(runner, "kv_caches_by_layer", self._tensors), {}
+            self._rank.register(tensors, runner.kv_cache_config, None)
+            self._rank.warmed_up()
+        return answer
+
+    def _step(self, original: Callable[[Any], Any], argument: Any) -> Any:
+        output = original(argument)
+        results = None if output is None else self._rank.after_forward()
+        return _OutputWithResults(output, lambda: results) if results else output
 
 
-def _notify_first(original: Callable[[Any], Any], step: Any) -> Any:
-    """vLLM's runner writes to reallocated blocks before it calls the connector, which is too late."""
-    if has_kv_transfer_group():
-        get_kv_transfer_group().before_forward(step.kv_connector_metadata)
+def _before_step(rank: RankGuard, original: Callable[[Any], Any], step: Any) -> Any:
+    """A connector's hook is too late for a sidecar: vLLM's runner has written to new blocks by then."""
+    rank.before_forward(getattr(introspect.metadata_carrier(step), "kvguard", None))
     return original(step)
+
+
+def _sleep(rank: RankGuard, original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    rank.sleep()
+    original(*arguments, **options)
+
+
+def _wake_up(rank: RankGuard, original: Callable[..., None], tags: list[str] | None = None) -> None:
+    original(tags)
+    if tags is None or "kv_cache" in tags:
+        rank.wake()
 
 
 def _load_model(guard: ForwardGuard, original: Callable[..., None], *arguments: Any, **options: Any) -> None:
@@ -72,23 +109,26 @@ def _execute_model(guard: ForwardGuard, runner: "Runner", original: Callable[[An
 
 
 def _with_flags(guard: ForwardGuard, output: Any) -> Any:
-    return _FlaggedOutput(output, flagged) if output is not None and (flagged := guard.end_step()) else output
+    if output is None or not (read := guard.end_step()):
+        return output
+    return _OutputWithResults(output, lambda: GuardWorkerMetadata(flagged=own) if (own := read()) else None)
 
 
-class _FlaggedOutput(AsyncModelRunnerOutput):  # type: ignore[misc]
-    """The flags join a step's output when vLLM takes it, by which time the device has finished the step."""
+class _OutputWithResults(AsyncModelRunnerOutput):  # type: ignore[misc]
+    """Our results join a step's output when vLLM takes it, by which time the device has finished the step."""
 
-    def __init__(self, output: Any, flagged: Callable[[], dict[str, bool]]) -> None:
-        self._output, self._flagged = output, flagged
+    def __init__(self, output: Any, results: Callable[[], GuardWorkerMetadata | None]) -> None:
+        self._output, self._results = output, results
         self._is_async = isinstance(output, AsyncModelRunnerOutput)
 
     def get_output(self) -> Any:
         output = self._output.get_output() if self._is_async else self._output
-        if flagged := self._flagged():
+        if results := self._results():
             output = copy(output)  # an empty one is shared
             part = output.kv_connector_output = copy(output.kv_connector_output) or KVConnectorOutput()
-            others = part.kv_connector_worker_meta or GuardWorkerMetadata()
-            part.kv_connector_worker_meta = GuardWorkerMetadata(flagged=flagged).aggregate(others)
+            part.kv_connector_worker_meta = results.aggregate(
+                part.kv_connector_worker_meta or GuardWorkerMetadata()
+            )
         return output
 
     def get_kv_connector_output(self) -> Any:

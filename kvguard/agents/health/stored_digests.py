@@ -1,0 +1,168 @@
+"""Remembers the digests of blocks that a store may hold, by their content, as docs/formats.md says.
+
+One content can have several right digests, because another batch or another GPU rounds differently. So a
+record is only ever added, and a block is intact if it matches any record of its key.
+"""
+
+import logging
+import os
+import threading
+import uuid
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from kvguard.agents.work_queue import WorkQueue
+from kvguard.events.rate import LogThrottle
+
+FORMAT_VERSION = 1
+FILE_RECORDS, MAX_FILES = 1 << 14, 1024
+READ_SECONDS = 1.0  # for which a check waits for the folder
+_RECORD_BYTES, _MAX_WAITING = 32, 4096
+_CHECKSUM_FACTORS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9], "<u8")
+
+# The folder may be on a network, where any call can block for long.
+_disk = WorkQueue("kvguard-store-digests")
+
+UNKNOWN_ORIGIN = 0  # in the place of a model's tag: the store may hold this block, and nobody saw it computed
+
+
+class DigestRecord(NamedTuple):
+    key: int
+    digest: int
+    model: int
+
+
+class StoredDigests:
+    """Holds the latest `capacity` records in memory. With a folder, it shares them with other processes."""
+
+    def __init__(self, capacity: int, folder: Path | None = None) -> None:
+        self._records = np.full((capacity, 3), 0, "<u8")  # written now, so that memory does not grow later
+        self._low_bits = np.full(capacity, 0, np.uint16)  # of each key. A search reads only these in full.
+        self._count, self._lock = 0, threading.Lock()
+        self._folder = folder and _Folder(folder, capacity)
+        self._throttle, self._reading = LogThrottle(), threading.Event()
+        self._start_reading()
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(self._folder)
+
+    def add(self, records: Sequence[DigestRecord]) -> None:
+        if not records:
+            return
+        self._append(rows := np.array(records, "<u8"))
+        if self._folder and _disk.waiting < _MAX_WAITING:
+            _disk.submit(partial(self._write, self._folder, rows))
+
+    def find(self, keys: Sequence[int]) -> dict[int, list[DigestRecord]]:
+        """Returns each key's records. It adds old ones again, so that those in use are the last to go."""
+        wanted, is_wanted = np.array(keys, "<u8"), np.zeros(1 << 16, bool)
+        is_wanted[wanted.astype(np.uint16)] = True
+        with self._lock:
+            capacity = len(self._records)
+            places = np.flatnonzero(is_wanted.take(self._low_bits[: self._count]))
+            places = places[np.isin(self._records[places, 0], wanted)]
+            rows, is_recent = self._records[places], (self._count - 1 - places) % capacity < capacity // 2
+        every, recent = (set(map(DigestRecord._make, each.tolist())) for each in (rows, rows[is_recent]))
+        self.add(list(every - recent))
+        found = defaultdict[int, list[DigestRecord]](list)
+        for record in every:
+            found[record.key].append(record)
+        return found
+
+    def catch_up(self) -> bool:
+        """Reads what other processes have added. Returns False if the folder did not answer in time."""
+        if not self._reading.wait(READ_SECONDS if self._is_first_read else 0):
+            return False
+        self._start_reading()
+        return self._reading.wait(READ_SECONDS) and self._is_readable
+
+    def _start_reading(self) -> None:
+        self._is_readable, self._is_first_read = True, not self._reading.is_set()
+        if self._folder:
+            self._reading.clear()
+            _disk.submit(partial(self._read, self._folder))
+        else:
+            self._reading.set()
+
+    def _read(self, folder: "_Folder") -> None:
+        try:
+            for rows in folder.read_new():
+                self._append(rows)
+        except OSError as error:
+            self._is_readable = False
+            self._throttle.log(logging.WARNING, "kvguard: the stores' digests cannot be read: %s", error)
+        finally:
+            self._reading.set()
+
+    def _write(self, folder: "_Folder", rows: np.ndarray) -> None:
+        try:
+            folder.write(rows)
+        except OSError as error:
+            self._throttle.log(logging.WARNING, "kvguard: the stores' digests cannot be saved: %s", error)
+
+    def _append(self, rows: np.ndarray) -> None:
+        rows = rows[-len(self._records) :]
+        with self._lock:
+            places = np.arange(self._count, self._count + len(rows)) % len(self._records)
+            self._records[places], self._low_bits[places] = rows, rows[:, 0].astype(np.uint16)
+            self._count += len(rows)
+
+
+class _Folder:
+    """Each file has one writer, which only appends. That needs no lock, on any file system."""
+
+    def __init__(self, path: Path, capacity: int) -> None:
+        self._path, self._max_bytes = path, capacity * _RECORD_BYTES
+        self._writer, self._number, self._written = uuid.uuid4().hex, 0, FILE_RECORDS
+        self._bytes_read: dict[str, int] = {}
+
+    def write(self, rows: np.ndarray) -> None:
+        if self._written >= FILE_RECORDS:
+            self._path.mkdir(parents=True, exist_ok=True)
+            self._number, self._written = self._number + 1, 0
+            self._remove_oldest()
+        written, self._written = self._written, FILE_RECORDS  # a failed write may leave part of a record
+        with (self._path / f"{self._writer}-{self._number}.digests").open("ab") as file:
+            file.write(np.column_stack([rows, _checksums(rows)]).tobytes())
+        self._written = written + len(rows)
+
+    def read_new(self) -> list[np.ndarray]:
+        """Returns the others' new records, oldest first, without those that are damaged."""
+        before, self._bytes_read, new = self._bytes_read, {}, []
+        for name, size in self._files():
+            done = before.get(name, 0) if size >= before.get(name, 0) else 0
+            if size > done and not name.startswith(self._writer):
+                with suppress(FileNotFoundError), (self._path / name).open("rb") as file:
+                    file.seek(done)
+                    data = file.read(self._max_bytes)
+                    words = np.frombuffer(data, "<u8", len(data) // _RECORD_BYTES * 4).reshape(-1, 4)
+                    new.append(words[words[:, 3] == _checksums(words[:, :3]), :3])
+                    done += words.nbytes
+            self._bytes_read[name] = done
+        return new
+
+    def _remove_oldest(self) -> None:
+        total = 0
+        for count, (name, size) in enumerate(reversed(self._files()), 1):
+            if (total := total + size) > self._max_bytes or count >= MAX_FILES:
+                (self._path / name).unlink(missing_ok=True)
+
+    def _files(self) -> list[tuple[str, int]]:
+        """Returns each file's name and size, oldest first."""
+        found = []
+        for path in self._path.glob("*.digests"):
+            with suppress(FileNotFoundError):
+                status = os.stat(path)
+                found.append((status.st_mtime_ns, path.name, status.st_size))
+        return [(name, size) for _, name, size in sorted(found)]
+
+
+def _checksums(rows: np.ndarray) -> np.ndarray:
+    return np.asarray(rows @ _CHECKSUM_FACTORS + np.uint64(1))

@@ -1,0 +1,136 @@
+"""Holds the settings that an operator can change while a server runs, and watches the file that has them."""
+
+import configparser
+import logging
+import threading
+import weakref
+from collections.abc import Callable
+from difflib import get_close_matches
+from pathlib import Path
+from time import sleep
+from typing import Annotated
+
+from pydantic import Field, ValidationError
+
+from kvguard.agents.reporter import Reporter, log
+from kvguard.agents.verdict import Policy
+from kvguard.check_types import Reason
+from kvguard.events import metrics
+from kvguard.events.record import Record, first_problem
+
+POLL_SECONDS = 1.0
+MAX_FILE_BYTES = 1 << 16
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Controls(Record):
+    enabled: bool = True
+    policy: str = "observe"
+    on_unverified: str = "continue"
+    share: Share = 1
+
+    @property
+    def actions(self) -> Policy:
+        return Policy.named(self.policy, self.on_unverified)
+
+    @property
+    def enforces(self) -> bool:
+        return self.enabled and self.actions.on_corrupt != "continue"
+
+    def skips(self, draw: float) -> Reason | None:
+        """Says why a request is not checked. Each request draws one number from 0 up to 1."""
+        if not self.enabled:
+            return Reason.TURNED_OFF
+        return None if draw < self.share else Reason.NOT_SAMPLED
+
+    def __str__(self) -> str:
+        if not self.enabled:
+            return "all checks are turned off"
+        strict = self.actions.on_unverified
+        return (
+            f"policy {self.policy.lower()}"
+            + (f", and {strict} when unverified" if strict != "continue" else "")
+            + (f", for {self.share:.2%} of requests" if self.share < 1 else "")
+        )
+
+
+def parse_controls(text: str, defaults: Controls) -> Controls:
+    """Reads lines of `name: value` or `name=value`. What they leave out keeps its default."""
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes="#")
+    parser.optionxform = lambda name: name.lower().removeprefix("kvguard_")  # type: ignore[method-assign,assignment]
+    lines = [line.strip() for line in text.splitlines()]
+    try:
+        parser.read_file(["[controls]", *lines])
+    except configparser.DuplicateOptionError as error:
+        raise ValueError(f"{error.option!r} is given twice") from None
+    except configparser.ParsingError as error:
+        raise ValueError(f"line {error.errors[0][0] - 1} is not of the form `name: value`") from None
+    except configparser.DuplicateSectionError:
+        parser.add_section("another")
+    if len(parser.sections()) > 1 or parser.defaults():
+        raise ValueError("it has a heading in brackets, and must have only lines of the form `name: value`")
+    given = {name: value.strip("\"'").lower() for name, value in parser["controls"].items()}
+    names = list(Controls.model_fields)
+    if unknown := next((name for name in given if name not in names), None):
+        fix = " or ".join(get_close_matches(unknown, names, 1) or names)
+        raise ValueError(f"{unknown!r} cannot be set here: did you mean {fix}?")
+    try:
+        controls = Controls.model_validate(dict(defaults) | {name: v for name, v in given.items() if v})
+    except ValidationError as error:
+        raise ValueError(first_problem(error)) from None
+    _ = controls.actions  # raises for an unknown policy
+    return controls
+
+
+class ControlFile:
+    """Runs in an engine's scheduler, which passes `current` on so that all ranks change in the same step.
+
+    A file that is absent gives the settings of the start-up. One that is refused changes nothing.
+    """
+
+    def __init__(
+        self, path: str, at_start: Controls, refuse: Callable[[Controls], None], reporter: Reporter
+    ) -> None:
+        self._path, self._at_start, self._refuse, self._reporter = path, at_start, refuse, reporter
+        self.current, self._problem = at_start, ""
+        self.read()
+        if path:
+            own = weakref.ref(self)
+            threading.Thread(target=_watch, args=(own,), name="kvguard-controls", daemon=True).start()
+
+    def read(self) -> None:
+        try:
+            controls, problem = self._parsed(), ""
+        except (OSError, ValueError) as error:
+            controls, problem = self.current, str(error)
+        if problem and problem != self._problem:
+            line = "kvguard: the control file %r is refused, and nothing changes: %s"
+            log.log(logging.ERROR, line, self._path, problem)
+        if controls != self.current:
+            self.current = controls
+            log.info("kvguard: from the control file: %s", controls)
+        self._problem = problem
+        self._reporter.set(metrics.ENABLED, (), controls.enabled)
+        self._reporter.set(metrics.SHARE, (), controls.share)
+        self._reporter.set(metrics.BAD_CONTROL_FILE, (), bool(problem))
+        for name in ("observe", "recompute", "fail"):
+            self._reporter.set(metrics.POLICY, (name,), name == controls.policy.lower())
+
+    def _parsed(self) -> Controls:
+        if not self._path or not Path(self._path).exists():
+            return self._at_start
+        with Path(self._path).open(encoding="utf-8-sig") as file:
+            if len(text := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
+                raise ValueError(f"it is longer than {MAX_FILE_BYTES} characters")
+        self._refuse(controls := parse_controls(text, self._at_start))
+        return controls
+
+
+def _watch(control_file: "weakref.ref[ControlFile]") -> None:
+    while True:
+        sleep(POLL_SECONDS)
+        if (own := control_file()) is None:
+            return
+        own.read()
+        del own

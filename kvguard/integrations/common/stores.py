@@ -1,0 +1,68 @@
+"""Says what can be proved about each of an engine's stores, and keeps bad entries from being loaded again."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from time import monotonic
+from typing import NamedTuple
+
+from kvguard.agents.health.loads import Store
+
+__all__ = ["BadEntries", "Store", "StorePlan"]
+
+MAX_BAD_ENTRIES = 1 << 16
+RETRY_SECONDS = 3600  # by then the store may have replaced the entry
+_BESIDE_THE_DATA = "kvguard-digests"
+
+
+class StorePlan(NamedTuple):
+    stores: Sequence[Store] = ()
+    digest_dir: str = ""  # the operator's, which all workers that write to the stores share
+    is_replica: bool = False  # another rank holds the same heads, and a store may keep only that one's
+
+    @property
+    def folder(self) -> str:
+        beside = (str(Path(each.folder, _BESIDE_THE_DATA)) for each in self.stores if each.folder)
+        return self.digest_dir or next(beside, "")
+
+    def doubt(self, store: Store) -> str:
+        """Says why the store may hold right bytes of which this rank has no digest."""
+        if self.digest_dir or (store.folder and Path(store.folder, _BESIDE_THE_DATA) == Path(self.folder)):
+            return ""
+        if store.is_shared:
+            return "other workers may write to this store, and store_digest_dir is not set"
+        return "the store may keep another rank's copy of these heads" if self.is_replica else ""
+
+    def summary(self) -> list[str]:
+        return [f"loads from {store.name}: {self._coverage(store)}" for store in self.stores]
+
+    def _coverage(self, store: Store) -> str:
+        if store.lossy:
+            return f"only scanned for NaN, because it changes bytes on purpose ({store.lossy})"
+        if doubt := self.doubt(store):
+            return f"scanned and compared, but a finite difference is no finding, because {doubt}"
+        return f"compared with the digests in {self.folder or 'memory'}"
+
+
+class BadEntries:
+    """Runs in an engine's scheduler. No store can be told to drop an entry, so we take it for a miss."""
+
+    def __init__(self) -> None:
+        self._until: OrderedDict[int, float] = OrderedDict()  # by content key
+
+    def __bool__(self) -> bool:
+        now = monotonic()
+        while self._until and next(iter(self._until.values())) < now:
+            self._until.popitem(last=False)
+        return bool(self._until)
+
+    def add(self, keys: Iterable[int]) -> None:
+        until = monotonic() + RETRY_SECONDS
+        for key in keys:
+            self._until.pop(key, None)
+            self._until[key] = until
+        while len(self._until) > MAX_BAD_ENTRIES:
+            self._until.popitem(last=False)
+
+    def has_any(self, keys: Iterable[int]) -> bool:
+        return any(map(self._until.__contains__, keys))

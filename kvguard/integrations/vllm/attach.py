@@ -1,0 +1,69 @@
+"""Puts the hooks on a scheduler, a worker or its connector, or reports why the server is not guarded.
+
+The decision rests only on the configuration and on vLLM's version, so every process takes the same one.
+"""
+
+from importlib import import_module
+from pkgutil import resolve_name
+from typing import Any
+
+from kvguard.integrations.common.error_boundary import report_unguarded_process
+from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.vllm.compat import check_vllm
+from kvguard.integrations.vllm.opt_in import connector_configs, is_switched_on, names_our_module
+from kvguard.integrations.vllm.settings import read_settings
+
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+_rank: Any = None  # vLLM gives a connector no way to reach its worker
+
+
+def to_scheduler(scheduler: Any) -> Any:
+    settings = _settings(scheduler.vllm_config, is_worker=False)
+    return settings and _ours("scheduler_hooks").SchedulerHooks(scheduler, settings)
+
+
+def to_worker(worker: Any) -> None:
+    global _rank
+    if settings := _settings(worker.vllm_config, is_worker=True):
+        _rank = _ours("rank").RankGuard(worker.vllm_config, settings)
+        _ours("worker").hook_worker(worker, _rank)
+
+
+def to_connector(connector: Any, config: Any, cache_config: Any) -> None:
+    if hasattr(connector, "kvguard"):
+        return
+    if not (rank := _rank):
+        if not (settings := _settings(config, is_worker=True)):
+            return
+        if settings.checks_forward or settings.sidecar:
+            raise ValueError(
+                "token_flags, logits_guard, flagged_norm and sidecar need kvguard's plugin, which did not "
+                "run: install kvguard with pip, and add it to VLLM_PLUGINS if that is set"
+            )
+        rank = _ours("rank").RankGuard(config, settings)
+    _ours("connector").ConnectorHooks(connector, cache_config, rank)
+
+
+def give_up(why: str) -> None:
+    report_unguarded_process(is_switched_on("KVGUARD_REQUIRED"), why)
+
+
+def _settings(config: Any, is_worker: bool) -> GuardSettings | None:
+    """A server that names our module gets an error, since it has no other way to start."""
+    transfer = vars(config.kv_transfer_config) if config.kv_transfer_config else {}
+    try:
+        check_vllm()
+        if not issubclass(config.scheduler_config.get_scheduler_cls(), resolve_name(_SCHEDULER)):
+            raise ValueError("its scheduler does not derive from vLLM's own")
+        introspect = _ours("introspect")
+        return read_settings(introspect.server_spec(config), introspect.ranks() if is_worker else {})
+    except Exception as error:
+        if any(map(names_our_module, connector_configs(transfer))):
+            raise
+        give_up(str(error))
+        return None
+
+
+def _ours(module: str) -> Any:
+    """These import vLLM, which must be checked first."""
+    return import_module(f"{__package__}.{module}")

@@ -1,0 +1,31 @@
+"""Says whether a server has asked for kvguard. Every vLLM process imports this, so it imports little."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import TypeAdapter
+
+
+def is_switched_on(name: str) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(os.environ.get(name, "").strip() or False)
+    except ValueError:
+        raise ValueError(f"{name} must be true or false") from None
+
+
+def connector_configs(transfer: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """Yields a `KVTransferConfig`'s fields, and then those of each connector inside it."""
+    yield transfer
+    children = (transfer.get("kv_connector_extra_config") or {}).get("connectors")
+    for child in children if isinstance(children, list) else ():
+        yield from connector_configs(child) if isinstance(child, Mapping) else ()
+
+
+def names_our_module(transfer: Mapping[str, Any]) -> bool:
+    return transfer.get("kv_connector_module_path") == __package__
+
+
+def is_asked_for(config: Any) -> bool:
+    transfer = vars(config.kv_transfer_config) if config.kv_transfer_config else {}
+    return is_switched_on("KVGUARD_ATTACH") or any(map(names_our_module, connector_configs(transfer)))

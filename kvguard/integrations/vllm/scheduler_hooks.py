@@ -1,0 +1,128 @@
+"""Hooks vLLM's scheduler and its connector, and fails or restarts the requests that the guard rejects."""
+
+import time
+from importlib import import_module
+from typing import Any
+
+from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.request import Decision
+from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.vllm import introspect
+from kvguard.integrations.vllm.content import RequestKeys
+from kvguard.integrations.vllm.metadata import GuardWorkerMetadata
+from kvguard.integrations.vllm.patches import error_output, wrap
+from kvguard.integrations.vllm.protocols import Protocols
+from kvguard.integrations.vllm.scheduler import SchedulerGuard
+
+
+class SchedulerHooks:
+    """kvguard acts by itself, so `kv_load_failure_policy` goes on deciding only the connector's failures."""
+
+    def __init__(self, scheduler: Any, settings: GuardSettings) -> None:
+        self._scheduler, self._boundary = scheduler, ErrorBoundary(settings, "scheduler")
+        # The workers wrap the connector's results, whether or not a guard can start here.
+        wrap(scheduler, "update_from_output", self._update_from_output)
+        self.guard: SchedulerGuard | None = None
+        try:
+            self.guard = guard = self._create_guard(settings)
+        except Exception as error:
+            self._boundary.failed_to_start(error)
+            return
+        wrap(scheduler, "_update_after_schedule", self._scheduled, guard)
+        wrap(scheduler, "_connector_finished", self._finished, guard)
+        wrap(scheduler, "shutdown", self._shutdown, guard)
+        if scheduler.connector is not None:
+            wrap(scheduler.connector, "get_num_new_matched_tokens", self._matched, guard)
+            wrap(scheduler.connector, "update_state_after_alloc", self._allocated, guard)
+
+    def _create_guard(self, settings: GuardSettings) -> SchedulerGuard:
+        scheduler, config = self._scheduler, self._scheduler.vllm_config
+        return SchedulerGuard(
+            introspect.BlockManager(scheduler.kv_cache_manager),
+            introspect.cache_groups(config, scheduler.kv_cache_config),
+            Protocols(scheduler.connector, settings.lossy_store),
+            introspect.server_spec(config),
+            RequestKeys(config.model_config),
+            settings,
+            self._boundary,
+        )
+
+    def _matched(self, guard: SchedulerGuard, original: Any, request: Any, num_computed_tokens: int) -> Any:
+        """vLLM itself turns a match into a miss for some requests, so every connector allows for that."""
+        answer = original(request, num_computed_tokens)
+        with self._boundary:
+            if not guard.matched(request, num_computed_tokens, *answer):
+                return 0, False
+        return answer
+
+    def _allocated(
+        self, guard: SchedulerGuard, original: Any, request: Any, blocks: Any, num_external_tokens: int
+    ) -> Any:
+        answer = original(request, blocks, num_external_tokens)
+        with self._boundary:
+            guard.allocated(request, num_external_tokens)
+        return answer
+
+    def _scheduled(self, guard: SchedulerGuard, original: Any, step: Any) -> None:
+        """The step is complete here, and its requests do not yet count its tokens as computed."""
+        with self._boundary:
+            try:
+                guard.scheduled(introspect.ScheduledStep(step), self._scheduler.requests)
+            finally:  # calls that came a step late would name blocks that are in use
+                if metadata := guard.take_metadata():
+                    introspect.metadata_carrier(step).kvguard = metadata
+        original(step)
+
+    def _finished(self, guard: SchedulerGuard, original: Any, request: Any) -> Any:
+        answer = original(request)
+        with self._boundary:
+            guard.finished(request, *answer)
+        return answer
+
+    def _shutdown(self, guard: SchedulerGuard, original: Any) -> None:
+        with self._boundary:
+            guard.close()
+        original()
+
+    def _update_from_output(self, original: Any, step: Any, output: Any) -> Any:
+        part, results, ended = output.kv_connector_output, None, list[tuple[Any, str]]()
+        if part and isinstance(part.kv_connector_worker_meta, GuardWorkerMetadata):
+            results, part.kv_connector_worker_meta = (
+                part.kv_connector_worker_meta,
+                part.kv_connector_worker_meta.theirs,
+            )
+        if self.guard:
+            with self._boundary:
+                for decision in self.guard.update(results, part):
+                    ended += self._boundary.attempt(None, self._act, self.guard, decision) or ()
+        outputs = original(step, output)
+        for request, message in ended:
+            own = outputs.setdefault(
+                request.client_index, import_module("vllm.v1.engine").EngineCoreOutputs()
+            )
+            own.outputs.append(error_output(request, message))
+        return outputs
+
+    def _act(self, guard: SchedulerGuard, decision: Decision) -> list[tuple[Any, str]]:
+        """Returns the request if it has ended. Either way its tokens that are in flight are never sent."""
+        scheduler, request = self._scheduler, self._scheduler.requests.get(decision.request_id)
+        if request is None or request.is_finished():
+            return []
+        if decision.action == "fail":
+            scheduler.finish_requests(request.request_id, type(request.status).FINISHED_ERROR)
+            return [(request, decision.message)]
+        if request.status.name == "RUNNING":  # as vLLM does when its prefix cache is reset
+            scheduler.running.remove(request)
+            scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+            getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
+        elif request.status.name == "WAITING_FOR_REMOTE_KVS":
+            policy, scheduler.recompute_kv_load_failures = scheduler.recompute_kv_load_failures, True
+            try:
+                scheduler._handle_failed_recving({request.request_id})
+            finally:
+                scheduler.recompute_kv_load_failures = policy
+        elif request.num_computed_tokens:
+            guard.restart_when_running(decision)
+        elif request.num_stale_output_tokens:
+            request.drop_stale_output = True
+        return []

@@ -1,0 +1,208 @@
+"""Loads from a store on the small engine, and the digests that outlive a process."""
+
+import random
+import threading
+
+import pytest
+import torch
+
+from kvguard.agents.health import stored_digests
+from kvguard.agents.health.stored_digests import DigestRecord, StoredDigests
+from kvguard.agents.work_queue import drain_all
+from kvguard.integrations.common import stores
+from kvguard.integrations.common.stores import Store
+from tests.integrations.leftovers import leftovers
+from tests.integrations.pair import right_text, text_of
+from tests.integrations.small_engine import BLOCK, Engine, content_keys
+
+PROMPT, OTHER = list(range(1, 4 * BLOCK + 5)), list(range(200, 200 + 4 * BLOCK + 5))
+RIGHT, KEYS = right_text(PROMPT, 4), content_keys(PROMPT)
+HOST, REMOTE = Store("host", is_shared=False), Store("remote")
+
+pytestmark = pytest.mark.usefixtures("counts")
+
+
+def stored(store=HOST, policy="recompute", entries=None, **settings):
+    engine = Engine(store=store, entries=entries, policy=policy, **settings)
+    for prompt in (PROMPT, OTHER):
+        text_of(engine, "first", prompt)
+    return engine
+
+
+def load(engine, request_id="load", prompt=PROMPT):
+    engine.blocks.evict(set(range(engine.blocks.num_blocks)))
+    return text_of(engine, request_id, prompt)
+
+
+def damage(entries, fault):
+    if fault == "another prompt's":
+        entries[KEYS[1]] = entries[content_keys(OTHER)[1]]
+    else:
+        entries[KEYS[1]][1, 3] = {"nan": torch.nan, "finite": 9000}[fault]
+
+
+def rounding_otherwise(engine):
+    """As another batch or another GPU does."""
+
+    def round_up(sequence):
+        written = engine.cache[:, sequence.table]
+        engine.cache[:, sequence.table] = torch.where(written == written.floor(), written + 0.001, written)
+
+    engine.after_forward = round_up
+    return engine
+
+
+def test_a_healthy_load_is_ok_and_its_blocks_have_digests_for_a_later_hit(counts):
+    assert load(engine := stored()) == text_of(engine, "hit", PROMPT) == RIGHT
+    assert counts.by("checks", "store_load") == {"ok": 1}
+    assert (counts.by("checks", "kept_digest"), counts.by("findings")) == ({"ok": 1}, {})
+    assert leftovers(engine.guard, request_ids=["first", "load", "hit"]) == []
+
+
+@pytest.mark.parametrize("policy", ["observe", "recompute", "fail"])
+@pytest.mark.parametrize("fault", ["nan", "finite", "another prompt's"])
+def test_a_bad_entry_is_blamed_on_its_store_and_is_a_miss_from_then_on(counts, policy, fault):
+    damage((engine := stored(policy=policy)).entries, fault)
+    text = load(engine)
+    assert (text == RIGHT, text is None) == (policy == "recompute", policy == "fail")
+    (found,) = counts.incidents()
+    assert (found.kind, found.blame, found.store) == (
+        "non_finite" if fault == "nan" else "bad_reload",
+        "store",
+        "host",
+    )
+    assert (found.token // BLOCK, found.num_bad_blocks, counts.by("store_findings")) == (1, 1, {"host": 1})
+    if policy != "observe":
+        assert (load(engine, "again"), counts.by("checks", "store_load")) == (RIGHT, {"corrupt": 1})
+
+
+def test_a_bad_entry_is_tried_again_after_a_long_time(counts, monkeypatch):
+    monkeypatch.setattr(stores, "RETRY_SECONDS", -1)
+    damage((engine := stored()).entries, "finite")
+    assert load(engine) == load(engine) == RIGHT
+    assert counts.by("checks", "store_load") == {"corrupt": 2}
+
+
+@pytest.mark.parametrize("beside_the_data", [True, False])
+def test_a_restarted_or_another_worker_checks_a_shared_store(counts, tmp_path, beside_the_data):
+    store = REMOTE._replace(folder=str(tmp_path)) if beside_the_data else REMOTE
+    own = {"store": store, "entries": {}, "policy": "recompute"}
+    own |= {} if beside_the_data else {"store_digest_dir": str(tmp_path)}
+    running = Engine(**own)
+    stored(**own)
+    assert load(running) == load(Engine(**own)) == RIGHT
+    damage(own["entries"], "finite")
+    assert load(running) == load(Engine(**own)) == RIGHT
+    assert counts.by("checks", "store_load") == {"ok": 2, "corrupt": 2}
+
+
+def test_kv_of_other_weights_in_a_store_is_intact_and_wrong(counts, tmp_path):
+    own = {"store": REMOTE, "entries": {}, "store_digest_dir": str(tmp_path), "policy": "fail"}
+    stored(weights="monday", **own)
+    assert load(Engine(weights="tuesday", **own)) is None
+    assert [(each.kind, each.differs) for each in counts.incidents()] == [("config_mismatch", "weights")]
+
+
+def test_an_entry_with_no_digest_is_never_ok_and_is_still_scanned(counts):
+    engine = Engine(store=HOST, entries=stored().entries, policy="recompute")
+    assert load(engine) == load(engine) == RIGHT
+    assert counts.by("unverified", "store_load") == {"not_kept": 2}
+    damage(engine.entries, "nan")
+    assert (load(engine), counts.by("findings")) == (RIGHT, {"store_load non_finite unknown": 1})
+
+
+def test_each_right_computation_of_a_block_is_ok(counts):
+    engine = stored()
+    first = dict(engine.entries)
+    engine.entries.clear()
+    load(rounding_otherwise(engine), "computed again")
+    assert not torch.equal(first[KEYS[0]], engine.entries[KEYS[0]])
+    load(engine)
+    engine.entries.update(first)
+    load(engine)
+    assert counts.by("checks", "store_load") == {"ok": 2}
+
+
+def test_another_workers_computation_in_a_shared_store_is_no_alarm(counts):
+    engine = stored(REMOTE, "fail")
+    engine.entries.clear()
+    load(rounding_otherwise(Engine(store=REMOTE, entries=engine.entries)))
+    assert load(engine) == RIGHT
+    assert (counts.by("unverified", "store_load"), counts.by("findings")) == ({"other_writer": 1}, {})
+
+
+def test_entries_from_before_the_guard_are_no_alarm_once_it_has_computed_them_too(counts, tmp_path):
+    engine = rounding_otherwise(Engine(store=REMOTE, store_digest_dir=str(tmp_path), policy="fail"))
+    load(engine, "shorter than the store's chunk", PROMPT[: BLOCK + 1])
+    engine.entries.update(older := stored().entries)
+    assert load(engine) == RIGHT
+    engine.entries.clear()
+    load(engine, "missed")
+    engine.entries.update(older)
+    assert load(engine) == RIGHT
+    assert counts.by("unverified", "store_load") == {"not_kept": 1, "other_writer": 1}
+
+
+def test_a_lossy_store_is_only_scanned_and_says_why(counts, caplog):
+    engine = stored(HOST._replace(lossy="its codec is cachegen"), "fail")
+    for entry in engine.entries.values():
+        entry += 0.001
+    assert (load(engine), counts.by("unverified", "store_load")) == (RIGHT, {"lossy_store": 1})
+    assert "its codec is cachegen" in caplog.text
+    damage(engine.entries, "nan")
+    assert load(engine) is None
+
+
+def test_a_strict_server_computes_what_it_cannot_verify(counts):
+    engine = Engine(store=HOST, entries=stored().entries, on_unverified="recompute")
+    damage(engine.entries, "finite")
+    assert load(engine) == RIGHT
+
+
+def records(count, rng):
+    return [DigestRecord(*(rng.getrandbits(64) | 1 for _ in range(3))) for _ in range(count)]
+
+
+def test_the_table_and_its_folder_are_bounded_and_keep_what_is_in_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(stored_digests, "FILE_RECORDS", 100)
+    table, rng = StoredDigests(1024, tmp_path), random.Random(0)
+    used, unused = records(2, rng)
+    table.add([used, unused])
+    for _ in range(100):
+        table.add(records(100, rng))
+        assert table.find([used.key]) == {used.key: [used]}
+        drain_all(60)
+    assert not table.find([unused.key])
+    assert sum(each.stat().st_size for each in tmp_path.iterdir()) <= (1024 + 201) * 32
+
+
+def test_a_damaged_or_cut_file_of_digests_loses_only_those_records(tmp_path):
+    StoredDigests(1024, tmp_path).add(own := records(4, random.Random(1)))
+    drain_all(60)
+    (path,) = tmp_path.iterdir()
+    data = bytearray(path.read_bytes()[:-5])
+    data[32 + 9] ^= 1
+    path.write_bytes(data)
+    (tmp_path / "notes.txt").write_text("not ours")
+    assert (reader := StoredDigests(1024, tmp_path)).catch_up()
+    assert reader.find([each.key for each in own]) == {each.key: [each] for each in (own[0], own[2])}
+
+
+def test_a_folder_that_hangs_holds_no_request_for_long_and_proves_nothing(counts, tmp_path, monkeypatch):
+    engine, is_over = stored(REMOTE, "fail", store_digest_dir=str(tmp_path)), threading.Event()
+    monkeypatch.setattr(stored_digests, "READ_SECONDS", 0.05)
+    monkeypatch.setattr(stored_digests._Folder, "read_new", lambda _: is_over.wait(60) and [])
+    damage(engine.entries, "finite")
+    engine.blocks.evict(set(range(64)))
+    engine.add("load", PROMPT, 4)
+    while not engine.is_idle:
+        engine.step()
+    is_over.set()
+    assert counts.by("unverified", "store_load") == {"other_writer": 1}
+
+
+def test_a_folder_that_cannot_be_written_leaves_the_digests_in_memory(counts, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    assert load(stored(REMOTE, store_digest_dir=str(tmp_path / "file"))) == RIGHT
+    assert counts.by("checks", "store_load") == {"ok": 1}
+    assert "digests cannot be saved" in caplog.text

@@ -1,0 +1,146 @@
+"""Real pairs behind the real vllm-router, guarded by the one setting: NIXL beside a store, push and Mooncake."""
+
+import json
+import re
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from functools import cache
+
+import httpx
+import pytest
+
+from tests.servers import eventually, free_port, running
+from tests.vllm.servers import GUARDED, Plan, attached, connector, http, story, tokens_of
+
+SIDES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+PAIRS = ["pull", "push", "mooncake"]
+FAULTS = {"nan": "non_finite", "finite": "digest_mismatch", "foreign": "digest_mismatch"}
+
+
+def beside_a_store(nixl):
+    store = connector("OffloadingConnector", cpu_bytes_to_use=64 << 20)
+    return connector("MultiConnector", connectors=[nixl | {"kv_buffer_device": "cpu"}, store])
+
+
+def is_up(url):
+    with suppress(httpx.TransportError):
+        return http.get(f"{url}/health").is_success
+
+
+@pytest.fixture(scope="module")
+def fleet(start_fleet, tmp_path_factory):
+    folder, plans = tmp_path_factory.mktemp("routers"), {"unguarded": Plan(None)}
+    for side, role in SIDES.items():
+        own = attached(KVGUARD_CONTROL_FILE=str(folder / side))
+        plans[f"pull_{side}"] = Plan(beside_a_store(connector("NixlConnector", role)), variables=own)
+        plans[f"push_{side}"] = Plan(connector("NixlPushConnector", role), variables=attached())
+        mooncake = connector("MooncakeConnector", role, mooncake_protocol="tcp")
+        plans[f"mooncake_{side}"] = Plan(mooncake, variables=attached(WITH_MOONCAKE="1"))
+    # It names our module for the nested connector, and has neither the setting nor our variables.
+    plans["nested"] = Plan(beside_a_store(connector("NixlConnector", "kv_consumer") | GUARDED))
+    with start_fleet(**plans) as fleet, ExitStack() as stack:
+        fleet.routers, fleet.controls = {}, folder / "decode"
+        for name, decode in (*((each, f"{each}_decode") for each in PAIRS), ("nested", "nested")):
+            prefill, port = getattr(fleet, f"{name}_prefill", fleet.pull_prefill), free_port()
+            command = (
+                f"{sys.executable} -m vllm_router.launch_router --vllm-pd-disaggregation --host 127.0.0.1 "
+                f"--port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()} --disable-retries "
+                f"--disable-circuit-breaker --decode {getattr(fleet, decode).url} --prefill {prefill.url}"
+            )
+            command += f" {prefill.peer_port} --kv-connector mooncake" if name == "mooncake" else ""
+            log = stack.enter_context((folder / f"{name}.log").open("w"))
+            stack.enter_context(running(command.split(), stdout=log, stderr=subprocess.STDOUT))
+            fleet.routers[name] = f"http://127.0.0.1:{port}"
+        for url in fleet.routers.values():
+            eventually(lambda: is_up(url), 300)  # noqa: B023
+        fleet.right = cache(lambda prompt: tokens_of(fleet.unguarded.complete(prompt, "right")))
+        yield fleet
+
+
+def send(url, path="completions", headers=None, **body):
+    body = {"model": "tiny", "max_tokens": 8, "temperature": 0, "ignore_eos": True, **body}
+    return http.post(f"{url}/v1/{path}", json=body, headers=headers)
+
+
+def texts(response):
+    """Returns each choice's text, of a stream too. No seal may be in what a client gets."""
+    assert "kvguard" not in response.raise_for_status().text
+    events = re.findall(r"^data: ({.*)", response.text, re.MULTILINE) or [response.text]
+    found = {}
+    for choice in (each for event in events for each in json.loads(event)["choices"]):
+        text = choice.get("text") or (choice.get("message") or choice.get("delta") or {}).get("content") or ""
+        found[choice["index"]] = found.get(choice["index"], "") + text
+    return [found[index] for index in sorted(found)]
+
+
+@pytest.mark.parametrize("name", [*PAIRS, "nested"])
+def test_completions_chats_and_streams_are_ok_and_give_the_unguarded_text(fleet, tally, name):
+    bodies = [
+        {"prompt": story(0)},
+        {"prompt": story(1, 16), "stream": True},
+        {"path": "chat/completions", "messages": [{"role": "user", "content": story(2)}]},
+        {"path": "chat/completions", "messages": [{"role": "user", "content": story(3)}], "stream": True},
+    ]
+    for body in bodies:
+        assert texts(send(fleet.routers[name], **body)) == texts(send(fleet.unguarded.url, **body))
+    tally.expect(len(bodies), "checks", check="verify", status="ok")
+    tally.none("unverified", check="verify")
+    tally.none("findings")
+
+
+def test_the_start_up_line_names_each_connector_inside_a_multi_connector(fleet):
+    for server in (fleet.pull_decode, fleet.nested):
+        (line,) = (each for each in server.log.read_text().splitlines() if "kvguard: policy" in each)
+        assert "loads from OffloadingConnector: compared with the digests in memory" in line
+        assert "transfers of NixlPullConnector: sealed, through the router" in line
+
+
+def test_a_store_beside_nixl_is_checked_too(fleet, tally):
+    def is_loaded():
+        fleet.pull_prefill.empty_prefix_cache()
+        assert texts(send(fleet.routers["pull"], prompt=story(4))) == right
+        return tally.count("checks", check="store_load", status="ok", worker="pull_prefill")
+
+    right = texts(send(fleet.unguarded.url, prompt=story(4)))
+    eventually(is_loaded)
+    fleet.pull_prefill.call("spoil_host_tier", "finite")
+    is_loaded()
+    assert tally.incident()["store"] == "OffloadingConnector"
+
+
+@pytest.mark.parametrize("value", FAULTS)
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_fault_on_the_way_is_blamed_on_the_transit_and_gives_the_right_text(fleet, tally, name, value):
+    (decode := getattr(fleet, f"{name}_decode")).complete(story(6), "remember")
+    decode.call("take_foreign_block", decode.call("blocks_of", "remember")[0])
+    decode.call("spoil_next_arrival", value)
+    response = send(fleet.routers[name], prompt=story(5), cache_salt=value)
+    assert texts(response) == texts(send(fleet.unguarded.url, prompt=story(5)))
+    found = tally.incident(check="verify")
+    assert (found["kind"], found["blame"], found["action"]) == (FAULTS[value], "transit", "recompute")
+    assert found["sender"]["worker"] == f"{name}_prefill"
+
+
+def test_two_prompts_in_one_request_get_the_right_text_and_no_worker_is_blamed(fleet, tally):
+    prompts = [story(1), story(1).replace("Quito", "Osaka").replace("kite", "flute")]
+    response = send(fleet.routers["pull"], prompt=prompts, cache_salt="two")
+    assert texts(response) == texts(send(fleet.unguarded.url, prompt=prompts))
+    found = tally.incident(check="verify")
+    assert (found["kind"], found["blame"], found["sender"]) == ("shared_transfer", "router", None)
+    assert tally.count("link_findings") == tally.count("findings", kind="config_mismatch") == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_routers_client_learns_the_incident_of_its_failed_request(fleet, tally, stream):
+    fleet.controls.write_text("policy: fail")
+    try:
+        eventually(lambda: fleet.collector.total("kvguard_policy", worker="pull_decode", policy="fail"))
+        fleet.pull_decode.call("spoil_next_arrival", "nan")
+        response = send(fleet.routers["pull"], prompt=story(5), cache_salt=f"fail-{stream}", stream=stream)
+    finally:
+        fleet.controls.unlink()
+        eventually(lambda: fleet.collector.total("kvguard_policy", worker="pull_decode", policy="recompute"))
+    (reference,) = set(re.findall(r"kvguard failed this request.*?incident (kvg-\w+)", response.text))
+    (found,) = eventually(lambda: fleet.collector.incidents(f"request_id={reference}"))
+    assert (found["action"], len(found["other_request_ids"])) == ("fail", 1)

@@ -1,0 +1,194 @@
+"""Real servers with a store, guarded by the one setting: on disk, in host memory, LMCache and Mooncake's."""
+
+import json
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from socket import create_connection
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.servers import eventually, free_port, running
+from tests.vllm.servers import Plan, attached, connector, environment, story, tokens_of
+from tests.vllm.tally import Tally
+
+FAULTS = {"nan": "non_finite", "finite": "bad_reload", "foreign": "bad_reload"}
+HOST = {"cpu_bytes_to_use": 64 << 20}
+
+
+def listens(port):
+    with suppress(OSError), create_connection(("127.0.0.1", port), 1):
+        return True
+
+
+def example(folder):
+    return connector("ExampleConnector", shared_storage_path=str(folder))
+
+
+def tiered(folder):
+    tiers = [{"type": "fs", "root_dir": str(folder)}]
+    return connector("OffloadingConnector", **HOST, spec_name="TieringOffloadingSpec", secondary_tiers=tiers)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("stores")
+
+
+@pytest.fixture(scope="module")
+def services(version, folder):
+    """Starts LMCache's server and Mooncake's master, and returns the plans of servers that use them."""
+    lmcache, master, others = free_port(), free_port(), [str(free_port()) for _ in range(2)]
+    commands = {
+        lmcache: f"{Path(sys.executable).with_name('lmcache')} server --host 127.0.0.1 --port {lmcache} "
+        f"--http-host 127.0.0.1 --http-port {others[0]} --chunk-size 32 --l1-size-gb 0.2 --eviction-policy LRU",
+        master: f"{Path(find_spec('mooncake').origin).with_name('mooncake_master')} --rpc_address 127.0.0.1 "
+        f"--rpc_port {master} --metrics_host 127.0.0.1 --metrics_port {others[1]}",
+    }
+    mooncake = {
+        "metadata_server": "P2PHANDSHAKE",
+        "master_server_address": f"127.0.0.1:{master}",
+        "protocol": "tcp",
+        "global_segment_size": 64 << 20,
+        "local_buffer_size": 16 << 20,
+    }
+    (folder / "mooncake.json").write_text(json.dumps(mooncake))
+    shared = {"KVGUARD_STORE_DIGEST_DIR": str(folder / "digests")}
+    with ExitStack() as stack:
+        for port, command in commands.items():
+            log = stack.enter_context((folder / f"{port}.log").open("w"))
+            own = {"stdout": log, "stderr": subprocess.STDOUT, "env": environment(version)}
+            process = stack.enter_context(running(command.split(), **own))
+            eventually(lambda: process.poll() is not None or listens(port), 300)  # noqa: B023
+            assert process.poll() is None, Path(log.name).read_text()
+        yield {
+            "lmcache": Plan(
+                connector(
+                    "LMCacheMPConnector", **{"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": lmcache}
+                ),
+                variables=attached(**shared, SPOIL_LOADS_OF="LMCacheMPConnector"),
+            ),
+            "mooncake": Plan(
+                connector("MooncakeStoreConnector"),
+                variables=attached(
+                    **shared,
+                    WITH_MOONCAKE="1",
+                    MOONCAKE_CONFIG_PATH=str(folder / "mooncake.json"),
+                    SPOIL_LOADS_OF="MooncakeStoreConnector",
+                ),
+            ),
+        }
+
+
+@pytest.fixture(scope="module")
+def fleet(start_fleet, folder, services):
+    with start_fleet(
+        unguarded=Plan(None),
+        example=Plan(example(folder / "example"), variables=attached()),
+        host=Plan(connector("OffloadingConnector", **HOST), variables=attached()),
+        tiered=Plan(tiered(folder / "tiered"), variables=attached()),
+        **services,
+    ) as fleet:
+        fleet.right = cache(lambda prompt: tokens_of(fleet.unguarded.complete(prompt, "right")))
+        yield fleet
+
+
+def ask(server, prompt, name="load"):
+    """Only the store can have the prompt."""
+    server.empty_prefix_cache()
+    return tokens_of(server.complete(prompt, name, salt="stored"))
+
+
+def until_loaded(fleet, server, prompt):
+    """A store may save a while after its request has ended."""
+    before = server.tokens_from("external_kv_transfer")
+
+    def is_loaded():
+        assert ask(server, prompt, "remember") == fleet.right(prompt)
+        return server.tokens_from("external_kv_transfer") > before
+
+    eventually(is_loaded)
+
+
+def is_caught_once(fleet, tally, server, prompt, value, store, name="load"):
+    assert ask(server, prompt, name) == ask(server, prompt, name) == fleet.right(prompt)
+    found = tally.incident(check="store_load")
+    assert (found["kind"], found["blame"], found["store"]) == (FAULTS[value], "store", store)
+    tally.expect(1, "checks", check="store_load", status="corrupt")
+
+
+@pytest.mark.parametrize("name", ["example", "host", "tiered", "lmcache", "mooncake"])
+def test_healthy_loads_are_ok_and_give_the_unguarded_text(fleet, tally, name):
+    server = getattr(fleet, name)
+    assert ": compared with the digests in " in server.log.read_text()
+    until_loaded(fleet, server, story(0))
+    longer = f"{story(0)} {story(1)}"
+    assert tokens_of(server.complete(longer, "with a prefix hit", salt="stored")) == fleet.right(longer)
+    server.empty_prefix_cache()
+    server.complete(story(0, 3), "a short prefix", salt="stored")
+    assert tokens_of(server.complete(longer, "a hit and a load", salt="stored")) == fleet.right(longer)
+    eventually(lambda: tally.count("checks", check="store_load", status="ok", worker=name))
+    tally.none("unverified", check="store_load")
+    tally.none("findings")
+
+
+@pytest.mark.parametrize("value", FAULTS)
+def test_damage_in_host_memory_is_caught(fleet, tally, value):
+    until_loaded(fleet, fleet.host, prompt := story(1 + list(FAULTS).index(value)))
+    fleet.host.call("spoil_host_tier", value)
+    is_caught_once(fleet, tally, fleet.host, prompt, value, "OffloadingConnector")
+
+
+@pytest.mark.parametrize("value", FAULTS)
+@pytest.mark.parametrize(
+    ("name", "store"), [("lmcache", "LMCacheMPConnector"), ("mooncake", "MooncakeStoreConnector")]
+)
+def test_a_bad_load_from_a_server_is_caught(fleet, tally, name, store, value):
+    until_loaded(fleet, server := getattr(fleet, name), prompt := story(1 + list(FAULTS).index(value)))
+    server.call("take_foreign_block", server.call("blocks_of", "remember")[0])
+    is_caught_once(fleet, tally, server, prompt, value, store, f"{value}-on-the-way")
+
+
+def spoil_example(files, others, value):
+    """Its file has a layer of a whole prompt."""
+    path, other = sorted(files)[2], sorted(others)[2]
+    kv = load_file(other if value == "foreign" else path)["kv_cache"]
+    save_file({"kv_cache": kv * {"nan": torch.nan, "finite": -9, "foreign": 1}[value]}, path)
+
+
+def spoil_tiered(files, others, value):
+    """Its file has all layers of a block."""
+    for path, other in zip(files, others, strict=False):
+        kv = torch.frombuffer(
+            bytearray((other if value == "foreign" else path).read_bytes()), dtype=torch.float32
+        )
+        path.write_bytes((kv * {"nan": torch.nan, "finite": -9, "foreign": 1}[value]).numpy().tobytes())
+
+
+@pytest.mark.parametrize(
+    ("name", "store", "pattern", "spoil"),
+    [
+        ("example", "ExampleConnector", "*.safetensors", spoil_example),
+        ("tiered", "OffloadingConnector", "*.bin", spoil_tiered),
+    ],
+)
+def test_a_restarted_server_checks_what_is_on_disk(fleet, start_fleet, folder, name, store, pattern, spoil):
+    server, files = getattr(fleet, name), []
+    for number in range(1, 5):
+        before = set((folder / name).rglob(pattern))
+        until_loaded(fleet, server, story(number))
+        files.append(eventually(lambda: len(new := set((folder / name).rglob(pattern)) - before) > 2 and new))  # noqa: B023
+    server.kill()
+    for own, value in zip(files, FAULTS, strict=False):
+        spoil(own, files[-1], value)
+    with start_fleet(restarted=server.plan) as again:
+        tally = Tally(again.collector)
+        assert ask(again.restarted, story(4)) == fleet.right(story(4))
+        tally.expect(1, "checks", check="store_load", status="ok")
+        for number, value in enumerate(FAULTS, 1):
+            is_caught_once(fleet, Tally(again.collector), again.restarted, story(number), value, store)

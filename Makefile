@@ -84,6 +84,9 @@ bench-vllm: vllm
 # vLLM pins much, so it has an environment of its own. That takes kvguard, and all that it can, from $(VENV).
 .venv-vllm/.installed: tests/vllm/install.py $(VENV)/.has-dev
 	@echo "Installing vLLM 0.32 and 0.35 ..." >&2
+	@[ $$(/sbin/ldconfig -p | grep -cE 'lib(ibverbs.so.1|curl.so.4|numa.so.1) ') -ge 3 ] || { apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends libibverbs1 libcurl4 libnuma1 >/dev/null; } || \
+		echo "The tests of Mooncake need libibverbs, libcurl and libnuma: install them." >&2
 	@$(PYTHON) -m venv --clear --without-pip .venv-vllm
 	@echo "import site; site.addsitedir('$$(realpath $(VENV)/lib/python*/site-packages)')" \
 		> "$$(realpath .venv-vllm/lib/python*/site-packages)/kvguard.pth"

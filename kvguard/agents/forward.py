@@ -1,7 +1,9 @@
 """Turns a step's token flags and logits guard into a verdict on each of its requests."""
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from kvguard.agents.blame import local_finding
@@ -32,6 +34,7 @@ class ForwardChecker:
         collector: str | None = None,
     ) -> None:
         self.reporter, self.action = Reporter(checks, identity, collector), action
+        self.recomputed = deque[str](maxlen=_REMEMBERED)  # requests whose KV another check has rejected
         self._reported: dict[tuple[str, str], None] = {}
         if CheckType.FORWARD in checks:
             self.reporter.count(PADDING_FLAGS, (), 0)
@@ -82,6 +85,7 @@ class ForwardChecker:
         for request_id, verdict in verdicts.items():
             if (check, request_id) not in self._reported:
                 self._reported[check, request_id] = None
-                self.reporter.report(check, request_id, verdict, seconds)
+                told = replace(verdict, action="recompute") if request_id in self.recomputed else verdict
+                self.reporter.report(check, request_id, told, seconds)
         while len(self._reported) > _REMEMBERED:
             del self._reported[next(iter(self._reported))]

@@ -27,9 +27,10 @@ class ServingReceiver(Receiver):
     def transfer_async(
         self, request_id: str, several_prompts: bool, zero: bool, **arguments: Any
     ) -> Pending[Verdict]:
-        """Works like `verify_async`, for an engine that computes the last token again."""
+        """Works like `verify_async`, for an engine that gives a whole prompt and computes its end again."""
         check = self._verify(partials=(), **arguments)
-        check.several_prompts, check.zero, check.rewrites_last_token = several_prompts, zero, True
+        check.several_prompts, check.zero = several_prompts, zero
+        check.is_whole_prompt = check.rewrites_last_token = True
         return self._submit(request_id, check)
 
     def recheck_async(self, request_id: str, verdict: Verdict) -> Pending[Verdict]:

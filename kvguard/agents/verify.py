@@ -71,6 +71,7 @@ class VerifyCheck(Check[Verdict]):
     content: Content = field(default_factory=Content)
     sender_tokens: int = 0
     lease_over: bool = False
+    is_whole_prompt: bool = False  # `content` has all its ids, so a seal for more is of another prompt
     several_prompts: bool = False  # the client's request had other prompts too
     rewrites_last_token: bool = False  # the engine does, so a recheck must leave that token out
 
@@ -118,6 +119,12 @@ class VerifyCheck(Check[Verdict]):
         hashes, tokens = dict[int, str | None](), self.slots[0].tokens
         for seal in self.seals:
             mismatch = self.fingerprint.mismatch(seal, self.content, hashes) if self.fingerprint else None
+            if (
+                self.is_whole_prompt
+                and self.content.token_ids
+                and seal.num_tokens > len(self.content.token_ids)
+            ):
+                mismatch = mismatch or Mismatch("token_ids", "this is the KV of another, longer prompt")
             for plan in self._plans:
                 mismatch = mismatch or plan.add_seal(seal)
             if mismatch:

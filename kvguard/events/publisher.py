@@ -81,6 +81,7 @@ class Publisher:
     def set(self, metric: Metric, labels: tuple[str, ...], value: float) -> None:
         with self._lock:
             self._counters.set(metric, labels, value)
+            self._start()
 
     def close(self) -> None:
         """Sends what is left, and a last heartbeat. It runs at exit."""

@@ -102,6 +102,15 @@ def test_a_strict_server_serves_no_unverified_transfer(counts, monkeypatch, acti
     assert pair.decode.outputs["a"] == (right_text(PROMPT, 4) if action == "recompute" else None)
 
 
+@pytest.mark.parametrize("length", [len(OTHER) - 1, len(OTHER), len(OTHER) + 1])
+def test_intact_kv_of_another_prompt_is_caught_whichever_is_longer(counts, length):
+    pair = Pair()
+    pair.decode.add("a", PROMPT[:length], 4, handoff=pair.prefilled("a", OTHER))
+    pair.drain()
+    assert pair.decode.outputs["a"] == right_text(PROMPT[:length], 4)
+    assert counts.by("findings") == {"verify config_mismatch config": 1}
+
+
 def test_a_strict_server_serves_a_verified_transfer(counts):
     assert Pair("fail", on_unverified="fail").text("a", PROMPT) == right_text(PROMPT, 4)
 

@@ -34,7 +34,7 @@ def start_fleet(version, tmp_path_factory):
             collector_at() as collector,
             servers(version, collector.events, tmp_path_factory.mktemp("logs"), **plans) as started,
         ):
-            yield SimpleNamespace(collector=collector, version=version, **started)
+            yield SimpleNamespace(collector=collector, **started)
             time.sleep(1.5 * HEARTBEAT_SECONDS)
             assert {
                 each.value for each in samples(get(f"{collector.http}/metrics"), "kvguard_hook_errors_total")
@@ -46,3 +46,12 @@ def start_fleet(version, tmp_path_factory):
 @pytest.fixture
 def tally(fleet):
     return Tally(fleet.collector)
+
+
+@pytest.fixture(scope="session")
+def template(tmp_path_factory):
+    """A process can hold only one real engine."""
+    from tests.vllm.models import saved
+    from tests.vllm.rig import template_of
+
+    return template_of(saved("plain", tmp_path_factory.mktemp("models")))

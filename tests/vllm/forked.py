@@ -43,5 +43,8 @@ def _serve(arguments, variables, log):
     forking = multiprocessing.get_context("fork")
     multiprocessing.get_context = lambda _=None: forking
     import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda inspect: inspect()
+    if any("LMCache" in each for each in arguments):
+        # On a CPU, 0.32 looks into every module's objects, and trips over one that LMCache's numba brings.
+        import_module("llvmlite.binding.ffi")._lib_fn_wrapper.get = lambda *_: None
     sys.argv = ["vllm", *arguments]
     import_module("vllm.entrypoints.cli.main").main()

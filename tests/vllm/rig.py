@@ -77,6 +77,7 @@ class Engine:
             copy.copy, (config.scheduler_config, config.parallel_config)
         )
         config.scheduler_config.async_scheduling = overlap
+        config.scheduler_config.disable_hybrid_kv_cache_manager = True  # which some connectors lack
         vars(config.parallel_config).update(parallel)
         self._hasher, self._depth, cache = (
             template.request_block_hasher,
@@ -105,6 +106,7 @@ class Engine:
         self.texts, self.finished, self.preemptions = {}, {}, 0
         self.request_ids = set()
         self.after_forward = lambda name, table: None
+        self.rounding = lambda: 0  # is added to what a step writes, and changes no token
 
     def close(self):
         self.worker.shutdown()
@@ -146,6 +148,34 @@ class Engine:
                     if output.finish_reason is not None:
                         self.finished[output.request_id] = output
 
+    def drain(self):
+        deadline = time.monotonic() + 120  # only a bound on a hang
+        while not self.is_idle:
+            assert time.monotonic() < deadline, "the engine never became idle"
+            self.step()
+
+    def churn(self, names, rng):
+        """Sixteen at a time, from more stems than the cache holds. A tenth are aborted at some step."""
+        live, waiting = {}, iter(names)
+        stems = [rng.choices(range(1, 500), k=5 * BLOCK) for _ in range(16)]
+        while True:
+            while len(live) < 16 and (name := next(waiting, None)):
+                own = rng.choices(range(1, 500), k=rng.choice((0, 1, 20)))
+                prompt, count = rng.choice(stems)[: BLOCK * rng.randint(1, 5)] + own, rng.choice((2, 6, 70))
+                live[name] = [prompt, count, rng.randint(0, 6) if rng.random() < 0.1 else -1]
+                self.add(name, prompt, count)
+            if not live:
+                return self.drain()
+            self.step()
+            for name, (prompt, count, steps) in list(live.items()):
+                live[name][2] -= 1
+                if self.finished.pop(name, None):
+                    assert self.texts.pop(name) == right_text(prompt, count), name
+                    del live[name]
+                elif steps == 0:
+                    self.abort(name)
+                    del live[name]
+
     def _execute(self, step):
         worker, metadata = self.worker, pickle.loads(pickle.dumps(step.kv_connector_metadata))
         for name in step.finished_req_ids:
@@ -180,6 +210,7 @@ class Engine:
         stop = request.num_computed_tokens
         places, values = np.arange(stop - count, stop), self.values.numpy()
         written = np.array(tokens[stop - count : stop], np.float32)[:, None, None, None]
+        written = written + np.float32(self.rounding() / 4)
         values[:, np.array(table)[places // BLOCK], :, places % BLOCK] = written
         self.after_forward(name, table)
         if stop < len(tokens):

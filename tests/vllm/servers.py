@@ -43,6 +43,7 @@ def environment(version):
         "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "DO_NOT_TRACK": "1",
+        "MC_TCP_BIND_ADDRESS": "127.0.0.1",
     }
     return {**{name: value for name, value in os.environ.items() if not name.startswith("KVGUARD_")}, **own}
 
@@ -118,9 +119,13 @@ class Server:
             )
 
     def is_up(self):
-        assert self.process.poll() is None, f"{self.name} has ended:\n{self.log.read_text()[-6000:]}"
+        assert self.process.poll() is None, f"{self.name} has ended:\n{self.errors()}"
         with suppress(httpx.TransportError):
             return http.get(f"{self.url}/health").is_success
+
+    def errors(self):
+        lines = self.log.read_text().splitlines()
+        return "\n".join(([line for line in lines if "ERROR" in line] or lines)[-20:])
 
     def kill(self):
         with suppress(ProcessLookupError):

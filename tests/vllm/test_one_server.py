@@ -105,7 +105,7 @@ def test_a_failed_request_names_kvguard_and_an_incident_that_any_of_its_ids_find
     assert response.status_code == (200 if stream else 500)
     (reference,) = re.findall(r"kvguard failed this request.*incident (kvg-\w+)", response.text)
     found = tally.incident(check="kept_digest", action="fail", reference=reference)
-    for text in (reference, f"mine-{stream}", *[TRACE] * (fleet.version != "0.32")):
+    for text in (reference, f"mine-{stream}", TRACE):
         assert found in fleet.collector.incidents(f"request_id={text}")
     lines = [line for line in fleet.one.log.read_text().splitlines() if "kvguard" in line]
     assert any(reference in line and "the request is failed" in line for line in lines)

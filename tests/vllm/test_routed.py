@@ -1,4 +1,4 @@
-"""Real pairs behind the real vllm-router, guarded by the one setting: NIXL beside a store, push and Mooncake."""
+"""Real pairs behind the real vllm-router, guarded by the one setting: pull, push and Mooncake."""
 
 import json
 import re
@@ -45,7 +45,8 @@ def fleet(start_fleet, tmp_path_factory):
             prefill, port = getattr(fleet, f"{name}_prefill", fleet.pull_prefill), free_port()
             command = (
                 f"{sys.executable} -m vllm_router.launch_router --vllm-pd-disaggregation --host 127.0.0.1 "
-                f"--port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()} --disable-retries "
+                f"--port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()} "
+                "--disable-retries "
                 f"--disable-circuit-breaker --decode {getattr(fleet, decode).url} --prefill {prefill.url}"
             )
             command += f" {prefill.peer_port} --kv-connector mooncake" if name == "mooncake" else ""

@@ -22,18 +22,12 @@ from kvguard.integrations.vllm.scheduler import SchedulerGuard
 from kvguard.kernels.cpu import CpuBackend
 from kvguard.pool import KVPool
 from tests.integrations.leftovers import leftovers
-from tests.vllm.models import saved
-from tests.vllm.rig import GARBAGE, Engine, Pair, right_text, template_of
+from tests.vllm.rig import GARBAGE, Engine, Pair, right_text
 from tests.vllm.servers import BLOCK, guarded
 from tests.vllm.tally import Tally
 
 PROMPT, OTHER = list(range(1, 151)), list(range(300, 400))
 either_scheduler = pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
-
-
-@pytest.fixture(scope="module")
-def template(tmp_path_factory):
-    return template_of(saved("plain", tmp_path_factory.mktemp("models")))
 
 
 @pytest.fixture

@@ -1,9 +1,8 @@
 """Real servers with a store, guarded by the one setting: on disk, in host memory, LMCache and Mooncake's."""
 
 import json
-import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,62 +39,74 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("stores")
 
 
+@contextmanager
+def serving(command, port, version, log):
+    with (
+        log.open("w") as file,
+        running(command.split(), stdout=file, stderr=file, env=environment(version)) as own,
+    ):
+        eventually(lambda: own.poll() is not None or listens(port), 300)
+        assert own.poll() is None, log.read_text()
+        yield
+
+
 @pytest.fixture(scope="module")
-def services(version, folder):
-    """Starts LMCache's server and Mooncake's master, and returns the plans of servers that use them."""
-    lmcache, master, others = free_port(), free_port(), [str(free_port()) for _ in range(2)]
-    commands = {
-        lmcache: f"{Path(sys.executable).with_name('lmcache')} server --host 127.0.0.1 --port {lmcache} "
-        f"--http-host 127.0.0.1 --http-port {others[0]} --chunk-size 32 --l1-size-gb 0.2 --eviction-policy LRU",
-        master: f"{Path(find_spec('mooncake').origin).with_name('mooncake_master')} --rpc_address 127.0.0.1 "
-        f"--rpc_port {master} --metrics_host 127.0.0.1 --metrics_port {others[1]}",
-    }
-    mooncake = {
+def lmcache(version, folder):
+    """Starts LMCache's server. Its latest release does not start on 0.35, with or without kvguard."""
+    if version != "0.32":
+        yield {}
+        return
+    port = free_port()
+    command = (
+        f"{Path(sys.executable).with_name('lmcache')} server --host 127.0.0.1 --port {port} "
+        f"--http-host 127.0.0.1 --http-port {free_port()} --disable-observability "
+        "--supported-transfer-mode auto --chunk-size 32 --l1-size-gb 0.2 --eviction-policy LRU"
+    )
+    address = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port}
+    own = attached(KVGUARD_STORE_DIGEST_DIR=str(folder / "lmcache"), SPOIL_LOADS_OF="LMCacheMPConnector")
+    with serving(command, port, version, folder / "lmcache.log"):
+        yield {"lmcache": Plan(connector("LMCacheMPConnector", **address), variables=own)}
+
+
+@pytest.fixture(scope="module")
+def mooncake(version, folder):
+    port, path = free_port(), folder / "mooncake.json"
+    command = (
+        f"{Path(find_spec('mooncake').origin).with_name('mooncake_master')} --rpc_address 127.0.0.1 "
+        f"--rpc_port {port} --metrics_host 127.0.0.1 --metrics_port {free_port()}"
+    )
+    config = {
         "metadata_server": "P2PHANDSHAKE",
-        "master_server_address": f"127.0.0.1:{master}",
+        "master_server_address": f"127.0.0.1:{port}",
         "protocol": "tcp",
-        "global_segment_size": 64 << 20,
-        "local_buffer_size": 16 << 20,
     }
-    (folder / "mooncake.json").write_text(json.dumps(mooncake))
-    shared = {"KVGUARD_STORE_DIGEST_DIR": str(folder / "digests")}
-    with ExitStack() as stack:
-        for port, command in commands.items():
-            log = stack.enter_context((folder / f"{port}.log").open("w"))
-            own = {"stdout": log, "stderr": subprocess.STDOUT, "env": environment(version)}
-            process = stack.enter_context(running(command.split(), **own))
-            eventually(lambda: process.poll() is not None or listens(port), 300)  # noqa: B023
-            assert process.poll() is None, Path(log.name).read_text()
-        yield {
-            "lmcache": Plan(
-                connector(
-                    "LMCacheMPConnector", **{"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": lmcache}
-                ),
-                variables=attached(**shared, SPOIL_LOADS_OF="LMCacheMPConnector"),
-            ),
-            "mooncake": Plan(
-                connector("MooncakeStoreConnector"),
-                variables=attached(
-                    **shared,
-                    WITH_MOONCAKE="1",
-                    MOONCAKE_CONFIG_PATH=str(folder / "mooncake.json"),
-                    SPOIL_LOADS_OF="MooncakeStoreConnector",
-                ),
-            ),
-        }
+    path.write_text(json.dumps(config | {"global_segment_size": 64 << 20, "local_buffer_size": 16 << 20}))
+    own = attached(
+        KVGUARD_STORE_DIGEST_DIR=str(folder / "mooncake"),
+        WITH_MOONCAKE="1",
+        MOONCAKE_CONFIG_PATH=str(path),
+        SPOIL_LOADS_OF="MooncakeStoreConnector",
+    )
+    with serving(command, port, version, folder / "mooncake.log"):
+        yield Plan(connector("MooncakeStoreConnector"), variables=own)
 
 
 @pytest.fixture(scope="module")
-def fleet(start_fleet, folder, services):
+def fleet(start_fleet, folder, lmcache, mooncake):
     with start_fleet(
         unguarded=Plan(None),
         example=Plan(example(folder / "example"), variables=attached()),
         host=Plan(connector("OffloadingConnector", **HOST), variables=attached()),
         tiered=Plan(tiered(folder / "tiered"), variables=attached()),
-        **services,
+        mooncake=mooncake,
+        **lmcache,
     ) as fleet:
         fleet.right = cache(lambda prompt: tokens_of(fleet.unguarded.complete(prompt, "right")))
         yield fleet
+
+
+def server_of(fleet, name):
+    return getattr(fleet, name, None) or pytest.skip(f"{name} does not run on this vLLM")
 
 
 def ask(server, prompt, name="load"):
@@ -124,7 +135,7 @@ def is_caught_once(fleet, tally, server, prompt, value, store, name="load"):
 
 @pytest.mark.parametrize("name", ["example", "host", "tiered", "lmcache", "mooncake"])
 def test_healthy_loads_are_ok_and_give_the_unguarded_text(fleet, tally, name):
-    server = getattr(fleet, name)
+    server = server_of(fleet, name)
     assert ": compared with the digests in " in server.log.read_text()
     until_loaded(fleet, server, story(0))
     longer = f"{story(0)} {story(1)}"
@@ -149,7 +160,7 @@ def test_damage_in_host_memory_is_caught(fleet, tally, value):
     ("name", "store"), [("lmcache", "LMCacheMPConnector"), ("mooncake", "MooncakeStoreConnector")]
 )
 def test_a_bad_load_from_a_server_is_caught(fleet, tally, name, store, value):
-    until_loaded(fleet, server := getattr(fleet, name), prompt := story(1 + list(FAULTS).index(value)))
+    until_loaded(fleet, server := server_of(fleet, name), prompt := story(1 + list(FAULTS).index(value)))
     server.call("take_foreign_block", server.call("blocks_of", "remember")[0])
     is_caught_once(fleet, tally, server, prompt, value, store, f"{value}-on-the-way")
 

@@ -126,6 +126,10 @@ class ForwardGuard:
                 hits := reading.result(), spans() if hits else {}, reading.age
             )
 
+    def recomputes(self, request_id: str) -> None:
+        """A `Decision` has the request computed again, so what is flagged in this step does not end it."""
+        self._checker.recomputed.append(request_id)
+
     def end_step(self) -> Callable[[], dict[str, bool]] | None:
         """Returns a call for when the device is done. It maps flagged requests to whether they must end."""
         if self._step is None or not self._is_warm:

@@ -174,6 +174,11 @@ def other_ids(request: Any) -> OtherIds | None:
     return OtherIds(trace and trace[1], ids) if trace or ids else None
 
 
+def drops_output(request: Any) -> bool:
+    """Says whether the next output of a request is from before its restart, so that vLLM will discard it."""
+    return bool(request.num_stale_output_tokens and request.drop_stale_output)
+
+
 def metadata_carrier(step: Any) -> Any:
     """Returns the part of a `SchedulerOutput` that carries our metadata. A connector sees only its own."""
     return step if step.kv_connector_metadata is None else step.kv_connector_metadata

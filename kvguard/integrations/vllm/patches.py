@@ -4,7 +4,8 @@ Unguarded servers import this file too, so it imports vLLM and the rest of kvgua
 """
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache, partial, wraps
 from importlib import import_module
 from pkgutil import resolve_name
@@ -32,7 +33,9 @@ def _attach() -> Any:
 def hook_front_end() -> None:
     def create_engine_config(original: Any, *arguments: Any, **options: Any) -> Any:
         if is_asked_for(config := original(*arguments, **options)):
-            _raise_our_errors()
+            for patch in (_keep_trace_headers, _raise_our_errors):
+                with suppress(ImportError, AttributeError):  # no check depends on them
+                    patch()
         return config
 
     wrap(resolve_name("vllm.engine.arg_utils:EngineArgs"), "create_engine_config", create_engine_config)
@@ -97,6 +100,25 @@ def error_output(request: Any, message: str) -> Any:
         said["error"] = resolve_name("vllm.outputs:RequestError")("kvguard", message)
     own = {"finish_reason": request.get_finished_reason(), "events": request.take_events()}
     return kind(request.request_id, [], trace_headers=request.trace_headers, **own, **said)
+
+
+@cache
+def _keep_trace_headers() -> None:
+    """With its own tracing off vLLM drops them, and an incident could not name the gateway's trace."""
+    engine, headers = resolve_name("vllm.v1.engine.async_llm:AsyncLLM"), ContextVar[Any]("trace_headers")
+    inputs = resolve_name("vllm.v1.engine.input_processor:InputProcessor")
+    add_request, assign_request_id = engine.add_request, inputs.assign_request_id
+
+    @wraps(add_request)
+    async def with_headers(*arguments: Any, **options: Any) -> Any:
+        headers.set(options.get("trace_headers"))
+        return await add_request(*arguments, **options)
+
+    def assign(request: Any) -> None:
+        request.trace_headers = request.trace_headers or headers.get(None)
+        assign_request_id(request)
+
+    engine.add_request, inputs.assign_request_id = with_headers, staticmethod(assign)
 
 
 @cache

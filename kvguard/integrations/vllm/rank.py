@@ -76,6 +76,9 @@ class RankGuard:
             for request_id in due.loaded if due else ():
                 self.guard.loaded(request_id)
             results.decisions = [(self._step, each) for each in self.guard.decisions()]
+            for _, decision in results.decisions:
+                if self.forward and decision.action == "recompute":
+                    self.forward.recomputes(decision.request_id)
             if due:
                 self._seal_and_digest(due, results)
             results.bad_blocks = self.guard.take_bad_blocks()

@@ -19,7 +19,7 @@ from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.side_channel import open_seal_server
 from kvguard.integrations.common.stores import BadEntries, Store
 from kvguard.integrations.vllm.content import RequestKeys, adapter_key
-from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, other_ids
+from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, drops_output, other_ids
 from kvguard.integrations.vllm.metadata import GuardMetadata, GuardWorkerMetadata
 from kvguard.integrations.vllm.protocols import Peer, Protocols, has_several_prompts, side_channel_endpoint
 from kvguard.integrations.vllm.specs import ServerSpec
@@ -181,10 +181,12 @@ class SchedulerGuard:
                 state.seals.append(entry)
         for step, decision in results.decisions:
             decisions += self._decided(decision, step)
+        decided = {each.request_id for each in decisions}
         for request_id, ends in results.flagged.items():
-            if state := self._tracked.get(request_id):  # a shared prefix may be the cause
-                self._spoil(state, 0)
-            decisions += [Decision.corrupt(request_id, "fail")] if ends else []
+            state = self._tracked.get(request_id)
+            if state and request_id not in decided and not drops_output(state.request):
+                self._spoil(state, 0)  # a shared prefix may be the cause
+                decisions += [Decision.corrupt(request_id, "fail")] if ends else []
         self._prefix_cache.found_bad(results.bad_blocks)
         return decisions
 

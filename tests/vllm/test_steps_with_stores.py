@@ -1,0 +1,191 @@
+"""Stores, prefix hits and waiting requests on vLLM's schedulers, stepped by hand."""
+
+import gc
+import random
+from contextlib import ExitStack, closing
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvguard.integrations.common.stores import Store
+from kvguard.integrations.vllm import protocols
+from tests.integrations.leftovers import leftovers
+from tests.vllm import connectors, on_cpu
+from tests.vllm.rig import Engine, Pair, right_text
+from tests.vllm.servers import connector
+from tests.vllm.tally import Tally
+from tests.vllm.test_steps import PROMPT, either_scheduler, prefilled
+
+RIGHT = right_text(PROMPT, 6)
+UNHEARD_OF = connector("UnheardOfConnector") | {"kv_connector_module_path": connectors.__name__}
+OFFLOADING = connector("OffloadingConnector", cpu_bytes_to_use=32 << 20)
+
+
+@pytest.fixture
+def tally(collector):
+    return Tally(collector)
+
+
+@pytest.fixture
+def start(template, tally, monkeypatch):
+    def start(transfer, policy="recompute", overlap=False):
+        monkeypatch.setenv("KVGUARD_ATTACH", "true")
+        monkeypatch.setenv("KVGUARD_POLICY", policy)
+        return stack.enter_context(closing(Engine(template, transfer, overlap)))
+
+    connectors.entries.clear()
+    on_cpu.host_tiers.clear()
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def _as_a_store(monkeypatch):
+    """No synchronous store of vLLM's runs without a real forward pass."""
+    monkeypatch.setattr(protocols, "_store", lambda base, name, *_: Store(name, is_shared=False))
+
+
+def run(engine, cold=True, **prompts):
+    if cold:
+        assert engine.scheduler.reset_prefix_cache()
+    for name, prompt in prompts.items():
+        engine.add(name, prompt, 6)
+    engine.drain()
+    return [
+        None if engine.finished[name].finish_reason.name == "ERROR" else engine.texts[name]
+        for name in prompts
+    ]
+
+
+def spoil_entry(value):
+    list(connectors.entries.values())[1][2].fill_(value)
+
+
+@either_scheduler
+@pytest.mark.parametrize("policy", ["recompute", "fail"])
+@pytest.mark.parametrize("value", [torch.nan, 9000])
+@pytest.mark.usefixtures("_as_a_store")
+def test_a_bad_synchronous_load_stops_all_who_share_it_before_a_token(start, tally, overlap, policy, value):
+    engine = start(UNHEARD_OF, policy, overlap)
+    assert run(engine, first=PROMPT) == run(engine, healthy=PROMPT) == [RIGHT]
+    spoil_entry(value)
+    texts = run(engine, loads=PROMPT, shares=PROMPT, neighbour=PROMPT[::-1])
+    assert texts == [*[RIGHT if policy == "recompute" else None] * 2, right_text(PROMPT[::-1], 6)]
+    assert policy == "recompute" or engine.texts["loads"] == engine.texts["shares"] == []
+    assert run(engine, later=PROMPT) == [RIGHT]
+    assert tally.incident(check="store_load")["blame"] == "store"
+    tally.expect(2, "checks", check="store_load")
+
+
+@either_scheduler
+def test_an_unknown_connector_is_scanned_and_says_no_seal(start, tally, overlap):
+    engine = start(UNHEARD_OF, "recompute", overlap)
+    assert run(engine, first=PROMPT) == run(engine, healthy=PROMPT) == [RIGHT]
+    tally.expect(1, "unverified", check="verify", reason="no_seal")
+    spoil_entry(torch.nan)
+    assert run(engine, bad=PROMPT) == [RIGHT]
+    assert tally.incident(check="verify")["blame"] == "unknown"
+
+
+@pytest.mark.usefixtures("_as_a_store")
+def test_a_load_that_the_store_itself_fails_is_vllms_to_handle_and_no_alarm(start, tally):
+    engine = start(UNHEARD_OF | {"kv_load_failure_policy": "recompute"}, "fail")
+    run(engine, first=PROMPT)
+    connectors.entries[list(connectors.entries)[1]] = None
+    assert run(engine, fails=PROMPT) == run(engine, cold=False, hits=PROMPT) == [RIGHT]
+    tally.expect(1, "unverified", check="store_load", reason="transfer_failed")
+    tally.none("findings")
+
+
+@either_scheduler
+def test_a_bad_prefix_hit_restarts_a_request_that_was_already_decoding_from_it(start, tally, overlap):
+    engine = start(OFFLOADING, "recompute", overlap)
+    engine.add("early", PROMPT, 40)
+    while len(engine.texts["early"]) < 3:
+        engine.step()
+    engine.values[:, engine.scheduler.kv_cache_manager.get_block_ids("early")[0][1]] += 1
+    assert run(engine, cold=False, late=PROMPT) == [RIGHT]
+    assert engine.preemptions == 2
+    # The step before the late request's had used the block unchecked.
+    assert engine.texts["early"][: 3 + overlap] == RIGHT[: 3 + overlap]
+    assert tally.incident()["kind"] == "late_write"
+
+
+@either_scheduler
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_request_that_waits_after_its_transfer_is_rechecked(template, tally, overlap, is_damaged):
+    with closing(Pair(template, "recompute", overlap)) as pair:
+        scheduler = pair.decode.scheduler
+        pair.decode.add("a", PROMPT, 6, prefilled(pair, "a", PROMPT))
+        pair.until(lambda: scheduler.finished_recving_kv_req_ids)
+        budget, scheduler.max_num_scheduled_tokens = scheduler.max_num_scheduled_tokens, 0
+        pair.step()
+        pair.decode.values[:, scheduler.kv_cache_manager.get_block_ids("a")[0][-1], :, 0] *= not is_damaged
+        scheduler.max_num_scheduled_tokens = budget
+        pair.drain()
+        assert pair.decode.texts["a"] == RIGHT
+        tally.expect(1, "checks", check="recheck", status="corrupt" if is_damaged else "ok")
+
+
+@either_scheduler
+@pytest.mark.parametrize("store", ["offloading", "synchronous"])
+def test_a_busy_engine_whose_kv_rounds_otherwise_each_time_raises_no_alarm(
+    start, tally, request, overlap, store
+):
+    """With prefix hits, loads, preemption, aborts, and prompts that end with a block."""
+    if store == "synchronous":
+        request.getfixturevalue("_as_a_store")
+    engine, rng = (
+        start(OFFLOADING if store == "offloading" else UNHEARD_OF, "fail", overlap),
+        random.Random(0),
+    )
+    engine.rounding = rng.random
+    engine.churn(map(str, range(400)), rng)
+    assert engine.preemptions
+    assert tally.count("checks", check="store_load", status="ok") > 20
+    assert tally.count("checks", check="kept_digest", status="ok") > 20
+    tally.none("findings")
+    tally.none("hook_errors")
+    gc.collect()
+    assert leftovers(engine.guard, engine.scheduler.kvguard.guard, request_ids=engine.request_ids) == []
+
+
+def described(base, extra=None, **attributes):
+    kind = type("Theirs", (type(base, (), {}),), {})
+    own = kind()
+    vars(own).update(attributes, _kv_transfer_config=SimpleNamespace(kv_connector_extra_config=extra or {}))
+    return protocols.Protocols(own, False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_shared", "lossy"),
+    [
+        ({}, False, ""),
+        ({"remote_url": "lm://store:1"}, True, ""),
+        ({"remote_url": "lm://store:1", "remote_serde": "cachegen"}, True, "its codec is cachegen"),
+        ({"enable_blending": True}, False, "it blends"),
+    ],
+)
+def test_lmcaches_own_configuration_says_whether_it_is_shared_or_lossy(settings, is_shared, lossy):
+    from lmcache.inprocess.v1.config import LMCacheEngineConfig
+
+    engine = SimpleNamespace(config=LMCacheEngineConfig.from_defaults(**settings))
+    (store,) = described("LMCacheConnectorV1", _lmcache_engine=engine).stores
+    assert (store.is_shared, store.lossy, store.chunk) == (is_shared, lossy, 256)
+
+
+def test_dynamos_wrapper_is_guarded_once_and_loads_through_its_first_connector(start, tally, monkeypatch):
+    """Its own first connector needs a GPU."""
+    from kvbm.vllm_integration.connector import pd_connector
+
+    monkeypatch.setattr(pd_connector, "DynamoConnector", connectors.UnheardOfConnector)
+    nixl = connector("NixlConnector") | {"kv_buffer_device": "cpu"}
+    wrapper = connector("PdConnector", connectors=[UNHEARD_OF, nixl])
+    engine = start(wrapper | {"kv_connector_module_path": pd_connector.__name__})
+    assert run(engine, first=PROMPT) == run(engine, loads=PROMPT) == [RIGHT]
+    tally.expect(1, "unverified", check="verify", reason="no_seal")
+    engine.add("sent", PROMPT[::-1], 1, {"do_remote_decode": True})
+    while "sent" not in engine.finished:
+        engine.step()
+    assert len(engine.finished["sent"].kv_transfer_params["kvguard"]["seals"]) == 1

@@ -105,6 +105,7 @@ def headline() -> list[Any]:
 
 def fleet() -> dict[str, Sequence[Any]]:
     hooks = f"topk(10, {rate(m.HOOK_SECONDS, 'worker, tp_rank, side')})"
+    policies = f"{series(m.POLICY)} * ignoring (policy) group_left {series(m.ENABLED)}"
     return {
         "Is anything wrong?": headline(),
         "Whose fault?": [
@@ -123,6 +124,14 @@ def fleet() -> dict[str, Sequence[Any]]:
         "How much is verified?": [
             graph_panel("Verified share", m.CHECKS, "percentunit", verified("model_name"), "model_name"),
             rate_panel("Unverified transfers", m.UNVERIFIED, "reason", VERIFY),
+            rate_panel("Loads and prefix hits", m.CHECKS, "check, status", 'check=~"store_load|kept_digest"'),
+            graph_panel(
+                "Servers with checks on, by policy",
+                m.POLICY,
+                "short",
+                f"sum by (policy) ({policies})",
+                "policy",
+            ),
         ],
         "What does it cost?": [
             rate_panel("Bytes scanned", m.SCANNED_BYTES, "check", REAL, unit="Bps"),

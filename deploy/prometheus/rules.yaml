@@ -7,12 +7,12 @@ groups:
       - alert: KVGuardNaNInTransfer
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
-            max_over_time(kvguard_last_finding_timestamp_seconds{check=~"seal|verify|source_recheck", kind="non_finite"}[10m])
+            max_over_time(kvguard_last_finding_timestamp_seconds{check=~"seal|verify|source_recheck|store_load", kind="non_finite"}[10m])
           ) < 600
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.worker }} found NaN or Inf in a transfer (blame: {{ $labels.blame }})"
+          summary: "{{ $labels.worker }} found NaN or Inf in a transfer or a load (blame: {{ $labels.blame }})"
           runbook_url: docs/runbook.md#kvguardnanintransfer
       - alert: KVGuardDigestMismatch
         expr: |
@@ -34,6 +34,16 @@ groups:
         annotations:
           summary: "{{ $labels.worker }} has KV of another model, format, scale or request"
           runbook_url: docs/runbook.md#kvguardconfigmismatch
+      - alert: KVGuardSharedTransfer
+        expr: |
+          time() - max by (model_name) (
+            max_over_time(kvguard_last_finding_timestamp_seconds{kind="shared_transfer"}[10m])
+          ) < 600
+        labels:
+          severity: warning
+        annotations:
+          summary: "The router of {{ $labels.model_name }} used one transfer for several prompts"
+          runbook_url: docs/runbook.md#kvguardsharedtransfer
       - alert: KVGuardNaNInEngine
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -125,7 +135,7 @@ groups:
     rules:
       - alert: KVGuardTransfersUnverified
         expr: |
-          sum by (model_name) (rate(kvguard_unverified_total{check="verify", reason!~"empty|not_covered"}[5m]))
+          sum by (model_name) (rate(kvguard_unverified_total{check="verify", reason!~"empty|not_covered|turned_off|not_sampled"}[5m]))
           / sum by (model_name) (rate(kvguard_checks_total{check="verify"}[5m])) > 0.1
         for: 15m
         labels:
@@ -133,6 +143,24 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the transfers of {{ $labels.model_name }} are unverified"
           runbook_url: docs/runbook.md#kvguardtransfersunverified
+      - alert: KVGuardServerUnguarded
+        expr: |
+          max by (model_name, role, worker) (kvguard_unguarded) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.worker }} is serving, and kvguard could not guard it"
+          runbook_url: docs/runbook.md#kvguardserverunguarded
+      - alert: KVGuardControlFileRefused
+        expr: |
+          count by (model_name) (kvguard_control_file_invalid == 1)
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Servers of {{ $labels.model_name }} refuse their control file, and keep their last settings"
+          runbook_url: docs/runbook.md#kvguardcontrolfilerefused
       # An engine that is scaled down often says no goodbye, so silence alone proves nothing.
       - alert: KVGuardAgentSilent
         expr: |

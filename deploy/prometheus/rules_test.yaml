@@ -487,3 +487,60 @@ tests:
       - expr: *firing
         eval_time: 60m
         exp_samples: []
+
+  - name: KVGuardSharedTransfer fires alone, and ends
+    interval: 1m
+    input_series:
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", role="decode", worker="d0", check="verify", kind="shared_transfer", blame="router"}'
+        values: _x20 1190x30
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 19m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KVGuardSharedTransfer"}', value: 1}
+      - expr: *firing
+        eval_time: 31m
+        exp_samples: []
+
+  - name: KVGuardServerUnguarded fires after five minutes, and ends with the server
+    interval: 1m
+    input_series:
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_unguarded{model_name="m", worker="d0"}'
+        values: 0x19 1x10 stale
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 23m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 26m
+        exp_samples:
+          - {labels: '{alertname="KVGuardServerUnguarded"}', value: 1}
+      - expr: *firing
+        eval_time: 33m
+        exp_samples: []
+
+  - name: KVGuardControlFileRefused fires after five minutes, and ends with the fix
+    interval: 1m
+    input_series:
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_control_file_invalid{model_name="m", worker="d0"}'
+        values: 0x19 1x10 0x10
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 23m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 26m
+        exp_samples:
+          - {labels: '{alertname="KVGuardControlFileRefused"}', value: 1}
+      - expr: *firing
+        eval_time: 33m
+        exp_samples: []

@@ -87,7 +87,7 @@ def variables():
     """Maps each variable to its default, or to None where the code reads it by name."""
     import_module("kvguard.integrations.vllm.settings")
     source = "".join(path.read_text() for path in Path(kvguard.__file__).parent.rglob("*.py"))
-    found = dict.fromkeys(re.findall(r'environ\.get\("(KVGUARD_\w+)"', source))
+    found = dict.fromkeys(re.findall(r'(?:environ\.get|is_switched_on)\("(KVGUARD_\w+)"', source))
     classes = [each for each in BaseSettings.__subclasses__() if each.__module__.startswith("kvguard")]
     for settings in classes:
         classes += settings.__subclasses__()

@@ -15,6 +15,7 @@ import yaml
 from typer.main import get_command
 
 from kvguard.cli import app
+from kvguard.integrations.common.controls import Controls, parse_controls
 from tests.deploy import llm_d
 from tests.deploy.files import CHART, DASHBOARDS, ROOT, RULES, run
 from tests.servers import eventually, free_port, running
@@ -124,7 +125,9 @@ def test_the_packed_chart_installs_and_upgrades(cluster, tmp_path):
 
 
 def test_the_chart_ships_the_dashboards_and_scrapes_nothing_twice():
-    maps = of_kind(chart(), "ConfigMap")
+    maps = [
+        each for each in of_kind(chart(), "ConfigMap") if "grafana_dashboard" in each["metadata"]["labels"]
+    ]
     assert [json.loads(text) for each in maps for text in each["data"].values()] == list(DASHBOARDS.values())
     for values, central in (("", True), ("collector.enabled=false", False)):
         ((sidecars,),) = (
@@ -133,7 +136,25 @@ def test_the_chart_ships_the_dashboards_and_scrapes_nothing_twice():
         assert ("metricRelabelings" in sidecars) == bool(of_kind(chart(values), "ServiceMonitor")) == central
 
 
-@pytest.mark.parametrize("values", ["collector.keepday=3", "collector.user=0", "monitoring.interval=soon"])
+@pytest.mark.parametrize(
+    ("values", "changed"),
+    [
+        ("", {}),
+        ("controls.enabled=false,controls.share=0", {"enabled": False, "share": 0}),
+        ("controls.policy=recompute,controls.share=0.25", {"policy": "recompute", "share": 0.25}),
+    ],
+)
+def test_the_charts_control_file_is_one_that_servers_take(values, changed):
+    (own,) = (
+        each for each in of_kind(chart(values), "ConfigMap") if each["metadata"]["name"] == "kvguard-controls"
+    )
+    at_start = Controls(policy="fail")
+    assert parse_controls(own["data"]["controls"], at_start) == at_start.model_copy(update=changed)
+
+
+@pytest.mark.parametrize(
+    "values", ["collector.keepday=3", "collector.user=0", "monitoring.interval=soon", "controls.share=1.5"]
+)
 def test_the_schema_refuses_a_mistake(values):
     with pytest.raises(AssertionError, match="schema"):
         chart(values)
@@ -153,7 +174,7 @@ def built(folder, resources, components):
     [
         ["connector"],
         ["connector", "sidecar"],
-        ["connector", "keys"],
+        ["connector", "controls", "keys"],
         ["connector", "sidecar", "keys", "sidecar-keys"],
     ],
     ids="+".join,
@@ -177,6 +198,7 @@ def test_the_components_add_the_same_to_either_shape_and_take_nothing_away(clust
         llm_d.pod("")["spec"]["containers"][0]["args"],
         True,
     )
+    assert ("CONTROL_FILE" in names) == ("controls" in components)
     assert ("SIDECAR" in names) == bool(others) == ("sidecar" in components)
     for container in (server, *others):
         assert ("agent.key" in str(container["env"])) == ("keys" in components)

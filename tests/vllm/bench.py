@@ -1,4 +1,4 @@
-"""`make bench-vllm`: a stock and a guarded pair of servers take turns under the same load."""
+"""`make bench-vllm`: unmodified and guarded servers take turns under the same load."""
 
 import argparse
 import gc
@@ -6,9 +6,11 @@ import random
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import NormalDist, median, quantiles
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
@@ -16,11 +18,22 @@ import psutil
 
 from tests.servers import collector_at
 from tests.vllm.install import WHEELS
-from tests.vllm.servers import Plan, guarded, http, servers, stock, use_in_this_process
+from tests.vllm.servers import (
+    Plan,
+    attached,
+    connector,
+    guarded,
+    http,
+    servers,
+    stock,
+    tokens_of,
+    use_in_this_process,
+)
 from tests.vllm.tally import Tally
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLIENTS, REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 4, 8, 256, 16
+STEM_TOKENS = 384
 SIDES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
@@ -47,8 +60,8 @@ def spread(values, digits):
 
 def speed(version, rounds, folder):
     plans = {
-        f"{connector.__name__}-{side}": Plan(connector(role, "recompute"), "--dtype bfloat16", MODEL)
-        for connector in (stock, guarded)
+        f"{kind.__name__}-{side}": Plan(kind(role, "recompute"), "--dtype bfloat16", MODEL)
+        for kind in (stock, guarded)
         for side, role in SIDES.items()
     }
     rng, turns = random.Random(0), {"stock": [], "guarded": []}
@@ -82,21 +95,69 @@ def speed(version, rounds, folder):
             print(f"| {side} | {' | '.join(cells)} | {sum(hooks) / seconds:.2%} |")
 
 
+def interval(values):
+    """Returns the 95% confidence interval of the median, by order statistics."""
+    own, away = sorted(values), round(NormalDist().inv_cdf(0.975) * len(values) ** 0.5 / 2)
+    return (
+        f"{own[max(0, len(own) // 2 - away - 1)]:.3f} to {own[min(len(own) - 1, len(own) // 2 + away)]:.3f}"
+    )
+
+
+def reuse(version, rounds, folder):
+    """One server's prompts share long prefixes. With a store, those are gone from its cache at each turn."""
+    offloading, rng = connector("OffloadingConnector", cpu_bytes_to_use=1 << 30), random.Random(0)
+    stems = [rng.choices(range(100, 40_000), k=STEM_TOKENS) for _ in range(CLIENTS)]
+    print("\n| Tokens a second | stock | guarded | guarded / stock | 95% interval | step, ms | hooks, µs |")
+    print("|---" * 7 + "|")
+    for name, transfer, check in (("Prefix hits", None, "kept_digest"), ("Loads", offloading, "store_load")):
+        plan, rates = Plan(transfer, "--dtype bfloat16", MODEL), {"stock": [], "guarded": []}
+        plans = {"stock": plan, "guarded": plan._replace(variables=attached())}
+        with collector_at() as collector, servers(version, collector.events, folder, **plans) as fleet:
+            for number in range(-2, rounds):
+                prompts = [stem + rng.choices(range(100, 40_000), k=16) for stem in stems]
+                if number == 0:
+                    tally, before = Tally(collector), fleet["guarded"].call("step_clock")
+                for side in sorted(rates, reverse=bool(number % 2)):
+                    if transfer:
+                        fleet[side].empty_prefix_cache()
+                    began = perf_counter()
+                    tokens_of(fleet[side].complete(prompts, "bench", salt="shared", max_tokens=NEW_TOKENS))
+                    rates[side].append(len(prompts) * NEW_TOKENS / (perf_counter() - began))
+            tally.none("findings")
+            assert tally.count("checks", check=check, status="ok") >= rounds * len(stems)
+            now, hooks = fleet["guarded"].call("step_clock"), tally.count("hook_seconds")
+        theirs, ours = (own[2:] for own in rates.values())
+        ratios, steps = [a / b for a, b in zip(ours, theirs, strict=True)], now["steps"] - before["steps"]
+        cells = spread(theirs, 1), spread(ours, 1), spread(ratios, 3), interval(ratios)
+        step = f"{1e3 * (now['seconds'] - before['seconds']) / steps:.0f} | {1e6 * hooks / steps:.0f}"
+        print(f"| {name} | {' | '.join(cells)} | {step} |")
+
+
+def beside_a_store(kind, *arguments, **options):
+    nixl = kind(*arguments, **options) | {"kv_buffer_device": "cpu"}
+    return connector(
+        "MultiConnector", connectors=[nixl, connector("OffloadingConnector", cpu_bytes_to_use=32 << 20)]
+    )
+
+
 def memory(version, folder):
     use_in_this_process(version)
+    import_module("tests.vllm.on_cpu")
     from tests.vllm.models import saved
     from tests.vllm.rig import Pair, template_of
 
     template, rows = template_of(saved("plain", folder)), []
-    for connector in (stock, guarded):
-        with closing(Pair(template, "fail", True, connector, kv_lease_duration=12)) as pair:
+    for kind in (stock, guarded):
+        with closing(
+            Pair(template, "fail", True, partial(beside_a_store, kind), kv_lease_duration=12)
+        ) as pair:
             sizes, rng = [], random.Random(0)
             for first, stop in pairwise((0, *range(1000, 32_000, 10_000))):
                 pair.churn(map(str, range(first, stop)), rng)
                 gc.collect()
                 sizes.append(psutil.Process().memory_info().rss >> 10)
         rises = (f"{after - before:,}" for before, after in pairwise(sizes))
-        rows.append(f"| {connector.__name__} | {' | '.join(rises)} |")
+        rows.append(f"| {kind.__name__} | {' | '.join(rises)} |")
     print(
         "\n| Rise of resident memory, KiB | first 10,000 requests | second | third |\n|---|---|---|---|",
         *rows,
@@ -108,10 +169,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("make bench-vllm ARGS=...", description=__doc__)
     parser.add_argument("--vllm", choices=WHEELS, default="0.32")
     parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--only", choices=["speed", "memory"])
+    parser.add_argument("--only", choices=["speed", "reuse", "memory"])
     asked = parser.parse_args()
     with TemporaryDirectory() as folder:
-        if asked.only != "memory":
+        if asked.only in (None, "speed"):
             speed(asked.vllm, asked.rounds, folder)
-        if asked.only != "speed":
+        if asked.only in (None, "reuse"):
+            reuse(asked.vllm, 6 * asked.rounds, folder)
+        if asked.only in (None, "memory"):
             memory(asked.vllm, Path(folder))

@@ -180,7 +180,7 @@ class Faults:
         """Damages every chunk that the offloading connector has in host memory."""
         (host,) = (each.view(torch.float32) for each in host_tiers)
         if value == "foreign":
-            host[:] = host[0].clone()
+            host[:] = torch.stack(foreign).flatten(1)
         else:
             host[:, LAYER] = torch.nan if value == "nan" else host[:, LAYER] * -9
 

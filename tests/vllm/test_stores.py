@@ -88,7 +88,7 @@ def mooncake(version, folder):
         SPOIL_LOADS_OF="MooncakeStoreConnector",
     )
     with serving(command, port, version, folder / "mooncake.log"):
-        yield Plan(connector("MooncakeStoreConnector"), variables=own)
+        yield Plan(connector("MooncakeStoreConnector", lookup_rpc_port=port), variables=own)
 
 
 @pytest.fixture(scope="module")
@@ -151,6 +151,7 @@ def test_healthy_loads_are_ok_and_give_the_unguarded_text(fleet, tally, name):
 @pytest.mark.parametrize("value", FAULTS)
 def test_damage_in_host_memory_is_caught(fleet, tally, value):
     until_loaded(fleet, fleet.host, prompt := story(1 + list(FAULTS).index(value)))
+    fleet.host.call("take_foreign_block", fleet.host.call("blocks_of", "remember")[0])
     fleet.host.call("spoil_host_tier", value)
     is_caught_once(fleet, tally, fleet.host, prompt, value, "OffloadingConnector")
 

@@ -19,6 +19,14 @@ collector:
   nodeSelector: {}
   tolerations: []
 
+# The control file of the servers, which kvguard guards once they have KVGUARD_ATTACH=true. A change needs no
+# restart. What is null keeps each server's own setting. The Component `controls` mounts it.
+controls:
+  enabled: null
+  policy: null
+  on_unverified: null
+  share: null
+
 # The ServiceMonitor, the PodMonitor for sidecars and the PrometheusRule. They need the Prometheus Operator.
 monitoring:
   enabled: true

@@ -1,4 +1,4 @@
-# Guards vLLM's NixlConnector in llm-d's prefill and decode pods. Their image must have kvguard in it.
+# Guards llm-d's prefill and decode pods, whatever connector they have. Their image must have kvguard in it.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:

@@ -17,6 +17,7 @@ from kvguard import Identity, Receiver, Seal, TokenFlags, Watch
 from kvguard.agents.forward import ForwardChecker
 from kvguard.check_types import CheckType
 from kvguard.events import publisher
+from kvguard.integrations.common.controls import ControlFile
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.transport import Transport
@@ -113,7 +114,10 @@ class Decoder:
         ForwardChecker([CheckType.FORWARD], "continue", **own).forward(
             flags.collect(3), {f"r{time.time()}": range(3)}
         )
-        with ErrorBoundary(GuardSettings(**dict(own["identity"]), collector=self._events), "worker"):
+        settings = GuardSettings(**dict(own["identity"]), collector=self._events)
+        self._boundary = ErrorBoundary(settings, "worker")
+        ControlFile("", settings.controls, settings.refuse_controls, self._boundary.reporter)
+        with self._boundary:
             raise RuntimeError("a hook fails")
 
 
@@ -153,7 +157,7 @@ def test_a_new_workers_first_nan_and_a_drill_each_page_within_a_minute(stack):
     stack.decoder.every_other_fault("other")
     (alert,) = eventually(lambda: stack.paged("KVGuardNaNInTransfer"), began + MINUTE - time.monotonic())
     print(f"paged after {time.monotonic() - began:.0f} s")
-    assert alert["annotations"]["summary"] == "new found NaN or Inf in a transfer (blame: transit)"
+    assert alert["annotations"]["summary"] == "new found NaN or Inf in a transfer or a load (blame: transit)"
     (drill,) = eventually(lambda: stack.paged("KVGuardDrill"), began + MINUTE - time.monotonic())
     assert (drill["labels"]["role"], stack.collector.incidents("blame=none")[0]["check"]) == (
         "drill",

@@ -127,8 +127,7 @@ class DecodeSide:
 
     def _check(self, request: Request, is_in_use: bool) -> Pending[Verdict] | None:
         """Blocks that a forward pass has used are never zeroed, since another request may be reading them."""
-        draw = request.draw if request.envelope.draw is None else request.envelope.draw
-        if reason := self.controls.skips(draw):
+        if reason := self.controls.skips(request.shared_draw):
             self._boundary.reporter.unverified(_check_type(request), reason)
             return None
         if request.store:

@@ -133,7 +133,7 @@ def sampled(
     requests: Sequence[Request], controls: Controls, check: CheckType, boundary: ErrorBoundary
 ) -> list[Request]:
     """Returns the requests that are to be checked, and counts the others."""
-    reasons = [controls.skips(each.draw) for each in requests]
+    reasons = [controls.skips(each.shared_draw) for each in requests]
     for reason in filter(None, reasons):
         boundary.reporter.unverified(check, reason)
     return [each for each, reason in zip(requests, reasons, strict=True) if not reason]

@@ -51,6 +51,11 @@ class Request(NamedTuple):
         Sequence[int]
     ] = ()  # with a store: 64 bits for each block of `tables` that has any
 
+    @property
+    def shared_draw(self) -> float:
+        """A receiver goes by its sender's draw, so that both check the same requests."""
+        return self.draw if self.envelope.draw is None else self.envelope.draw
+
 
 class Filled(NamedTuple):
     """These blocks of a request have become full. All lie in one cache group."""

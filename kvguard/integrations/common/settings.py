@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import ByteSize, Field
 
 from kvguard.events import Identity, Settings
+from kvguard.events.keys import read_keys
 from kvguard.events.record import Label, to_label
 from kvguard.events.settings import collector_endpoints
 from kvguard.integrations.common.controls import Controls, Share
@@ -51,5 +52,6 @@ class GuardSettings(Settings):
 
     def refuse_contradictions(self) -> None:
         self.refuse_controls(self.controls)
+        read_keys(self.key_file, "agent")
         if isinstance(self.sidecar, str):
             collector_endpoints(self.sidecar)

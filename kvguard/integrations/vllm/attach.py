@@ -4,16 +4,14 @@ The decision rests only on the configuration and on vLLM's version, so every pro
 """
 
 from importlib import import_module
-from pkgutil import resolve_name
 from typing import Any
 
 from kvguard.integrations.common.error_boundary import report_unguarded_process
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm.compat import check_vllm
-from kvguard.integrations.vllm.opt_in import connector_configs, is_switched_on, names_our_module
+from kvguard.integrations.vllm.opt_in import is_named_in, is_switched_on
 from kvguard.integrations.vllm.settings import read_settings
 
-_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _rank: Any = None  # vLLM gives a connector no way to reach its worker
 
 
@@ -50,15 +48,14 @@ def give_up(why: str) -> None:
 
 def _settings(config: Any, is_worker: bool) -> GuardSettings | None:
     """A server that names our module gets an error, since it has no other way to start."""
-    transfer = vars(config.kv_transfer_config) if config.kv_transfer_config else {}
     try:
         check_vllm()
-        if not issubclass(config.scheduler_config.get_scheduler_cls(), resolve_name(_SCHEDULER)):
-            raise ValueError("its scheduler does not derive from vLLM's own")
-        introspect = _ours("introspect")
+        introspect, *_ = map(_ours, ("introspect", "scheduler_hooks", "worker", "connector"))
+        if why := introspect.why_unhookable(config):
+            raise ValueError(why)
         return read_settings(introspect.server_spec(config), introspect.ranks() if is_worker else {})
     except Exception as error:
-        if any(map(names_our_module, connector_configs(transfer))):
+        if is_named_in(config):
             raise
         give_up(str(error))
         return None

@@ -36,7 +36,7 @@ class ConnectorHooks:
     def get_transfer_results(self, original: Any, finished_req_ids: set[str]) -> Any:
         """vLLM asks for the load errors only after this. A block that never came must not be checked."""
         results = original(finished_req_ids)
-        self._load_errors |= (errors := self._take_load_errors())
+        self._load_errors |= (errors := self._take_load_errors() or set())
         self.rank.hold_transfers(results, errors)
         return results
 

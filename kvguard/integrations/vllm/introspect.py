@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from vllm import __version__ as VERSION
+from vllm import envs
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import get_group_id
+from vllm.v1.core.sched.scheduler import Scheduler
 
 from kvguard.events.record import to_label
 from kvguard.integrations.common.pools import CacheGroup
@@ -46,6 +48,23 @@ def server_spec(config: Any) -> ServerSpec:
         max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1,
         float(next((each["kv_lease_duration"] for each in extras if each.get("kv_lease_duration")), 30)),
         config.speculative_config is not None,
+    )
+
+
+def why_unhookable(config: Any) -> str | None:
+    parallel = config.parallel_config
+    if not issubclass(config.scheduler_config.get_scheduler_cls(), Scheduler):
+        return "its scheduler does not derive from vLLM's own"
+    if config.kv_transfer_config is None and uses_ray_graphs(config):
+        return "Ray's compiled graphs bypass the worker's hooks, and there is no connector"
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        return "each rank has a scheduler of its own, and a finding on one would put them out of step"
+    return None
+
+
+def uses_ray_graphs(config: Any) -> bool:
+    return bool(
+        config.parallel_config.use_ray and not getattr(envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True)
     )
 
 
@@ -217,11 +236,9 @@ class BlockManager:
         self.num_blocks, self.evict = len(self._blocks), manager.evict_blocks
         self.caches_prefixes, self.hash_size = manager.enable_caching, manager.block_pool.hash_block_size
 
-    def content_keys(self, request: Any, block_size: int, start: int, stop: int) -> list[int]:
-        """Returns 64 bits of vLLM's hash of each block that ends within these tokens, if it has one."""
-        step = block_size // self.hash_size
-        hashes = request.block_hashes[(start // block_size + 1) * step - 1 : stop // block_size * step : step]
-        return [int.from_bytes(each[:8], "little") for each in hashes]
+    def blocks(self, request_id: str, group: int, start: int, stop: int) -> list[int]:
+        """Returns some places of one table, at a cost that does not grow with the request."""
+        return [each.block_id for each in self._manager.get_blocks(request_id).blocks[group][start:stop]]
 
     def prefix_hits(self, request_id: str) -> list[int]:
         """Returns for each group how many places of the table come before those that a transfer fills."""

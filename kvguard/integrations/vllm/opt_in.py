@@ -26,6 +26,10 @@ def names_our_module(transfer: Mapping[str, Any]) -> bool:
     return transfer.get("kv_connector_module_path") == __package__
 
 
-def is_asked_for(config: Any) -> bool:
+def is_named_in(config: Any) -> bool:
     transfer = vars(config.kv_transfer_config) if config.kv_transfer_config else {}
-    return is_switched_on("KVGUARD_ATTACH") or any(map(names_our_module, connector_configs(transfer)))
+    return any(map(names_our_module, connector_configs(transfer)))
+
+
+def is_asked_for(config: Any) -> bool:
+    return is_switched_on("KVGUARD_ATTACH") or is_named_in(config)

@@ -159,7 +159,9 @@ def watching_kv_caches(runner: Any, watch: Callable[[Any], None]) -> Iterator[No
     modules = (import_module(each.__module__) for each in type(runner).__mro__)
     module = next((each for each in modules if hasattr(each, "get_kv_connector")), None)
     owner, name = (module, "get_kv_connector") if module else (runner, "initialize_kv_cache_tensors")
-    before = getattr(owner, name)
+    if (before := getattr(owner, name, None)) is None:  # the guard will say that it has no layers
+        yield
+        return
     wrap(owner, name, get_kv_connector if module else allocate)
     try:
         yield

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm import envs
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput
 
@@ -51,6 +50,7 @@ class _WithoutConnector:
 
     def __init__(self, worker: Any, rank: RankGuard) -> None:
         self._worker, self._rank, self._tensors = worker, rank, dict[str, Tensor]()
+        self._is_warm = False
         patches.wrap(worker, "initialize_from_config", self._allocate)
         patches.wrap(worker, "compile_or_warm_up_model", self._warm_up, False)
         if hasattr(worker, "extend_kv_cache"):
@@ -67,9 +67,10 @@ class _WithoutConnector:
     ) -> Any:
         """An extensible cache gets its size and its last tensors only after the warm-up."""
         answer, runner = original(*arguments, **options), self._worker.model_runner
-        if self._tensors and is_extension == bool(getattr(runner, "extensible_kv_cache", None)):
+        if not self._is_warm and is_extension == bool(getattr(runner, "extensible_kv_cache", None)):
             tensors, self._tensors = getattr(runner, "kv_caches_by_layer", self._tensors), {}
-            self._rank.register(tensors, runner.kv_cache_config, None)
+            self._is_warm = True
+            self._rank.register(tensors, getattr(runner, "kv_cache_config", None), None)
             self._rank.warmed_up()
         return answer
 
@@ -156,8 +157,7 @@ class Runner:
                 config.speculative_config, "enable_adaptive_verification", False
             ),
             "context-parallel prefill": parallel.prefill_context_parallel_size > 1,
-            "Ray's compiled graphs": parallel.use_ray
-            and not getattr(envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True),
+            "Ray's compiled graphs": introspect.uses_ray_graphs(config),
             "micro-batching": by_token and parallel.use_ubatching,
             "sequence parallelism": by_token and self._shards_tokens(),
             "fast prefill with shared KV": by_token and config.cache_config.kv_sharing_fast_prefill,

@@ -1,0 +1,158 @@
+"""Follows blocks as they fill and are reused, and keeps bad ones out of the prefix cache and stores."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+
+from kvguard.integrations.common.controls import Controls
+from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.pools import CacheGroup
+from kvguard.integrations.common.prefix_cache import PrefixCacheGuard, why_no_digests
+from kvguard.integrations.common.request import Decision, Filled
+from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.stores import BadEntries
+from kvguard.integrations.vllm.content import adapter_key
+from kvguard.integrations.vllm.introspect import BlockManager
+from kvguard.integrations.vllm.metadata import GuardMetadata
+from kvguard.integrations.vllm.tracked import TrackedRequest
+
+Tracked = Mapping[str, TrackedRequest]
+
+
+class CachedBlocks:
+    def __init__(
+        self,
+        manager: BlockManager,
+        groups: Sequence[CacheGroup],
+        has_stores: bool,
+        has_drafts: bool,
+        settings: GuardSettings,
+        boundary: ErrorBoundary,
+    ) -> None:
+        self.prefix_cache = PrefixCacheGuard(manager, groups, settings, boundary.reporter)
+        self._hash_size, self._has_drafts, self._is_on = manager.hash_size, has_drafts, settings.enabled
+        self._has_keys = has_stores and not why_no_digests(groups, settings)
+        self._digests = self._has_keys or (self.prefix_cache.wants_digests and manager.caches_prefixes)
+        self._has_stores, self._bad_entries = has_stores, BadEntries()
+
+    def set_controls(self, controls: Controls) -> None:
+        self._is_on = controls.enabled
+        self.prefix_cache.set_controls(controls)
+
+    def content_keys(self, state: TrackedRequest, stop: int) -> list[list[int]]:
+        """Returns each group's, from token 0 to the block that has token `stop - 1`."""
+        return [
+            state.content_keys(size, 0, stop + size - 1) if self._has_keys else []
+            for size in state.block_sizes
+        ]
+
+    def may_load(self, state: TrackedRequest, num_tokens: int) -> bool:
+        """A store's match that has a bad entry is taken for a miss."""
+        if state.skips_stores or not (self._is_on and self._bad_entries):
+            return not state.skips_stores
+        return not self._bad_entries.has_any(
+            state.content_keys(self._hash_size, state.hit, state.hit + num_tokens + 1)
+        )
+
+    def plan(
+        self,
+        scheduled: Mapping[str, int],
+        admitted: Sequence[TrackedRequest],
+        tracked: Tracked,
+        metadata: GuardMetadata,
+    ) -> None:
+        if self._digests:
+            for state in admitted:
+                self._begin(state, metadata)
+            for request_id, count in scheduled.items():
+                state = tracked[request_id]
+                if (stop := state.request.num_computed_tokens + count) >= state.next_full:
+                    self._fill(state, stop, metadata)
+            for state in admitted:
+                self._check_hit(state, metadata)
+        if scheduled:  # a sleeping engine can take an empty step, and its cache has no memory then
+            metadata.sweep = self.prefix_cache.next_round()
+
+    def fill_again(self, state: TrackedRequest, start: int, stop: int, metadata: GuardMetadata) -> None:
+        """The full blocks within these tokens are about to be written, and get new digests after that."""
+        metadata.rewritten += chain(*state.full_blocks(start, stop).values())
+        state.digested, state.next_full = start, 0
+
+    def decided(self, decision: Decision, step: int, tracked: Tracked) -> list[Decision]:
+        """Returns the decision for its own request, and for each other one that holds a bad block."""
+        bad, stops, decisions = set(decision.bad_blocks), decision.action != "continue", []
+        shared = self.prefix_cache.still_cached(bad, step)
+        for request_id, state in tracked.items():
+            is_own = request_id == decision.request_id
+            if not (is_own or (shared and state.holds(shared))):
+                continue
+            own = bad if is_own else shared
+            first = state.first_token_in(own)
+            if is_own and state.load and not state.load.is_from_peer:
+                state.skips_stores, first = state.skips_stores or stops, min(first, state.hit)
+            if stops and own and self._has_stores:
+                self._bad_entries.add(self._stored_keys(state, own))
+            self.spoil(state, first)
+            decisions += [decision._replace(request_id=request_id)] if stops else []
+        self.prefix_cache.found_bad(shared)
+        return decisions
+
+    def spoil(self, state: TrackedRequest, token: int | None = None) -> None:
+        """Keeps a request's blocks from this token on out of the prefix cache, or out of later checks.
+
+        Call it again with no token once more of them may be cached.
+        """
+        if tokens := [each for each in (token, state.spoiled_from) if each is not None]:
+            state.spoiled_from = min(tokens)
+            self.prefix_cache.found_bad(state.blocks_from(state.spoiled_from))
+
+    def _begin(self, state: TrackedRequest, metadata: GuardMetadata) -> None:
+        start, load = state.started_at, state.load
+        state.digested, state.next_full = state.hit, 0
+        if load and load.store:  # its blocks get their digests as they are checked
+            state.digested = start
+            self.prefix_cache.filled(chain(*state.full_blocks(state.hit, start).values()), load.ended_in)
+        for group, size in enumerate(state.block_sizes):
+            if start % size:
+                metadata.rewritten += state.manager.blocks(
+                    state.request_id, group, start // size, start // size + 1
+                )
+        self.spoil(state)
+
+    def _fill(self, state: TrackedRequest, stop: int, metadata: GuardMetadata) -> None:
+        """A draft's KV is not final, and a store knows a block only by its hash."""
+        request, start = state.request, state.digested
+        if self._has_drafts:
+            stop = min(stop, request.num_tokens)
+        if self._has_keys:
+            stop = min(stop, len(request.block_hashes) * self._hash_size)
+        state.digested = max(start, stop)
+        state.next_full = min((state.digested // size + 1) * size for size in state.block_sizes)
+        for group, blocks in state.full_blocks(start, stop).items():
+            keys = state.content_keys(state.block_sizes[group], start, stop) if self._has_keys else []
+            if state.spoiled_from is not None:
+                self.prefix_cache.found_bad(set(blocks))
+            elif self._is_on or keys:
+                self.prefix_cache.filled(blocks)
+                metadata.filled.append(
+                    Filled(state.request_id, group, blocks, keys, adapter_key(request) if keys else {})
+                )
+
+    def _check_hit(self, state: TrackedRequest, metadata: GuardMetadata) -> None:
+        """What came from a store is rechecked as a prefix hit, if the request has waited since."""
+        load, stop = state.load, state.hit
+        if load and load.store and load.is_async and load.has_waited(self.prefix_cache.step):
+            stop = state.started_at
+        if stop and state.spoiled_from is None:
+            blocks = state.full_blocks(0, stop)
+            if hit := self.prefix_cache.hit(state.request_id, blocks, state.draw, metadata.rewritten):
+                metadata.prefix_hits.append(hit)
+
+    def _stored_keys(self, state: TrackedRequest, bad: set[int]) -> Iterable[int]:
+        """A store has the bad blocks, or may have taken them and what was computed from them."""
+        size, stop = self._hash_size, state.request.num_tokens
+        if state.is_admitted:
+            yield from state.content_keys(size, state.started_at + size - 1, stop)
+        if state.is_admitted or (state.load and state.load.store):
+            for table, size in zip(state.tables, state.block_sizes, strict=True):
+                keys = state.content_keys(size, 0, stop)
+                yield from (key for block, key in zip(table, keys, strict=False) if block in bad)

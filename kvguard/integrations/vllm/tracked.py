@@ -1,0 +1,87 @@
+"""Holds what the scheduler's guard knows of one request, and reads its block tables."""
+
+import random
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvguard.integrations.common.envelope import EntryJson
+from kvguard.integrations.common.request import ByGroup, Decision, Tables
+from kvguard.integrations.common.stores import Store
+from kvguard.integrations.vllm.introspect import BlockManager
+
+_random = random.Random()  # vLLM seeds the module's own, alike in every server
+
+
+@dataclass(slots=True)
+class Load:
+    """A transfer or a load brings a request's tokens from its prefix hit up to `stop`."""
+
+    stop: int
+    is_async: bool
+    is_from_peer: bool
+    store: Store | None
+    ended_in: int | None = None  # the step
+    was_zeroed: bool = False  # vLLM has since queued a zeroing of its blocks
+
+    def has_waited(self, step: int) -> bool:
+        """A request that is ready runs in the very next step, unless the engine is full."""
+        return self.was_zeroed or self.ended_in is None or step > self.ended_in + 1
+
+
+@dataclass(slots=True)
+class TrackedRequest:
+    request: Any  # vLLM's own object
+    manager: BlockManager
+    block_sizes: Sequence[int]
+    draw: float = field(default_factory=_random.random)
+    skips_stores: bool = False
+    # Since it last began from nothing.
+    hit: int = 0  # tokens of its local prefix hit
+    is_async: bool = False  # what the connector said of its match
+    load: Load | None = None
+    is_admitted: bool = False
+    started_at: int = 0  # the first token that it computed
+    digested: int = 0  # tokens whose full blocks the workers have been told of
+    next_full: int = 0  # the tokens that it has when its next block is full
+    spoiled_from: int | None = None  # the first token of a corrupt block
+    restart: Decision | None = None  # for as soon as it runs
+    serial: int | None = None  # of its seal
+    seals: list[EntryJson] = field(default_factory=list)
+
+    @property
+    def request_id(self) -> str:
+        return str(self.request.request_id)
+
+    @property
+    def tables(self) -> Tables:
+        return self.manager.tables(self.request.request_id)  # type: ignore[no-any-return]
+
+    def holds(self, blocks: set[int]) -> bool:
+        return not all(map(blocks.isdisjoint, self.tables))
+
+    def first_token_in(self, blocks: Container[int]) -> int:
+        """Returns where the first of these blocks begins or, if it has none of them, where its hit ends."""
+        by_group = zip(self.tables, self.block_sizes, strict=True)
+        starts = (
+            place * size for own, size in by_group for place, block in enumerate(own) if block in blocks
+        )
+        return min(starts, default=self.hit)
+
+    def blocks_from(self, token: int) -> set[int]:
+        by_group = zip(self.tables, self.block_sizes, strict=True)
+        return {block for own, size in by_group for block in own[token // size :]}
+
+    def full_blocks(self, start: int, stop: int) -> ByGroup:
+        """Returns the blocks that end after token `start`, and no later than `stop`."""
+        found = (
+            self.manager.blocks(self.request.request_id, group, start // size, stop // size)
+            for group, size in enumerate(self.block_sizes)
+        )
+        return {group: own for group, own in enumerate(found) if own}
+
+    def content_keys(self, block_size: int, start: int, stop: int) -> list[int]:
+        """Returns 64 bits of vLLM's hash of each block that ends within these tokens, if it has one."""
+        step = block_size // self.manager.hash_size
+        first, last = (start // block_size + 1) * step - 1, stop // block_size * step
+        return [int.from_bytes(each[:8], "little") for each in self.request.block_hashes[first:last:step]]

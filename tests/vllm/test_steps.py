@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 import pytest
 import torch
 
-from kvguard.agents import Seal, Sender, Watch
+from kvguard.agents import Seal, Sender, Watch, reporter
 from kvguard.agents.serving import ServingReceiver
 from kvguard.integrations import vllm as ours
 from kvguard.integrations.common import prefix_cache
@@ -127,7 +127,8 @@ def test_preemption_on_either_side_is_no_alarm(start, tally, overlap):
     assert state_of(pair) == {}
 
 
-def test_nothing_is_left_of_10000_requests_of_which_a_tenth_are_aborted(start, tally):
+def test_nothing_is_left_of_10000_requests_of_which_a_tenth_are_aborted(start, tally, monkeypatch):
+    monkeypatch.setattr(reporter, "_MAX_TRACED", 256)  # so that this table is full at the first count
     pair, rng = start("fail", overlap=True, kv_lease_duration=12), random.Random(2)
 
     def objects_after(names):

@@ -7,6 +7,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from tests.vllm.servers import BLOCK
 
 entries = {}  # by block hash. A block whose entry is None fails to load.
+misses = []  # the requests for which it finds nothing
 
 
 @dataclass
@@ -16,12 +17,16 @@ class Copies(KVConnectorMetadata):
 
 
 class UnheardOfConnector(KVConnectorBase_V1):
+    overwrites_hits = False
+
     def __init__(self, vllm_config, role, kv_cache_config):
         super().__init__(vllm_config, role, kv_cache_config)
         self._copies, self._requests, self._hit, self._errors = Copies(), {}, 0, set()
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         self._hit = stop = num_computed_tokens // BLOCK
+        if request.request_id in misses:
+            return 0, False
         while stop < (request.num_tokens - 1) // BLOCK and request.block_hashes[stop] in entries:
             stop += 1
         return (stop - self._hit) * BLOCK, False
@@ -29,7 +34,8 @@ class UnheardOfConnector(KVConnectorBase_V1):
     def update_state_after_alloc(self, request, blocks, num_external_tokens):
         self._requests[request.request_id] = request
         pairs = list(zip(request.block_hashes, blocks.get_block_ids()[0], strict=False))
-        self._copies.loads += pairs[self._hit : self._hit + num_external_tokens // BLOCK]
+        first = 0 if self.overwrites_hits and num_external_tokens else self._hit
+        self._copies.loads += pairs[first : self._hit + num_external_tokens // BLOCK]
 
     def build_connector_meta(self, scheduler_output):
         for request_id, count in scheduler_output.num_scheduled_tokens.items():

@@ -116,9 +116,9 @@ class Engine:
     def guard(self):
         return self.worker.kvguard.rank.guard
 
-    def add(self, name, prompt, max_tokens, params=None):
+    def add(self, name, prompt, max_tokens, params=None, **options):
         sampling = SamplingParams(
-            max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params}
+            max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params}, **options
         )
         self.request_ids.add(name)
         self._tokens[name], self.texts[name] = list(prompt), []

@@ -35,6 +35,7 @@ def start(template, tally, monkeypatch):
         return stack.enter_context(closing(Engine(template, transfer, overlap)))
 
     connectors.entries.clear()
+    connectors.misses.clear()
     on_cpu.host_tiers.clear()
     with ExitStack() as stack:
         yield start
@@ -189,3 +190,94 @@ def test_dynamos_wrapper_is_guarded_once_and_loads_through_its_first_connector(s
     while "sent" not in engine.finished:
         engine.step()
     assert len(engine.finished["sent"].kv_transfer_params["kvguard"]["seals"]) == 1
+
+
+@pytest.fixture
+def _loads_from_token_0(monkeypatch):
+    """As vLLM's example connector does."""
+    store = Store("store", is_shared=False, chunk=1 << 20, overwrites_hits=True)
+    monkeypatch.setattr(
+        protocols, "_store", lambda base, *_: store if base == UNHEARD_OF["kv_connector"] else None
+    )
+    monkeypatch.setattr(connectors.UnheardOfConnector, "overwrites_hits", True)
+
+
+@pytest.mark.usefixtures("_loads_from_token_0")
+def test_a_load_over_blocks_that_the_same_step_computes_is_no_alarm(start, tally):
+    engine = start(UNHEARD_OF, "fail")
+    run(engine, first=PROMPT)
+    engine.rounding, connectors.misses[:] = lambda: 1, ["computes"]
+    assert run(engine, computes=PROMPT[:70], loads=PROMPT) == [right_text(PROMPT[:70], 6), RIGHT]
+    tally.expect(1, "unverified", check="store_load", reason="other_writer")
+    tally.none("findings")
+
+
+@pytest.mark.usefixtures("_loads_from_token_0")
+def test_a_load_does_not_write_over_blocks_that_are_sealed(start):
+    engine = start(
+        connector(
+            "MultiConnector",
+            connectors=[connector("NixlConnector") | {"kv_buffer_device": "cpu"}, UNHEARD_OF],
+        ),
+        "fail",
+    )
+    run(engine, first=PROMPT)
+    assert engine.scheduler.reset_prefix_cache()
+    engine.rounding, connectors.misses[:] = lambda: 1, ["sealed"]
+    engine.add("sealed", PROMPT[:70], 1, {"do_remote_decode": True})
+    while "sealed" not in engine.finished:
+        engine.step()
+    (held,) = engine.finished["sealed"].kv_transfer_params["remote_block_ids"]
+    before = engine.cache[:, held].clone()
+    engine.add("loads", PROMPT, 6)
+    while "loads" not in engine.finished:
+        engine.step()
+    assert engine.texts["loads"] == RIGHT
+    assert engine.cache[:, held].equal(before)
+
+
+@pytest.mark.usefixtures("_as_a_store")
+def test_an_older_entry_is_no_alarm_after_a_request_that_did_not_look_in_the_store(start, tally):
+    earlier = start(UNHEARD_OF)
+    run(earlier, stored=PROMPT)
+    engine = start(UNHEARD_OF, "fail")
+    engine.rounding, connectors.misses[:] = lambda: 1, ["scores"]
+    engine.add("scores", PROMPT, 1, skip_reading_prefix_cache=True)
+    engine.drain()
+    assert run(engine, loads=PROMPT) == [RIGHT]
+    tally.expect(1, "unverified", check="store_load", reason="other_writer")
+
+
+def test_a_request_that_is_preempted_before_the_verdict_on_its_prefix_sends_no_token(start):
+    engine = start(UNHEARD_OF, "recompute", overlap=True)
+    scheduler, longer = engine.scheduler, PROMPT[:64] + PROMPT[:40]
+    engine.add("first", PROMPT[:65], 1)
+    engine.step()
+    bad = scheduler.kv_cache_manager.get_block_ids("first")[0][0]
+    engine.drain()
+    connectors.entries.clear()
+    engine.values[:, bad] += 1
+    engine.add("checks", PROMPT[:70], 6)
+    engine.add("preempted", longer, 6)
+    engine.step()
+    connectors.misses[:] = ["checks", "preempted"]
+    scheduler._preempt_request(scheduler.running.pop(), 0)
+    budget, scheduler.max_num_scheduled_tokens = scheduler.max_num_scheduled_tokens, 0
+    engine.step()
+    scheduler.max_num_scheduled_tokens = budget
+    engine.drain()
+    assert engine.texts["preempted"] == right_text(longer, 6)
+
+
+@pytest.mark.usefixtures("_as_a_store")
+def test_a_connector_hears_of_a_restart_before_the_request_is_admitted_again(start, monkeypatch):
+    """Some of vLLM 0.32's connectors assert that."""
+    engine, steps = start(UNHEARD_OF), []
+    run(engine, first=PROMPT)
+    spoil_entry(9000)
+    build = engine.connector.build_connector_meta
+    monkeypatch.setattr(
+        engine.connector, "build_connector_meta", lambda step: steps.append(step) or build(step)
+    )
+    assert run(engine, loads=PROMPT) == [RIGHT]
+    assert [list(step.num_scheduled_tokens) for step in steps if step.preempted_req_ids] == [[]]

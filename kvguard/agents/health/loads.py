@@ -39,7 +39,8 @@ class Store(NamedTuple):
     is_shared: bool = True
     folder: str = ""  # where its data is, if digests can lie beside that
     lossy: str = ""  # how it changes bytes on purpose
-    chunk: int = 1  # A load starts at a multiple of so many tokens, and so writes over some of a prefix hit.
+    chunk: int = 1  # A load starts at a multiple of so many tokens, which may lie within a prefix hit.
+    overwrites_hits: bool = False  # it does not pass over the tokens of that hit
 
 
 class _Match(Enum):

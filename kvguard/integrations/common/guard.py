@@ -203,7 +203,9 @@ class InProcessGuard(WorkerGuard):
 
     def filled(self, fills: Sequence[Filled]) -> None:
         clean = [each for each in fills if not self._prefill.is_corrupt(each.request_id)]
-        self.health.filled(clean, is_read=self._controls.enabled)
+        self.health.filled(
+            clean if self._controls.enabled else [each._replace(is_read=False) for each in clean]
+        )
 
     def sweep(self, round: SweepRound) -> None:
         self.health.sweep(round)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 
@@ -75,8 +75,14 @@ class PoolHealth:
         for _, number in self._groups:
             self._watch.forget(blocks, group=number)
 
-    def filled(self, fills: Sequence[Filled], is_read: bool) -> None:
-        blocks = [
+    def filled(self, fills: Sequence[Filled]) -> None:
+        if unread := self._filled_blocks(each for each in fills if not each.is_read):
+            self._watch.filled_unread(unread)
+        if blocks := self._filled_blocks(each for each in fills if each.is_read):
+            self._unread.append(self._watch.filled_async(blocks))
+
+    def _filled_blocks(self, fills: Iterable[Filled]) -> list[FilledBlock]:
+        return [
             FilledBlock(pool, block, each.request_id, key, model)
             for each in fills
             for model in [self._model_tag(each.keys) if each.content_keys else 0]
@@ -85,10 +91,6 @@ class PoolHealth:
             for block, key in zip_longest(each.blocks, each.content_keys)
             if block != NULL_BLOCK
         ]
-        if not is_read:
-            self._watch.filled_unread(blocks)
-        elif blocks:
-            self._unread.append(self._watch.filled_async(blocks))
 
     def prefix_hit(self, hit: PrefixHit) -> Pending[Verdict]:
         by_pool = zip(self._cache.pools, self._cache.groups, strict=True)
@@ -105,7 +107,7 @@ class PoolHealth:
             by_pool(request.content_keys),
             store,
             model=self._model_tag(request.keys),
-            doubt=self._stores.doubt(store),
+            doubt=request.doubt or self._stores.doubt(store),
             zero=zero,
         )
 

@@ -47,9 +47,8 @@ class Request(NamedTuple):
     sender_tokens: int = 0  # how many the sender holds, if that is more than it sealed
     several_prompts: bool = False  # the client's request had other prompts too
     store: Store | None = None
-    content_keys: Sequence[
-        Sequence[int]
-    ] = ()  # with a store: 64 bits for each block of `tables` that has any
+    content_keys: Sequence[Sequence[int]] = ()  # with a store: 64 bits for each block that has any
+    doubt: str = ""  # why a difference from what was stored would prove nothing
 
     @property
     def shared_draw(self) -> float:
@@ -65,6 +64,7 @@ class Filled(NamedTuple):
     blocks: Sequence[int]
     content_keys: Sequence[int] = ()  # one for each, if a store may take them
     keys: Mapping[str, str] = {}  # as in a `Request`
+    is_read: bool = True  # if not, this only says that a store may hold a version of which we have no digest
 
 
 class PrefixHit(NamedTuple):

@@ -1,21 +1,23 @@
 """Follows blocks as they fill and are reused, and keeps bad ones out of the prefix cache and stores."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from itertools import chain, dropwhile
 
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.pools import CacheGroup
 from kvguard.integrations.common.prefix_cache import PrefixCacheGuard, why_no_digests
-from kvguard.integrations.common.request import Decision, Filled
+from kvguard.integrations.common.request import Decision, Filled, Tables
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import BadEntries
 from kvguard.integrations.vllm.content import adapter_key
-from kvguard.integrations.vllm.introspect import BlockManager
+from kvguard.integrations.vllm.introspect import BlockManager, skips_lookup
 from kvguard.integrations.vllm.metadata import GuardMetadata
 from kvguard.integrations.vllm.tracked import TrackedRequest
 
 Tracked = Mapping[str, TrackedRequest]
+_STEPS_IN_FLIGHT = 32  # more than any pipeline has
 
 
 class CachedBlocks:
@@ -33,6 +35,8 @@ class CachedBlocks:
         self._has_keys = has_stores and not why_no_digests(groups, settings)
         self._digests = self._has_keys or (self.prefix_cache.wants_digests and manager.caches_prefixes)
         self._has_stores, self._bad_entries = has_stores, BadEntries()
+        # A request may lose its blocks before the verdict on its first step comes.
+        self._first_steps: deque[tuple[int, str, Tables]] = deque()
 
     def set_controls(self, controls: Controls) -> None:
         self._is_on = controls.enabled
@@ -60,6 +64,10 @@ class CachedBlocks:
         tracked: Tracked,
         metadata: GuardMetadata,
     ) -> None:
+        step = self.prefix_cache.step
+        while self._first_steps and self._first_steps[0][0] < step - _STEPS_IN_FLIGHT:
+            self._first_steps.popleft()
+        self._first_steps += [(step, each.request_id, each.tables) for each in admitted if each.started_at]
         if self._digests:
             for state in admitted:
                 self._begin(state, metadata)
@@ -69,6 +77,8 @@ class CachedBlocks:
                     self._fill(state, stop, metadata)
             for state in admitted:
                 self._check_hit(state, metadata)
+            if metadata.loaded:
+                _doubt_computed_loads(metadata)
         if scheduled:  # a sleeping engine can take an empty step, and its cache has no memory then
             metadata.sweep = self.prefix_cache.next_round()
 
@@ -94,6 +104,13 @@ class CachedBlocks:
             self.spoil(state, first)
             decisions += [decision._replace(request_id=request_id)] if stops else []
         self.prefix_cache.found_bad(shared)
+        decided = {each.request_id for each in decisions}
+        for first_step, request_id, tables in self._first_steps if stops else ():
+            if first_step >= step and (
+                spoiled := {b for own in tables for b in dropwhile(lambda b: b not in shared, own)}
+            ):
+                self.prefix_cache.found_bad(spoiled)
+                decisions += [] if request_id in decided else [decision._replace(request_id=request_id)]
         return decisions
 
     def spoil(self, state: TrackedRequest, token: int | None = None) -> None:
@@ -133,9 +150,10 @@ class CachedBlocks:
                 self.prefix_cache.found_bad(set(blocks))
             elif self._is_on or keys:
                 self.prefix_cache.filled(blocks)
-                metadata.filled.append(
-                    Filled(state.request_id, group, blocks, keys, adapter_key(request) if keys else {})
-                )
+                filled = Filled(state.request_id, group, blocks, keys, adapter_key(request) if keys else {})
+                metadata.filled.append(filled)
+                if keys and skips_lookup(request):
+                    metadata.filled.append(filled._replace(is_read=False))
 
     def _check_hit(self, state: TrackedRequest, metadata: GuardMetadata) -> None:
         """What came from a store is rechecked as a prefix hit, if the request has waited since."""
@@ -156,3 +174,20 @@ class CachedBlocks:
             for table, size in zip(state.tables, state.block_sizes, strict=True):
                 keys = state.content_keys(size, 0, stop)
                 yield from (key for block, key in zip(table, keys, strict=False) if block in bad)
+
+
+def _doubt_computed_loads(metadata: GuardMetadata) -> None:
+    """A load can reach back into a prefix hit that another request computes in the very same step."""
+    computed = {block for each in metadata.filled for block in each.blocks}
+    for place, each in enumerate(metadata.expected):
+        if each.store and each.store.chunk > 1 and each.request_id in metadata.loaded:
+            own = {
+                block
+                for fill in metadata.filled
+                if fill.request_id == each.request_id
+                for block in fill.blocks
+            }
+            if not all(map((computed - own).isdisjoint, each.tables)):
+                metadata.expected[place] = each._replace(
+                    doubt="another request has just computed some of its blocks"
+                )

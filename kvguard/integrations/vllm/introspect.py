@@ -193,6 +193,13 @@ def other_ids(request: Any) -> OtherIds | None:
     return OtherIds(trace and trace[1], ids) if trace or ids else None
 
 
+def skips_lookup(request: Any) -> bool:
+    """Says whether a request computes what a store may have, as for its prompt's log probabilities."""
+    return bool(
+        getattr(request, "skip_reading_external_kv", 0) or getattr(request, "skip_reading_prefix_cache", 0)
+    )
+
+
 def drops_output(request: Any) -> bool:
     """Says whether the next output of a request is from before its restart, so that vLLM will discard it."""
     return bool(request.num_stale_output_tokens and request.drop_stale_output)

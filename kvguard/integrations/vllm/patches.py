@@ -83,11 +83,17 @@ def hook_schedulers() -> None:
 def hear_every_rank() -> None:
     """With no connector, vLLM takes a step's output from one rank, and another may have a finding."""
 
+    def aggregate(original: Any, outputs: list[Any], output_rank: int = 0) -> Any:
+        """The earlier pipeline stages of a pooling model have no output."""
+        empty = resolve_name("vllm.v1.outputs:EMPTY_MODEL_RUNNER_OUTPUT")
+        return outputs[output_rank] and original([each or empty for each in outputs], output_rank)
+
     def initialize_kv_caches(original: Any, engine: Any, config: Any) -> Any:
         if config.kv_transfer_config is None and is_asked_for(config):
             aggregator = resolve_name("vllm.distributed.kv_transfer.kv_connector.utils:KVOutputAggregator")
             if (ranks := config.parallel_config.world_size) > 1:
-                engine.model_executor.kv_output_aggregator = aggregator(ranks)
+                engine.model_executor.kv_output_aggregator = own = aggregator(ranks)
+                wrap(own, "aggregate", aggregate)
         return original(engine, config)
 
     wrap(resolve_name("vllm.v1.engine.core:EngineCore"), "_initialize_kv_caches", initialize_kv_caches)

@@ -155,7 +155,7 @@ def _protocol(connector: Any, lossy_store: bool) -> Protocol:
 
 def _store(base: str, name: str, connector: Any, extra: Params) -> Store | None:
     if base == "ExampleConnector":
-        return Store(name, folder=connector._storage_path, chunk=sys.maxsize)
+        return Store(name, folder=connector._storage_path, chunk=sys.maxsize, overwrites_hits=True)
     if base == "OffloadingConnector":
         spec, tiers = extra.get("spec_name", "CPUOffloadingSpec"), extra.get("secondary_tiers") or []
         is_host_only = spec in ("CPUOffloadingSpec", "TieringOffloadingSpec") and not tiers
@@ -165,20 +165,22 @@ def _store(base: str, name: str, connector: Any, extra: Params) -> Store | None:
     if base == "SimpleCPUOffloadConnector":
         return Store(name, is_shared=False)
     if base in ("LMCacheConnectorV1", "LMCacheConnectorV1Dynamic"):
-        return _lmcache(name, getattr(connector._lmcache_engine, "config", None))
+        return _lmcache(name, getattr(connector._lmcache_engine, "config", None), extra)
     if base in ("LMCacheMPConnector", "LMCacheMPConnectorUpstream", "MooncakeStoreConnector"):
         return Store(name)
     return None
 
 
-def _lmcache(name: str, config: Any) -> Store:
+def _lmcache(name: str, config: Any, extra: Params) -> Store:
     """Describes LMCache inside the worker's process. A server of its own does not tell us its settings."""
     is_shared = config is None or any(getattr(config, each, None) for each in _LMCACHE_SHARED.split())
     codec = getattr(config, "remote_serde", None) if is_shared else None
     lossy = "" if codec in (None, "naive") else f"its codec is {codec}"
     if getattr(config, "enable_blending", False):
         lossy = "it blends"
-    return Store(name, is_shared, lossy=lossy, chunk=getattr(config, "chunk_size", sys.maxsize))
+    chunk = getattr(config, "chunk_size", sys.maxsize)
+    overwrites_hits = bool(extra.get("use_native") or getattr(config, "use_layerwise", False))
+    return Store(name, is_shared, lossy=lossy, chunk=chunk, overwrites_hits=overwrites_hits)
 
 
 def _dp_rank(engine_id: object) -> int:

@@ -71,8 +71,15 @@ class SchedulerGuard:
         """Says whether the connector's match may be loaded."""
         self._begin_again(state := self._track(request))
         state.hit, state.is_async = hit, is_async
-        if not num_tokens or isinstance(self._protocols.loading(request.request_id), Peer):
+        if not num_tokens or isinstance(source := self._protocols.loading(request.request_id), Peer):
             return True
+        if (
+            isinstance(source, Store)
+            and source.overwrites_hits
+            and hit % source.chunk
+            and self._protocols.peer
+        ):
+            return False  # the blocks of the hit may be sealed, and the store's copy may be rounded otherwise
         return self._cached.may_load(state, num_tokens)
 
     def allocated(self, request: Any, num_external_tokens: int) -> None:

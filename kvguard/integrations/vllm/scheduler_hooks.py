@@ -20,6 +20,7 @@ class SchedulerHooks:
 
     def __init__(self, scheduler: Any, settings: GuardSettings) -> None:
         self._scheduler, self._boundary = scheduler, ErrorBoundary(settings, "scheduler")
+        self._restarted: set[str] = set()  # since the last step was scheduled
         # The workers wrap the connector's results, whether or not a guard can start here.
         wrap(scheduler, "update_from_output", self._update_from_output)
         self.guard: SchedulerGuard | None = None
@@ -49,6 +50,11 @@ class SchedulerHooks:
 
     def _matched(self, guard: SchedulerGuard, original: Any, request: Any, num_computed_tokens: int) -> Any:
         """vLLM itself turns a match into a miss for some requests, so every connector allows for that."""
+        if request.request_id in self._restarted:
+            return (
+                None,
+                False,
+            )  # 0.32's connectors must hear of a preemption before they see the request again
         answer = original(request, num_computed_tokens)
         with self._boundary:
             if not guard.matched(request, num_computed_tokens, *answer):
@@ -65,6 +71,7 @@ class SchedulerHooks:
 
     def _scheduled(self, guard: SchedulerGuard, original: Any, step: Any) -> None:
         """The step is complete here, and its requests do not yet count its tokens as computed."""
+        self._restarted.clear()
         with self._boundary:
             try:
                 guard.scheduled(introspect.ScheduledStep(step), self._scheduler.requests)
@@ -113,6 +120,7 @@ class SchedulerHooks:
             return [(request, decision.message)]
         if request.status.name == "RUNNING":  # as vLLM does when its prefix cache is reset
             scheduler.running.remove(request)
+            self._restarted.add(request.request_id)
             scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
             getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
         elif request.status.name == "WAITING_FOR_REMOTE_KVS":

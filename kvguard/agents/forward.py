@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -39,8 +39,13 @@ class ForwardChecker:
         if CheckType.FORWARD in checks:
             self.reporter.count(PADDING_FLAGS, (), 0)
 
-    def forward(self, hits: Hits, spans: Mapping[str, range], seconds: float = 0) -> dict[str, Verdict]:
-        """Reports the token flags. `spans` are each request's positions in batch order, if it has hits."""
+    def forward(
+        self, hits: Hits, spans: Mapping[str, range], seconds: float = 0, goes_on: Container[str] = ()
+    ) -> dict[str, Verdict]:
+        """Reports the token flags. `spans` are each request's positions in batch order, if it has hits.
+
+        The requests in `goes_on` do not end here, whatever the action.
+        """
         if hits.padding:
             self.reporter.count(PADDING_FLAGS, (), hits.padding)
         request_ids, starts = list(spans), [0, *accumulate(map(len, spans.values()))]
@@ -56,17 +61,21 @@ class ForwardChecker:
         if hits.unchecked and not verdicts:
             self.reporter.unverified(CheckType.FORWARD, Reason.NOT_COVERED)
         else:
-            self._report(CheckType.FORWARD, verdicts, seconds)
+            self._report(CheckType.FORWARD, verdicts, seconds, goes_on)
         return verdicts
 
     def logits(
-        self, reasons: Mapping[int, FindingKind], request_ids: Sequence[str], seconds: float = 0
+        self,
+        reasons: Mapping[int, FindingKind],
+        request_ids: Sequence[str],
+        seconds: float = 0,
+        goes_on: Container[str] = (),
     ) -> dict[str, Verdict]:
         verdicts = {
             request_ids[place]: self._finding(CheckType.LOGITS, kind, _DETAILS[kind])
             for place, kind in reasons.items()
         }
-        self._report(CheckType.LOGITS, verdicts, seconds)
+        self._report(CheckType.LOGITS, verdicts, seconds, goes_on)
         return verdicts
 
     def _finding(
@@ -79,13 +88,18 @@ class ForwardChecker:
     ) -> Verdict:
         return local_finding(check, kind, action=self.action, detail=detail, layer=layer, token=token)
 
-    def _report(self, check: CheckType, verdicts: dict[str, Verdict], seconds: float) -> None:
+    def _report(
+        self, check: CheckType, verdicts: dict[str, Verdict], seconds: float, goes_on: Container[str]
+    ) -> None:
         if not verdicts:
             self.reporter.report(check, "", _OK, seconds)
         for request_id, verdict in verdicts.items():
             if (check, request_id) not in self._reported:
                 self._reported[check, request_id] = None
-                told = replace(verdict, action="recompute") if request_id in self.recomputed else verdict
-                self.reporter.report(check, request_id, told, seconds)
+                if request_id in self.recomputed or request_id in goes_on:
+                    verdict = replace(
+                        verdict, action="recompute" if request_id in self.recomputed else "continue"
+                    )
+                self.reporter.report(check, request_id, verdict, seconds)
         while len(self._reported) > _REMEMBERED:
             del self._reported[next(iter(self._reported))]

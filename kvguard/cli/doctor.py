@@ -50,12 +50,15 @@ def _test_backends() -> Iterator[Diagnosis]:
 
 def _test_nixl() -> Iterator[Diagnosis]:
     os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+    from kvguard.transport.agent import plugins
+
     try:
-        from kvguard.transport.agent import plugins
+        found = plugins()
     except ImportError as error:
-        yield Diagnosis("NIXL", "failed", f"{error}: pip install nixl")
+        yield Diagnosis(
+            "NIXL", "absent", f"{error}: only a sidecar, the demo and `kvguard.transport` need it"
+        )
         return
-    found = plugins()
     fix = "" if "UCX" in found else ", but not UCX: reinstall nixl, or set NIXL_PLUGIN_DIR"
     yield Diagnosis("NIXL", "failed" if fix else "ok", f"plugins {', '.join(found)}{fix}")
 

@@ -137,21 +137,18 @@ class SidecarClient:
         notice["blocks"] = [t if type(t) is list and t[-1:] != [-1] else block_table(t) for t in tables]
         if content and content.keys:
             notice["keys"] = content.keys
-        scales = self._read_scales() if content and self._has_scales else None
-        self._sender.post(notice, (content and content.token_ids) or b"", scales)
+        scales = self._fingerprint.read_scales() if content and self._has_scales else None
+        # An engine may have queued a conversion of the blocks that it has just received.
+        wait = _device_wait(self._fingerprint.device) if scales or notice["type"] == "received" else None
+        self._sender.post(notice, (content and content.token_ids) or b"", scales, wait)
 
-    def _read_scales(self) -> Callable[[], PackedScales]:
-        """Returns a call for the sender's thread, which may wait for the device as the engine's may not."""
-        result, device = self._fingerprint.read_scales(), self._fingerprint.device
-        if not device or device.type != "cuda":
-            return result
-        (copied := torch.Event(device)).record()
 
-        def once_copied() -> PackedScales:
-            copied.synchronize()
-            return result()
-
-        return once_copied
+def _device_wait(device: torch.device | None) -> Callable[[], None] | None:
+    """Returns a call for the sender's thread, which may wait for the device as the engine's may not."""
+    if not device or device.type != "cuda":
+        return None
+    (queued := torch.Event(device)).record()
+    return queued.synchronize
 
 
 def _described(pool: Any) -> Mapping[str, Any]:
@@ -165,8 +162,11 @@ class _Notice(NamedTuple):
     text: bytes
     token_ids: Any
     scales: Callable[[], PackedScales] | None
+    wait: Callable[[], None] | None
 
     def to_bytes(self) -> bytes:
+        if self.wait:
+            self.wait()
         more = b',"kv_scales":' + to_json(self.scales()) if self.scales else b""
         return b"".join([self.text[:-1], more, b"}\n", self.token_ids])
 
@@ -189,13 +189,19 @@ class _SenderThread:
         self._thread.start()
 
     def post(
-        self, notice: dict[str, Any], ids: Any = b"", scales: Callable[[], PackedScales] | None = None
+        self,
+        notice: dict[str, Any],
+        ids: Any = b"",
+        scales: Callable[[], PackedScales] | None = None,
+        wait: Callable[[], None] | None = None,
     ) -> None:
         with self._lock:
             self._counter.value = notice["sequence"] = self._counter.value + 1
             notice["version"] = VERSION
             if not self._closed.is_set():
-                self._waiting.append(_Notice(notice["type"], to_json(notice, fallback=_listed), ids, scales))
+                self._waiting.append(
+                    _Notice(notice["type"], to_json(notice, fallback=_listed), ids, scales, wait)
+                )
 
     def close(self) -> None:
         self._closed.set()

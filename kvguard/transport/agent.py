@@ -3,9 +3,9 @@
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
-
-import nixl
 
 from kvguard.transport.peer import Memory
 from kvguard.transport.read import Read, transfer_error
@@ -16,7 +16,13 @@ Run = tuple[int, int, int]  # address, length, device
 _SLEEP_MICROSECONDS = 100_000
 
 
+def _nixl() -> Any:
+    """Most workers never need it, and vLLM must set UCX's variables before it is imported."""
+    return import_module("nixl_rocm" if find_spec("nixl_rocm") else "nixl")
+
+
 def _bare_agent() -> Any:
+    nixl = _nixl()
     return nixl.nixl_agent(f"kvguard-{uuid.uuid4().hex}", nixl.nixl_agent_config(backends=[]))
 
 
@@ -25,7 +31,7 @@ def plugins() -> list[str]:
 
 
 def _ucx_agent() -> Any:
-    agent = _bare_agent()
+    nixl, agent = _nixl(), _bare_agent()
     if "UCX" not in agent.get_plugin_list():
         raise RuntimeError("NIXL has no UCX plugin here: reinstall nixl, or set NIXL_PLUGIN_DIR")
     # The Python wrapper fixes that sleep at 0, so its thread would take a whole core from the engine.

@@ -16,7 +16,7 @@ class Runner:
     """This is all that an engine writes for the checks of the forward pass."""
 
     device, dtype, max_tokens, max_requests, is_compiled = torch.device("cpu"), torch.float32, 8, 4, False
-    mode, samples = None, True
+    mode, samples, shards_sampling, for_peers = None, True, False, ()
 
     def __init__(self, **settings):
         self.model = nn.Sequential(nn.RMSNorm(4), nn.RMSNorm(4))
@@ -40,7 +40,7 @@ class Runner:
         x, logits = torch.ones(tokens, 4), torch.zeros(2 if ends is None else ends[-1], 9)
         for tensor, row in ((x, bad_token), (logits, bad_row)):
             tensor[[] if row is None else row] = torch.nan
-        self.guard.before_forward(5)
+        self.guard.before_forward(5, self.for_peers)
         self.model(x)
         self.guard.after_forward(5, lambda: lambda: SPANS)
         self.sample(lambda: logits.nan_to_num().argmax(1), logits, list(SPANS), ends and torch.tensor(ends))
@@ -60,18 +60,19 @@ def test_the_warm_up_has_no_verdict_and_a_healthy_step_is_ok(counts):
 
 
 @pytest.mark.parametrize(
-    ("policy", "role", "ends"),
+    ("policy", "for_peers", "ends"),
     [
-        ("observe", "", False),
-        ("fail", "prefill", True),
-        ("recompute", "decode", True),
-        ("recompute", "prefill", False),
+        ("observe", (), False),
+        ("fail", {"b"}, True),
+        ("recompute", {"a"}, True),
+        ("recompute", {"b"}, False),
     ],
 )
 def test_a_flagged_request_is_placed_and_ends_unless_another_worker_can_recompute_it(
-    counts, policy, role, ends
+    counts, policy, for_peers, ends
 ):
-    assert warm(policy=policy, role=role).step(bad_token=4) == {"b": ends}
+    (runner := warm(policy=policy, role="both")).for_peers = for_peers
+    assert runner.step(bad_token=4) == {"b": ends}
     (found,) = counts.incidents()
     assert (found.request_id, found.layer, found.token, found.action) == (
         "b",
@@ -113,3 +114,9 @@ def test_a_failure_of_the_flags_is_unverified_and_leaves_the_logits_guard_on(cou
     monkeypatch.setattr(TokenFlags, "attach", lambda *_: 1 / 0)
     assert warm(policy="fail").step(bad_row=0) == {"a": True}
     assert counts.by("unverified") == {"forward internal_error": 2}
+
+
+def test_a_rank_that_samples_for_no_request_of_a_step_counts_nothing_for_it(counts):
+    runner = warm()
+    runner.shards_sampling, runner.sample = True, lambda *_: None
+    assert (runner.step(), counts.by("checks")) == ({}, {"forward ok": 1})

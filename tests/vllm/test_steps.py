@@ -23,7 +23,7 @@ from kvguard.kernels.cpu import CpuBackend
 from kvguard.pool import KVPool
 from tests.integrations.leftovers import leftovers
 from tests.vllm.rig import GARBAGE, Engine, Pair, right_text
-from tests.vllm.servers import BLOCK, guarded
+from tests.vllm.servers import BLOCK, guarded, stock
 from tests.vllm.tally import Tally
 
 PROMPT, OTHER = list(range(1, 151)), list(range(300, 400))
@@ -243,6 +243,24 @@ def test_an_offer_that_nobody_reads_is_rechecked_and_forgotten(start, tally):
     assert state_of(pair) == {}
 
 
+def test_damage_after_a_long_wait_is_in_transit_if_the_lease_was_renewed(start, tally):
+    pair = start(kv_lease_duration=600)
+    params = prefilled(pair, "a", PROMPT)
+    pair.prefill.values[1, params["remote_block_ids"][0][0]] += 1
+    pair.decode.add("a", PROMPT, 2, params)
+    params["kvguard"]["lease_ends"] -= 700
+    pair.decode.scheduler.requests["a"].arrival_time -= 700
+    pair.drain()
+    tally.expect(1, "findings", check="verify", blame="transit")
+
+
+def test_a_bad_variable_that_a_setting_overrides_does_not_stop_the_server(template, monkeypatch):
+    monkeypatch.setenv("KVGUARD_ATTACH", "true")
+    monkeypatch.setenv("KVGUARD_COLLECTOR", "no address at all")
+    with closing(Engine(template, stock("kv_both", kvguard={"collector": ""}))) as engine:
+        assert engine.scheduler.kvguard is None
+
+
 def test_only_the_tokens_that_were_sent_are_compared(start, tally):
     pair = start("fail", kvguard={"prefix_hit_bytes_per_step": 0, "sweep_bytes_per_second": 0})
     pair.decode.add("local", PROMPT[:100], 1)
@@ -342,10 +360,10 @@ def test_context_parallelism_is_unverified(start, tally, monkeypatch):
     """There is no MLA backend for it on a CPU, so only kvguard is told of it."""
     from kvguard.integrations.vllm import introspect
 
-    stock = introspect.server_spec
+    own = introspect.server_spec
     parallel = {"context_parallel": True, "has_vllm_name": True}
     monkeypatch.setattr(
-        introspect, "server_spec", lambda config: dataclasses.replace(stock(config), **parallel)
+        introspect, "server_spec", lambda config: dataclasses.replace(own(config), **parallel)
     )
     assert start("fail").text("a", PROMPT) == right_text(PROMPT, 4)
     tally.expect(2, "unverified", reason="not_covered")

@@ -1,6 +1,6 @@
 """Runs a worker's token flags and logits guard around each step's forward pass and sampling."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -19,9 +19,8 @@ from kvguard.integrations.common.settings import GuardSettings
 # Takes the engine's call of its sampler, the logits, their requests, and where each request's rows end if one
 # can have several. It makes that call, and returns the sampler's output.
 Sampling = Callable[[Callable[[], Any], Tensor, Sequence[str], Tensor | None], Any]
-Spans = Callable[
-    [], Mapping[str, range]
-]  # gives each request's positions in a step, in the order of the batch
+# Gives each request's positions in a step, in the order of the batch.
+Spans = Callable[[], Mapping[str, range]]
 _Readers = dict[CheckType, Callable[[], Iterable[str] | None]]  # each reports, and names the flagged requests
 
 
@@ -32,6 +31,7 @@ class ModelRunner(Protocol):
     dtype: torch.dtype
     max_tokens: int  # of a step, with padding
     max_requests: int
+    shards_sampling: bool  # each rank samples for only some of the requests
 
     @property
     def is_compiled(self) -> bool: ...
@@ -70,14 +70,14 @@ class ForwardGuard:
         )
         self._flags: TokenFlags | None = None
         self._step: _Readers | None = None
-        self._is_warm, self._checkpoints = False, 0
+        self._goes_on: Container[str] = ()
+        self._is_warm, self._has_sampled, self._checkpoints = False, False, 0
         self._notes = dict.fromkeys(self._if_unread, "off after a failure")
 
     def set_controls(self, controls: Controls) -> None:
-        # After a prefill under `recompute`, it is the decode worker that computes the prompt again.
-        goes_on = controls.actions.on_corrupt == "recompute" and self._settings.role == "prefill"
+        self._recomputes = controls.actions.on_corrupt == "recompute"
         self._is_on, self._sanitises = controls.enabled, controls.enforces
-        self._checker.action = "fail" if controls.enforces and not goes_on else "continue"
+        self._checker.action = "fail" if controls.enforces else "continue"
 
     def model_loaded(self) -> None:
         """Attaches the checks. It must come before any compiling."""
@@ -103,8 +103,10 @@ class ForwardGuard:
                     *(len(silent), self._checkpoints, silent[0]),
                 )
 
-    def before_forward(self, num_tokens: int) -> None:
+    def before_forward(self, num_tokens: int, for_peers: Container[str] = ()) -> None:
+        """Under `recompute`, a request that is prefilled for a peer goes on, for that peer to reject."""
         self._step = {} if num_tokens and self._is_on else None
+        self._goes_on, self._has_sampled = for_peers if self._recomputes else (), False
         if self._step is not None and self._flags:
             with self._boundary:
                 self._flags.clear()
@@ -114,16 +116,15 @@ class ForwardGuard:
         if not self._flags or self._step is None:
             return
         with self._boundary:
-            if (
-                self._flags.tokens_seen or num_tokens
-            ) < num_tokens:  # this rank has some, and we cannot tell which
+            # A rank may have only some of the tokens, and we cannot tell which.
+            if (self._flags.tokens_seen or num_tokens) < num_tokens:
                 self._step[CheckType.FORWARD] = partial(
                     self._checker.reporter.unverified, CheckType.FORWARD, Reason.NOT_COVERED
                 )
                 return
-            reading, spans = self._flags.collect_async(num_tokens), batch()
+            reading, spans, goes_on = self._flags.collect_async(num_tokens), batch(), self._goes_on
             self._step[CheckType.FORWARD] = lambda: self._checker.forward(
-                hits := reading.result(), spans() if hits else {}, reading.age
+                hits := reading.result(), spans() if hits else {}, reading.age, goes_on
             )
 
     def recomputes(self, request_id: str) -> None:
@@ -135,7 +136,9 @@ class ForwardGuard:
         if self._step is None or not self._is_warm:
             return None
         step, self._step = self._step, None
-        return partial(self._read, step)
+        if self._runner.shards_sampling and not self._has_sampled:  # none of the requests was this rank's
+            step[CheckType.LOGITS] = list
+        return partial(self._read, step, self._goes_on)
 
     def _attach(self, check: CheckType) -> None:
         try:
@@ -175,7 +178,7 @@ class ForwardGuard:
     ) -> Any:
         if not self._is_on:
             return sample()
-        audited, guard = False, guards[self._sanitises]
+        audited, guard, self._has_sampled = False, guards[self._sanitises], True
         with self._boundary:
             guard.reset()
             guard.audit(logits, None if ends is None else _request_of_row(len(logits), ends))
@@ -184,21 +187,21 @@ class ForwardGuard:
         if audited and self._step is not None:
             with self._boundary:
                 guard.audit_ids(self._runner.first_ids(output))
-                reading, batch = guard.reasons_async(), list(request_ids)
+                reading, batch, goes_on = guard.reasons_async(), list(request_ids), self._goes_on
                 self._step[CheckType.LOGITS] = lambda: self._checker.logits(
-                    reading.result(), batch, reading.age
+                    reading.result(), batch, reading.age, goes_on
                 )
         return output
 
-    def _read(self, readers: _Readers) -> dict[str, bool]:
+    def _read(self, readers: _Readers, goes_on: Container[str]) -> dict[str, bool]:
         flagged, unread = set[str](), dict(self._if_unread)
         for check, read in readers.items():
             with self._late_boundary:
                 flagged.update(read() or ())
-                del unread[check]
+                unread.pop(check, None)
         for check, reason in unread.items():
             self._checker.reporter.unverified(check, reason)
-        return dict.fromkeys(flagged, self._checker.action == "fail")
+        return {each: self._checker.action == "fail" and each not in goes_on for each in flagged}
 
 
 def _request_of_row(num_rows: int, ends: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ The decision rests only on the configuration and on vLLM's version, so every pro
 from importlib import import_module
 from typing import Any
 
+from kvguard.events import Settings
 from kvguard.integrations.common.error_boundary import report_unguarded_process
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm.compat import check_vllm
@@ -51,9 +52,11 @@ def _settings(config: Any, is_worker: bool) -> GuardSettings | None:
     try:
         check_vllm()
         introspect, *_ = map(_ours, ("introspect", "scheduler_hooks", "worker", "connector"))
-        if why := introspect.why_unhookable(config):
+        Settings.from_environment()  # which every agent reads, whatever the connector's settings say
+        settings = read_settings(introspect.server_spec(config), introspect.ranks() if is_worker else {})
+        if why := introspect.why_unhookable(config, bool(settings.sidecar)):
             raise ValueError(why)
-        return read_settings(introspect.server_spec(config), introspect.ranks() if is_worker else {})
+        return settings
     except Exception as error:
         if is_named_in(config):
             raise

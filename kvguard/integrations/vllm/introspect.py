@@ -51,12 +51,12 @@ def server_spec(config: Any) -> ServerSpec:
     )
 
 
-def why_unhookable(config: Any) -> str | None:
+def why_unhookable(config: Any, has_sidecar: bool) -> str | None:
     parallel = config.parallel_config
     if not issubclass(config.scheduler_config.get_scheduler_cls(), Scheduler):
         return "its scheduler does not derive from vLLM's own"
-    if config.kv_transfer_config is None and uses_ray_graphs(config):
-        return "Ray's compiled graphs bypass the worker's hooks, and there is no connector"
+    if (config.kv_transfer_config is None or has_sidecar) and uses_ray_graphs(config):
+        return "Ray's compiled graphs bypass the worker's hooks, and it has a sidecar or no connector"
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         return "each rank has a scheduler of its own, and a finding on one would put them out of step"
     return None
@@ -180,8 +180,9 @@ def _draft_layers(config: Any, names: list[str]) -> set[str]:
     """A drafter writes after the step's hooks. The target is built first, and names its layers alike."""
     if not config.speculative_config:
         return set()
-    stem, count = re.split(r"\.\d+\.", names[0])[0], config.model_config.get_total_num_hidden_layers()
-    own = tuple(f"{stem}.{index}." for index in range(count))
+    stem = re.split(r"\.\d+\.", names[0])[0]
+    stage = config.model_config.get_layers_start_end_indices(config.parallel_config)
+    own = tuple(f"{stem}.{index}." for index in range(*stage))
     return {name for name in names if not name.startswith(own)}
 
 

@@ -39,6 +39,7 @@ class GuardMetadata:
     first_use: dict[str, bool] = field(default_factory=dict)
     prefix_hits: list[PrefixHit] = field(default_factory=list)
     sweep: SweepRound | None = None
+    for_peers: set[str] = field(default_factory=set)  # of `ForwardGuard.before_forward`
     # These follow the forward pass.
     loaded: list[str] = field(default_factory=list)
     prefilled: dict[int, Request] = field(default_factory=dict)  # by serial: a preempted one is sealed again

@@ -99,7 +99,7 @@ class SchedulerGuard:
             keys = self._cached.content_keys(state, stop)
             expected = expected._replace(store=store, content_keys=keys, token_ids=None)
         elif isinstance(source, Peer):
-            expected = self._from_peer(expected, source, params)
+            expected = self._from_peer(expected, source, params, request.arrival_time)
         else:  # it may write over the prefix hit too
             self._cached.fill_again(state, 0, state.hit, self._metadata)
             state.hit = 0
@@ -206,6 +206,9 @@ class SchedulerGuard:
             if new := [b for blocks in own for b in blocks if b != NULL_BLOCK and b not in step.copied_to]:
                 self._metadata.allocated[group] = new
         self._metadata.allocated_for_load += step.copied_to
+        if self._settings.checks_forward:
+            sealing = (each.request_id for each in self._sealing.values())
+            self._metadata.for_peers = step.scheduled.keys() & {*self._prefilling, *sealing}
         for request_id, state in list(self._prefilling.items()):
             if step.completes_prompt(state.request):
                 del self._prefilling[request_id]
@@ -240,11 +243,17 @@ class SchedulerGuard:
         starts = [min(stop, hit * size) for hit, size in zip(hits, self._block_sizes, strict=True)]
         return self._described(state, tables, stop)._replace(starts=starts)
 
-    def _from_peer(self, expected: Request, peer: Peer, params: dict[str, Any]) -> Request:
+    def _from_peer(self, expected: Request, peer: Peer, params: dict[str, Any], arrival: float) -> Request:
         # The decode worker computes the last token again, so the sender need not have it.
         held, request_id = params.get("remote_num_tokens"), expected.request_id
+        envelope = Envelope.parse(params.get(_KEY), f"kv_transfer_params.{_KEY}")
+        # vLLM renews the lease of a request that arrives in time, and 0.35 fails a read after the lease.
+        if envelope.lease_ends and (
+            params.get("remote_lease_extension") or arrival + self._lease / 3 < envelope.lease_ends
+        ):
+            envelope = envelope.model_copy(update={"lease_ends": None})
         return expected._replace(
-            envelope=Envelope.parse(params.get(_KEY), f"kv_transfer_params.{_KEY}"),
+            envelope=envelope,
             seal_address=peer.seal_address(request_id, params, self._settings.seal_port_offset),
             sender_tokens=held + 1 if isinstance(held, int) and held > 0 else 0,
             several_prompts=has_several_prompts(request_id, params.get("remote_request_id")),

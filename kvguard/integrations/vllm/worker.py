@@ -103,7 +103,8 @@ def _load_model(guard: ForwardGuard, original: Callable[..., None], *arguments: 
 
 
 def _execute_model(guard: ForwardGuard, runner: "Runner", original: Callable[[Any], Any], step: Any) -> Any:
-    guard.before_forward(step.total_num_scheduled_tokens)
+    metadata = getattr(introspect.metadata_carrier(step), "kvguard", None)
+    guard.before_forward(step.total_num_scheduled_tokens, metadata.for_peers if metadata else ())
     output = original(step)
     guard.after_forward(step.total_num_scheduled_tokens, partial(runner.batch, step))
     return _with_flags(guard, output)
@@ -143,6 +144,9 @@ class Runner:
         self._worker, self._config = worker, worker.vllm_config
         self.device, self.dtype = torch.device(worker.model_runner.device), self._config.model_config.dtype
         self.max_requests = self._config.scheduler_config.max_num_seqs
+        self.shards_sampling = bool(
+            getattr(self._config.parallel_config, "enable_batch_sharded_sampling", False)
+        )
         padded = self._config.compilation_config.max_cudagraph_capture_size or 0
         self.max_tokens = max(self._config.scheduler_config.max_num_batched_tokens, padded) + 1024
 
@@ -162,6 +166,10 @@ class Runner:
             "sequence parallelism": by_token and self._shards_tokens(),
             "fast prefill with shared KV": by_token and config.cache_config.kv_sharing_fast_prefill,
             "an encoder": by_token and config.model_config.is_encoder_decoder,
+            "n-gram drafting on the GPU": by_token
+            and getattr(config.speculative_config, "method", "") == "ngram_gpu",
+            "a pooling model": config.model_config.runner_type == "pooling",
+            "a diffusion model's sampler": not by_token and config.model_config.is_diffusion,
         }
         return next((name for name, present in found.items() if present), None)
 

@@ -1,0 +1,43 @@
+"""Finds every subclass of a class in the installed vLLM's source, whether or not it imports here."""
+
+import re
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
+
+import vllm
+
+_CLASS = re.compile(r"^class (\w+)(?:\[.*?\])?\(([^)]*)\):", re.MULTILINE)
+
+
+class Found(NamedTuple):
+    module: str
+    name: str
+    bases: tuple[str, ...]
+
+    def imported(self):
+        """Returns None if its module needs a GPU's libraries."""
+        try:
+            return getattr(import_module(self.module), self.name)
+        except Exception:
+            return None
+
+
+@cache
+def _classes():
+    root, found = Path(vllm.__file__).parent, []
+    for path in sorted(root.rglob("*.py")):
+        module = ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
+        for name, bases in _CLASS.findall(path.read_text()):
+            found.append(
+                Found(module, name, tuple(re.findall(r"(\w+)(?:\[.*?\])?\s*(?:,|$)", bases.strip())))
+            )
+    return found
+
+
+def subclasses(base):
+    names, count = {base}, 0
+    while count < (count := len(names)):
+        names |= {each.name for each in _classes() if names.intersection(each.bases)}
+    return [each for each in _classes() if names.intersection(each.bases)]

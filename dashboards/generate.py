@@ -181,6 +181,7 @@ def worker() -> dict[str, Sequence[Any]]:
             latency("A check's 99th percentile", 0.99),
             rate_panel("Bytes scanned", m.SCANNED_BYTES, "check", REAL, unit="Bps"),
             rate_panel("Bytes only digested", m.UNSCANNED_BYTES, "check", REAL, unit="Bps"),
+            rate_panel("Bytes received, by coverage", m.TRANSFERRED_BYTES, "coverage", unit="Bps"),
         ],
     }
 

@@ -37,6 +37,7 @@ class FindingKind(_Name):
     POISONED_NULL_BLOCK = "poisoned_null_block"
     WARMUP_RESIDUE = "warmup_residue"
     LATCHED_STATE = "latched_state"
+    STATE_NOT_RESET = "state_not_reset"
     FP8_RANGE = "fp8_range"
     ALL_MASKED = "all_masked"
     BAD_TOKEN_ID = "bad_token_id"
@@ -103,7 +104,10 @@ _OUTCOMES = {
     CheckType.RECYCLE: (f"{_SCAN} opaque", {"worker": "stale_block"}),
     CheckType.POOL: (
         f"{_SCAN} opaque",
-        {"worker": "dirty_tail poisoned_null_block warmup_residue latched_state", "config": "fp8_range"},
+        {
+            "worker": "dirty_tail poisoned_null_block warmup_residue latched_state state_not_reset",
+            "config": "fp8_range",
+        },
     ),
     CheckType.KEPT_DIGEST: (
         f"{_SCAN} {_SKIPPED} not_kept not_covered over_budget",

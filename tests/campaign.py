@@ -22,6 +22,7 @@ from kvguard.agents.execution import background
 from kvguard.events import Settings
 from kvguard.kernels import Job
 from kvguard.testing import Faults
+from tests.campaign_models import ModelTransfer
 from tests.formats.encoders import ENCODED, NANS
 from tests.formats.ranks import copied, logical, pool_of
 
@@ -230,7 +231,7 @@ def campaign(seeds, is_faulty):
     # To read the environment for each new agent would take half of the time.
     with patch.object(Settings, "from_environment", cache(Settings.from_environment)):
         for seed in seeds:
-            transfer = Transfer(seed, is_faulty)
+            transfer = (ModelTransfer if seed % 5 == 4 else Transfer)(seed, is_faulty)
             if problem := transfer.run():
                 failures.append(f"seed {seed}, {transfer.name}, {transfer.fault}: {problem}")
             features.update(transfer.features)

@@ -2,6 +2,7 @@ import pytest
 
 from kvguard import KVPool
 from tests.campaign import campaign
+from tests.campaign_models import KINDS
 from tests.formats.encoders import ENCODED
 
 FEATURES = {"a prefix", "replicas that differ", "heterogeneous TP", "heterogeneous PP", "withdrawn"}
@@ -9,9 +10,9 @@ FEATURES = {"a prefix", "replicas that differ", "heterogeneous TP", "heterogeneo
 
 @pytest.mark.parametrize("is_faulty", [False, True], ids=["no false alarm", "no miss"])
 def test_a_short_campaign(is_faulty):
-    failures, features = campaign(range(400), is_faulty)
+    failures, features = campaign(range(500), is_faulty)
     assert failures == []
-    assert features.keys() >= ENCODED.keys() | FEATURES
+    assert features.keys() >= ENCODED.keys() | FEATURES | set(KINDS)
 
 
 def test_the_campaign_notices_a_digest_that_is_switched_off(monkeypatch):

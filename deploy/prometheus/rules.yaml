@@ -47,7 +47,7 @@ groups:
       - alert: KVGuardNaNInEngine
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
-            max_over_time(kvguard_last_finding_timestamp_seconds{check=~"forward|logits|kept_digest|pool", kind=~"non_finite|all_masked|bad_token_id|latched_state"}[10m])
+            max_over_time(kvguard_last_finding_timestamp_seconds{check=~"forward|logits|kept_digest|pool", kind=~"non_finite|all_masked|bad_token_id|latched_state|state_not_reset"}[10m])
           ) < 600
         labels:
           severity: critical
@@ -143,6 +143,15 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the transfers of {{ $labels.model_name }} are unverified"
           runbook_url: docs/runbook.md#kvguardtransfersunverified
+      - alert: KVGuardCacheNotCovered
+        expr: |
+          sum by (model_name) (rate(kvguard_unverified_total{check="verify", reason="not_covered"}[15m])) > 0
+        for: 15m
+        labels:
+          severity: info
+        annotations:
+          summary: "Some of the cache of {{ $labels.model_name }} is not covered, so its transfers cannot be ok"
+          runbook_url: docs/runbook.md#kvguardcachenotcovered
       - alert: KVGuardServerUnguarded
         expr: |
           max by (model_name, role, worker) (kvguard_unguarded) == 1

@@ -507,6 +507,25 @@ tests:
         eval_time: 31m
         exp_samples: []
 
+  - name: KVGuardCacheNotCovered fires after fifteen minutes, and ends with such transfers
+    interval: 1m
+    input_series:
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_unverified_total{model_name="m", worker="d0", check="verify", reason="not_covered"}'
+        values: 0x19 1+1x20 21x40
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 33m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 37m
+        exp_samples:
+          - {labels: '{alertname="KVGuardCacheNotCovered"}', value: 1}
+      - expr: *firing
+        eval_time: 60m
+        exp_samples: []
+
   - name: KVGuardServerUnguarded fires after five minutes, and ends with the server
     interval: 1m
     input_series:

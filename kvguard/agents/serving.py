@@ -7,17 +7,19 @@ from operator import xor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kvguard.agents.blame import local_finding
 from kvguard.agents.execution import Blocks, Pending, Pools, Starts
 from kvguard.agents.fingerprint import Fingerprint
 from kvguard.agents.health.block_identity import geometry_tag
 from kvguard.agents.health.digests import BlockDigestTable, DigestCheck, KeptBlock
 from kvguard.agents.health.loads import LoadCheck, Store
+from kvguard.agents.health.scan import ScanCheck
 from kvguard.agents.health.stored_digests import FORMAT_VERSION, UNKNOWN_ORIGIN, DigestRecord, StoredDigests
 from kvguard.agents.receiver import Receiver
 from kvguard.agents.verdict import Policy, Verdict, unless_not_covered
 from kvguard.agents.watch import Watch
 from kvguard.check_types import CheckType, FindingKind, Reason
-from kvguard.pool import KVPool, Report
+from kvguard.pool import KVPool, Report, RequestSlots
 
 
 class ServingReceiver(Receiver):
@@ -53,10 +55,9 @@ class ServingWatch(Watch):
 
     def __init__(self, pools: Pools, not_covered: str | None, **options: Any) -> None:
         super().__init__(pools, policy="observe", on_unverified="continue", **options)
-        self._not_covered, self._geometry = (
-            not_covered,
-            {pool: geometry_tag(pool.layout) for pool in self._pools},
-        )
+        # One block can lie in several pools at once, and an integration forgets it in all of them.
+        self._table, self._not_covered = BlockDigestTable(self._pools, shares=False), not_covered
+        self._geometry = {pool: geometry_tag(pool.layout) for pool in self._pools}
         self._stored: StoredDigests | None = None
 
     def set_policy(self, policy: Policy) -> None:
@@ -88,6 +89,28 @@ class ServingWatch(Watch):
         check = _HitCheck(self._table, asked, FindingKind.LATE_WRITE, self._fingerprint, policy)
         check.left_out, check.not_covered = left_out, self._not_covered
         return self._submit(request_id, check)
+
+    def running_async(self, request_id: str, blocks: Mapping[KVPool, int]) -> Pending[Verdict]:
+        """Scans a request's recurrent states. Its tokens have already come from them, so it can only fail."""
+        slots = [RequestSlots.whole(pool, [block]) for pool, block in blocks.items()]
+        policy = Policy("fail" if self._zero else "continue")
+        return self._submit(
+            request_id, ScanCheck(FindingKind.LATCHED_STATE, self._table, slots, False, policy)
+        )
+
+    def began(self, request_id: str, stale_layer: str | None) -> Verdict:
+        """Reports whether a new request's first step started from zeros."""
+        verdict = Verdict(status="ok")
+        if stale_layer:
+            verdict = local_finding(
+                CheckType.POOL,
+                FindingKind.STATE_NOT_RESET,
+                action="fail" if self._zero else "continue",
+                detail=f"the request began from an earlier one's state in layer {stale_layer!r}",
+                layer=stale_layer,
+            )
+        self._reporter.report(CheckType.POOL, request_id, verdict)
+        return verdict
 
     def loaded_async(
         self,

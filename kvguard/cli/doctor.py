@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import typer
 from rich.table import Table
 
+from kvguard.cli.model_coverage import Coverage, coverage, read_config
 from kvguard.cli.terminal import console, plain
 from kvguard.events import Settings
 from kvguard.events.keys import read_keys
 from kvguard.events.settings import collector_endpoints
 from kvguard.events.sockets import NO_ANSWER_FIX, answers
 
-_COLOURS = {"ok": "green", "absent": "yellow", "failed": "red"}
+_COLOURS = {"ok": "green", "scanned": "green", "failed": "red", "not covered": "red"}
 
 
 class Diagnosis(NamedTuple):
@@ -84,11 +85,17 @@ def _diagnose() -> Iterator[Diagnosis]:
             yield Diagnosis(subject, "failed", str(error))
 
 
-def doctor() -> None:
+def doctor(
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME_OR_FOLDER", help="Only say what would be covered of this model's cache."),
+    ] = None,
+) -> None:
     """Test the backends, NIXL and the way to the collector. Exits with 1 if any of them failed."""
-    results, table = list(_diagnose()), Table(box=None, show_header=False, pad_edge=False)
+    results = list[Diagnosis | Coverage](_diagnose() if model is None else coverage(read_config(model)))
+    table = Table(box=None, show_header=False, pad_edge=False)
     for subject, state, detail in results:
-        table.add_row(subject, plain(state, _COLOURS[state]), plain(detail))
+        table.add_row(plain(subject), plain(state, _COLOURS.get(state, "yellow")), plain(detail))
     table.columns[2].overflow = "fold"
     console().print(table)
-    raise typer.Exit(1 if any(result.state == "failed" for result in results) else 0)
+    raise typer.Exit(1 if any(result.state in ("failed", "not covered") for result in results) else 0)

@@ -54,6 +54,12 @@ UNSCANNED_BYTES = Metric(
     ("check",),
     "Bytes in opaque parts, which only a digest covers.",
 )
+TRANSFERRED_BYTES = Metric(
+    "kvguard_transferred_bytes_total",
+    "counter",
+    ("coverage",),
+    "Bytes of blocks that an engine received or loaded, as scanned, only digested or not covered.",
+)
 SKIPPED_BYTES = Metric(
     "kvguard_prefix_hit_skipped_bytes_total",
     "counter",
@@ -104,6 +110,7 @@ FROM_AGENTS = (
     STORE_FINDINGS,
     SCANNED_BYTES,
     UNSCANNED_BYTES,
+    TRANSFERRED_BYTES,
     SKIPPED_BYTES,
     DURATION,
     DROPPED_EVENTS,

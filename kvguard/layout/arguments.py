@@ -74,7 +74,7 @@ def checked_request(
     size = layout.block_size * (layout.tokens_per_row or 1)
     tokens = len(table) * size if num_tokens is None else whole_number(num_tokens, "num_tokens")
     # A row that is not yet complete is not yet written, and a state holds any number of tokens.
-    rows = bool(tokens) if layout.is_state else tokens // layout.tokens_per_row
+    rows = bool(tokens) if layout.is_state else layout.token_to_row(tokens)
     if rows > len(table) * layout.block_size:
         raise ValueError(
             f"{tokens} tokens do not fit in {len(table)} blocks of {size}, which hold {len(table) * size}"

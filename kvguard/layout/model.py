@@ -83,6 +83,23 @@ class Layer:
         return any(field.kind.name == "opaque" for field in self.fields)
 
 
+class TokenShard(NamedTuple):
+    """Context parallelism deals a request's tokens out among `size` ranks, `interleave` at a time."""
+
+    rank: int
+    size: int
+    interleave: int
+
+    def count(self, tokens: int) -> int:
+        """Returns how many of the first so many tokens this rank holds."""
+        rounds, rest = divmod(tokens, self.size * self.interleave)
+        return rounds * self.interleave + min(max(rest - self.rank * self.interleave, 0), self.interleave)
+
+    def token(self, index: int) -> int:
+        rounds, rest = divmod(index, self.interleave)
+        return (rounds * self.size + self.rank) * self.interleave + rest
+
+
 @dataclass(frozen=True)
 class Layout:
     """A layout describes the layers of one cache group, which are those that share a block table."""
@@ -93,6 +110,8 @@ class Layout:
     tokens_per_row: int = 1  # more in a compressed cache; 0 where a block is a request's whole state
     null_block: int | None = None  # what a block table holds in the place of a block that is gone
     window: int | None = None  # only a request's last so many tokens are ever read
+    chunk: int | None = None  # tokens attend only within their own chunk of so many
+    token_shard: TokenShard | None = None
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.layers) <= MAX_LAYERS:
@@ -125,10 +144,16 @@ class Layout:
         return self.tokens_per_row == 0
 
     def row_to_token(self, row: int) -> int:
-        return row * self.tokens_per_row
+        return self.token_shard.token(row) if self.token_shard else row * self.tokens_per_row
 
     def token_to_row(self, token: int) -> int:
-        return token // (self.tokens_per_row or 1)
+        return self.token_shard.count(token) if self.token_shard else token // (self.tokens_per_row or 1)
+
+    def first_read(self, tokens: int) -> int:
+        """Returns the first token to which the last of so many attends."""
+        if self.chunk:
+            return max(tokens - 1, 0) // self.chunk * self.chunk
+        return max(tokens - (self.window or tokens), 0)
 
     @cached_property
     def block_bytes(self) -> int:

@@ -266,8 +266,7 @@ class RequestSlots(NamedTuple):
             latest, wanted = [block for block in table if block != null][-1:], start_token < tokens
             state = (0, size) if latest and wanted else ()
             return cls(pool, latest, state, size * len(latest), tokens, wanted and not latest)
-        stop = tokens // layout.tokens_per_row
-        start = max(start_token, tokens - (layout.window or tokens)) // layout.tokens_per_row
+        stop, start = map(layout.token_to_row, (tokens, max(start_token, layout.first_read(tokens))))
         if start >= stop or null is None or null not in table:
             return cls(pool, table, (start, stop) if start < stop else (), stop, tokens)
         bounds, row = list[int](), 0
@@ -276,7 +275,7 @@ class RequestSlots(NamedTuple):
             if not absent and max(first, start) < min(row, stop):
                 bounds += max(first, start), min(row, stop)
         # The next token's window begins one token later, and an engine may already have freed up to there.
-        needed = max(start_token, tokens + 1 - (layout.window or tokens + 1)) // layout.tokens_per_row
+        needed = layout.token_to_row(max(start_token, layout.first_read(tokens + 1)))
         gone = null in table[min(needed, stop - 1) // size : -(-stop // size)]
         return cls(pool, table, bounds, stop, tokens, gone)
 

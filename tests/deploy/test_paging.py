@@ -17,6 +17,7 @@ from kvguard import Identity, Receiver, Seal, TokenFlags, Watch
 from kvguard.agents.forward import ForwardChecker
 from kvguard.check_types import CheckType
 from kvguard.events import publisher
+from kvguard.events.metrics import TRANSFERRED_BYTES
 from kvguard.integrations.common.controls import ControlFile
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.settings import GuardSettings
@@ -117,6 +118,7 @@ class Decoder:
         settings = GuardSettings(**dict(own["identity"]), collector=self._events)
         self._boundary = ErrorBoundary(settings, "worker")
         ControlFile("", settings.controls, settings.refuse_controls, self._boundary.reporter)
+        self._boundary.reporter.count(TRANSFERRED_BYTES, ("scanned",), 1)
         with self._boundary:
             raise RuntimeError("a hook fails")
 

@@ -15,11 +15,12 @@ from typing import NamedTuple
 import torch
 
 from kvguard import Part
+from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup, CacheLayer
 from kvguard.integrations.common.controls import ControlFile
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.guard import Completions, NullGuard, create_guard
-from kvguard.integrations.common.pools import NULL_BLOCK, CacheGroup, CacheLayer, WorkerPools
+from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import PrefixCacheGuard
 from kvguard.integrations.common.request import Filled, Request
 from kvguard.integrations.common.settings import GuardSettings

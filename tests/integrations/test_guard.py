@@ -11,9 +11,10 @@ import torch
 from kvguard import KVPool, Part, Sender, Watch
 from kvguard.agents.serving import ServingReceiver
 from kvguard.integrations.common import prefix_cache
+from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.guard import InProcessGuard, create_guard
-from kvguard.integrations.common.pools import CacheGroup, CacheLayer, WorkerPools
+from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.request import Request
 from kvguard.kernels.cpu import CpuBackend
 from tests.integrations.leftovers import leftovers

@@ -4,11 +4,12 @@ A request is damaged if its id names a fault. With several ranks, only the last 
 """
 
 import os
+import re
 import time
 
 import numpy as np
 import torch
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import MooncakeConnector
@@ -30,7 +31,7 @@ LAYER = 2
 VALUES = "nan", "finite", "foreign"
 foreign, new_requests = [], {}  # a block of the request that is named so; block tables by id
 for_next_arrival = []  # a router gives vLLM ids of its own
-tensors, beginning, clock = [], [], {"seconds": 0, "steps": 0, "unannounced": 0}
+workers, tensors, beginning, clock = [], [], [], {"seconds": 0, "steps": 0, "unannounced": 0}
 
 
 def around(owner):
@@ -83,11 +84,16 @@ def execute_model(stock, worker, step):
     new_requests.update((each.req_id, each.block_ids) for each in beginning if "remember" in each.req_id)
     if not tensors:  # it has no NIXL connector
         layers = worker.vllm_config.compilation_config.static_forward_context.values()
-        tensors[:] = [each.kv_cache for each in layers if hasattr(each, "kv_cache")]
+        tensors[:] = [each.kv_cache for each in layers if torch.is_tensor(getattr(each, "kv_cache", None))]
     began, told = time.perf_counter(), notices_sent()
     output = stock(worker, step)
     if told is not None and step.scheduled_new_reqs and not step.scheduled_new_reqs[0].num_computed_tokens:
         clock["unannounced"] += told == clock.get("told")
+    for request in step.scheduled_new_reqs:
+        if "latches" in request.req_id:
+            spoil_part("conv", "nan", request.block_ids)
+        if "not-reset" in request.req_id:  # as a kernel leaves it that took the request for a running one
+            leave_stale_inputs(request.block_ids)
     clock["told"] = notices_sent()
     if step.total_num_scheduled_tokens:
         clock.update(seconds=clock["seconds"] + time.perf_counter() - began, steps=clock["steps"] + 1)
@@ -115,7 +121,45 @@ def get_transfer_results(stock, connector, finished):
     for name in results.finished_recving:
         if name in arriving:
             spoil_if_named(name, arriving[name].local_block_ids)
+            spoil_part_if_named(name, arriving[name].local_block_ids)
     return results
+
+
+@torch.inference_mode()
+def spoil_part(part, value, tables):
+    """Damages the first value of one kind of cache, in a request's last block that its last layer has."""
+    config, groups = workers[0].vllm_config, workers[0].model_runner.kv_cache_config.kv_cache_groups
+    modules = config.compilation_config.static_forward_context
+    by_layer = {
+        name: table for group, table in zip(groups, tables, strict=True) for name in group.layer_names
+    }
+    wants_state = part in ("conv", "ssm")
+    *_, name = (
+        name
+        for name, module in modules.items()
+        if name in by_layer
+        and not getattr(module, "kv_sharing_target_layer_name", None)
+        and isinstance(module.kv_cache, tuple) == wants_state
+    )
+    cache = modules[name].kv_cache[part == "ssm"] if wants_state else modules[name].kv_cache
+    block = cache[[each for each in by_layer[name] if each][-1]]
+    if get_tp_group().is_last_rank and get_pp_group().is_last_rank:
+        block[(0,) * block.dim()] = torch.nan if value == "nan" else 77
+
+
+def leave_stale_inputs(tables):
+    groups = workers[0].model_runner.kv_cache_config.kv_cache_groups
+    modules = workers[0].vllm_config.compilation_config.static_forward_context
+    for group, table in zip(groups, tables, strict=True):
+        for cache in (modules[name].kv_cache for name in group.layer_names):
+            if isinstance(cache, tuple):
+                with torch.inference_mode():
+                    cache[0][table[0], 0, 0] = 1
+
+
+def spoil_part_if_named(name, tables):
+    if found := re.search("(nan|finite)-in-(conv|ssm|last-layer)", name):
+        spoil_part(found[2], found[1], tables)
 
 
 def spoil_if_named(name, tables):
@@ -144,6 +188,7 @@ if store := os.environ.get("SPOIL_LOADS_OF"):
 @around(Worker)
 def load_model(stock, worker, **options):
     stock(worker, **options)
+    workers.append(worker)
     if os.environ.get("UNCALLED_NORM"):
         worker.get_model().spare_norm = torch.nn.LayerNorm(4)
 
@@ -168,6 +213,11 @@ class Faults:
     def blocks_of(self, name):
         """Takes a request whose id has "remember" in it."""
         return next(tables[0] for request_id, tables in reversed(new_requests.items()) if name in request_id)
+
+    def spoil_part_of(self, name, part, value):
+        """Takes a request whose id has "remember" in it, and damages the state that was its prefix hit."""
+        tables = next(own for each, own in reversed(new_requests.items()) if name in each)
+        spoil_part(part, value, [table[:-1] for table in tables])
 
     def spoil_next_arrival(self, value):
         for_next_arrival.append(value)

@@ -1,9 +1,10 @@
 """Tiny models with random weights, one for each way in which vLLM keeps a cache."""
 
 import json
+from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -21,6 +22,7 @@ _SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_EXPERTS = {"moe_intermediate_size": 64, "num_experts_per_tok": 1}
 KINDS = {
     "plain": ("llama", {}),
     "head_norms": ("qwen3", {}),
@@ -36,6 +38,52 @@ KINDS = {
             "mamba_expand": 1,
             "mamba_d_state": 16,
             "mamba_chunk_size": 32,
+        },
+    ),
+    "delta_net": (
+        "qwen3_next",
+        {
+            "layer_types": ["linear_attention", "full_attention"] * 2,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 32,
+            "linear_value_head_dim": 32,
+            **_EXPERTS,
+            "num_experts": 2,
+            "shared_expert_intermediate_size": 64,
+        },
+    ),
+    "mla": (
+        "deepseek_v3",
+        {
+            "num_key_value_heads": 4,
+            "head_dim": 64,
+            "q_lora_rank": 64,
+            "kv_lora_rank": 512,
+            "first_k_dense_replace": 4,
+            **_EXPERTS,
+            "n_routed_experts": 2,
+            "initializer_range": 0.05,
+        },
+    ),
+    "short_conv": ("lfm2", {"layer_types": ["conv", "full_attention"] * 2, "block_multiple_of": 64}),
+    "chunked": (
+        "llama4_text",
+        {
+            "attention_chunk_size": 64,
+            "moe_layers": [],
+            "interleave_moe_layer_step": 0,
+            "intermediate_size_mlp": 128,
+        },
+    ),
+    "shared_kv": (
+        "gemma4_text",
+        {
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "sliding_window": 48,
+            "num_kv_shared_layers": 2,
+            "global_head_dim": 32,
+            "hidden_size_per_layer_input": 0,
         },
     ),
 }
@@ -65,6 +113,17 @@ def saved(kind, folder, **sizes):
         plant_overflows(model)
     model.save_pretrained(folder / kind)
     return str(folder / kind)
+
+
+def eagle_head(folder):
+    """Saves an EAGLE head of one layer for the plain model."""
+    path = Path(saved("plain", folder, num_hidden_layers=1), "model.safetensors")
+    weights = {
+        name.removeprefix("model."): own for name, own in load_file(path).items() if ".layers." in name
+    }
+    del weights["layers.0.input_layernorm.weight"]
+    save_file({**weights, "fc.weight": torch.randn(128, 256) / 16}, path)
+    return str(path.parent)
 
 
 def saved_with_tokenizer(folder, texts):

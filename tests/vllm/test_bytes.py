@@ -5,8 +5,9 @@ import torch
 from vllm.platforms import current_platform
 
 from kvguard import KVPool
-from kvguard.integrations.common.pools import CacheGroup, WorkerPools
-from kvguard.integrations.vllm.formats import cache_layer
+from kvguard.integrations.common.cache_spec import CacheGroup
+from kvguard.integrations.common.pools import WorkerPools
+from kvguard.integrations.vllm.formats import cache_layers
 from kvguard.integrations.vllm.specs import LayerSpec, Platform
 
 CASES = [(isa, "auto", dtype) for isa in ("vec", "vec16") for dtype in (torch.float32, torch.bfloat16)]
@@ -28,6 +29,6 @@ def test_a_cache_digests_as_the_keys_and_values_that_went_in(isa, cache_dtype, s
     torch.ops._C.cpu_attn_reshape_and_cache(*given, *halves, torch.arange(32, 77), isa, 1.0, 1.0, cache_dtype)
 
     layer = LayerSpec("a", 0, cache, backend="CPUAttentionBackend", cache_dtype=cache_dtype, isa=isa, heads=2)
-    (pool,) = WorkerPools([cache_layer(layer, Platform(), 4)], [CacheGroup(32)]).pools
+    (pool,) = WorkerPools(cache_layers(layer, CacheGroup(32), Platform(), 4), [CacheGroup(32)]).pools
     plain = KVPool.from_tensors({"a": kv.to(stored)[None]}, "block kv token head dim")
     assert pool.scan([1, 2], 45, digest=True) == plain.scan([0], digest=True)

@@ -60,29 +60,6 @@ def test_sliding_windows_in_a_narrow_format_are_verified(start):
         catches_faults(fleet, tally)
 
 
-def test_a_hybrid_model_is_unverified_and_its_attention_layers_are_still_guarded(start):
-    # vLLM goes by the connector's name when it lays the state out for NIXL. Its CPU kernel does not give
-    # the states in mid-prompt that its prefix cache needs.
-    arguments = "--dtype bfloat16 --no-enable-prefix-caching"
-    with start("hybrid", arguments, kv_connector="NixlConnector") as fleet:
-        tally = Tally(fleet.collector)
-        assert "not covered: 2 layers (recurrent state)" in fleet.decode.log.read_text()
-        send_all(fleet)
-        tally.expect(2 * len(PROMPTS), "unverified", check="verify", reason="not_covered")
-        catches_faults(fleet, tally)
-
-
-def test_with_a_draft_model_the_targets_layers_are_still_guarded(start, tmp_path):
-    draft = saved("plain", tmp_path / "draft", num_hidden_layers=1)
-    speculation = f'{{"method":"draft_model","model":"{draft}","num_speculative_tokens":2}}'
-    with start("plain", f"--speculative-config {speculation}") as fleet:
-        tally = Tally(fleet.collector)
-        assert "not covered: 1 layers (a draft model's)" in fleet.decode.log.read_text()
-        send_all(fleet)
-        tally.expect(2 * len(PROMPTS), "unverified", check="verify", reason="not_covered")
-        catches_faults(fleet, tally)
-
-
 def test_push_mode_by_our_connectors_name_is_verified_with_no_plugin(start):
     no_plugin = (("VLLM_PLUGINS", ""),)
     with (

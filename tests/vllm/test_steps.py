@@ -1,6 +1,6 @@
 """What takes a hand on each step to bring about: races, delays, failures of our own, and long runs."""
 
-import dataclasses
+import copy
 import gc
 import random
 import threading
@@ -319,15 +319,6 @@ def test_a_step_that_computes_nothing_reads_nothing(start, tally):
     tally.expect(2, "checks")
 
 
-def test_a_models_own_kind_of_mla_layer_is_known_for_one():
-    from vllm.model_executor.layers.attention import Attention, MLAAttention
-
-    from kvguard.integrations.vllm.introspect import _is_mla
-
-    own, padded = (type(name, (MLAAttention,), {}) for name in ("DeepseekV32Attention", "PaddedMLA"))
-    assert list(map(_is_mla, (own, padded, Attention))) == [True, False, False]
-
-
 BROKEN = {
     "seal": (Sender, "seal", {"seal": "internal_error", "verify": "sender_unverified"}),
     "source recheck": (Sender, "recheck_async", {"source_recheck": "internal_error"}),
@@ -356,15 +347,16 @@ def test_an_exception_of_ours_never_leaves_a_hook(start, tally, monkeypatch, par
     assert tally.count("hook_errors") > 0
 
 
-def test_context_parallelism_is_unverified(start, tally, monkeypatch):
-    """There is no MLA backend for it on a CPU, so only kvguard is told of it."""
-    from kvguard.integrations.vllm import introspect
+def test_context_parallel_prefill_is_unverified(start, tally, monkeypatch):
+    """No backend runs it on a CPU, so only kvguard is told of it."""
+    from kvguard.integrations.vllm import cache_config, rank
 
-    own = introspect.server_spec
-    parallel = {"context_parallel": True, "has_vllm_name": True}
-    monkeypatch.setattr(
-        introspect, "server_spec", lambda config: dataclasses.replace(own(config), **parallel)
-    )
+    def cache_groups(config, *arguments):
+        (config := copy.copy(config)).parallel_config = copy.copy(config.parallel_config)
+        config.parallel_config.prefill_context_parallel_size = 2
+        return cache_config.cache_groups(config, *arguments)
+
+    monkeypatch.setattr(rank, "cache_groups", cache_groups)
     assert start("fail").text("a", PROMPT) == right_text(PROMPT, 4)
     tally.expect(2, "unverified", reason="not_covered")
     tally.expect(2, "checks")

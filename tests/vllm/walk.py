@@ -41,3 +41,9 @@ def subclasses(base):
     while count < (count := len(names)):
         names |= {each.name for each in _classes() if names.intersection(each.bases)}
     return [each for each in _classes() if names.intersection(each.bases)]
+
+
+def lineage(found):
+    """Returns its name and then its ancestors', the nearest first."""
+    parents = (each for each in _classes() if each.name in found.bases and each.name != found.name)
+    return [found.name, *found.bases, *(name for each in parents for name in lineage(each))]

@@ -44,11 +44,11 @@ class KeptBlock(NamedTuple):
 class BlockDigestTable:
     """Has an entry of 9 bytes for each block, or of 25 once a digest is bound to tokens or keys.
 
-    Pools over the same memory share their blocks' entries.
+    Pools over the same memory share their blocks' entries, unless `shares` is off.
     """
 
-    def __init__(self, pools: Sequence[KVPool]) -> None:
-        memory = {pool: {buffer.data_ptr() for buffer in pool.buffers} for pool in pools}
+    def __init__(self, pools: Sequence[KVPool], shares: bool = True) -> None:
+        memory = {pool: {buffer.data_ptr() for buffer in pool.buffers if shares} for pool in pools}
         self._pools, self._tags = pools, {pool: tag for tag, pool in enumerate(pools, 1)}
         self.starts, size = dict[KVPool, int](), 0  # a block's entry is its pool's start plus its id
         for pool in pools:

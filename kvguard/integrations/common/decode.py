@@ -1,5 +1,6 @@
 """Checks a request between its transfer or its load and its first use."""
 
+from collections import Counter
 from collections.abc import Callable, Set
 from concurrent.futures import Future
 from functools import cached_property
@@ -8,14 +9,16 @@ from time import monotonic
 from kvguard.agents import Verdict
 from kvguard.agents.execution import DeferredCompletions, Pending
 from kvguard.agents.fingerprint import NamedKeys
+from kvguard.agents.reporter import Reporter
 from kvguard.agents.serving import ServingReceiver
 from kvguard.check_types import CheckType, Reason
+from kvguard.events.metrics import TRANSFERRED_BYTES
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.decisions import Decisions
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.pool_health import PoolHealth
-from kvguard.integrations.common.pools import WorkerPools
+from kvguard.integrations.common.pools import COVERAGES, WorkerPools
 from kvguard.integrations.common.request import Decision, Request
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.side_channel import SealClient
@@ -118,7 +121,7 @@ class DecodeSide:
     def _hold(self, request: Request) -> bool:
         if not (check := self._check(request, is_in_use=False)):
             return False
-        request_id, tables = request.request_id, self._cache.by_pool(request.tables)
+        request_id, tables = request.request_id, self._cache.tables(request.tables, request.num_tokens)
         tail = self._boundary.attempt(None, self._health.tail, request_id, tables, request.num_tokens)
         self._deferred.add(request_id, check, *filter(None, [tail]))
         if not request.store:  # whose blocks now have digests, and are rechecked as a prefix hit
@@ -127,7 +130,9 @@ class DecodeSide:
 
     def _check(self, request: Request, is_in_use: bool) -> Pending[Verdict] | None:
         """Blocks that a forward pass has used are never zeroed, since another request may be reading them."""
-        if reason := self.controls.skips(request.shared_draw):
+        reason = self.controls.skips(request.shared_draw)
+        count_transfer(request, self._cache, self._boundary.reporter, is_checked=not reason)
+        if reason:
             self._boundary.reporter.unverified(_check_type(request), reason)
             return None
         if request.store:
@@ -137,16 +142,24 @@ class DecodeSide:
             request.request_id,
             request.several_prompts,
             zero=not is_in_use,
-            blocks=self._cache.by_pool(request.tables),
+            blocks=self._cache.tables(request.tables, request.num_tokens),
             num_tokens=request.num_tokens,
             seals=seals,
-            start_token=self._cache.by_pool(request.starts),
+            start_token=self._cache.starts(request.starts),
             token_ids=request.token_ids,
             extra_keys=NamedKeys(request.keys),
             sender_tokens=request.sender_tokens,
             bad_seal=problem,
             lease_over=not problem and request.envelope.lease_over,
         )
+
+
+def count_transfer(request: Request, cache: WorkerPools, reporter: Reporter, is_checked: bool) -> None:
+    sizes = cache.transferred_bytes(request.tables, request.starts, request.num_tokens)
+    if not is_checked:
+        sizes = Counter(not_covered=sizes.total())
+    for coverage in COVERAGES:
+        reporter.count(TRANSFERRED_BYTES, (coverage,), sizes[coverage])
 
 
 def strictly(controls: Controls, request_id: str, reason: Reason) -> Decision | None:

@@ -15,14 +15,14 @@ from kvguard.check_types import CheckType, Reason
 from kvguard.events.metrics import UNGUARDED
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.decisions import Decisions
-from kvguard.integrations.common.decode import DecodeSide, strictly
+from kvguard.integrations.common.decode import DecodeSide, count_transfer, strictly
 from kvguard.integrations.common.envelope import EntryJson, ticket_entry
 from kvguard.integrations.common.error_boundary import ErrorBoundary, report_unguarded
 from kvguard.integrations.common.pool_health import PoolHealth
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PrefillSide, sampled
 from kvguard.integrations.common.prefix_cache import SweepRound
-from kvguard.integrations.common.request import ByGroup, Decision, Filled, PrefixHit, Request, Tables
+from kvguard.integrations.common.request import ByGroup, Decision, Filled, PrefixHit, Request, Running, Tables
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
 from kvguard.sidecar.client import SidecarClient
@@ -91,6 +91,10 @@ class WorkerGuard(Protocol):
 
     def loaded(self, request_id: str) -> None:
         """The step just enqueued has loaded this request's blocks, and has used them."""
+        return
+
+    def running(self, request: Running) -> None:
+        """The step just enqueued has written these states. Name each request now and then, and a new one."""
         return
 
     def received(self, request_id: str, failed: bool) -> bool:
@@ -231,6 +235,13 @@ class InProcessGuard(WorkerGuard):
     def loaded(self, request_id: str) -> None:
         self._decode.loaded(request_id)
 
+    def running(self, request: Running) -> None:
+        if not request.first_tokens:
+            if check := self._boundary.attempt(CheckType.POOL, self.health.running, request):
+                self._decisions.add_check(request.request_id, check, must_wait=False)
+        elif verdict := self._boundary.attempt(CheckType.POOL, self.health.began, request):
+            self._decisions.add(Decision.of(request.request_id, verdict))
+
     def received(self, request_id: str, failed: bool) -> bool:
         return self._decode.received(request_id, failed)
 
@@ -307,8 +318,11 @@ class SidecarGuard(WorkerGuard):
     def received(self, request_id: str, failed: bool) -> bool:
         if (request := self._expected.pop(request_id, None)) and failed:
             self._boundary.reporter.unverified(CheckType.VERIFY, Reason.TRANSFER_FAILED)
-        elif request and sampled([request], self._controls, CheckType.VERIFY, self._boundary):
-            self._boundary.attempt(CheckType.VERIFY, self._receive, request)
+        elif request:
+            is_checked = bool(sampled([request], self._controls, CheckType.VERIFY, self._boundary))
+            count_transfer(request, self._cache, self._boundary.reporter, is_checked)
+            if is_checked:
+                self._boundary.attempt(CheckType.VERIFY, self._receive, request)
         return False
 
     def loaded(self, request_id: str) -> None:
@@ -319,7 +333,7 @@ class SidecarGuard(WorkerGuard):
         self._expected.pop(request_id, None)
 
     def released(self, request_id: str, tables: Tables) -> None:
-        if self._cache.scans_recycled and self._controls.enabled:
+        if self._controls.enabled and not (self._cache.overlaid or self._cache.engine_zeroes):
             self._client.released(request_id, self._cache.by_pool(tables))
 
     def sleep(self) -> None:

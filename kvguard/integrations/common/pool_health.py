@@ -11,9 +11,10 @@ from kvguard.agents.execution import Pending
 from kvguard.agents.health.block_identity import model_tag
 from kvguard.agents.health.loads import Store
 from kvguard.agents.serving import FilledBlock, ServingWatch
-from kvguard.integrations.common.pools import NULL_BLOCK, WorkerPools
+from kvguard.integrations.common.cache_spec import NULL_BLOCK
+from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import SweepRound
-from kvguard.integrations.common.request import ByGroup, Filled, PrefixHit, Request, Tables
+from kvguard.integrations.common.request import ByGroup, Filled, PrefixHit, Request, Running, Tables
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
 
@@ -41,13 +42,13 @@ class PoolHealth:
 
     def summary(self) -> str:
         if self._cache.overlaid:
-            return "the pool: stale bytes are not scanned, because cache groups of unlike formats share them"
-        but = "" if self._cache.scans_recycled else ", but for recycled blocks, which the engine zeroes"
-        return f"the pool: all checks{but}"
+            but = "scanned only as the engine zeroes them" if self._cache.engine_zeroes else "not scanned"
+            return f"the pool: stale bytes are {but}, because cache groups of unlike formats share them"
+        return "the pool: all checks"
 
     def warmed_up(self) -> None:
         was_warm, self._is_warm = self._is_warm, True
-        if self._cache.scans_recycled and not was_warm:
+        if not (self._cache.overlaid or self._cache.engine_zeroes or was_warm):
             self._watch.warmed_up()
 
     def tail(self, request_id: str, tables: Tables, num_tokens: int) -> Pending[Verdict] | None:
@@ -67,9 +68,27 @@ class PoolHealth:
                 self._sample_due = now + _SAMPLE_SECONDS
 
     def scrub(self, to_compute: ByGroup) -> None:
-        for group, number in self._groups:
-            if self._cache.scans_recycled and group in to_compute:
+        """A state's block is rightly stale until its request's first step has written it."""
+        if self._cache.overlaid and not self._cache.engine_zeroes:
+            return
+        for (group, number), pool in zip(self._groups, self._cache.pools, strict=True):
+            if group in to_compute and not pool.layout.is_state:
                 self._watch.scrub(to_compute[group], group=number)
+
+    def running(self, request: Running) -> Pending[Verdict] | None:
+        by_pool = zip(self._cache.pools, self._cache.groups, strict=True)
+        blocks = {pool: request.blocks[group] for pool, group in by_pool if group in request.blocks}
+        return self._watch.running_async(request.request_id, blocks) if blocks else None
+
+    def began(self, request: Running) -> Verdict | None:
+        """Before a request's first token, a convolution's inputs are zeros. A short step leaves some."""
+        earlier = [
+            (name, conv[request.blocks[group], :, : -request.first_tokens])
+            for group, (name, conv) in self._cache.convs.items()
+            if group in request.blocks and request.first_tokens < conv.shape[2]
+        ]
+        stale = next((name for name, inputs in earlier if inputs.any()), None)
+        return self._watch.began(request.request_id, stale) if earlier else None
 
     def forget(self, blocks: Sequence[int]) -> None:
         for _, number in self._groups:
@@ -98,13 +117,13 @@ class PoolHealth:
         return self._watch.hit_async(hit.request_id, blocks, hit.left_out)
 
     def loaded(self, request: Request, store: Store, zero: bool) -> Pending[Verdict]:
-        by_pool = self._cache.by_pool
+        cache = self._cache
         return self._watch.loaded_async(
             request.request_id,
-            by_pool(request.tables),
+            cache.tables(request.tables, request.num_tokens),
             request.num_tokens,
-            by_pool(request.starts),
-            by_pool(request.content_keys),
+            cache.starts(request.starts),
+            cache.content_keys(request.content_keys, request.num_tokens),
             store,
             model=self._model_tag(request.keys),
             doubt=request.doubt or self._stores.doubt(store),

@@ -1,75 +1,57 @@
 """Binds one rank's KV cache as pools, and says what they leave out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+from zlib import crc32
 
 from torch import Tensor
 
 from kvguard.agents.health.fp8_range import Fp8Sampler
+from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup, CacheLayer, LayerScales
+from kvguard.integrations.common.request import Tables
 from kvguard.pool import KVPool, Part
 
-NULL_BLOCK = 0
-# A pool has one number of tokens a row, and a cache group may have several. This numbers the pools apart.
-_GROUPS = 1000
+COVERAGES = "scanned", "digested", "not_covered"
+# A cache group may need several pools. These number them apart, alike on both sides of a transfer.
+_GROUPS, _ROWS, _VARIANTS = 1000, 1000, 1_000_000
 
 Each = TypeVar("Each")
-LayerScales = Sequence[float | Tensor]
-
-
-class CacheGroup(NamedTuple):
-    """The layers of a cache group share a block table."""
-
-    block_size: int
-    block_bytes: int = 0  # on one rank
-    window: int | None = None
-    transferred: bool = True
-    not_covered: str | None = None  # why it cannot be checked
-    rewrites: str | None = None  # what writes to its full blocks again, so that they can have no digest
-
-
-class CacheLayer(NamedTuple):
-    name: str
-    group: int
-    part: Part | str  # its tensor with dims and format, or why it cannot be checked
-    tokens_per_row: int = 1
-    scales: Callable[[], LayerScales] | None = None  # gives the per-tensor KV scales that its kernels read
-    why_opaque: str | None = None  # if its format is known, but its tensor does not fit that
 
 
 class WorkerPools:
-    """`engine_zeroes` says that the engine zeroes each block itself before it reuses it."""
+    """`engine_zeroes` says that the engine zeroes each block of tokens itself before it reuses it."""
 
     def __init__(
         self, layers: Iterable[CacheLayer], groups: Sequence[CacheGroup], engine_zeroes: bool = False
     ) -> None:
-        parts: defaultdict[tuple[int, int], dict[str, Part]] = defaultdict(dict)
-        self._scales: dict[str, Callable[[], LayerScales]] = {}
-        self._why_opaque = ""
-        self._formats, left_out, unsent = Counter[str](), Counter[str](), 0
-        for name, group, part, tokens, scales, why_opaque in layers:
-            if not groups[group].transferred:
+        parts: defaultdict[tuple[int, int, str], dict[str, Part | Mapping[str, Part]]] = defaultdict(dict)
+        self._specs, self._scales = groups, dict[str, Callable[[], LayerScales]]()
+        self._formats, left_out, self._why_opaque, unsent = Counter[str](), Counter[str](), "", 0
+        self._block_bytes = [Counter[str]() for _ in groups]  # by coverage
+        self.convs: dict[int, tuple[str, Tensor]] = {}  # the first of each group, with its layer's name
+        for layer in layers:
+            if not groups[layer.group].transferred:
                 unsent += 1
-            elif isinstance(part, str):
-                left_out[part] += 1
+            elif isinstance(layer.part, str):
+                left_out[layer.part] += 1
+                self._block_bytes[layer.group]["not_covered"] += layer.page_bytes
             else:
-                parts[group, tokens][name] = part
-                self._formats[str(part.format)] += 1
-                self._scales |= {name: scales} if scales else {}
-                self._why_opaque = self._why_opaque or why_opaque or ""
-        self.groups = [group for group, _ in parts]  # the engine's, of each pool
-        self.pools = [
-            KVPool.from_tensors(
-                own,
-                "",
-                group=group + _GROUPS * (tokens - 1),
-                null_block=NULL_BLOCK,
-                window=groups[group].window,
-                tokens_per_row=tokens,
-                lazy=True,  # a worker that has a sidecar loads no kernel
-            )
-            for (group, tokens), own in parts.items()
-        ]
+                parts[layer.group, layer.tokens_per_row, layer.variant][layer.name] = layer.part
+                self._formats[
+                    str(layer.part.format) if isinstance(layer.part, Part) else "recurrent state"
+                ] += 1
+                self._scales |= {layer.name: layer.scales} if layer.scales else {}
+                self._why_opaque = self._why_opaque or layer.why_opaque or ""
+                if layer.conv is not None:
+                    self.convs.setdefault(layer.group, (layer.name, layer.conv))
+        self.groups = [group for group, *_ in parts]  # the engine's, of each pool
+        self.pools = [_bind(own, groups[key[0]], *key) for key, own in parts.items()]
+        for group, pool in zip(self.groups, self.pools, strict=True):
+            for field in (field for layer in pool.layout.layers for field in layer.fields):
+                size = field.count("head") * field.count("row") * field.row_bytes
+                self._block_bytes[group]["scanned" if field.kind.scanned else "digested"] += size
         self.fp8_pools = [pool for pool in self.pools if Fp8Sampler(pool).fields]
         spans = [pool.layout.heads for pool in self.pools] or [range(0)]
         self.heads = range(min(span.start for span in spans), max(span.stop for span in spans))
@@ -77,12 +59,45 @@ class WorkerPools:
         kinds = {field.kind for pool in self.pools for layer in pool.layout.layers for field in layer.fields}
         # Groups lie over the same bytes, so one's stale values can read as NaN in another's format.
         self.overlaid = len(groups) > 1 and bool(
-            len(kinds) > 1 or unsent or any(g.not_covered for g in groups)
+            len(kinds) > 1 or unsent or any(each.not_covered or each.holds != "tokens" for each in groups)
         )
-        self.scans_recycled = not (self.overlaid or engine_zeroes)
+        self.engine_zeroes = engine_zeroes
 
     def by_pool(self, by_group: Sequence[Each]) -> list[Each]:
         return [by_group[group] for group in self.groups]
+
+    def tables(self, tables: Tables, num_tokens: int) -> list[Sequence[int]]:
+        """Returns each pool's. A state's is the one block that has it after so many tokens."""
+        return self.by_pool(
+            [_live(spec, own, num_tokens) for spec, own in zip(self._specs, tables, strict=True)]
+        )
+
+    def starts(self, starts: Sequence[int]) -> list[int]:
+        """Returns each pool's first token that arrives. A state always arrives whole."""
+        return self.by_pool(
+            [own if spec.holds == "tokens" else 0 for spec, own in zip(self._specs, starts, strict=True)]
+        )
+
+    def content_keys(self, keys: Tables, num_tokens: int) -> list[Sequence[int]]:
+        """Returns each pool's, to go with `tables`. A state has a key only at the end of a block."""
+        by_group = [
+            own
+            if spec.holds == "tokens"
+            else own[spec.place_of_state(num_tokens) : num_tokens // spec.block_size]
+            if spec.holds == "state"
+            else ()
+            for spec, own in zip(self._specs, keys, strict=True)
+        ]
+        return self.by_pool(by_group)
+
+    def transferred_bytes(self, tables: Tables, starts: Sequence[int], num_tokens: int) -> Counter[str]:
+        """Returns the bytes of the whole blocks that a transfer brings, by coverage."""
+        total = Counter[str]()
+        for spec, sizes, table, start in zip(self._specs, self._block_bytes, tables, starts, strict=True):
+            own = table[start // spec.block_size : -(-num_tokens // spec.block_size)]
+            count = len(own) - own.count(NULL_BLOCK) if spec.holds == "tokens" else 1
+            total.update({coverage: size * count for coverage, size in sizes.items()})
+        return total
 
     def scales(self) -> dict[str, LayerScales]:
         return {name: read() for name, read in self._scales.items()}
@@ -103,3 +118,34 @@ class WorkerPools:
             f"only digested: {', '.join(digested) or 'nothing'}{why}",
             f"not covered: {left_out}",
         ]
+
+
+def _bind(
+    layers: Mapping[str, Part | Mapping[str, Part]],
+    spec: CacheGroup,
+    group: int,
+    tokens_per_row: int,
+    variant: str,
+) -> KVPool:
+    if spec.token_shard:
+        variant = f"{variant} {tuple(spec.token_shard)}"
+    number = 1 + crc32(variant.encode()) % _VARIANTS if variant else 0
+    pool = KVPool.from_tensors(
+        layers,
+        "",
+        group=group + _GROUPS * (tokens_per_row - 1 + _ROWS * number),
+        null_block=NULL_BLOCK,
+        window=spec.window,
+        tokens_per_row=tokens_per_row,
+        state=spec.holds != "tokens",
+        lazy=True,  # a worker that has a sidecar loads no kernel
+    )
+    pool.layout = replace(pool.layout, chunk=spec.chunk, token_shard=spec.token_shard)
+    return pool
+
+
+def _live(spec: CacheGroup, table: Sequence[int], num_tokens: int) -> Sequence[int]:
+    if spec.holds == "tokens":
+        return table
+    place = spec.place_of_state(num_tokens)
+    return table[place : place + 1] or [NULL_BLOCK]

@@ -98,16 +98,15 @@ class PrefillSide:
         return blocks
 
     def _seal(self, request: Request) -> Pending[Seal]:
-        pools, arguments = (
-            self._cache.pools,
-            (request.request_id, self._cache.by_pool(request.tables), request.num_tokens),
-        )
+        pools, tables = self._cache.pools, self._cache.tables(request.tables, request.num_tokens)
+        arguments = request.request_id, tables, request.num_tokens
         content: dict[str, Any] = {"token_ids": request.token_ids, "extra_keys": NamedKeys(request.keys)}
         if pools[0].is_async:
             seal = self._sender.seal_async(*arguments, **content)
         else:  # to hand the work to another thread and wait for it would only cost more
             seal = Pending.of(self._sender.seal(*arguments, **content))
-        self._unread.append(_Sealed(seal, request.tables, not any(pool.layout.window for pool in pools)))
+        is_final = not any(pool.layout.window or pool.layout.chunk for pool in pools)
+        self._unread.append(_Sealed(seal, request.tables, is_final))
         self._requests[request.request_id] = self._unread[-1]
         return seal
 
@@ -123,9 +122,8 @@ class PrefillSide:
             return False
         if seal.status == "corrupt":  # it has been reported, and has settled the blame
             return False
-        self._deferred.add(
-            request_id, self._sender.recheck_async(request_id, self._cache.by_pool(sealed.tables), seal)
-        )
+        tables = self._cache.tables(sealed.tables, seal.num_tokens)
+        self._deferred.add(request_id, self._sender.recheck_async(request_id, tables, seal))
         return True
 
 

@@ -8,8 +8,8 @@ from kvguard.agents.health.sweep import Sweep
 from kvguard.agents.reporter import Reporter
 from kvguard.check_types import CheckType, Reason
 from kvguard.events.metrics import SKIPPED_BYTES
+from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import Controls
-from kvguard.integrations.common.pools import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.request import ByGroup, PrefixHit
 from kvguard.integrations.common.settings import GuardSettings
 
@@ -155,11 +155,13 @@ class PrefixCacheGuard:
     def _cost(self, block: int) -> int | None:
         if (group := self._cache.idle_group(block)) is None or self._is_reported(block):
             return None
-        return self._groups[group].block_bytes
+        spec = self._groups[group]
+        may_be_partial = spec.caches_partial and self._digested[block] is not self._cache.key(block)
+        return None if may_be_partial else spec.block_bytes
 
 
 def why_no_digests(groups: Sequence[CacheGroup], settings: GuardSettings) -> str | None:
-    """A cache that has other kinds of group may cache a partly filled block, or rewrite a full one."""
+    """With a group that is left out, we cannot tell when a block is written."""
     if settings.sidecar:
         return "a sidecar keeps no digests"
     reasons = (group.not_covered or group.rewrites for group in groups)

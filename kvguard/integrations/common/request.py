@@ -16,6 +16,7 @@ __all__ = [
     "OtherIds",
     "PrefixHit",
     "Request",
+    "Running",
     "SealAddress",
     "Tables",
     "note_other_ids",
@@ -65,6 +66,14 @@ class Filled(NamedTuple):
     content_keys: Sequence[int] = ()  # one for each, if a store may take them
     keys: Mapping[str, str] = {}  # as in a `Request`
     is_read: bool = True  # if not, this only says that a store may hold a version of which we have no digest
+
+
+class Running(NamedTuple):
+    """A step has just computed a request that has recurrent state."""
+
+    request_id: str
+    blocks: Mapping[int, int]  # that have its states, by cache group
+    first_tokens: int = 0  # how many the step had, if it was the request's very first
 
 
 class PrefixHit(NamedTuple):

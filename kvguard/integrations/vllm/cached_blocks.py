@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import chain, dropwhile
 
+from kvguard.integrations.common.cache_spec import CacheGroup
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.pools import CacheGroup
 from kvguard.integrations.common.prefix_cache import PrefixCacheGuard, why_no_digests
 from kvguard.integrations.common.request import Decision, Filled, Tables
 from kvguard.integrations.common.settings import GuardSettings
@@ -14,6 +15,7 @@ from kvguard.integrations.common.stores import BadEntries
 from kvguard.integrations.vllm.content import adapter_key
 from kvguard.integrations.vllm.introspect import BlockManager, skips_lookup
 from kvguard.integrations.vllm.metadata import GuardMetadata
+from kvguard.integrations.vllm.specs import ServerSpec
 from kvguard.integrations.vllm.tracked import TrackedRequest
 
 Tracked = Mapping[str, TrackedRequest]
@@ -26,12 +28,16 @@ class CachedBlocks:
         manager: BlockManager,
         groups: Sequence[CacheGroup],
         has_stores: bool,
-        has_drafts: bool,
+        server: ServerSpec,
         settings: GuardSettings,
         boundary: ErrorBoundary,
     ) -> None:
+        groups = [
+            each._replace(caches_partial=each.holds == "tokens" and each.block_size > manager.hash_size)
+            for each in groups
+        ]
         self.prefix_cache = PrefixCacheGuard(manager, groups, settings, boundary.reporter)
-        self._hash_size, self._has_drafts, self._is_on = manager.hash_size, has_drafts, settings.enabled
+        self._hash_size, self._server, self._is_on = manager.hash_size, server, settings.enabled
         self._has_keys = has_stores and not why_no_digests(groups, settings)
         self._digests = self._has_keys or (self.prefix_cache.wants_digests and manager.caches_prefixes)
         self._has_stores, self._bad_entries = has_stores, BadEntries()
@@ -44,10 +50,7 @@ class CachedBlocks:
 
     def content_keys(self, state: TrackedRequest, stop: int) -> list[list[int]]:
         """Returns each group's, from token 0 to the block that has token `stop - 1`."""
-        return [
-            state.content_keys(size, 0, stop + size - 1) if self._has_keys else []
-            for size in state.block_sizes
-        ]
+        return self._all_keys(state, stop) if self._has_keys else [[] for _ in state.groups]
 
     def may_load(self, state: TrackedRequest, num_tokens: int) -> bool:
         """A store's match that has a bad entry is taken for a miss."""
@@ -135,25 +138,33 @@ class CachedBlocks:
                 )
         self.spoil(state)
 
-    def _fill(self, state: TrackedRequest, stop: int, metadata: GuardMetadata) -> None:
+    def _fill(self, state: TrackedRequest, step_end: int, metadata: GuardMetadata) -> None:
         """A draft's KV is not final, and a store knows a block only by its hash."""
-        request, start = state.request, state.digested
-        if self._has_drafts:
-            stop = min(stop, request.num_tokens)
+        request, start, stop = state.request, state.digested, step_end
+        if self._server.has_drafts:
+            stop = min(stop, request.num_tokens - self._server.redrafted)
         if self._has_keys:
             stop = min(stop, len(request.block_hashes) * self._hash_size)
         state.digested = max(start, stop)
-        state.next_full = min((state.digested // size + 1) * size for size in state.block_sizes)
-        for group, blocks in state.full_blocks(start, stop).items():
-            keys = state.content_keys(state.block_sizes[group], start, stop) if self._has_keys else []
+        sizes = (group.block_size for group in state.groups if group.holds != "ring")
+        state.next_full = min((state.digested // size + 1) * size for size in sizes)
+        for number, blocks in state.full_blocks(start, stop).items():
+            group, read = state.groups[number], 0
+            keys = state.content_keys(group.block_size, start, stop) if self._has_keys else []
             if state.spoiled_from is not None:
                 self.prefix_cache.found_bad(set(blocks))
-            elif self._is_on or keys:
-                self.prefix_cache.filled(blocks)
-                filled = Filled(state.request_id, group, blocks, keys, adapter_key(request) if keys else {})
-                metadata.filled.append(filled)
-                if keys and skips_lookup(request):
-                    metadata.filled.append(filled._replace(is_read=False))
+                continue
+            if group.holds == "state":
+                # Only a prefill that ends with a block leaves its state final. The others get their digests
+                # from the sweep or at their first hit.
+                is_final = stop == step_end <= request.num_prompt_tokens and not stop % group.block_size
+                read = len(blocks) - is_final
+            filled = partial(Filled, state.request_id, number, keys=adapter_key(request) if keys else {})
+            if blocks[read:] and (self._is_on or keys):
+                self.prefix_cache.filled(blocks[read:])
+                metadata.filled.append(filled(blocks[read:], keys[read:]))
+            if unread := keys[: len(keys) if keys and skips_lookup(request) else read]:
+                metadata.filled.append(filled(blocks[: len(unread)], unread, is_read=False))
 
     def _check_hit(self, state: TrackedRequest, metadata: GuardMetadata) -> None:
         """What came from a store is rechecked as a prefix hit, if the request has waited since."""
@@ -165,14 +176,21 @@ class CachedBlocks:
             if hit := self.prefix_cache.hit(state.request_id, blocks, state.draw, metadata.rewritten):
                 metadata.prefix_hits.append(hit)
 
+    def _all_keys(self, state: TrackedRequest, stop: int) -> list[list[int]]:
+        return [
+            []
+            if group.holds == "ring"
+            else state.content_keys(group.block_size, 0, stop + group.block_size - 1)
+            for group in state.groups
+        ]
+
     def _stored_keys(self, state: TrackedRequest, bad: set[int]) -> Iterable[int]:
         """A store has the bad blocks, or may have taken them and what was computed from them."""
         size, stop = self._hash_size, state.request.num_tokens
         if state.is_admitted:
             yield from state.content_keys(size, state.started_at + size - 1, stop)
         if state.is_admitted or (state.load and state.load.store):
-            for table, size in zip(state.tables, state.block_sizes, strict=True):
-                keys = state.content_keys(size, 0, stop)
+            for table, keys in zip(state.tables, self._all_keys(state, stop), strict=True):
                 yield from (key for block, key in zip(table, keys, strict=False) if block in bad)
 
 

@@ -45,7 +45,7 @@ class ConnectorHooks:
         return errors
 
     def build_connector_worker_meta(self, original: Any) -> GuardWorkerMetadata | None:
-        theirs, ours = original(), self.rank.after_forward()
+        theirs, ours = original(), self.rank.after_forward(is_written=not self.rank.follows_drafter)
         if theirs is not None:
             (ours := ours or GuardWorkerMetadata()).theirs = theirs
         return ours

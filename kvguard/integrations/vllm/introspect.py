@@ -1,8 +1,6 @@
-"""Reads vLLM's configuration, cache specs and scheduler state, on 0.32 and on 0.35."""
+"""Reads vLLM's configuration and scheduler state, on 0.32 and on 0.35."""
 
 import re
-from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,17 +12,14 @@ from vllm.v1.core.kv_cache_utils import get_group_id
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from kvguard.events.record import to_label
-from kvguard.integrations.common.pools import CacheGroup
 from kvguard.integrations.common.request import OtherIds, Tables
 from kvguard.integrations.vllm.opt_in import connector_configs, names_our_module
-from kvguard.integrations.vllm.specs import LayerSpec, Platform, ServerSpec
+from kvguard.integrations.vllm.specs import Platform, ServerSpec
 
 __all__ = ["VERSION"]
 
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
 _TRACE_PARENT = re.compile("[0-9a-f]{2}-([0-9a-f]{32})-")
-# The class that says how a group's blocks map to tokens: its spec's in 0.32, and its manager's in 0.35.
-_BY_TOKEN = re.compile("(FullAttention|MLAAttention|SlidingWindow|SlidingWindowMLA)(Spec|Manager)")
 
 
 def server_spec(config: Any) -> ServerSpec:
@@ -48,6 +43,7 @@ def server_spec(config: Any) -> ServerSpec:
         max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1,
         float(next((each["kv_lease_duration"] for each in extras if each.get("kv_lease_duration")), 30)),
         config.speculative_config is not None,
+        getattr(config, "num_reprefillable_tokens", 0),
     )
 
 
@@ -82,7 +78,8 @@ def ranks() -> dict[str, int]:
 
 def platform() -> Platform:
     fp8 = "fp8_e4m3fnuz" if current_platform.fp8_dtype() == torch.float8_e4m3fnuz else "fp8_e4m3"
-    return Platform(fp8, current_platform.get_device_capability() if current_platform.is_cuda() else None)
+    cuda = current_platform.get_device_capability() if current_platform.is_cuda() else None
+    return Platform(fp8, cuda, current_platform.is_rocm())
 
 
 def has_dummy_weights(config: Any) -> bool:
@@ -99,91 +96,6 @@ def kernels() -> str:
     """Names what decides how vLLM repacks a weight after it has loaded it."""
     cpu = torch.cpu._is_amx_tile_supported() if current_platform.is_cpu() else None
     return f"{VERSION} {type(current_platform).__name__} {cpu}"
-
-
-def cache_groups(config: Any, cache_config: Any) -> list[CacheGroup]:
-    parallel, rewrites = server_spec(config).context_parallel, None
-    if config.model_config.is_diffusion or parallel:
-        rewrites = "context parallelism" if parallel else "a diffusion model's blocks"
-    return [_group(group)._replace(rewrites=rewrites) for group in cache_config.kv_cache_groups]
-
-
-def _group(group: Any) -> CacheGroup:
-    specs = list(_specs(group).values())
-    if hasattr(group, "manager_config"):
-        kind, holder, rules = group.manager_cls, group, group.manager_config.params
-    else:
-        holder = group.kv_cache_spec
-        kind, rules = type(specs[0] if specs else holder), specs[0] if specs else holder
-    known = _BY_TOKEN.fullmatch(kind.__name__) and holder.prefix_cacheable and not group.host_resident
-    not_covered = None if known else "recurrent state" if "Mamba" in kind.__name__ else f"a {kind.__name__}"
-    window = getattr(rules, "sliding_window", None) if "Sliding" in kind.__name__ else None
-    size = sum(spec.page_size_bytes for spec in specs)
-    return CacheGroup(holder.block_size, size, window, group.enable_kv_transfer, not_covered)
-
-
-def _specs(group: Any) -> Mapping[str, Any]:
-    holder = getattr(group, "kv_cache_spec", group)
-    specs: Mapping[str, Any] | None = getattr(holder, "kv_cache_specs", None)
-    return {
-        name: specs[name] if specs else holder for name in group.layer_names if not specs or name in specs
-    }
-
-
-def layer_specs(config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor]) -> Iterator[LayerSpec]:
-    modules, model = config.compilation_config.static_forward_context, config.model_config
-    ranks, rank = config.parallel_config.tensor_parallel_size, get_tensor_model_parallel_rank()
-    drafts = _draft_layers(config, [name for name in modules if name in tensors])
-    for number, group in enumerate(cache_config.kv_cache_groups):
-        not_covered = _group(group).not_covered
-        for name, spec in _specs(group).items():
-            module = modules.get(name)
-            if name not in tensors or getattr(module, "kv_sharing_target_layer_name", None):
-                continue
-            layer = partial(LayerSpec, name, number, tensors[name])
-            if not_covered or name in drafts or not isinstance(spec.tokens_per_state, int):
-                yield layer(not_covered or ("a draft model's" if name in drafts else "several rows a token"))
-                continue
-            shards = spec.max_tp_shards or (
-                ranks if spec.num_kv_heads > 1 else model.get_total_num_kv_heads()
-            )
-            per_tensor = (
-                hasattr(module, "_k_scale") and module._k_scale.numel() == module._v_scale.numel() == 1
-            )
-            yield layer(
-                is_mla=_is_mla(type(module)),
-                backend=module.get_attn_backend().__name__ if module else "",
-                cache_dtype=getattr(spec, "cache_dtype_str", None)
-                or getattr(module, "kv_cache_dtype", "auto"),
-                model_version=getattr(spec, "model_version", None),
-                isa=getattr(module, "isa", None),
-                heads=spec.num_kv_heads,
-                has_slots=spec.num_head_slots is not None,
-                shard=rank // max(1, ranks // shards),
-                kernel_blocks=spec.num_states // tensors[name].shape[2],
-                tokens_per_row=spec.tokens_per_state,
-                scales=partial(_scales, module) if per_tensor else None,
-            )
-
-
-def _is_mla(module: type) -> bool:
-    """Indexers, compressors and rings have MLA's spec too, and a padded row is not all written."""
-    names = {base.__name__ for base in module.__mro__}
-    return bool(names & {"MLAAttention", "MultiHeadLatentAttention"}) and "Padded" not in module.__name__
-
-
-def _scales(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return module._k_scale, module._v_scale
-
-
-def _draft_layers(config: Any, names: list[str]) -> set[str]:
-    """A drafter writes after the step's hooks. The target is built first, and names its layers alike."""
-    if not config.speculative_config:
-        return set()
-    stem = re.split(r"\.\d+\.", names[0])[0]
-    stage = config.model_config.get_layers_start_end_indices(config.parallel_config)
-    own = tuple(f"{stem}.{index}." for index in range(*stage))
-    return {name for name in names if not name.startswith(own)}
 
 
 def other_ids(request: Any) -> OtherIds | None:

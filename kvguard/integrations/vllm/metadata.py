@@ -15,6 +15,7 @@ from kvguard.integrations.common.request import (
     OtherIds,
     PrefixHit,
     Request,
+    Running,
     Tables,
     note_other_ids,
 )
@@ -42,6 +43,7 @@ class GuardMetadata:
     for_peers: set[str] = field(default_factory=set)  # of `ForwardGuard.before_forward`
     # These follow the forward pass.
     loaded: list[str] = field(default_factory=list)
+    running: list[Running] = field(default_factory=list)
     prefilled: dict[int, Request] = field(default_factory=dict)  # by serial: a preempted one is sealed again
     filled: list[Filled] = field(default_factory=list)
 
@@ -81,6 +83,13 @@ class GuardMetadata:
             guard.prefix_hit(hit)
         if self.sweep:
             guard.sweep(self.sweep)
+
+    def after_forward(self, guard: WorkerGuard) -> None:
+        """Starts the checks that may stop a request before it is sealed."""
+        for request_id in self.loaded:
+            guard.loaded(request_id)
+        for request in self.running:
+            guard.running(request)
 
 
 @dataclass(slots=True)

@@ -13,8 +13,9 @@ from kvguard.integrations.common.prefix_cache import prefix_cache_summary
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
 from kvguard.integrations.vllm import introspect
+from kvguard.integrations.vllm.cache_config import cache_groups, layer_specs
 from kvguard.integrations.vllm.content import WeightsFingerprint, attention_keys
-from kvguard.integrations.vllm.formats import cache_layer
+from kvguard.integrations.vllm.formats import cache_layers
 from kvguard.integrations.vllm.metadata import GuardMetadata, GuardWorkerMetadata
 from kvguard.integrations.vllm.protocols import Protocols
 
@@ -29,7 +30,8 @@ class RankGuard:
         self.weights: WeightsFingerprint | None = None
         self._attention: dict[str, str] = {}
         self._due: GuardMetadata | None = None  # for after the forward pass
-        self._step = 0
+        self._step, self._actions = 0, dict[str, str]()  # what that step has decided of requests
+        self.follows_drafter = False  # a worker's hook calls `after_forward` once the drafter has run
 
     def register(self, tensors: Mapping[str, torch.Tensor], cache_config: Any, connector: Any) -> None:
         """Only an `UnguardedError` leaves this."""
@@ -70,17 +72,22 @@ class RankGuard:
             sent |= done.sent
             received |= done.received
 
-    def after_forward(self) -> GuardWorkerMetadata | None:
-        due, self._due, results = self._due, None, GuardWorkerMetadata()
+    def after_forward(self, is_written: bool = True) -> GuardWorkerMetadata | None:
+        """Call it again if a drafter has yet to write its layers."""
+        due, results = self._due if is_written else None, GuardWorkerMetadata()
         with self._boundary:
-            for request_id in due.loaded if due else ():
-                self.guard.loaded(request_id)
+            if due:
+                self._due = None
+                due.after_forward(self.guard)
             results.decisions = [(self._step, each) for each in self.guard.decisions()]
             for _, decision in results.decisions:
+                self._actions[decision.request_id] = decision.action
                 if self.forward and decision.action == "recompute":
                     self.forward.recomputes(decision.request_id)
             if due:
                 self._seal_and_digest(due, results)
+            if not self._due:
+                self._actions.clear()
             results.bad_blocks = self.guard.take_bad_blocks()
         return results if results.decisions or results.seals or results.bad_blocks else None
 
@@ -94,7 +101,7 @@ class RankGuard:
 
     def _seal_and_digest(self, due: GuardMetadata, results: GuardWorkerMetadata) -> None:
         """What was computed from a corrupt block is not reported again, as if this worker had spoiled it."""
-        actions = {decision.request_id: decision.action for _, decision in results.decisions}
+        actions = self._actions
         goes_on = {
             n: each
             for n, each in due.prefilled.items()
@@ -114,12 +121,16 @@ class RankGuard:
         self, tensors: Mapping[str, torch.Tensor], cache_config: Any, protocols: Protocols
     ) -> WorkerGuard:
         config, settings = self._config, self.settings
-        if introspect.server_spec(config).context_parallel:
-            why = "context parallelism deals a request's tokens out among the ranks"
-            return NullGuard(self._boundary, settings, why)
-        platform, groups = introspect.platform(), introspect.cache_groups(config, cache_config)
-        specs = introspect.layer_specs(config, cache_config, tensors)
-        layers = (cache_layer(spec, platform, cache_config.num_blocks) for spec in specs)
+        platform, groups = (
+            introspect.platform(),
+            cache_groups(config, cache_config, bool(settings.sidecar), True),
+        )
+        sees_drafts = self.follows_drafter or bool(settings.sidecar)
+        layers = [
+            layer
+            for spec in layer_specs(config, cache_config, groups, tensors, sees_drafts)
+            for layer in cache_layers(spec, groups[spec.group], platform, cache_config.num_blocks)
+        ]
         cache = WorkerPools(layers, groups, cache_config.needs_kv_cache_zeroing)
         if introspect.has_dummy_weights(config):  # whose KV is rightly too small for fp8
             cache.fp8_pools.clear()

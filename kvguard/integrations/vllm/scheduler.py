@@ -7,10 +7,10 @@ from itertools import count
 from typing import Any
 
 from kvguard.check_types import CheckType, Reason
+from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import ControlFile
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.pools import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.request import Decision, Request, Tables
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.side_channel import open_seal_server
@@ -20,6 +20,7 @@ from kvguard.integrations.vllm.content import RequestKeys
 from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, drops_output, other_ids
 from kvguard.integrations.vllm.metadata import GuardMetadata, GuardWorkerMetadata
 from kvguard.integrations.vllm.protocols import Peer, Protocols, has_several_prompts, side_channel_endpoint
+from kvguard.integrations.vllm.running_states import RunningStates
 from kvguard.integrations.vllm.specs import ServerSpec
 from kvguard.integrations.vllm.tracked import Load, TrackedRequest
 
@@ -42,10 +43,13 @@ class SchedulerGuard:
     ) -> None:
         self._manager, self._settings, self._boundary = manager, settings, boundary
         self._block_sizes, self._protocols = tuple(group.block_size for group in groups), protocols
-        self._cached = CachedBlocks(
-            manager, groups, bool(protocols.stores), server.has_drafts, settings, boundary
-        )
+        self._cached = CachedBlocks(manager, groups, bool(protocols.stores), server, settings, boundary)
         self._prefix_cache, self._lease = self._cached.prefix_cache, server.lease
+        self._groups, self._states = groups, RunningStates(groups, settings)
+        self._has_connector, self._has_state = (
+            bool(server.connector),
+            any(each.holds != "tokens" for each in groups),
+        )
         self._keys, self._metadata, self._serials = keys, GuardMetadata(), count()
         self._controls = settings.controls
         self._control_file = ControlFile(
@@ -179,13 +183,18 @@ class SchedulerGuard:
         if state.serial is None:
             self._boundary.reporter.unverified(CheckType.SEAL, Reason.INTERNAL_ERROR)
             return False
-        self._metadata.held[state.request_id] = state.tables
-        envelope = {"seals": state.seals, "draw": state.draw}
+        # A request that has gone on past its prompt no longer holds the state that was sealed.
+        is_intact = (
+            not self._has_state or state.request.num_computed_tokens <= state.request.num_prompt_tokens
+        )
+        if is_intact:
+            self._metadata.held[state.request_id] = state.tables
+        envelope = {"seals": state.seals if is_intact else [], "draw": state.draw}
         if transfer_id is None and response:
             response[_KEY] = envelope | {"lease_ends": time.time() + self._lease}
         elif transfer_id is not None and self._seal_server:
             self._seal_server.publish(transfer_id, state.request.prompt_token_ids, envelope)
-        return True
+        return is_intact
 
     def _plan(self, step: ScheduledStep, requests: dict[str, Any]) -> None:
         self._prefix_cache.next_step()
@@ -202,10 +211,12 @@ class SchedulerGuard:
         for request_id, tables, computed in step.admitted:
             admitted.append(state := self._track(requests[request_id]))
             grown.append(self._admit(state, tables, computed))
+        # With no connector, the workers hear of a step before vLLM has zeroed its blocks.
+        unscanned = step.copied_to if self._has_connector else step.copied_to | step.zeroed
         for group, own in enumerate(zip(*grown, strict=True)):
-            if new := [b for blocks in own for b in blocks if b != NULL_BLOCK and b not in step.copied_to]:
+            if new := [b for blocks in own for b in blocks if b != NULL_BLOCK and b not in unscanned]:
                 self._metadata.allocated[group] = new
-        self._metadata.allocated_for_load += step.copied_to
+        self._metadata.allocated_for_load += unscanned
         if self._settings.checks_forward:
             sealing = (each.request_id for each in self._sealing.values())
             self._metadata.for_peers = step.scheduled.keys() & {*self._prefilling, *sealing}
@@ -214,12 +225,12 @@ class SchedulerGuard:
                 del self._prefilling[request_id]
                 self._seal(state)
         self._cached.plan(step.scheduled, admitted, self._tracked, self._metadata)
+        if self._controls.enabled:
+            self._metadata.running = self._states.plan(step.scheduled, admitted, self._tracked)
 
     def _track(self, request: Any) -> TrackedRequest:
         if (state := self._tracked.get(request.request_id)) is None:
-            state = self._tracked[request.request_id] = TrackedRequest(
-                request, self._manager, self._block_sizes
-            )
+            state = self._tracked[request.request_id] = TrackedRequest(request, self._manager, self._groups)
         return state
 
     def _begin_again(self, state: TrackedRequest) -> None:
@@ -272,7 +283,10 @@ class SchedulerGuard:
             self._metadata.first_use[state.request_id] = is_whole and load.has_waited(self._prefix_cache.step)
         # After a transfer of the whole prompt, its last token is computed again.
         filled = computed + bool(load and load.stop == computed + 1)
-        return [own[-(-filled // size) :] for own, size in zip(tables, self._block_sizes, strict=True)]
+        firsts = (
+            -(-filled // each.block_size) if each.holds != "ring" else bool(load) for each in self._groups
+        )
+        return [own[first:] for own, first in zip(tables, firsts, strict=True)]
 
     def _seal(self, state: TrackedRequest) -> None:
         state.serial, state.seals = next(self._serials), []

@@ -8,6 +8,7 @@ from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.request import Decision
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm import introspect
+from kvguard.integrations.vllm.cache_config import cache_groups
 from kvguard.integrations.vllm.content import RequestKeys
 from kvguard.integrations.vllm.metadata import GuardWorkerMetadata
 from kvguard.integrations.vllm.patches import error_output, wrap
@@ -40,7 +41,7 @@ class SchedulerHooks:
         scheduler, config = self._scheduler, self._scheduler.vllm_config
         return SchedulerGuard(
             introspect.BlockManager(scheduler.kv_cache_manager),
-            introspect.cache_groups(config, scheduler.kv_cache_config),
+            cache_groups(config, scheduler.kv_cache_config, bool(settings.sidecar), is_worker=False),
             Protocols(scheduler.connector, settings.lossy_store),
             introspect.server_spec(config),
             RequestKeys(config.model_config),

@@ -19,12 +19,14 @@ class ServerSpec:
     context_parallel: bool
     lease: float = 30  # seconds for which NIXL holds blocks for a pull
     has_drafts: bool = False
+    redrafted: int = 0  # how many of the latest tokens a drafter may compute again
 
 
 @dataclass(frozen=True)
 class Platform:
     fp8: str = "fp8_e4m3"
     cuda: tuple[int, int] | None = None  # the compute capability, on an NVIDIA GPU
+    rocm: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,7 @@ class LayerSpec:
     group: int
     tensor: torch.Tensor  # [kernel blocks, heads or slots, rows, bytes or elements]
     not_covered: str | None = None  # why it cannot be checked
-    is_mla: bool = False  # a row is one token's latent
-    backend: str = ""  # its class
+    backend: str = ""  # as `backends.listed_name` gives it
     cache_dtype: str = "auto"
     model_version: str | None = None
     isa: str | None = None  # of the CPU backend
@@ -44,3 +45,22 @@ class LayerSpec:
     kernel_blocks: int = 1  # in one of the scheduler's
     tokens_per_row: int = 1
     scales: Callable[[], Sequence[torch.Tensor]] | None = None  # per tensor
+    is_draft: bool = False
+    is_as_shaped: bool = True  # AITER's unified backend can shuffle a page and leave its shape as it is
+    pages: tuple[int, int] | None = None  # their rows and their stride in bytes, if a block packs several
+    state: "StateSpec | None" = None
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """Describes the recurrent state of one layer on one rank."""
+
+    lineage: Sequence[str]  # of the layer's class
+    shapes: Sequence[Sequence[int]]
+    dtypes: Sequence[torch.dtype]
+    alignment: int = 1
+    dim_first: bool = True  # a convolution's state is [channel, token]
+    conv_kernel: int = 0
+    rank: int = 0
+    ranks: int = 1  # among which it is sharded
+    one_group: bool = False  # all heads of Mamba 2 share one B and one C, which every rank then holds whole

@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.envelope import EntryJson
 from kvguard.integrations.common.request import ByGroup, Decision, Tables
 from kvguard.integrations.common.stores import Store
@@ -33,9 +34,10 @@ class Load:
 class TrackedRequest:
     request: Any  # vLLM's own object
     manager: BlockManager
-    block_sizes: Sequence[int]
+    groups: Sequence[CacheGroup]
     draw: float = field(default_factory=_random.random)
     skips_stores: bool = False
+    scanned_at: float = 0  # when its recurrent state last was
     # Since it last began from nothing.
     hit: int = 0  # tokens of its local prefix hit
     is_async: bool = False  # what the connector said of its match
@@ -52,6 +54,10 @@ class TrackedRequest:
     @property
     def request_id(self) -> str:
         return str(self.request.request_id)
+
+    @property
+    def block_sizes(self) -> list[int]:
+        return [group.block_size for group in self.groups]
 
     @property
     def tables(self) -> Tables:
@@ -73,12 +79,28 @@ class TrackedRequest:
         return {block for own, size in by_group for block in own[token // size :]}
 
     def full_blocks(self, start: int, stop: int) -> ByGroup:
-        """Returns the blocks that end after token `start`, and no later than `stop`."""
-        found = (
-            self.manager.blocks(self.request.request_id, group, start // size, stop // size)
-            for group, size in enumerate(self.block_sizes)
-        )
-        return {group: own for group, own in enumerate(found) if own}
+        """Returns the blocks that end after token `start`, and no later than `stop`. A ring is never full."""
+        return {
+            number: own
+            for number, group in enumerate(self.groups)
+            if group.holds != "ring"
+            and (
+                own := self.manager.blocks(
+                    self.request_id, number, start // group.block_size, stop // group.block_size
+                )
+            )
+        }
+
+    def states(self, num_tokens: int) -> dict[int, int]:
+        """Returns for each group of recurrent state the block that has it after so many tokens."""
+        return {
+            number: block
+            for number, group in enumerate(self.groups)
+            if group.holds == "state"
+            for place in [group.place_of_state(num_tokens)]
+            for block in self.manager.blocks(self.request_id, number, place, place + 1)
+            if block != NULL_BLOCK
+        }
 
     def content_keys(self, block_size: int, start: int, stop: int) -> list[int]:
         """Returns 64 bits of vLLM's hash of each block that ends within these tokens, if it has one."""

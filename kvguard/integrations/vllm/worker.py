@@ -41,6 +41,11 @@ def hook_worker(worker: Any, rank: RankGuard) -> None:
             patches.wrap(worker, "execute_model", _before_step, rank)
         if not has_connector:
             _WithoutConnector(worker, rank)
+        config = worker.vllm_config
+        rank.follows_drafter = bool(config.speculative_config) and not introspect.uses_ray_graphs(config)
+        if rank.follows_drafter or not has_connector:
+            patches.wrap(worker, "execute_model", _after_step, rank)
+            patches.wrap(worker, "sample_tokens", _after_step, rank)
         patches.wrap(worker, "sleep", _sleep, rank)
         patches.wrap(worker, "wake_up", _wake_up, rank)
 
@@ -55,8 +60,6 @@ class _WithoutConnector:
         patches.wrap(worker, "compile_or_warm_up_model", self._warm_up, False)
         if hasattr(worker, "extend_kv_cache"):
             patches.wrap(worker, "extend_kv_cache", self._warm_up, True)
-        patches.wrap(worker, "execute_model", self._step)
-        patches.wrap(worker, "sample_tokens", self._step)
 
     def _allocate(self, original: Callable[[Any], None], cache_config: Any) -> None:
         with patches.watching_kv_caches(self._worker.model_runner, self._tensors.update):
@@ -74,10 +77,11 @@ class _WithoutConnector:
             self._rank.warmed_up()
         return answer
 
-    def _step(self, original: Callable[[Any], Any], argument: Any) -> Any:
-        output = original(argument)
-        results = None if output is None else self._rank.after_forward()
-        return _OutputWithResults(output, lambda: results) if results else output
+
+def _after_step(rank: RankGuard, original: Callable[[Any], Any], argument: Any) -> Any:
+    output = original(argument)
+    results = None if output is None else rank.after_forward()
+    return _OutputWithResults(output, lambda: results) if results else output
 
 
 def _before_step(rank: RankGuard, original: Callable[[Any], Any], step: Any) -> Any:

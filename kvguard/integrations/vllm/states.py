@@ -1,0 +1,72 @@
+"""Cuts a layer's recurrent state into parts that compare between any two tensor-parallel sizes."""
+
+from math import gcd, prod
+
+from torch import Tensor
+
+from kvguard.integrations.common.cache_spec import CacheLayer
+from kvguard.integrations.vllm.specs import LayerSpec, StateSpec
+from kvguard.pool import Part
+
+# A state is cut into as many heads as divide both this and each of its parts.
+_MOST_HEADS = 96
+# By the layer's class: the parts of its convolution's channels, and whether a recurrent matrix follows them.
+KINDS = {
+    "MambaMixer": ("x", True),
+    "MambaMixer2": ("x B C", True),
+    "GatedDeltaNetAttention": ("Q K V", True),
+    "BailingMoeV3KimiDeltaAttention": ("Q K V", True),
+    "ShortConv": ("x", False),
+    "LinearAttention": ("", True),
+}
+
+
+def state_layers(layer: LayerSpec, state: StateSpec, num_blocks: int) -> list[CacheLayer]:
+    """Raises ValueError for a state that is not known. A page's later states are scratch, and not sent."""
+    if not (kind := next((KINDS[name] for name in state.lineage if name in KINDS), None)):
+        raise ValueError(f"the state of {state.lineage[0]}")
+    names, (first, *rest) = kind[0].split(), _views(layer.tensor[:num_blocks], state)
+    parts, conv = {"ssm": rest[0] if names else first} if kind[1] else {}, None
+    if names:
+        # A drafter's tokens have columns of their own, which are stale after a prefill.
+        conv = (first if state.dim_first else first.mT)[:, :, : state.conv_kernel - 1]
+        if first.dim() != 3 or conv.shape[2] != state.conv_kernel - 1:
+            raise ValueError(f"a convolution's state of shape {tuple(first.shape[1:])}")
+        parts |= zip(names, conv.split(_channels(names, conv.shape[1], parts.get("ssm")), 1), strict=True)
+    shared = {name: parts.pop(name) for name in ("B", "C") if state.one_group}
+    heads = gcd(_MOST_HEADS, *(each.shape[1] * state.ranks for each in parts.values()))
+    heads = state.ranks if heads % state.ranks else heads
+    own = _parts(parts, heads // state.ranks, state.rank)
+    layers = [CacheLayer(layer.name, layer.group, own, variant=f"{heads} heads", conv=conv)]
+    if shared:
+        layers.append(CacheLayer(f"{layer.name}.BC", layer.group, _parts(shared, 1, 0), variant="replicated"))
+    return layers
+
+
+def _views(tensor: Tensor, state: StateSpec) -> list[Tensor]:
+    pages, views, offset = tensor.flatten(1), [], 0
+    for shape, dtype in zip(state.shapes, state.dtypes, strict=True):
+        size = prod(shape) * dtype.itemsize
+        views.append(pages[:, offset : offset + size].view(dtype).unflatten(1, tuple(shape)))
+        offset += size + -size % state.alignment
+    return views
+
+
+def _channels(names: list[str], total: int, ssm: Tensor | None) -> list[int]:
+    """One part has as many channels as the recurrent matrix has rows, and the two others are alike."""
+    if ssm is None or len(names) == 1:
+        return [total]
+    other, odd = divmod(total - (values := ssm.shape[1] * ssm.shape[2]), 2)
+    if odd or other < 1:
+        raise ValueError(f"a convolution of {total} channels beside a state of shape {tuple(ssm.shape[1:])}")
+    return [values if name in ("x", "V") else other for name in names]
+
+
+def _parts(tensors: dict[str, Tensor], heads: int, rank: int) -> dict[str, Part]:
+    split = {name: each.unflatten(1, (heads, -1)) for name, each in tensors.items()}
+    return {
+        name: Part(
+            each, ["block", "head", *(f"dim{axis}" for axis in range(each.dim() - 2))], None, rank * heads
+        )
+        for name, each in split.items()
+    }

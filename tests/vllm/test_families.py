@@ -1,0 +1,124 @@
+"""Each kind of cache and of parallelism that vLLM runs on a CPU, on real servers with tiny random models."""
+
+import json
+
+import pytest
+
+from tests.vllm.models import eagle_head, saved
+from tests.vllm.servers import Plan, attached, connector, route, tokens_of
+from tests.vllm.tally import Tally
+
+PROMPTS = [[3 + (7 * place + length) % 500 for place in range(length)] for length in (2, 47, 64, 65, 150)]
+BF16, TP2 = "--dtype bfloat16", "--tensor-parallel-size 2"
+long = pytest.mark.long
+
+
+@pytest.fixture
+def start(start_fleet, tmp_path):
+    def start(kind, arguments="", prefill="", decode=""):
+        model, nixl = saved(kind, tmp_path), connector("NixlConnector")
+        plans = {
+            name: Plan(nixl, f"--skip-tokenizer-init {arguments} {own}", model, attached())
+            for name, own in (("prefill", prefill), ("decode", decode))
+        }
+        return start_fleet(**plans)
+
+    return start
+
+
+def is_guarded(fleet, parts=("last-layer",), ranks=1, prompts=PROMPTS):
+    """Healthy transfers are ok, also after prefix hits. A fault in each part is computed again."""
+    tally = Tally(fleet.collector)
+    assert "not covered: nothing" in fleet.decode.log.read_text()
+    for prompt in prompts:
+        route(fleet.prefill, fleet.decode, prompt, "healthy", "salt").raise_for_status()
+        route(fleet.prefill, fleet.decode, prompt + prompt[:70], "longer", "salt").raise_for_status()
+    tally.expect(2 * len(prompts) * ranks, "checks", check="verify", status="ok")
+    tally.none("findings")
+    tally.none("unverified", check="source_recheck")
+    assert tally.count("transferred_bytes") == tally.count("transferred_bytes", coverage="scanned") > 0
+    right = tokens_of(fleet.decode.complete(prompts[-1], "alone"))
+    faults = [f"{value}-in-{part}" for part in parts for value in ("nan", "finite")]
+    for fault in faults:
+        assert tokens_of(route(fleet.prefill, fleet.decode, prompts[-1], fault)) == right, fault
+    tally.expect(len(faults), "findings", check="verify", blame="transit")
+    tally.expect(len(faults), "findings")
+    return tally
+
+
+@pytest.mark.parametrize(
+    ("kind", "decode"),
+    [
+        ("hybrid", ""),
+        pytest.param("hybrid", TP2, marks=long),
+        pytest.param("delta_net", "", marks=long),
+        ("delta_net", TP2),
+    ],
+)
+def test_recurrent_state(start, kind, decode):
+    with start(kind, f"{BF16} --no-enable-prefix-caching", decode=decode) as fleet:
+        is_guarded(fleet, ("conv", "ssm", "last-layer"), 2 if decode else 1)
+
+
+def test_mla(start):
+    with start("mla", f"{BF16} --block-size 16 --max-num-batched-tokens 512") as fleet:
+        is_guarded(fleet)
+
+
+@pytest.mark.parametrize("method", ["eagle", pytest.param("draft_model", marks=long)])
+def test_draft_layers(start, tmp_path, method):
+    folder = tmp_path / "draft"
+    draft = eagle_head(folder) if method == "eagle" else saved("plain", folder, num_hidden_layers=1)
+    speculation = json.dumps({"method": method, "model": draft, "num_speculative_tokens": 2}, separators=",:")
+    with start("plain", f"--speculative-config {speculation}") as fleet:
+        tally = is_guarded(fleet)
+        assert {each["layer"] for each in tally.incidents()} == {"draft.0"}
+        assert tally.count("checks", check="kept_digest", status="ok") > 0
+
+
+@long
+@pytest.mark.parametrize("kind", ["chunked", "shared_kv"])
+def test_other_kinds_of_attention(start, kind):
+    with start(kind, BF16) as fleet:
+        is_guarded(fleet, prompts=[PROMPTS[1], PROMPTS[3], PROMPTS[4]])
+
+
+@long
+def test_pipeline_parallelism(start):
+    with start("plain", "--pipeline-parallel-size 2") as fleet:
+        is_guarded(fleet, ranks=2)
+
+
+@long
+def test_data_parallelism(start):
+    with start("plain", "--data-parallel-size 2") as fleet:
+        is_guarded(fleet)
+
+
+@long
+def test_unlike_block_sizes(start):
+    with start("plain", decode="--block-size 64") as fleet:
+        is_guarded(fleet)
+
+
+@pytest.mark.parametrize("kind", ["delta_net", pytest.param("short_conv", marks=long)])
+def test_one_servers_state_is_checked_at_prefix_hits_at_its_start_and_while_it_runs(
+    start_fleet, tmp_path, kind
+):
+    arguments = f"--skip-tokenizer-init {BF16} --enable-prefix-caching --max-model-len 1024"
+    with start_fleet(one=Plan(None, arguments, saved(kind, tmp_path), attached())) as fleet:
+        server, tally, prompt = fleet.one, Tally(fleet.collector), (PROMPTS[-1] * 2)[:270]
+        right = tokens_of(server.complete(prompt, "remember", salt="salt"))
+        assert tokens_of(server.complete(prompt, "remember-hit", salt="salt")) == right
+        assert tokens_of(server.complete([5], "short"))
+        tally.expect(1, "checks", check="kept_digest", status="ok")
+        tally.none("findings")
+
+        server.call("spoil_part_of", "remember-hit", "conv", "finite")
+        assert tokens_of(server.complete(prompt, "damaged", salt="salt")) == right
+        assert tally.incident(check="kept_digest")["kind"] == "late_write"
+
+        assert server.complete([5], "not-reset").status_code == 500
+        assert tally.incident(kind="state_not_reset")["action"] == "fail"
+        assert server.complete([5] * 9, "latches", max_tokens=1000).status_code == 500
+        assert tally.incident(kind="latched_state")["action"] == "fail"

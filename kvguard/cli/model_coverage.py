@@ -29,7 +29,10 @@ _DRAFTS = Coverage("draft layers", "scanned", "if speculative decoding is on")
 _CROSS = Coverage("cross-attention", "not covered", "no transfer is ok")
 
 _LAYER_TYPES = {
-    **dict.fromkeys(("attention", "full_attention", "global_attention", "indexed_attention", "deepseek_sparse_attention"), _FULL),
+    **dict.fromkeys(
+        ("attention", "full_attention", "global_attention", "indexed_attention", "deepseek_sparse_attention"),
+        _FULL,
+    ),
     **dict.fromkeys(("sliding_attention", "local_attention"), _WINDOW),
     "chunked_attention": _CHUNKED,
     **dict.fromkeys(("mamba", "mamba2", "linear_attention", "conv", "hybrid"), _STATE),

@@ -8,7 +8,7 @@ import pytest
 
 from kvguard.events.publisher import HEARTBEAT_SECONDS
 from tests.servers import collector_at, get, samples
-from tests.vllm.install import WHEELS
+from tests.vllm.install import WHEELS, folder_of, install_release
 from tests.vllm.servers import servers, use_in_this_process
 from tests.vllm.tally import Tally
 
@@ -18,7 +18,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    use_in_this_process(config.getoption("vllm"))
+    if not folder_of(version := config.getoption("vllm")).exists():
+        install_release(version)
+    use_in_this_process(version)
 
 
 @pytest.fixture(scope="session")

@@ -13,12 +13,12 @@ from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import MooncakeConnector
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlBaseConnector
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlBaseConnector, base_worker
 from vllm.v1.worker.gpu_worker import Worker
 
 from kvguard.integrations.vllm import attach
 from tests import triton_interpreter
-from tests.vllm.on_cpu import host_tiers, let_mooncake_run
+from tests.vllm.on_cpu import convert_block_size, host_tiers, let_mooncake_run
 from tests.vllm.quiet import let_nixl_sleep
 
 let_nixl_sleep()
@@ -26,6 +26,9 @@ let_mooncake_run()
 triton_interpreter.speed_up()
 # Triton's interpreter samples with this, and raises on a row of NaN, for which a GPU gives some index.
 np.nanargmax = np.argmax
+
+if os.environ.get("CONVERTS_CPU_BLOCKS"):
+    base_worker.NixlBaseConnectorWorker.post_process_device_kv_on_receive = convert_block_size
 
 LAYER = 2
 VALUES = "nan", "finite", "foreign"
@@ -91,7 +94,7 @@ def execute_model(stock, worker, step):
         clock["unannounced"] += told == clock.get("told")
     for request in step.scheduled_new_reqs:
         if "latches" in request.req_id:
-            spoil_part("conv", "nan", request.block_ids)
+            spoil_part("ssm", "nan", request.block_ids)
         if "not-reset" in request.req_id:  # as a kernel leaves it that took the request for a running one
             leave_stale_inputs(request.block_ids)
     clock["told"] = notices_sent()

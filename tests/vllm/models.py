@@ -46,8 +46,8 @@ KINDS = {
             "layer_types": ["linear_attention", "full_attention"] * 2,
             "linear_num_key_heads": 2,
             "linear_num_value_heads": 4,
-            "linear_key_head_dim": 32,
-            "linear_value_head_dim": 32,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
             **_EXPERTS,
             "num_experts": 2,
             "shared_expert_intermediate_size": 64,
@@ -66,7 +66,15 @@ KINDS = {
             "initializer_range": 0.05,
         },
     ),
-    "short_conv": ("lfm2", {"layer_types": ["conv", "full_attention"] * 2, "block_multiple_of": 64}),
+    "short_conv": (
+        "lfm2",
+        {
+            "layer_types": ["conv", "full_attention"] * 2,
+            "block_multiple_of": 64,
+            "block_dim": 128,
+            "conv_dim": 128,
+        },
+    ),
     "chunked": (
         "llama4_text",
         {

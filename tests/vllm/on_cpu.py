@@ -1,4 +1,4 @@
-"""Stands in for the little that keeps vLLM's offloading and Mooncake from running on a CPU."""
+"""Stands in for the little that keeps offloading, Mooncake and unlike block sizes from running on a CPU."""
 
 import ctypes
 import os
@@ -73,3 +73,15 @@ def let_mooncake_run():
     torch.accelerator.current_device_index = lambda: 0
     type(current_platform).set_device = classmethod(lambda *_: None)
     torch.cuda.Event = type("Event", (), {"record": lambda *_: None, "synchronize": lambda _: None})
+
+
+def convert_block_size(worker, ratio, arrivals, convert=True):
+    """vLLM's own takes a page for rows of tokens. The CPU backend's has K as [element, token], and then V."""
+    for cache in worker.device_kv_caches.values():
+        _, heads, size, width = cache.shape
+        for _, blocks, _ in arrivals:
+            k, v = cache[blocks].view(len(blocks), ratio, heads, 2, -1).unbind(3)
+            k = k.unflatten(-1, (width // 2, -1)).permute(0, 2, 3, 1, 4)
+            cache[blocks] = torch.stack([k.flatten(2), v.transpose(1, 2).flatten(2)], 2).view(
+                -1, heads, size, width
+            )

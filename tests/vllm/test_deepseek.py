@@ -41,7 +41,12 @@ class Cache:
         self.modules = config.compilation_config.static_forward_context = {}
         with set_current_vllm_config(config):
             self._make_layers(own)
-            layers = {name: customize_layer_config(module.get_attn_backend(), module.get_kv_cache_config(config), name) for name, module in self.modules.items()}
+            layers = {
+                name: customize_layer_config(
+                    module.get_attn_backend(), module.get_kv_cache_config(config), name
+                )
+                for name, module in self.modules.items()
+            }
         plan = planning.get_kv_cache_config_from_groups(
             config, planning.get_kv_cache_groups(config, layers), BLOCKS
         )

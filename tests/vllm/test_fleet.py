@@ -280,7 +280,7 @@ def test_a_read_after_the_lease_is_never_ok_and_never_blamed_on_the_network(flee
     tally.expect(1, "checks", check="source_recheck", status="ok", worker="observe")
     fleet.observe.spoil("finite", params["remote_block_ids"][0])
     assert tokens_of(fleet.recompute.complete(story(3), "expired", params)) == fleet.right(story(3))
-    if version == "0.32":
+    if version < "0.35":
         assert "lease" in tally.incident(check="verify", blame="unknown")["detail"]
     else:  # vLLM itself declines to read
         tally.expect(1, "unverified", check="verify", reason="transfer_failed")

@@ -53,7 +53,7 @@ def serving(command, port, version, log):
 @pytest.fixture(scope="module")
 def lmcache(version, folder):
     """Starts LMCache's server. Its latest release does not start on 0.35, with or without kvguard."""
-    if version != "0.32":
+    if version == "0.35":
         yield {}
         return
     port = free_port()

@@ -180,6 +180,12 @@ def spoil_arrivals(kind):
         for name in results.finished_recving:
             if request := attach._rank and attach._rank.guard._decode._requests.get(name):
                 spoil_if_named(name, request.tables)
+                groups = attach._rank.guard._cache._specs
+                loaded = [
+                    own[: request.num_tokens // g.block_size]
+                    for own, g in zip(request.tables, groups, strict=True)
+                ]
+                spoil_part_if_named(name, loaded)
         return results
 
 
@@ -221,6 +227,12 @@ class Faults:
         """Takes a request whose id has "remember" in it, and damages the state that was its prefix hit."""
         tables = next(own for each, own in reversed(new_requests.items()) if name in each)
         spoil_part(part, value, [table[:-1] for table in tables])
+
+    def stop_zeroing(self):
+        runner = workers[0].model_runner
+        runner._zero_block_ids = lambda blocks: None
+        if zeroer := getattr(runner, "kv_block_zeroer", None):
+            zeroer.zero_block_ids = lambda blocks: None
 
     def spoil_next_arrival(self, value):
         for_next_arrival.append(value)

@@ -116,7 +116,8 @@ def test_pipeline_parallelism(start, version):
 
 @long
 def test_data_parallelism(start):
-    with start("plain", "--data-parallel-size 2", variables=attached(VLLM_CPU_SIM_MULTI_NUMA="1")) as fleet:
+    one_node = attached(VLLM_CPU_SIM_MULTI_NUMA="0")  # with any value, two ranks may share a NUMA node
+    with start("plain", "--data-parallel-size 2", variables=one_node) as fleet:
         is_guarded(fleet)
 
 
@@ -149,3 +150,51 @@ def test_one_servers_state_is_checked_at_prefix_hits_at_its_start_and_while_it_r
         if kind != "short_conv":  # whose inputs pass through, so that nothing latches
             assert server.complete([5] * 9, "latches", max_tokens=2000).status_code == 500
             assert tally.incident(kind="latched_state")["action"] == "fail"
+
+
+@long
+def test_state_with_prefix_caching_and_a_drafter_on_both_sides(start):
+    """As Qwen3-Next is served, but for the drafter, which takes its tokens from the prompt."""
+    speculation = '{"method":"ngram","num_speculative_tokens":2,"prompt_lookup_max":3}'
+    arguments = f"{BF16} --enable-prefix-caching --max-model-len 2048 --speculative-config {speculation}"
+    with start("delta_net", arguments) as fleet:
+        is_guarded(fleet, ("conv", "ssm"), prompts=[PROMPTS[-1] * 8, PROMPTS[-1]])
+
+
+@long
+def test_a_state_that_has_moved_on_since_its_seal_is_no_alarm(start):
+    """A prompt of one token is the one that vLLM lets run on, if a router leaves max_tokens as it was."""
+    with start("hybrid", f"{BF16} --no-enable-prefix-caching") as fleet:
+        tally, response = (
+            Tally(fleet.collector),
+            fleet.prefill.complete([5], "a", {"do_remote_decode": True}, "salt"),
+        )
+        fleet.decode.complete([5], "a", response.json()["kv_transfer_params"], "salt").raise_for_status()
+        tally.expect(1, "unverified", check="verify", reason="no_seal")
+        tally.none("findings")
+
+
+@long
+def test_a_hybrid_models_recycled_block_is_scanned_if_vllm_fails_to_zero_it(start):
+    with start("hybrid", f"{BF16} --no-enable-prefix-caching") as fleet:
+        tally, right = Tally(fleet.collector), tokens_of(fleet.decode.complete(PROMPTS[1], "first"))
+        fleet.decode.spoil("nan")
+        assert tokens_of(fleet.decode.complete(PROMPTS[1], "zeroed")) == right
+        tally.none("findings")
+        fleet.decode.call("stop_zeroing")
+        assert tokens_of(fleet.decode.complete(PROMPTS[1], "stale")) == right
+        assert tally.incident(check="recycle")["kind"] == "stale_block"
+
+
+@long
+def test_a_state_is_checked_when_it_is_loaded_from_a_store(start_fleet, tmp_path):
+    arguments = f"--skip-tokenizer-init {BF16} --enable-prefix-caching --max-model-len 2048"
+    store, prompt = connector("OffloadingConnector", cpu_bytes_to_use=64 << 20), PROMPTS[-1] * 8
+    variables = attached(SPOIL_LOADS_OF="OffloadingConnector")
+    with start_fleet(one=Plan(store, arguments, saved("delta_net", tmp_path), variables)) as fleet:
+        tally, right = Tally(fleet.collector), tokens_of(fleet.one.complete(prompt, "first", salt="salt"))
+        for name in ("healthy", "finite-in-ssm"):
+            fleet.one.empty_prefix_cache()
+            assert tokens_of(fleet.one.complete(prompt, name, salt="salt")) == right
+        tally.expect(1, "checks", check="store_load", status="ok")
+        assert tally.incident(check="store_load")["blame"] == "store"

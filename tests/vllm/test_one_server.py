@@ -93,7 +93,7 @@ def test_a_bad_cached_block_leaves_the_cache_and_the_request_gets_the_right_text
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failed_request_names_kvguard_and_an_incident_that_any_of_its_ids_finds(
-    fleet, tally, control, stream
+    fleet, tally, control, stream, version
 ):
     control("Policy = fail\r\n", "kvguard_policy", 1, policy="fail")
     with_a_bad_block(fleet.one, "finite", salt := f"fail-{stream}")
@@ -105,7 +105,8 @@ def test_a_failed_request_names_kvguard_and_an_incident_that_any_of_its_ids_find
     assert response.status_code == (200 if stream else 500)
     (reference,) = re.findall(r"kvguard failed this request.*incident (kvg-\w+)", response.text)
     found = tally.incident(check="kept_digest", action="fail", reference=reference)
-    for text in (reference, f"mine-{stream}", TRACE):
+    traces = [] if version == "0.31" else [TRACE]  # which drops the header unless its own tracing is on
+    for text in (reference, f"mine-{stream}", *traces):
         assert found in fleet.collector.incidents(f"request_id={text}")
     lines = [line for line in fleet.one.log.read_text().splitlines() if "kvguard" in line]
     assert any(reference in line and "the request is failed" in line for line in lines)

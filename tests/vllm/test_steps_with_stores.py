@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kvguard.agents.execution import background
 from kvguard.integrations.common.stores import Store
 from kvguard.integrations.vllm import protocols
 from tests.integrations.leftovers import leftovers
@@ -255,6 +256,7 @@ def test_a_request_that_is_preempted_before_the_verdict_on_its_prefix_sends_no_t
     engine.step()
     bad = scheduler.kv_cache_manager.get_block_ids("first")[0][0]
     engine.drain()
+    background.drain(60)
     connectors.entries.clear()
     engine.values[:, bad] += 1
     engine.add("checks", PROMPT[:70], 6)

@@ -43,7 +43,7 @@ HOLDS = {
         ("SlidingWindow", "SlidingWindowMLA", "DFlashSlidingWindow", "ChunkedLocalAttention"), "tokens"
     ),
     "Mamba": "state",
-    "CircularBuffer": "ring",
+    **dict.fromkeys(("CircularBuffer", "KpoolTail"), "ring"),
 }
 NOT_COVERED = {
     **dict.fromkeys(("CrossAttention", "EncoderOnlyAttention"), "an encoder's tokens"),

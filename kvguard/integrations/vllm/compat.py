@@ -4,7 +4,7 @@ import logging
 from functools import cache
 from pkgutil import resolve_name
 
-KNOWN = ("0.32", "0.35")
+KNOWN = ("0.31", "0.32", "0.35")
 
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 _NEEDS = {
@@ -42,14 +42,14 @@ def check_vllm() -> None:
     if missing := [name for path, members in _NEEDS.items() for name in _missing(path, members.split())]:
         raise ImportError(
             f"kvguard cannot guard vLLM {version}, which lacks {', '.join(missing)}. "
-            f"Use vLLM {' or '.join(KNOWN)}, upgrade kvguard, or run without it"
+            f"Use vLLM {', '.join(KNOWN[:-1])} or {KNOWN[-1]}, upgrade kvguard, or run without it"
         )
     # So that our lines have vLLM's format, level and destination.
     (log := logging.getLogger("kvguard")).parent = logging.getLogger("vllm")
     if ".".join(version.split(".")[:2]) not in KNOWN:
         log.warning(
             "kvguard was tested on vLLM %s, not %s. What it needs is there: begin with `observe`",
-            " and ".join(KNOWN),
+            ", ".join(KNOWN),
             version,
         )
 

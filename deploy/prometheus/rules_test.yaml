@@ -256,7 +256,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="KVGuardTransfersUnverified"}', value: 1}
 
-  - name: A hybrid model, or a short outage of a sidecar, is not too many unverified
+  - name: A cache that is not covered, or a short outage of a sidecar, is not too many unverified
     interval: 1m
     input_series:
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
@@ -270,10 +270,12 @@ tests:
     promql_expr_test:
       - expr: *firing
         eval_time: 20m
-        exp_samples: []
+        exp_samples:
+          - {labels: '{alertname="KVGuardCacheNotCovered"}', value: 1}
       - expr: *firing
         eval_time: 25m
-        exp_samples: []
+        exp_samples:
+          - {labels: '{alertname="KVGuardCacheNotCovered"}', value: 1}
 
   - name: KVGuardAgentSilent fires while the pod is ready
     interval: 1m

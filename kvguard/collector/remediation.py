@@ -26,6 +26,8 @@ _BY_KIND = {
     "lease or a preemption at this time.",
     "stale_block": "A request left NaN in a block, where it can poison the next owner even in a masked slot. "
     "Look for that request among this worker's earlier incidents.",
+    "state_not_reset": "A request began from the state that an earlier one left in its slot. The fault is "
+    "the engine's, mostly with prompts of one token: report it with the model and the version.",
     "fp8_range": "This worker's fp8 cache has lost most of its values to a KV scale that is far off. Check "
     "the checkpoint's k_scale and v_scale, or serve without an fp8 cache.",
 }

@@ -3,8 +3,12 @@
 import pytest
 import torch
 
+from kvguard.integrations.common.cache_spec import CacheGroup
+from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.prefix_cache import PrefixCacheGuard
+from kvguard.integrations.common.settings import GuardSettings
 from tests.integrations.pair import Pair, right_text, text_of
-from tests.integrations.small_engine import BLOCK, TOKENS_A_STEP, Engine
+from tests.integrations.small_engine import BLOCK, TOKENS_A_STEP, BlockPool, Engine
 
 PROMPT = list(range(1, 6 * BLOCK + 5))
 BLOCK_BYTES = 3 * BLOCK * 2 * 4 * 4
@@ -98,3 +102,12 @@ def test_a_zeroing_while_a_verified_request_waits_is_caught(counts, token):
 def test_a_request_that_did_not_wait_is_not_read_again(counts):
     Pair().text("a", PROMPT)
     assert counts.by("checks", "recheck") == {}
+
+
+def test_the_sweep_passes_over_a_cached_block_that_the_step_has_yet_to_copy_to():
+    pool, settings = BlockPool(8), GuardSettings()
+    pool.cache(list(range(2 * BLOCK)), [1, 2])
+    guard = PrefixCacheGuard(
+        pool, [CacheGroup(BLOCK, 1)], settings, ErrorBoundary(settings, "scheduler").reporter
+    )
+    assert guard.next_round([2]).new == {0: [1]}

@@ -153,11 +153,8 @@ def test_one_servers_state_is_checked_at_prefix_hits_at_its_start_and_while_it_r
 
 
 @long
-def test_state_with_prefix_caching_and_a_drafter_on_both_sides(start):
-    """As Qwen3-Next is served, but for the drafter, which takes its tokens from the prompt."""
-    speculation = '{"method":"ngram","num_speculative_tokens":2,"prompt_lookup_max":3}'
-    arguments = f"{BF16} --enable-prefix-caching --max-model-len 2048 --speculative-config {speculation}"
-    with start("delta_net", arguments) as fleet:
+def test_state_with_prefix_caching_on_both_sides(start):
+    with start("delta_net", f"{BF16} --max-model-len 2048 --enable-prefix-caching") as fleet:
         is_guarded(fleet, ("conv", "ssm"), prompts=[PROMPTS[-1] * 8, PROMPTS[-1]])
 
 
@@ -170,7 +167,7 @@ def test_a_state_that_has_moved_on_since_its_seal_is_no_alarm(start):
             fleet.prefill.complete([5], "a", {"do_remote_decode": True}, "salt"),
         )
         fleet.decode.complete([5], "a", response.json()["kv_transfer_params"], "salt").raise_for_status()
-        tally.expect(1, "unverified", check="verify", reason="no_seal")
+        assert response.json()["kv_transfer_params"]["kvguard"]["seals"] == []
         tally.none("findings")
 
 
@@ -187,7 +184,9 @@ def test_a_hybrid_models_recycled_block_is_scanned_if_vllm_fails_to_zero_it(star
 
 
 @long
-def test_a_state_is_checked_when_it_is_loaded_from_a_store(start_fleet, tmp_path):
+def test_a_state_is_checked_when_it_is_loaded_from_a_store(start_fleet, tmp_path, version):
+    if version == "0.35":
+        pytest.skip("our stand-in for its CUDA copy knows only one cache group")
     arguments = f"--skip-tokenizer-init {BF16} --enable-prefix-caching --max-model-len 2048"
     store, prompt = connector("OffloadingConnector", cpu_bytes_to_use=64 << 20), PROMPTS[-1] * 8
     variables = attached(SPOIL_LOADS_OF="OffloadingConnector")

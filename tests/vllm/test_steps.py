@@ -261,6 +261,15 @@ def test_a_bad_variable_that_a_setting_overrides_does_not_stop_the_server(templa
         assert engine.scheduler.kvguard is None
 
 
+def test_the_tokens_that_an_mtp_of_several_modules_drafts_again_are_known_on_every_version(
+    template, monkeypatch
+):
+    from kvguard.integrations.vllm.introspect import server_spec
+
+    monkeypatch.setattr(type(template.vllm_config), "num_prefill_lookahead_tokens", 3)
+    assert server_spec(template.vllm_config).redrafted == 2
+
+
 def test_only_the_tokens_that_were_sent_are_compared(start, tally):
     pair = start("fail", kvguard={"prefix_hit_bytes_per_step": 0, "sweep_bytes_per_second": 0})
     pair.decode.add("local", PROMPT[:100], 1)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from kvguard.agents.health.sweep import Sweep
@@ -126,13 +127,17 @@ class PrefixCacheGuard:
             and (self._digested[block] is key or self._digested[block] is _NO_KEY_YET)
         }
 
-    def next_round(self) -> SweepRound | None:
-        """Returns a round for `WorkerGuard.sweep` when one is due. Its blocks are cached and idle."""
+    def next_round(self, written: Iterable[int] = ()) -> SweepRound | None:
+        """Returns a round for `WorkerGuard.sweep` when one is due. Its blocks are cached and idle.
+
+        It passes over `written`, since an engine may cache a block that this step has yet to copy to.
+        """
         if (now := time.monotonic()) < self._due or not self._controls.enabled:
             return None
         self._due, chosen = now + _ROUND_SECONDS, SweepRound({}, {})
         rounded_up = self._sweep_bytes + max((group.block_bytes for group in self._groups), default=1) - 1
-        for block in self._sweep.next_blocks(self._cost, rounded_up) if self._sweep_bytes else ():
+        cost = partial(self._cost, set(written))
+        for block in self._sweep.next_blocks(cost, rounded_up) if self._sweep_bytes else ():
             group = self._cache.idle_group(block) or 0
             (chosen.seen if self._renew(block) else chosen.new).setdefault(group, []).append(block)
         return chosen
@@ -152,8 +157,8 @@ class PrefixCacheGuard:
     def _is_reported(self, block: int) -> bool:
         return (key := self._cache.key(block)) is not None and key is self._reported.get(block)
 
-    def _cost(self, block: int) -> int | None:
-        if (group := self._cache.idle_group(block)) is None or self._is_reported(block):
+    def _cost(self, written: set[int], block: int) -> int | None:
+        if (group := self._cache.idle_group(block)) is None or block in written or self._is_reported(block):
             return None
         spec = self._groups[group]
         may_be_partial = spec.caches_partial and self._digested[block] is not self._cache.key(block)

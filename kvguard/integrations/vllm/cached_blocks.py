@@ -83,7 +83,7 @@ class CachedBlocks:
             if metadata.loaded:
                 _doubt_computed_loads(metadata)
         if scheduled:  # a sleeping engine can take an empty step, and its cache has no memory then
-            metadata.sweep = self.prefix_cache.next_round()
+            metadata.sweep = self.prefix_cache.next_round(metadata.allocated_for_load)
 
     def fill_again(self, state: TrackedRequest, start: int, stop: int, metadata: GuardMetadata) -> None:
         """The full blocks within these tokens are about to be written, and get new digests after that."""

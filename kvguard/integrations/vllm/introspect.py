@@ -43,7 +43,7 @@ def server_spec(config: Any) -> ServerSpec:
         max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1,
         float(next((each["kv_lease_duration"] for each in extras if each.get("kv_lease_duration")), 30)),
         config.speculative_config is not None,
-        getattr(config, "num_reprefillable_tokens", 0),
+        max(getattr(config, "num_prefill_lookahead_tokens", 0) - 1, 0),
     )
 
 

@@ -132,3 +132,7 @@ def test_both_sides_check_the_same_share_of_requests(counts):
     assert (
         counts.by("unverified", "seal") == counts.by("unverified", "verify") == {"not_sampled": 60 - checked}
     )
+
+
+def test_a_yaml_document_may_begin_with_its_marker():
+    assert parse_controls("---\npolicy: fail\n", Controls()) == Controls(policy="fail")

@@ -59,7 +59,7 @@ def parse_controls(text: str, defaults: Controls) -> Controls:
     """Reads lines of `name: value` or `name=value`. What they leave out keeps its default."""
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes="#")
     parser.optionxform = lambda name: name.lower().removeprefix("kvguard_")  # type: ignore[method-assign,assignment]
-    lines = [line.strip() for line in text.splitlines()]
+    lines = [line.strip().removeprefix("---") for line in text.splitlines()]  # YAML's start of a document
     try:
         parser.read_file(["[controls]", *lines])
     except configparser.DuplicateOptionError as error:

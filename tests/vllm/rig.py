@@ -23,6 +23,7 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from kvguard.integrations.vllm import plugin
+from kvguard.integrations.vllm.cached_blocks import _STEPS_IN_FLIGHT
 from tests.servers import free_port
 from tests.vllm.quiet import let_nixl_sleep
 from tests.vllm.servers import BLOCK, guarded
@@ -153,6 +154,11 @@ class Engine:
         while not self.is_idle:
             assert time.monotonic() < deadline, "the engine never became idle"
             self.step()
+
+    def take_more_steps(self):
+        """The guard remembers who began on cached blocks in the last steps, since a verdict may yet come."""
+        self.add("later", [1], _STEPS_IN_FLIGHT + 2)
+        self.drain()
 
     def churn(self, names, rng):
         """Sixteen at a time, from more stems than the cache holds. A tenth are aborted at some step."""

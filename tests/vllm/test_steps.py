@@ -78,6 +78,12 @@ def state_of(pair):
     return {name: entries for name, entries in found.items() if entries}
 
 
+def state_some_steps_later(pair):
+    pair.prefill.take_more_steps()
+    pair.decode.take_more_steps()
+    return state_of(pair)
+
+
 def test_the_stand_in_model_shows_damage(start):
     pair = start("observe")
     params = prefilled(pair, "a", PROMPT)
@@ -100,7 +106,7 @@ def test_faults_among_healthy_requests_are_recomputed(start, tally, gate, overla
     assert 10 <= len(tally.incidents(check="verify")) == len(tally.incidents(check="verify", blame="sender"))
     tally.none("findings", blame="transit")
     tally.none("hook_errors")
-    assert state_of(pair) == {}
+    assert state_some_steps_later(pair) == {}
 
 
 @either_scheduler
@@ -124,10 +130,11 @@ def test_preemption_on_either_side_is_no_alarm(start, tally, overlap):
     assert pair.decode.texts == {name: right_text(prompt, 200) for name, prompt in prompts.items()}
     tally.expect(len(prompts), "checks", check="verify", status="ok")
     tally.none("findings")
-    assert state_of(pair) == {}
+    assert state_some_steps_later(pair) == {}
 
 
-def test_nothing_is_left_of_10000_requests_of_which_a_tenth_are_aborted(start, tally, monkeypatch):
+@pytest.mark.parametrize("count", [1500, pytest.param(10_000, marks=pytest.mark.long)])
+def test_nothing_is_left_of_many_requests_of_which_a_tenth_are_aborted(start, tally, monkeypatch, count):
     monkeypatch.setattr(reporter, "_MAX_TRACED", 256)  # so that this table is full at the first count
     pair, rng = start("fail", overlap=True, kv_lease_duration=12), random.Random(2)
 
@@ -137,9 +144,9 @@ def test_nothing_is_left_of_10000_requests_of_which_a_tenth_are_aborted(start, t
         return len(gc.get_objects())
 
     before = objects_after(range(500))
-    assert objects_after(range(500, 10_500)) - before < 500
-    assert state_of(pair) == {}
-    assert tally.count("checks", check="verify", status="ok") > 9000
+    assert objects_after(range(500, 500 + count)) - before < 500
+    assert state_some_steps_later(pair) == {}
+    assert tally.count("checks", check="verify", status="ok") > 0.9 * count
     tally.none("findings")
     tally.none("hook_errors")
 

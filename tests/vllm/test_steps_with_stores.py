@@ -149,6 +149,7 @@ def test_a_busy_engine_whose_kv_rounds_otherwise_each_time_raises_no_alarm(
     assert tally.count("checks", check="kept_digest", status="ok") > 20
     tally.none("findings")
     tally.none("hook_errors")
+    engine.take_more_steps()
     gc.collect()
     assert leftovers(engine.guard, engine.scheduler.kvguard.guard, request_ids=engine.request_ids) == []
 

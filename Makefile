@@ -76,7 +76,8 @@ demo-vllm: vllm
 	@.venv-vllm/bin/python -m tests.vllm.demo $(ARGS)
 
 test-vllm: vllm
-	set -e; for version in $(VLLM); do .venv-vllm/bin/python -m pytest tests/vllm --vllm $$version $(ARGS); done
+	set -e; for version in $(VLLM); do .venv-vllm/bin/python -m pytest tests/vllm --vllm $$version \
+		--numprocesses $(WORKERS) --dist loadfile $(ARGS); done
 
 bench-vllm: vllm
 	@.venv-vllm/bin/python -m tests.vllm.bench $(ARGS)

@@ -156,9 +156,13 @@ class Engine:
             self.step()
 
     def take_more_steps(self):
-        """The guard remembers who began on cached blocks in the last steps, since a verdict may yet come."""
-        self.add("later", [1], _STEPS_IN_FLIGHT + 2)
-        self.drain()
+        """The guard remembers who began on cached blocks in the last steps, since a verdict may yet come.
+
+        These requests fill no block, so they start no digest of their own.
+        """
+        for _ in range(_STEPS_IN_FLIGHT // (BLOCK // 2) + 1):
+            self.add("later", [1], BLOCK // 2)
+            self.drain()
 
     def churn(self, names, rng):
         """Sixteen at a time, from more stems than the cache holds. A tenth are aborted at some step."""
@@ -226,6 +230,16 @@ class Engine:
         held = held[:stop] + (0 * held[stop:]).sum()
         tokens.append(next_token(held.astype(np.int64)) if np.isfinite(held).all() else GARBAGE)
         return tokens[-1:]
+
+
+def after_more_steps(look, *engines):
+    """Returns what `look` still finds once the engines' steps have taken the verdicts that were under way."""
+    for _ in range(20):
+        for engine in engines:
+            engine.take_more_steps()
+        if not (found := look()):
+            break
+    return found
 
 
 class Pair:

@@ -22,7 +22,7 @@ from kvguard.integrations.vllm.scheduler import SchedulerGuard
 from kvguard.kernels.cpu import CpuBackend
 from kvguard.pool import KVPool
 from tests.integrations.leftovers import leftovers
-from tests.vllm.rig import GARBAGE, Engine, Pair, right_text
+from tests.vllm.rig import GARBAGE, Engine, Pair, after_more_steps, right_text
 from tests.vllm.servers import BLOCK, guarded, stock
 from tests.vllm.tally import Tally
 
@@ -79,9 +79,7 @@ def state_of(pair):
 
 
 def state_some_steps_later(pair):
-    pair.prefill.take_more_steps()
-    pair.decode.take_more_steps()
-    return state_of(pair)
+    return after_more_steps(lambda: state_of(pair), pair.prefill, pair.decode)
 
 
 def test_the_stand_in_model_shows_damage(start):
@@ -229,7 +227,7 @@ def test_an_abort_frees_the_blocks_only_when_they_are_no_longer_read_or_written(
     pair.drain()
     tally.expect(int(moment == "check"), "checks", check="verify")
     tally.none("findings")
-    assert state_of(pair) == {}
+    assert state_some_steps_later(pair) == {}
 
 
 def test_a_strict_server_recomputes_a_transfer_that_came_with_no_seal(start, tally):
@@ -247,7 +245,7 @@ def test_an_offer_that_nobody_reads_is_rechecked_and_forgotten(start, tally):
     prefilled(pair, "a", PROMPT)
     pair.drain()
     tally.expect(1, "checks", check="source_recheck", status="ok")
-    assert state_of(pair) == {}
+    assert state_some_steps_later(pair) == {}
 
 
 def test_damage_after_a_long_wait_is_in_transit_if_the_lease_was_renewed(start, tally):

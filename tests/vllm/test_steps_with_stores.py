@@ -1,6 +1,5 @@
 """Stores, prefix hits and waiting requests on vLLM's schedulers, stepped by hand."""
 
-import gc
 import random
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
@@ -13,7 +12,7 @@ from kvguard.integrations.common.stores import Store
 from kvguard.integrations.vllm import protocols
 from tests.integrations.leftovers import leftovers
 from tests.vllm import connectors, on_cpu
-from tests.vllm.rig import Engine, Pair, right_text
+from tests.vllm.rig import Engine, Pair, after_more_steps, right_text
 from tests.vllm.servers import connector
 from tests.vllm.tally import Tally
 from tests.vllm.test_steps import PROMPT, either_scheduler, prefilled
@@ -149,9 +148,8 @@ def test_a_busy_engine_whose_kv_rounds_otherwise_each_time_raises_no_alarm(
     assert tally.count("checks", check="kept_digest", status="ok") > 20
     tally.none("findings")
     tally.none("hook_errors")
-    engine.take_more_steps()
-    gc.collect()
-    assert leftovers(engine.guard, engine.scheduler.kvguard.guard, request_ids=engine.request_ids) == []
+    guards = engine.guard, engine.scheduler.kvguard.guard
+    assert after_more_steps(lambda: leftovers(*guards, request_ids=engine.request_ids), engine) == []
 
 
 def described(base, extra=None, **attributes):

@@ -1,12 +1,18 @@
 """Finds every subclass of a class in the installed vLLM's source, whether or not it imports here."""
 
 import re
+import sys
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 import vllm
+from vllm.platforms import current_platform
+
+# Modules for GPUs import `vllm._C`. That aborts on a CPU that has loaded another build of those ops.
+current_platform.import_kernels()
+sys.modules.setdefault("vllm._C", None)
 
 _CLASS = re.compile(r"^class (\w+)(?:\[.*?\])?\(([^)]*)\):", re.MULTILINE)
 

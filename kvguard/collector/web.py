@@ -1,7 +1,6 @@
 """Serves HTTP. Each route's answer is sent as it is made."""
 
 import socket
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from http import HTTPStatus
@@ -28,12 +27,17 @@ class WebServer(ThreadingTCPServer):
     request_queue_size = 128
 
     def __init__(self, host: str, port: int, routes: Routes) -> None:
-        self.routes, self.connection_slots = routes, threading.Semaphore(MAX_CONNECTIONS)
+        self.routes, self._connections = routes, set[socket.socket]()
         self.address_family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
         super().__init__((host.strip("[]*"), port), _Handler)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self.connection_slots.acquire(blocking=False)
+        self._connections.add(request)
+        return len(self._connections) <= MAX_CONNECTIONS
+
+    def close_request(self, request: Any) -> None:
+        self._connections.discard(request)
+        super().close_request(request)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -42,11 +46,8 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"  # for chunks, which show a reader when an answer was cut short
 
     def handle(self) -> None:
-        try:
-            with suppress(ConnectionError):
-                self.handle_one_request()
-        finally:
-            self.server.connection_slots.release()
+        with suppress(ConnectionError):
+            self.handle_one_request()
 
     def do_GET(self) -> None:
         status, content_type, parts = self._answer()

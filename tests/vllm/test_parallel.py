@@ -1,10 +1,10 @@
-"""Unlike tensor-parallel sizes, on real servers."""
+"""Tests heterogeneous TP and a pipeline, on real servers."""
 
 import re
 
 import pytest
 
-from tests.vllm.servers import Plan, guarded, route, story, tokens_of
+from tests.vllm.servers import Plan, attached, guarded, http, route, story, tokens_of
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +44,16 @@ def test_the_sending_rank_that_had_the_nan_is_named(fleet, tally):
     found = tally.incident(check="verify")
     assert (found["blame"], found["sender"]["tp_rank"], found["head"]) == ("sender", 1, 6)
     assert tokens_of(fleet.two.complete(story(1), "again", salt="salt")) == fleet.right
+
+
+@pytest.mark.long
+def test_a_pooling_model_in_a_pipeline_with_no_connector_gives_the_same_embeddings(start_fleet, version):
+    # In eager mode, the older CPU runner skips the warm-up that allocates a pipeline's buffers.
+    plan = Plan(None, "--runner pooling --pipeline-parallel-size 2", compiled=version < "0.35")
+    with start_fleet(guarded=plan._replace(variables=attached()), unguarded=plan) as fleet:
+        theirs, ours = (
+            http.post(f"{server.url}/v1/embeddings", json={"input": story(1)}).raise_for_status()
+            for server in (fleet.unguarded, fleet.guarded)
+        )
+        assert ours.json()["data"] == theirs.json()["data"]
+        assert "connector: none" in fleet.guarded.log.read_text()

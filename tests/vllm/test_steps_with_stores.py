@@ -105,6 +105,7 @@ def test_a_bad_prefix_hit_restarts_a_request_that_was_already_decoding_from_it(s
     engine.add("early", PROMPT, 40)
     while len(engine.texts["early"]) < 3:
         engine.step()
+    background.drain(60)  # or the block's digest may be taken of the damage
     engine.values[:, engine.scheduler.kv_cache_manager.get_block_ids("early")[0][1]] += 1
     assert run(engine, cold=False, late=PROMPT) == [RIGHT]
     assert engine.preemptions == 2

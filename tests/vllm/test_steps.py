@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from kvguard.agents import Seal, Sender, Watch, reporter
+from kvguard.agents.execution import background
 from kvguard.agents.serving import ServingReceiver
 from kvguard.integrations import vllm as ours
 from kvguard.integrations.common import prefix_cache
@@ -48,9 +49,9 @@ def gate(monkeypatch):
     """A backend whose results lag, as a GPU's do: none comes while this is clear."""
     start, gate = CpuBackend.start, threading.Event()
 
-    def delayed(backend, jobs, background):
-        wait = start(backend, jobs, background)
-        return (lambda: gate.wait(120) and wait()) if background else wait
+    def delayed(backend, jobs, in_background):
+        wait = start(backend, jobs, in_background)
+        return (lambda: gate.wait(120) and wait()) if in_background else wait
 
     monkeypatch.setattr(CpuBackend, "start", delayed)
     monkeypatch.setattr(KVPool, "is_async", True)
@@ -115,6 +116,7 @@ def test_preemption_on_either_side_is_no_alarm(start, tally, overlap):
         pair.prefill.add(name, prompt, 130, {"do_remote_decode": True})
 
     def all_are_answered():
+        background.drain(60)  # slow checks would let the requests in one by one, and none be preempted
         for name in prompts.keys() & pair.prefill.finished.keys() - pair.decode.texts.keys():
             params = pair.prefill.finished[name].kv_transfer_params
             # vLLM takes the last of the offered blocks for the prompt's.

@@ -4,11 +4,12 @@ PARSERS ?= seal event notice layout evidence
 TRANSFERS ?= 100000
 # More than two cores need, because many tests wait for a server.
 WORKERS ?= 3
+SGLANG_WORKERS ?= 2
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: demo test test-gpu test-sanitized lint fuzz campaign bench bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm test-deploy dashboards
+.PHONY: demo test test-gpu test-sanitized lint fuzz campaign bench bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
@@ -82,16 +83,30 @@ test-vllm: vllm
 bench-vllm: vllm
 	@.venv-vllm/bin/python -m tests.vllm.bench $(ARGS)
 
-# vLLM pins much, so it has an environment of its own. That takes kvguard, and all that it can, from $(VENV).
-.venv-vllm/.installed: tests/vllm/install.py $(VENV)/.has-dev
-	@echo "Installing vLLM 0.32 and 0.35 ..." >&2
+sglang: .venv-sglang/.installed
+
+demo-sglang: sglang
+	@.venv-sglang/bin/python -m tests.sglang.demo $(ARGS)
+
+test-sglang: sglang
+	.venv-sglang/bin/python -m pytest tests/sglang --numprocesses $(SGLANG_WORKERS) --dist loadfile $(ARGS)
+
+bench-sglang: sglang
+	@.venv-sglang/bin/python -m tests.sglang.bench $(ARGS)
+
+# An engine pins much, so each has an environment of its own. That takes kvguard, and all that it can, from $(VENV).
+.venv-%/.installed: tests/%/install.py $(VENV)/.has-dev $(VENV)/.has-libraries
+	@echo "Installing $* ..." >&2
+	@$(PYTHON) -m venv --clear --without-pip .venv-$*
+	@echo "import site; site.addsitedir('$$(realpath $(VENV)/lib/python*/site-packages)')" \
+		> "$$(realpath .venv-$*/lib/python*/site-packages)/kvguard.pth"
+	@.venv-$*/bin/python -m tests.$*.install >&2
+	@touch $@
+
+$(VENV)/.has-libraries: | $(BIN)/pip
 	@[ $$(/sbin/ldconfig -p | grep -cE 'lib(ibverbs.so.1|curl.so.4|numa.so.1) ') -ge 3 ] || { apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends libibverbs1 libcurl4 libnuma1 >/dev/null; } || \
 		echo "The tests of Mooncake need libibverbs, libcurl and libnuma: install them." >&2
-	@$(PYTHON) -m venv --clear --without-pip .venv-vllm
-	@echo "import site; site.addsitedir('$$(realpath $(VENV)/lib/python*/site-packages)')" \
-		> "$$(realpath .venv-vllm/lib/python*/site-packages)/kvguard.pth"
-	@.venv-vllm/bin/python -m tests.vllm.install >&2
 	@touch $@
 
 $(BIN)/pip:

@@ -215,6 +215,24 @@ def final_blame(
     return found
 
 
+def unless_sender_had_nan(found: Verdict, seals: Sequence[Seal]) -> Verdict:
+    """The tokens that were sent are intact, but the first output token may have come from others."""
+    for seal in seals:
+        for sent in filter(None, (group.non_finite for group in seal._manifest.groups)):
+            return Verdict(
+                status="corrupt",
+                kind=FindingKind.NON_FINITE,
+                blame="sender",
+                sender=seal.sender,
+                seal_ids=[seal.id],
+                layer=sent.layer,
+                token=sent.token,
+                head=sent.head,
+                detail=f"the sender sampled the first token with NaN or Inf in its own copy of token {sent.token}",
+            )
+    return found
+
+
 def allow_for_several_prompts(found: Verdict) -> Verdict:
     """A request with several prompts has one `kv_transfer_params`, so all but one get another's KV."""
     if found.differs not in ("token_ids", "num_tokens"):

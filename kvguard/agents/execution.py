@@ -23,7 +23,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import partial
@@ -102,9 +102,9 @@ class _Run(Generic[Answer]):
     def read(self) -> _Results:
         """Waits for all jobs even if one fails, so that no launch is left uncollected."""
         reports, errors = [], []
-        for wait in self._waits:
+        for finish in self._waits:
             try:
-                reports.append(wait())
+                reports.append(finish())
             except Exception as error:
                 errors.append(error)
         return errors[0] if errors else reports
@@ -266,6 +266,15 @@ class DeferredCompletions:
 
     def add(self, request_id: str, *checks: Pending[Verdict]) -> None:
         self.waiting[request_id] = checks, monotonic() + self._seconds
+
+    def wait(self) -> None:
+        """Returns when `release` would give every request."""
+        for checks, deadline in self.waiting.values():
+            wait(checks, deadline - monotonic())
+
+    def withdraw(self, request_id: str) -> None:
+        for check in self.waiting.pop(request_id, ((), 0))[0]:
+            check.withdraw()
 
     def release(self) -> dict[str, Verdict]:
         """Returns each request that is done or overdue, with its first check's verdict."""

@@ -2,9 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
-from operator import xor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvguard.agents.blame import local_finding
@@ -12,9 +9,14 @@ from kvguard.agents.execution import Blocks, Pending, Pools, Starts
 from kvguard.agents.fingerprint import Fingerprint
 from kvguard.agents.health.block_identity import geometry_tag
 from kvguard.agents.health.digests import BlockDigestTable, DigestCheck, KeptBlock
-from kvguard.agents.health.loads import LoadCheck, Store
+from kvguard.agents.health.loads import LoadCheck, LoadJudge, Store
 from kvguard.agents.health.scan import ScanCheck
-from kvguard.agents.health.stored_digests import FORMAT_VERSION, UNKNOWN_ORIGIN, DigestRecord, StoredDigests
+from kvguard.agents.health.stored_digests import (
+    UNKNOWN_ORIGIN,
+    DigestRecord,
+    StoredDigests,
+    open_stored_digests,
+)
 from kvguard.agents.receiver import Receiver
 from kvguard.agents.verdict import Policy, Verdict, unless_not_covered
 from kvguard.agents.watch import Watch
@@ -27,12 +29,13 @@ class ServingReceiver(Receiver):
         self._policy = policy
 
     def transfer_async(
-        self, request_id: str, several_prompts: bool, zero: bool, **arguments: Any
+        self, request_id: str, several_prompts: bool, takes_first_token: bool, zero: bool, **arguments: Any
     ) -> Pending[Verdict]:
-        """Works like `verify_async`, for an engine that gives a whole prompt and computes its end again."""
+        """Works like `verify_async`, for a whole prompt. With no first token, its end is computed again."""
         check = self._verify(partials=(), **arguments)
         check.several_prompts, check.zero = several_prompts, zero
-        check.is_whole_prompt = check.rewrites_last_token = True
+        check.is_whole_prompt, check.takes_first_token = True, takes_first_token
+        check.rewrites_last_token = not takes_first_token
         return self._submit(request_id, check)
 
     def recheck_async(self, request_id: str, verdict: Verdict) -> Pending[Verdict]:
@@ -63,10 +66,11 @@ class ServingWatch(Watch):
     def set_policy(self, policy: Policy) -> None:
         self._serving, self._zero = policy, policy.on_corrupt != "continue"
 
+    def warmed_up_from(self, first_block: int) -> Verdict:
+        return self._run("", self._warm_up(first_block))
+
     def open_stored_digests(self, capacity: int, folder: str) -> None:
-        """Ranks with other layers or heads have a folder each, since they can share no digest."""
-        own = f"v{FORMAT_VERSION}-{reduce(xor, self._geometry.values()):016x}"
-        self._stored = StoredDigests(capacity, Path(folder, own) if folder else None)
+        self._stored = open_stored_digests(self._geometry.values(), capacity, folder)
         for publisher in self._reporter.publishers:
             publisher.declare(CheckType.STORE_LOAD)
 
@@ -120,21 +124,22 @@ class ServingWatch(Watch):
         starts: Starts,
         keys: Sequence[Sequence[int]],
         store: Store,
-        **options: Any,
+        model: int,
+        doubt: str,
+        zero: bool,
     ) -> Pending[Verdict]:
-        """`keys` has each pool's, from token 0. The options are those of `LoadCheck`."""
+        """`keys` has each pool's, from token 0."""
         assert self._stored
         by_pool = zip(self._geometry.items(), keys, strict=True)
         check = LoadCheck(
             slots=self._slots(tables, num_tokens, starts),
             keys={pool: [key ^ geometry for key in own] for (pool, geometry), own in by_pool},
-            store=store,
+            judge=LoadJudge(store, model, self._stored, doubt),
             table=self._table,
-            stored=self._stored,
             fingerprint=self._fingerprint,
             policy=self._serving,
             not_covered=self._not_covered,
-            **options,
+            zero=zero,
         )
         return self._submit(request_id, check)
 

@@ -74,6 +74,7 @@ class VerifyCheck(Check[Verdict]):
     is_whole_prompt: bool = False  # `content` has all its ids, so a seal for more is of another prompt
     several_prompts: bool = False  # the client's request had other prompts too
     rewrites_last_token: bool = False  # the engine does, so a recheck must leave that token out
+    takes_first_token: bool = False  # from the sender, which sampled it from all of its cache
 
     def jobs(self) -> Jobs:
         self._plans = [
@@ -92,6 +93,8 @@ class VerifyCheck(Check[Verdict]):
         else:
             by_pool = list(map(_PoolPlan.verdict, self._plans, reports))
             verdict, blocks = blame.worst([each for each, _ in by_pool]), [own for _, own in by_pool]
+        if verdict.status != "corrupt" and self.takes_first_token:
+            verdict = blame.unless_sender_had_nan(verdict, self.seals)
         if verdict.status != "corrupt":
             theirs = (seal._manifest.not_covered for seal in self.seals)
             verdict = unless_not_covered(verdict, self.not_covered or next(filter(None, theirs), None))

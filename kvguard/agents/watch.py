@@ -103,14 +103,7 @@ class Watch(Agent):
 
     def warmed_up(self) -> Verdict:
         """Scans every block, after profiling and graph capture and before the first request."""
-        slots = [
-            RequestSlots.whole(pool, range(first, min(first + _WARM_UP_BLOCKS, pool.layout.num_blocks)))
-            for pool in self._pools
-            for first in range(0, pool.layout.num_blocks, _WARM_UP_BLOCKS)
-        ]
-        return self._run(
-            "", WarmUpCheck(FindingKind.WARMUP_RESIDUE, self._table, slots, self._zero, self._policy)
-        )
+        return self._run("", self._warm_up(0))
 
     def fp8_range(self, blocks: Iterable[int], *, group: int | None = None) -> Verdict:
         """Samples full blocks for fp8 values that are nearly all zero, or mostly saturated."""
@@ -229,6 +222,14 @@ class Watch(Agent):
 
     def sweep_async(self, max_bytes: int) -> Pending[Verdict]:
         return self._submit("", self._sweep(max_bytes))
+
+    def _warm_up(self, first_block: int) -> WarmUpCheck:
+        slots = [
+            RequestSlots.whole(pool, range(first, min(first + _WARM_UP_BLOCKS, pool.layout.num_blocks)))
+            for pool in self._pools
+            for first in range(first_block, pool.layout.num_blocks, _WARM_UP_BLOCKS)
+        ]
+        return WarmUpCheck(FindingKind.WARMUP_RESIDUE, self._table, slots, self._zero, self._policy)
 
     def _recycled(self, blocks: Iterable[int], group: int | None) -> ScanCheck:
         self._table.forget(*(found := self._find(blocks, group)))

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterator
+from importlib.metadata import entry_points, version
+from importlib.util import find_spec
 from typing import Annotated, Literal, NamedTuple
 
 import typer
@@ -76,8 +78,28 @@ def _test_collector() -> Iterator[Diagnosis]:
             yield Diagnosis("collector", "failed", f"no answer at {endpoint}: {NO_ANSWER_FIX}")
 
 
+def _test_sglang() -> Iterator[Diagnosis]:
+    if not find_spec("sglang"):
+        return
+    from kvguard.integrations.common.plugin import is_switched_on
+    from kvguard.integrations.sglang.compat import check_sglang, read_settings
+
+    check_sglang()
+    yield Diagnosis("SGLang", "ok", f"{version('sglang')} has everything that kvguard hooks")
+    allowed = {name.strip() for name in os.environ.get("SGLANG_PLUGINS", "").split(",")} - {""}
+    if not entry_points(group="sglang.srt.plugins", name="kvguard"):
+        yield Diagnosis("SGLang's plugin", "failed", "it is not registered: install kvguard again with pip")
+    elif allowed and "kvguard" not in allowed:
+        yield Diagnosis("SGLang's plugin", "failed", "SGLANG_PLUGINS leaves it out: add kvguard to that list")
+    elif not is_switched_on("KVGUARD_ATTACH"):
+        yield Diagnosis("SGLang's plugin", "absent", "it is idle until KVGUARD_ATTACH=true is set")
+    else:
+        yield Diagnosis("SGLang's plugin", "ok", f"it will attach, with {read_settings().controls}")
+
+
 def _diagnose() -> Iterator[Diagnosis]:
     tests = {"backends": _test_backends(), "NIXL": _test_nixl(), "collector": _test_collector()}
+    tests["SGLang's plugin"] = _test_sglang()
     for subject, results in tests.items():
         try:
             yield from results
@@ -91,7 +113,7 @@ def doctor(
         typer.Option(metavar="NAME_OR_FOLDER", help="Only say what would be covered of this model's cache."),
     ] = None,
 ) -> None:
-    """Test the backends, NIXL and the way to the collector. Exits with 1 if any of them failed."""
+    """Test the backends, NIXL, the way to the collector, and SGLang if it is here. Exits with 1 on a failure."""
     results = list[Diagnosis | Coverage](_diagnose() if model is None else coverage(read_config(model)))
     table = Table(box=None, show_header=False, pad_edge=False)
     for subject, state, detail in results:

@@ -1,6 +1,7 @@
 """Reads the agents' KVGUARD_* variables."""
 
 import re
+from typing import TypeVar
 
 from pydantic import ByteSize, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -9,6 +10,8 @@ from kvguard.events.identity import Identity
 from kvguard.events.record import first_problem
 
 _HOST_AND_PORT = re.compile(r"(?P<host>[\w*][\w.-]*|\[[\w:.%]+\]):(?P<port>\d{1,5})", re.ASCII)
+
+_Settings = TypeVar("_Settings", bound="Settings")
 
 
 def host_and_port(address: str) -> tuple[str, int]:
@@ -54,7 +57,7 @@ class Settings(BaseSettings, Identity):
         return ",".join(collector_endpoints(address))
 
     @classmethod
-    def from_environment(cls) -> "Settings":
+    def from_environment(cls: type[_Settings]) -> _Settings:
         try:
             return cls()
         except ValidationError as error:

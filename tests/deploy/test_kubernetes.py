@@ -113,6 +113,19 @@ def test_the_chart_is_linted_and_accepted_under_restricted_pod_security(cluster,
         assert bool(parse(container["args"])["key_file"]) == ("keySecret" in values)
 
 
+def test_the_example_for_sglang_is_accepted_and_guards_both_servers(cluster):
+    accept(
+        cluster,
+        resources := list(yaml.safe_load_all((ROOT / "deploy/sglang/pair.yaml").read_text())),
+        "default",
+    )
+    containers = [
+        each["spec"]["template"]["spec"]["containers"][0] for each in of_kind(resources, "Deployment")
+    ]
+    attach = {"name": "KVGUARD_ATTACH", "value": "true"}
+    assert [attach in each.get("env", ()) for each in containers] == [True, True, False]
+
+
 def test_the_packed_chart_installs_and_upgrades(cluster, tmp_path):
     run("helm", "package", CHART, "--destination", tmp_path)
     helm = partial(run, "helm", "upgrade", "--install", "kvguard", *tmp_path.glob("*.tgz"), env=cluster)

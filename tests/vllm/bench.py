@@ -17,6 +17,7 @@ from time import perf_counter
 import psutil
 
 from tests.servers import collector_at
+from tests.tally import Tally
 from tests.vllm.install import WHEELS
 from tests.vllm.servers import (
     Plan,
@@ -29,7 +30,6 @@ from tests.vllm.servers import (
     tokens_of,
     use_in_this_process,
 )
-from tests.vllm.tally import Tally
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLIENTS, REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 4, 8, 256, 16
@@ -143,7 +143,7 @@ def beside_a_store(kind, *arguments, **options):
 def memory(version, folder):
     use_in_this_process(version)
     import_module("tests.vllm.on_cpu")
-    from tests.vllm.models import saved
+    from tests.models import saved
     from tests.vllm.rig import Pair, template_of
 
     template, rows = template_of(saved("plain", folder)), []

@@ -8,9 +8,9 @@ import pytest
 
 from kvguard.events.publisher import HEARTBEAT_SECONDS
 from tests.servers import collector_at, get, samples
+from tests.tally import Tally
 from tests.vllm.install import WHEELS, folder_of, install_release
 from tests.vllm.servers import servers, use_in_this_process
-from tests.vllm.tally import Tally
 
 
 def pytest_addoption(parser):
@@ -53,7 +53,7 @@ def tally(fleet):
 @pytest.fixture(scope="session")
 def template(tmp_path_factory):
     """A process can hold only one real engine."""
-    from tests.vllm.models import saved
+    from tests.models import saved
     from tests.vllm.rig import template_of
 
     return template_of(saved("plain", tmp_path_factory.mktemp("models")))

@@ -5,9 +5,9 @@ import sys
 from tempfile import TemporaryDirectory
 
 from tests.servers import collector_at
+from tests.tally import Tally
 from tests.vllm.install import WHEELS
 from tests.vllm.servers import Plan, guarded, route, servers, stock, story
-from tests.vllm.tally import Tally
 
 MODEL = "distilbert/distilgpt2"
 SCENES = {

@@ -18,8 +18,8 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from kvguard.integrations.vllm import attach
 from tests import triton_interpreter
+from tests.quiet import let_nixl_sleep
 from tests.vllm.on_cpu import convert_block_size, host_tiers, let_mooncake_run
-from tests.vllm.quiet import let_nixl_sleep
 
 let_nixl_sleep()
 let_mooncake_run()

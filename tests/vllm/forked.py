@@ -5,9 +5,10 @@ inspects the model. Here all servers of a run share one such import.
 """
 
 import multiprocessing
-import os
 import sys
 from importlib import import_module
+
+from tests.forked import ForkedProcess
 
 _PRELOADED = [
     "vllm.entrypoints.cli.serve",
@@ -18,27 +19,11 @@ _PRELOADED = [
 ]
 
 
-class ForkedServer:
-    """It has the methods of `subprocess.Popen` that a `Server` uses."""
-
-    def __init__(self, arguments, variables, log):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
-        self._process = context.Process(target=_serve, args=(arguments, variables, log))
-        self._process.start()
-        self.pid, self.wait, self.kill = self._process.pid, self._process.join, self._process.kill
-
-    def poll(self):
-        return self._process.exitcode
+def forked_server(arguments, variables, log):
+    return ForkedProcess(_PRELOADED, _serve, arguments, variables, log)
 
 
-def _serve(arguments, variables, log):
-    os.setsid()
-    with open(log, "a") as file:
-        for descriptor in (1, 2):
-            os.dup2(file.fileno(), descriptor)
-    os.environ.update(variables)
-    os.chdir(variables.get("PWD", "."))
+def _serve(arguments):
     # On a CPU vLLM spawns its processes, for the sake of OpenMP's threads. These servers have only one.
     forking = multiprocessing.get_context("fork")
     multiprocessing.get_context = lambda _=None: forking

@@ -24,8 +24,8 @@ from vllm.v1.request import Request, RequestStatus
 
 from kvguard.integrations.vllm import plugin
 from kvguard.integrations.vllm.cached_blocks import _STEPS_IN_FLIGHT
+from tests.quiet import let_nixl_sleep
 from tests.servers import free_port
-from tests.vllm.quiet import let_nixl_sleep
 from tests.vllm.servers import BLOCK, guarded
 
 let_nixl_sleep()

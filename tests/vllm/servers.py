@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import httpx
 
+from tests.models import saved_with_tokenizer, story
 from tests.servers import eventually, free_port, samples
-from tests.vllm.forked import ForkedServer
+from tests.vllm.forked import forked_server
 from tests.vllm.install import folder_of
-from tests.vllm.models import saved_with_tokenizer
 
 BLOCK, SEAL_PORT_OFFSET = 32, 1000
 GUARDED = {"kv_connector": "KVGuardConnector", "kv_connector_module_path": "kvguard.integrations.vllm"}
@@ -109,7 +109,7 @@ class Server:
         variables = {**environment(version), **own, **dict(plan.variables)}
         if not plan.compiled:
             self.log.touch()
-            self.process = ForkedServer(arguments, variables, self.log)
+            self.process = forked_server(arguments, variables, self.log)
             return
         # torch reads its compiler's settings when it is imported. So these start as a user's server does.
         with self.log.open("w") as log:
@@ -198,14 +198,3 @@ def route(prefill, decode, prompt, name, salt=None, **options):
 
 def tokens_of(response):
     return response.raise_for_status().json()["choices"][0]["token_ids"]
-
-
-def story(number, sentences=6):
-    """Each sentence has about 17 tokens, and the end makes a small model repeat one from the middle."""
-    places = ["Lisbon", "Nairobi", "Osaka", "Quito", "Tromso", "Perth", "Accra"]
-    things = ["a red kite", "two old maps", "some warm bread", "a brass key", "a wooden flute"]
-    days = [
-        f"On day {day} the ferry left {places[3 * day % 7]} with {things[day % 5]} on board."
-        for day in range(number, number + sentences)
-    ]
-    return " ".join([*days, f"On day {number + sentences // 2} the ferry left"])

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.vllm.models import adapter, saved, tuned
+from tests.models import adapter, saved, tuned
 from tests.vllm.servers import Plan, guarded, http, tokens_of
 
 PROMPT = list(range(3, 80))

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.vllm.models import eagle_head, saved
+from tests.models import eagle_head, saved
+from tests.tally import Tally
 from tests.vllm.servers import Plan, attached, connector, route, tokens_of
-from tests.vllm.tally import Tally
 
 PROMPTS = [[3 + (7 * place + length) % 500 for place in range(length)] for length in (2, 47, 64, 65, 150)]
 BF16, TP2 = "--dtype bfloat16", "--tensor-parallel-size 2"

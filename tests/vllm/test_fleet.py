@@ -10,8 +10,8 @@ import httpx
 import pytest
 
 from tests.servers import eventually
+from tests.tally import Tally
 from tests.vllm.servers import BLOCK, Plan, guarded, http, route, stock, story, tokens_of
-from tests.vllm.tally import Tally
 
 FAULTS = {
     "nan-at-source": ("non_finite", "sender"),

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.models import BAD_IN_KEYS_2, BAD_IN_LOGITS, BAD_IN_MLP_1, saved
 from tests.servers import eventually
-from tests.vllm.models import BAD_IN_KEYS_2, BAD_IN_LOGITS, BAD_IN_MLP_1, saved
 from tests.vllm.servers import Plan, guarded, http, route, stock, tokens_of
 
 CHECKS = {"token_flags": True, "logits_guard": True, "sweep_bytes_per_second": 0}

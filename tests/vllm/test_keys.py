@@ -9,8 +9,9 @@ from transformers import AutoConfig
 from vllm.multimodal.parse import ImageProcessorItems, MultiModalDataItems
 from vllm.multimodal.processing.inputs import ProcessorInputs
 
+from kvguard.integrations.common.model_config import attention_keys
 from kvguard.integrations.vllm import introspect
-from kvguard.integrations.vllm.content import RequestKeys, WeightsFingerprint, attention_keys
+from kvguard.integrations.vllm.content import RequestKeys, WeightsFingerprint
 
 
 def media_keys(colour, field="pixel_values"):

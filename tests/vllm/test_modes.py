@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.vllm.models import saved
+from tests.models import saved
+from tests.tally import Tally
 from tests.vllm.servers import Plan, guarded, route, tokens_of
-from tests.vllm.tally import Tally
 
 PROMPTS = [
     [3 + (7 * place + length) % 500 for place in range(length)] for length in (5, 47, 48, 64, 79, 80, 300)

@@ -23,9 +23,9 @@ from kvguard.integrations.vllm.scheduler import SchedulerGuard
 from kvguard.kernels.cpu import CpuBackend
 from kvguard.pool import KVPool
 from tests.integrations.leftovers import leftovers
+from tests.tally import Tally
 from tests.vllm.rig import GARBAGE, Engine, Pair, after_more_steps, right_text
 from tests.vllm.servers import BLOCK, guarded, stock
-from tests.vllm.tally import Tally
 
 PROMPT, OTHER = list(range(1, 151)), list(range(300, 400))
 either_scheduler = pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])

@@ -11,10 +11,10 @@ from kvguard.agents.execution import background
 from kvguard.integrations.common.stores import Store
 from kvguard.integrations.vllm import protocols
 from tests.integrations.leftovers import leftovers
+from tests.tally import Tally
 from tests.vllm import connectors, on_cpu
 from tests.vllm.rig import Engine, Pair, after_more_steps, right_text
 from tests.vllm.servers import connector
-from tests.vllm.tally import Tally
 from tests.vllm.test_steps import PROMPT, either_scheduler, prefilled
 
 RIGHT = right_text(PROMPT, 6)

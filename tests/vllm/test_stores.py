@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.servers import eventually, free_port, running
+from tests.tally import Tally
 from tests.vllm.servers import Plan, attached, connector, environment, story, tokens_of
-from tests.vllm.tally import Tally
 
 FAULTS = {"nan": "non_finite", "finite": "bad_reload", "foreign": "bad_reload"}
 HOST = {"cpu_bytes_to_use": 64 << 20}

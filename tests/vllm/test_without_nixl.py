@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from tests.models import saved
 from tests.servers import free_port
-from tests.vllm.models import saved
 from tests.vllm.servers import environment
 
 ENGINE = """

@@ -52,7 +52,7 @@ class _Match(Enum):
 
 
 @dataclass(slots=True)
-class _Loaded:
+class LoadedBlock:
     pool: KVPool
     block: int
     place: int  # in the request's block table
@@ -70,19 +70,109 @@ class _Loaded:
         return self.rows == self.pool.layout.block_size
 
 
+@dataclass
+class LoadJudge:
+    """Decides what one load's digests prove."""
+
+    store: Store
+    model: int
+    stored: StoredDigests
+    doubt: str = ""  # why the store may hold versions that this rank cannot know of
+
+    def look_up(self, blocks: list[LoadedBlock], tag: int) -> None:
+        """Compares each block with its records. This may wait for a folder."""
+        if not self._compare(blocks, tag) and self.stored.is_shared:
+            if not self.stored.catch_up():
+                self.doubt = self.doubt or "the folder of digests could not be read in time"
+            self._compare(blocks, tag)
+
+    def verdict(self, blocks: Sequence[LoadedBlock]) -> Verdict:
+        whole = [each for each in blocks if each.is_whole]
+        differing, gap = [each for each in whole if each.match is _Match.DIFFERS], self._gap(whole)
+        proven = [] if gap else differing
+        if dirty := [each for each in blocks if not each.is_clean]:
+            was_clean = any(each.match is _Match.DIFFERS for each in dirty)
+            place = place_fields([found for each in dirty for found in each.findings])
+            return self._finding(FindingKind.NON_FINITE, [*dirty, *proven], was_clean, **place)
+        if alien := [each for each in whole if each.match in (_Match.OTHER_WEIGHTS, _Match.OTHER_SCALES)]:
+            differs = "weights" if alien[0].match is _Match.OTHER_WEIGHTS else "kv_scales"
+            detail = f"block {alien[0].block} is intact, but was computed with other {differs}"
+            return self._finding(FindingKind.CONFIG_MISMATCH, alien, True, differs=differs, detail=detail)
+        if proven:
+            layout = proven[0].pool.layout
+            token = layout.row_to_token(proven[0].place * layout.block_size)
+            detail = f"the bytes differ from those that were stored, first in the block from token {token} on"
+            return self._finding(FindingKind.BAD_RELOAD, proven, True, token=token, detail=detail)
+        if gap and any(each.match is not _Match.SAME for each in whole):
+            return Verdict(status="unverified", reason=gap[0], detail=f"{self.store.name}: {gap[1]}")
+        if any(each.match is not _Match.SAME for each in blocks):
+            detail = "the load ends inside a block, which can only be scanned"
+            return Verdict(status="unverified", reason=Reason.PARTIAL_PAGE, detail=detail)
+        return Verdict(status="ok")
+
+    def note_unknown(self, blocks: Sequence[LoadedBlock]) -> None:
+        """Notes each version that nobody computed, so that our own later one does not make it an alarm."""
+        self.stored.add(
+            [
+                DigestRecord(each.key, each.digest, UNKNOWN_ORIGIN)
+                for each in blocks
+                if each.is_whole and each.key is not None
+                if all(record.digest != each.digest for record in each.records)
+            ]
+        )
+
+    def _compare(self, blocks: list[LoadedBlock], tag: int) -> bool:
+        """Compares each block with its records, and says whether all are the same."""
+        found = self.stored.find([each.key for each in blocks if each.key is not None])
+        for each in blocks:
+            each.records = found.get(each.key, ()) if each.key is not None else ()
+            computed = [record for record in each.records if record.model != UNKNOWN_ORIGIN]
+            each.match = min(
+                (self._match(record, each.digest ^ tag, tag) for record in computed),
+                key=lambda match: match.value,
+                default=_Match.NO_DIGEST,
+            )
+            unexplained = {record.digest for record in each.records} - {record.digest for record in computed}
+            each.has_other_writer = bool(unexplained)
+        return all(each.match is _Match.SAME for each in blocks)
+
+    def _match(self, record: DigestRecord, total: int, tag: int) -> _Match:
+        is_other_model = block_identity.models_differ(record.model, self.model)
+        if (differs := block_identity.difference(record.digest, total, tag, 0)) == "bytes":
+            return _Match.NO_DIGEST if is_other_model else _Match.DIFFERS
+        return _Match.OTHER_WEIGHTS if is_other_model else _Match.OTHER_SCALES if differs else _Match.SAME
+
+    def _gap(self, whole: list[LoadedBlock]) -> tuple[Reason, str] | None:
+        """Says why a difference would prove nothing. One unknown block shows that others wrote this entry."""
+        if self.store.lossy:
+            return (
+                Reason.LOSSY_STORE,
+                f"it changes bytes on purpose ({self.store.lossy}), so it is only scanned",
+            )
+        if unknown := sum(each.match is _Match.NO_DIGEST for each in whole):
+            return Reason.NOT_KEPT, f"{unknown} of the blocks have no digest"
+        if self.doubt or any(each.has_other_writer for each in whole):
+            why = self.doubt or "it holds blocks of this prompt that no guarded worker computed"
+            return Reason.OTHER_WRITER, f"the bytes differ from ours, which proves nothing: {why}"
+        return None
+
+    def _finding(self, kind: FindingKind, bad: list[LoadedBlock], was_clean: bool, **fields: Any) -> Verdict:
+        in_order = sorted(bad, key=lambda each: each.place)
+        fields |= bad_block_fields((each.pool.layout.group, each.block) for each in in_order)
+        fields["detail"] = f"loaded from {self.store.name}: {fields['detail']}"
+        return store_finding(kind, self.store.name, was_clean, **fields)
+
+
 @dataclass(eq=False, kw_only=True)
 class LoadCheck(Check[Verdict]):
     """It also keeps the digests of good blocks, for later prefix hits."""
 
     slots: Sequence[RequestSlots]
     keys: Mapping[KVPool, Sequence[int]]  # of each block from token 0, as far as they are known
-    store: Store
-    model: int
+    judge: LoadJudge
     table: BlockDigestTable
-    stored: StoredDigests
     fingerprint: Fingerprint
     policy: Policy = Policy()  # noqa: RUF009
-    doubt: str = ""  # why the store may hold versions that this rank cannot know of
     zero: bool = False
     not_covered: str | None = None
 
@@ -116,9 +206,11 @@ class LoadCheck(Check[Verdict]):
         with self.table.claims.lock:
             if len(self._claimed) < self._num_claimed:
                 return unless_taken_back(EMPTY, True)
-            verdict = replace(self._verdict(), **coverage_fields(scans)) if scans else EMPTY
+            verdict = replace(self.judge.verdict(self._every), **coverage_fields(scans)) if scans else EMPTY
             if verdict.status != "corrupt":
-                self._remember()
+                for each in (each for each in self._every if each.is_whole):
+                    self.table.keep(each.pool, each.block, each.digest)
+                self.judge.note_unknown(self._every)
         verdict = unless_blocks_lack(verdict, any(each.lacks_blocks for each in self.slots))
         return unless_not_covered(verdict, self.not_covered)
 
@@ -140,91 +232,14 @@ class LoadCheck(Check[Verdict]):
             first = pool.layout.row_to_token(each.place * pool.layout.block_size)
             each.digest, each.is_clean = report.digest.total ^ tag, scan.clean
             each.findings = [replace(found, token=first + found.token) for found in scan.findings]
-        if not self._look_up(own, tag) and self.stored.is_shared:
-            if not self.stored.catch_up():
-                self.doubt = self.doubt or "the folder of digests could not be read in time"
-            self._look_up(own, tag)
+        self.judge.look_up(own, tag)
         return reports
 
-    def _look_up(self, blocks: list[_Loaded], tag: int) -> bool:
-        """Compares each block with its records, and says whether all are the same."""
-        found = self.stored.find([each.key for each in blocks if each.key is not None])
-        for each in blocks:
-            each.records = found.get(each.key, ()) if each.key is not None else ()
-            computed = [record for record in each.records if record.model != UNKNOWN_ORIGIN]
-            each.match = min(
-                (self._match(record, each.digest ^ tag, tag) for record in computed),
-                key=lambda match: match.value,
-                default=_Match.NO_DIGEST,
-            )
-            unexplained = {record.digest for record in each.records} - {record.digest for record in computed}
-            each.has_other_writer = bool(unexplained)
-        return all(each.match is _Match.SAME for each in blocks)
 
-    def _match(self, record: DigestRecord, total: int, tag: int) -> _Match:
-        is_other_model = block_identity.models_differ(record.model, self.model)
-        if (differs := block_identity.difference(record.digest, total, tag, 0)) == "bytes":
-            return _Match.NO_DIGEST if is_other_model else _Match.DIFFERS
-        return _Match.OTHER_WEIGHTS if is_other_model else _Match.OTHER_SCALES if differs else _Match.SAME
-
-    def _verdict(self) -> Verdict:
-        whole = [each for each in self._every if each.is_whole]
-        differing, gap = [each for each in whole if each.match is _Match.DIFFERS], self._gap(whole)
-        proven = [] if gap else differing
-        if dirty := [each for each in self._every if not each.is_clean]:
-            was_clean = any(each.match is _Match.DIFFERS for each in dirty)
-            place = place_fields([found for each in dirty for found in each.findings])
-            return self._finding(FindingKind.NON_FINITE, [*dirty, *proven], was_clean, **place)
-        if alien := [each for each in whole if each.match in (_Match.OTHER_WEIGHTS, _Match.OTHER_SCALES)]:
-            differs = "weights" if alien[0].match is _Match.OTHER_WEIGHTS else "kv_scales"
-            detail = f"block {alien[0].block} is intact, but was computed with other {differs}"
-            return self._finding(FindingKind.CONFIG_MISMATCH, alien, True, differs=differs, detail=detail)
-        if proven:
-            layout = proven[0].pool.layout
-            token = layout.row_to_token(proven[0].place * layout.block_size)
-            detail = f"the bytes differ from those that were stored, first in the block from token {token} on"
-            return self._finding(FindingKind.BAD_RELOAD, proven, True, token=token, detail=detail)
-        if gap and any(each.match is not _Match.SAME for each in whole):
-            return Verdict(status="unverified", reason=gap[0], detail=f"{self.store.name}: {gap[1]}")
-        if any(each.match is not _Match.SAME for each in self._every):
-            detail = "the load ends inside a block, which can only be scanned"
-            return Verdict(status="unverified", reason=Reason.PARTIAL_PAGE, detail=detail)
-        return Verdict(status="ok")
-
-    def _gap(self, whole: list[_Loaded]) -> tuple[Reason, str] | None:
-        """Says why a difference would prove nothing. One unknown block shows that others wrote this entry."""
-        if self.store.lossy:
-            return (
-                Reason.LOSSY_STORE,
-                f"it changes bytes on purpose ({self.store.lossy}), so it is only scanned",
-            )
-        if unknown := sum(each.match is _Match.NO_DIGEST for each in whole):
-            return Reason.NOT_KEPT, f"{unknown} of the blocks have no digest"
-        if self.doubt or any(each.has_other_writer for each in whole):
-            why = self.doubt or "it holds blocks of this prompt that no guarded worker computed"
-            return Reason.OTHER_WRITER, f"the bytes differ from ours, which proves nothing: {why}"
-        return None
-
-    def _finding(self, kind: FindingKind, bad: list[_Loaded], was_clean: bool, **fields: Any) -> Verdict:
-        in_order = sorted(bad, key=lambda each: each.place)
-        fields |= bad_block_fields((each.pool.layout.group, each.block) for each in in_order)
-        fields["detail"] = f"loaded from {self.store.name}: {fields['detail']}"
-        return store_finding(kind, self.store.name, was_clean, **fields)
-
-    def _remember(self) -> None:
-        """Notes each version that nobody computed, so that our own later one does not make it an alarm."""
-        unknown = []
-        for each in (each for each in self._every if each.is_whole):
-            self.table.keep(each.pool, each.block, each.digest)
-            if each.key is not None and all(record.digest != each.digest for record in each.records):
-                unknown.append(DigestRecord(each.key, each.digest, UNKNOWN_ORIGIN))
-        self.stored.add(unknown)
-
-
-def _loaded_blocks(slots: RequestSlots, keys: Sequence[int]) -> list[_Loaded]:
+def _loaded_blocks(slots: RequestSlots, keys: Sequence[int]) -> list[LoadedBlock]:
     size = slots.pool.layout.block_size
     return [
-        _Loaded(
+        LoadedBlock(
             slots.pool,
             slots.blocks[place],
             place,
@@ -236,6 +251,6 @@ def _loaded_blocks(slots: RequestSlots, keys: Sequence[int]) -> list[_Loaded]:
     ]
 
 
-def _scans(blocks: list[_Loaded], reports: list[Report]) -> list[Report]:
+def _scans(blocks: list[LoadedBlock], reports: list[Report]) -> list[Report]:
     """Returns each block's scan. A last block that is not whole has one more job for that."""
     return reports if len(reports) == len(blocks) else [*reports[:-2], reports[-1]]

@@ -9,9 +9,10 @@ import os
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
+from operator import xor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,28 +54,25 @@ class StoredDigests:
     def is_shared(self) -> bool:
         return bool(self._folder)
 
-    def add(self, records: Sequence[DigestRecord]) -> None:
-        if not records:
+    def add(self, records: Sequence[DigestRecord] | np.ndarray) -> None:
+        if not len(records):
             return
         self._append(rows := np.array(records, "<u8"))
         if self._folder and _disk.waiting < _MAX_WAITING:
             _disk.submit(partial(self._write, self._folder, rows))
 
     def find(self, keys: Sequence[int]) -> dict[int, list[DigestRecord]]:
-        """Returns each key's records. It adds old ones again, so that those in use are the last to go."""
-        wanted, is_wanted = np.array(keys, "<u8"), np.zeros(1 << 16, bool)
-        is_wanted[wanted.astype(np.uint16)] = True
-        with self._lock:
-            capacity = len(self._records)
-            places = np.flatnonzero(is_wanted.take(self._low_bits[: self._count]))
-            places = places[np.isin(self._records[places, 0], wanted)]
-            rows, is_recent = self._records[places], (self._count - 1 - places) % capacity < capacity // 2
-        every, recent = (set(map(DigestRecord._make, each.tolist())) for each in (rows, rows[is_recent]))
-        self.add(list(every - recent))
+        """Returns each key's records."""
         found = defaultdict[int, list[DigestRecord]](list)
-        for record in every:
+        for record in set(map(DigestRecord._make, self._rows(np.array(keys, "<u8")).tolist())):
             found[record.key].append(record)
         return found
+
+    def holds_only_computed(self, records: np.ndarray) -> np.ndarray:
+        """Says of each record whether it is here, and its key has none of unknown origin."""
+        rows = self._rows(records[:, 0])
+        unknown = rows[rows[:, 2] == UNKNOWN_ORIGIN, 0]
+        return np.isin(_checksums(records), _checksums(rows)) & ~np.isin(records[:, 0], unknown)
 
     def catch_up(self) -> bool:
         """Reads what other processes have added. Returns False if the folder did not answer in time."""
@@ -82,6 +80,19 @@ class StoredDigests:
             return False
         self._start_reading()
         return self._reading.wait(READ_SECONDS) and self._is_readable
+
+    def _rows(self, keys: np.ndarray) -> np.ndarray:
+        """Returns the keys' records. It adds old ones again, so that those in use are the last to go."""
+        is_wanted = np.zeros(1 << 16, bool)
+        is_wanted[keys.astype(np.uint16)] = True
+        with self._lock:
+            capacity = len(self._records)
+            places = np.flatnonzero(is_wanted.take(self._low_bits[: self._count]))
+            places = places[np.isin(self._records[places, 0], keys)]
+            rows, is_recent = self._records[places], (self._count - 1 - places) % capacity < capacity // 2
+        if not is_recent.all():
+            self.add(np.unique(rows[~np.isin(_checksums(rows), _checksums(rows[is_recent]))], axis=0))
+        return np.asarray(rows)
 
     def _start_reading(self) -> None:
         self._is_readable, self._is_first_read = True, not self._reading.is_set()
@@ -162,6 +173,12 @@ class _Folder:
                 status = os.stat(path)
                 found.append((status.st_mtime_ns, path.name, status.st_size))
         return [(name, size) for _, name, size in sorted(found)]
+
+
+def open_stored_digests(geometries: Iterable[int], capacity: int, folder: str) -> StoredDigests:
+    """Ranks with other layers or heads have a folder each, since they can share no digest."""
+    own = f"v{FORMAT_VERSION}-{reduce(xor, geometries):016x}"
+    return StoredDigests(capacity, Path(folder, own) if folder else None)
 
 
 def _checksums(rows: np.ndarray) -> np.ndarray:

@@ -63,6 +63,13 @@ class DecodeSide:
     def received(self, request_id: str, failed: bool) -> bool:
         return self._attempt(request_id, self._received, failed)
 
+    def verify_now(self, request: Request) -> None:
+        self.expected(request)
+        self.received(request.request_id, False)
+        self._deferred.wait()
+        self.poll()
+        self._verified.pop(request.request_id, None)
+
     def loaded(self, request_id: str) -> None:
         self._attempt(request_id, self._loaded)
 
@@ -141,6 +148,7 @@ class DecodeSide:
         return self._receiver.transfer_async(
             request.request_id,
             request.several_prompts,
+            request.has_first_token,
             zero=not is_in_use,
             blocks=self._cache.tables(request.tables, request.num_tokens),
             num_tokens=request.num_tokens,

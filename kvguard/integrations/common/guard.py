@@ -1,6 +1,6 @@
 """Declares what an engine tells each of its workers' guards, and has the guard's three forms."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -73,6 +73,10 @@ class WorkerGuard(Protocol):
         """The step just enqueued ends these prompts. This waits, and returns entries for their envelopes."""
         return {}
 
+    def prefilled_async(self, requests: Sequence[Request]) -> Callable[[], dict[str, EntryJson]]:
+        """Works like `prefilled`, but leaves the wait to whichever thread calls the result."""
+        return self.prefilled(requests).copy
+
     def held(self, request_id: str, tables: Tables) -> None:
         """A prefilled request has finished, and these blocks are held for transfer."""
         return
@@ -80,6 +84,10 @@ class WorkerGuard(Protocol):
     def sent(self, request_id: str) -> bool:
         """Its blocks were read, or their lease is over. If this is True, keep them until `poll` names it."""
         return False
+
+    def freed_early(self, request_id: str) -> None:
+        """A prefilled request's blocks are freed, although `poll` has not named it."""
+        return
 
     def expected(self, request: Request) -> None:
         """A transfer or a load into this request's blocks is about to start."""
@@ -100,6 +108,11 @@ class WorkerGuard(Protocol):
     def received(self, request_id: str, failed: bool) -> bool:
         """Its transfer is over. If this is True, neither use nor free its blocks until `poll` names it."""
         return False
+
+    def verify_now(self, request: Request) -> None:
+        """Stands for `expected`, `received` and `first_use` at once. It waits, and `decisions` answers."""
+        self.expected(request)
+        self.received(request.request_id, False)
 
     def dropped(self, request_id: str) -> None:
         """A request that was prefilled or expected is aborted, or is about to be computed again."""
@@ -215,8 +228,11 @@ class InProcessGuard(WorkerGuard):
         self.health.sweep(round)
 
     def prefilled(self, requests: Sequence[Request]) -> dict[str, EntryJson]:
-        entries = self._prefill.prefilled(requests)
-        if self._cache.fp8_pools and entries:
+        return self.prefilled_async(requests)()
+
+    def prefilled_async(self, requests: Sequence[Request]) -> Callable[[], dict[str, EntryJson]]:
+        entries = self._prefill.prefilled_async(requests)
+        if self._cache.fp8_pools and any(not self._controls.skips(each.shared_draw) for each in requests):
             self._boundary.attempt(None, self.health.prefilled, requests[0])
         return entries
 
@@ -225,6 +241,9 @@ class InProcessGuard(WorkerGuard):
 
     def sent(self, request_id: str) -> bool:
         return self._prefill.sent(request_id)
+
+    def freed_early(self, request_id: str) -> None:
+        self._prefill.freed_early(request_id)
 
     def expected(self, request: Request) -> None:
         self._decode.expected(request)
@@ -244,6 +263,9 @@ class InProcessGuard(WorkerGuard):
 
     def received(self, request_id: str, failed: bool) -> bool:
         return self._decode.received(request_id, failed)
+
+    def verify_now(self, request: Request) -> None:
+        self._decode.verify_now(request)
 
     def dropped(self, request_id: str) -> None:
         self._prefill.dropped(request_id)

@@ -2,13 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
 from kvguard.agents import Verdict
 from kvguard.agents.execution import Pending
-from kvguard.agents.health.block_identity import model_tag
 from kvguard.agents.health.loads import Store
 from kvguard.agents.serving import FilledBlock, ServingWatch
 from kvguard.integrations.common.cache_spec import NULL_BLOCK
@@ -16,10 +14,9 @@ from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.request import ByGroup, Filled, PrefixHit, Request, Running, Tables
 from kvguard.integrations.common.settings import GuardSettings
-from kvguard.integrations.common.stores import StorePlan
+from kvguard.integrations.common.stores import StorePlan, stored_model_tag
 
 _SAMPLE_SECONDS = 1.0
-_MODEL_KEYS = "model", "weights/", "attention/", "lora/"
 
 
 class PoolHealth:
@@ -29,7 +26,7 @@ class PoolHealth:
         self, watch: ServingWatch, cache: WorkerPools, stores: StorePlan, settings: GuardSettings
     ) -> None:
         self._watch, self._cache, self._is_warm = watch, cache, False
-        self._stores, self._model = stores, {"model": settings.weights} if settings.weights else {}
+        self._stores, self._weights = stores, settings.weights
         if stores.stores:
             watch.open_stored_digests(settings.store_digests, stores.folder)
         # The engine's number for each pool's cache group, and the pool's own.
@@ -49,11 +46,13 @@ class PoolHealth:
     def warmed_up(self) -> None:
         was_warm, self._is_warm = self._is_warm, True
         if not (self._cache.overlaid or self._cache.engine_zeroes or was_warm):
-            self._watch.warmed_up()
+            self._watch.warmed_up_from(NULL_BLOCK + self._cache.separate_pools)
 
     def tail(self, request_id: str, tables: Tables, num_tokens: int) -> Pending[Verdict] | None:
         """Scans past the last token, since a transfer brings whole blocks with whatever they hold."""
-        return None if self._cache.overlaid else self._watch.tail_async(tables, num_tokens, request_id)
+        if self._cache.overlaid or all(pool.layout.block_size == 1 for pool in self._cache.pools):
+            return None
+        return self._watch.tail_async(tables, num_tokens, request_id)
 
     def prefilled(self, request: Request) -> None:
         """Now and then samples a prompt's fp8 values. It takes two blocks, since one may be all padding."""
@@ -104,7 +103,7 @@ class PoolHealth:
         return [
             FilledBlock(pool, block, each.request_id, key, model)
             for each in fills
-            for model in [self._model_tag(each.keys) if each.content_keys else 0]
+            for model in [stored_model_tag(self._weights, each.keys) if each.content_keys else 0]
             for group, pool in zip(self._cache.groups, self._cache.pools, strict=True)
             if group == each.group
             for block, key in zip_longest(each.blocks, each.content_keys)
@@ -125,7 +124,7 @@ class PoolHealth:
             cache.starts(request.starts),
             cache.content_keys(request.content_keys, request.num_tokens),
             store,
-            model=self._model_tag(request.keys),
+            model=stored_model_tag(self._weights, request.keys),
             doubt=request.doubt or self._stores.doubt(store),
             zero=zero,
         )
@@ -146,12 +145,3 @@ class PoolHealth:
         while self._unread and self._unread[0].done():
             blocks.update(self._unread.popleft().result().bad_blocks)
         return blocks
-
-    def _model_tag(self, keys: Mapping[str, str]) -> int:
-        return _model_tag((*self._model.items(), *keys.items()))
-
-
-@lru_cache(maxsize=256)
-def _model_tag(keys: tuple[tuple[str, str], ...]) -> int:
-    """Leaves out what is particular to a request, which its blocks' content keys cover."""
-    return model_tag({name: value for name, value in keys if name.startswith(_MODEL_KEYS)})

@@ -21,10 +21,17 @@ Each = TypeVar("Each")
 
 
 class WorkerPools:
-    """`engine_zeroes` says that the engine zeroes each block of tokens itself before it reuses it."""
+    """`engine_zeroes` says that the engine zeroes each block of tokens itself before it reuses it.
+
+    With `separate_pools`, as in SGLang, each group has its own memory, and padding writes to its block 0.
+    """
 
     def __init__(
-        self, layers: Iterable[CacheLayer], groups: Sequence[CacheGroup], engine_zeroes: bool = False
+        self,
+        layers: Iterable[CacheLayer],
+        groups: Sequence[CacheGroup],
+        engine_zeroes: bool = False,
+        separate_pools: bool = False,
     ) -> None:
         parts: defaultdict[tuple[int, int, str], dict[str, Part | Mapping[str, Part]]] = defaultdict(dict)
         self._specs, self._scales = groups, dict[str, Callable[[], LayerScales]]()
@@ -39,9 +46,7 @@ class WorkerPools:
                 self._block_bytes[layer.group]["not_covered"] += layer.page_bytes
             else:
                 parts[layer.group, layer.tokens_per_row, layer.variant][layer.name] = layer.part
-                self._formats[
-                    str(layer.part.format) if isinstance(layer.part, Part) else "recurrent state"
-                ] += 1
+                self._formats[_format_name(layer.part, groups[layer.group])] += 1
                 self._scales |= {layer.name: layer.scales} if layer.scales else {}
                 self._why_opaque = self._why_opaque or layer.why_opaque or ""
                 if layer.conv is not None:
@@ -58,10 +63,14 @@ class WorkerPools:
         self.not_covered = ", ".join(f"{count} layers ({why})" for why, count in left_out.items()) or None
         kinds = {field.kind for pool in self.pools for layer in pool.layout.layers for field in layer.fields}
         # Groups lie over the same bytes, so one's stale values can read as NaN in another's format.
-        self.overlaid = len(groups) > 1 and bool(
-            len(kinds) > 1 or unsent or any(each.not_covered or each.holds != "tokens" for each in groups)
+        self.overlaid = (
+            len(groups) > 1
+            and not separate_pools
+            and bool(
+                len(kinds) > 1 or unsent or any(each.not_covered or each.holds != "tokens" for each in groups)
+            )
         )
-        self.engine_zeroes = engine_zeroes
+        self.engine_zeroes, self.separate_pools = engine_zeroes, separate_pools
 
     def by_pool(self, by_group: Sequence[Each]) -> list[Each]:
         return [by_group[group] for group in self.groups]
@@ -142,6 +151,13 @@ def _bind(
     )
     pool.layout = replace(pool.layout, chunk=spec.chunk, token_shard=spec.token_shard)
     return pool
+
+
+def _format_name(part: Part | Mapping[str, Part], spec: CacheGroup) -> str:
+    if isinstance(part, Part):
+        return str(part.format)
+    names = dict.fromkeys(str(each.format) for each in part.values())
+    return " with ".join(names) if spec.holds == "tokens" else "recurrent state"
 
 
 def _live(spec: CacheGroup, table: Sequence[int], num_tokens: int) -> Sequence[int]:

@@ -1,10 +1,11 @@
 """Seals a request once it is prefilled, and rechecks it before its blocks are freed."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kvguard.agents import Seal, Sender
@@ -45,7 +46,7 @@ class PrefillSide:
         self._changed: set[int] = set()
         self._deferred = DeferredCompletions(settings.check_timeout)
 
-    def prefilled(self, requests: Sequence[Request]) -> dict[str, EntryJson]:
+    def prefilled_async(self, requests: Sequence[Request]) -> Callable[[], dict[str, EntryJson]]:
         requests = sampled(requests, self.controls, CheckType.SEAL, self._boundary)
         with ExitStack() as batches:
             for pool in self._cache.pools:
@@ -53,16 +54,7 @@ class PrefillSide:
             started = {
                 each.request_id: self._boundary.attempt(CheckType.SEAL, self._seal, each) for each in requests
             }
-        done, _ = wait(filter(None, started.values()), self._timeout)
-        entries = {}
-        for each in requests:
-            if (pending := started[each.request_id]) and pending in done:
-                seal = pending.result()
-            else:  # With no entry at all, a replica's seal would be taken for this rank's.
-                reason = Reason.TIMEOUT if pending else Reason.INTERNAL_ERROR
-                seal = failed_seal(self._identity, self._cache.pools, each.num_tokens, reason.value)
-            entries[each.request_id] = seal_entry(seal, self._cache.heads)
-        return entries
+        return partial(self._entries, requests, started)
 
     def is_corrupt(self, request_id: str) -> bool:
         sealed = self._requests.get(request_id)
@@ -81,6 +73,10 @@ class PrefillSide:
         if sealed := self._requests.pop(request_id, None):
             sealed.seal.withdraw()
 
+    def freed_early(self, request_id: str) -> None:
+        self.dropped(request_id)
+        self._deferred.withdraw(request_id)
+
     def poll(self) -> set[str]:
         released = self._deferred.release()
         for request_id, verdict in released.items():
@@ -96,6 +92,20 @@ class PrefillSide:
             if (sealed := self._unread.popleft()).seal.result().status == "corrupt":
                 blocks.update(*sealed.tables)
         return blocks
+
+    def _entries(
+        self, requests: Sequence[Request], started: dict[str, Pending[Seal] | None]
+    ) -> dict[str, EntryJson]:
+        done, _ = wait(filter(None, started.values()), self._timeout)
+        entries = {}
+        for each in requests:
+            if (pending := started[each.request_id]) and pending in done:
+                seal = pending.result()
+            else:  # With no entry at all, a replica's seal would be taken for this rank's.
+                reason = Reason.TIMEOUT if pending else Reason.INTERNAL_ERROR
+                seal = failed_seal(self._identity, self._cache.pools, each.num_tokens, reason.value)
+            entries[each.request_id] = seal_entry(seal, self._cache.heads)
+        return entries
 
     def _seal(self, request: Request) -> Pending[Seal]:
         pools, tables = self._cache.pools, self._cache.tables(request.tables, request.num_tokens)

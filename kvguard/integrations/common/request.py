@@ -47,6 +47,7 @@ class Request(NamedTuple):
     seal_address: SealAddress | None = None  # in the place of an envelope
     sender_tokens: int = 0  # how many the sender holds, if that is more than it sealed
     several_prompts: bool = False  # the client's request had other prompts too
+    has_first_token: bool = False  # the sender sampled it
     store: Store | None = None
     content_keys: Sequence[Sequence[int]] = ()  # with a store: 64 bits for each block that has any
     doubt: str = ""  # why a difference from what was stored would prove nothing

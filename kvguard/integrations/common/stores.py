@@ -1,18 +1,21 @@
 """Says what can be proved about each of an engine's stores, and keeps bad entries from being loaded again."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
+from kvguard.agents.health.block_identity import model_tag
 from kvguard.agents.health.loads import Store
 
-__all__ = ["BadEntries", "Store", "StorePlan"]
+__all__ = ["BadEntries", "Store", "StorePlan", "stored_model_tag"]
 
 MAX_BAD_ENTRIES = 1 << 16
 RETRY_SECONDS = 3600  # by then the store may have replaced the entry
 _BESIDE_THE_DATA = "kvguard-digests"
+_MODEL_KEYS = "model", "weights/", "attention/", "lora/"
 
 
 class StorePlan(NamedTuple):
@@ -66,3 +69,14 @@ class BadEntries:
 
     def has_any(self, keys: Iterable[int]) -> bool:
         return any(map(self._until.__contains__, keys))
+
+
+def stored_model_tag(weights: str, keys: Mapping[str, str]) -> int:
+    """Takes the setting `weights`, and a request's keys."""
+    return _model_tag((*([("model", weights)] if weights else ()), *keys.items()))
+
+
+@lru_cache(maxsize=256)
+def _model_tag(keys: tuple[tuple[str, str], ...]) -> int:
+    """Leaves out what is particular to a request, which its blocks' content keys cover."""
+    return model_tag({name: value for name, value in keys if name.startswith(_MODEL_KEYS)})

@@ -8,9 +8,10 @@ from typing import Any
 
 from kvguard.events import Settings
 from kvguard.integrations.common.error_boundary import report_unguarded_process
+from kvguard.integrations.common.plugin import is_switched_on
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm.compat import check_vllm
-from kvguard.integrations.vllm.opt_in import is_named_in, is_switched_on
+from kvguard.integrations.vllm.opt_in import is_named_in
 from kvguard.integrations.vllm.settings import read_settings
 
 _rank: Any = None  # vLLM gives a connector no way to reach its worker

@@ -4,6 +4,8 @@ import logging
 from functools import cache
 from pkgutil import resolve_name
 
+from kvguard.integrations.common.plugin import missing_names
+
 KNOWN = ("0.31", "0.32", "0.35")
 
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
@@ -39,7 +41,7 @@ _NEEDS = {
 @cache
 def check_vllm() -> None:
     version = resolve_name("vllm:__version__")
-    if missing := [name for path, members in _NEEDS.items() for name in _missing(path, members.split())]:
+    if missing := missing_names(_NEEDS):
         raise ImportError(
             f"kvguard cannot guard vLLM {version}, which lacks {', '.join(missing)}. "
             f"Use vLLM {', '.join(KNOWN[:-1])} or {KNOWN[-1]}, upgrade kvguard, or run without it"
@@ -52,12 +54,3 @@ def check_vllm() -> None:
             ", ".join(KNOWN),
             version,
         )
-
-
-def _missing(path: str, members: list[str]) -> list[str]:
-    try:
-        found = resolve_name(path)
-    except (ImportError, AttributeError) as error:
-        return [f"{path} ({error})"]
-    present = {*dir(found), *getattr(found, "__dataclass_fields__", ())}
-    return [f"{path}.{name}" for name in members if name not in present]

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from kvguard.integrations.common.plugin import wrap
 from kvguard.integrations.vllm.metadata import GuardWorkerMetadata
-from kvguard.integrations.vllm.patches import wrap
 from kvguard.integrations.vllm.rank import RankGuard
 
 

@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,55 +13,17 @@ from torch import Tensor
 
 from kvguard.events.record import to_label
 from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.model_config import stored_quantisation
+from kvguard.integrations.common.plugin import wrap
 from kvguard.integrations.common.weights import CheckpointSamples, live_keys, sample, short_hash
 from kvguard.integrations.vllm import introspect, patches
 
-_ATTENTION = (
-    "num_hidden_layers num_attention_heads num_key_value_heads head_dim sliding_window attention_chunk_size "
-    "rope_theta rope_local_base_freq partial_rotary_factor rotary_pct rotary_dim position_embedding_type "
-    "alibi query_pre_attn_scalar attention_multiplier attn_logit_softcapping"
-)
-# A model may add others to its RoPE parameters, such as its rank's number of heads.
-_ROPE = (
-    "rope_type rope_theta factor partial_rotary_factor original_max_position_embeddings low_freq_factor "
-    "high_freq_factor beta_fast beta_slow mscale mscale_all_dim attention_factor short_factor long_factor "
-    "alpha truncate mrope_section mrope_interleaved"
-)
-_MAX_FACTS, _MAX_ADAPTERS = 64, 4096
+_MAX_ADAPTERS = 4096
 _ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"
 _ADAPTER_SAMPLES, _SAMPLE_BYTES = 32, 1024
 _CONTENT_HASH = re.compile("(content:)?[0-9a-f]{64,}")
 
 log = logging.getLogger("kvguard")
-
-
-def attention_keys(model_config: Any) -> dict[str, str]:
-    """Gives each setting its own key, so that a finding names it and one that a side lacks is left out."""
-    facts = {}
-    for name in (*_ATTENTION.split(), "rope_parameters"):
-        with suppress(AttributeError, RuntimeError):  # Transformers raises the second if layers differ in it
-            facts[name] = getattr(model_config.hf_text_config, name)
-    rope = _flattened(facts.pop("rope_parameters", None) or {})
-    facts |= ((name, value) for name, value in rope if name.rpartition(".")[2] in _ROPE.split())
-    texts = [(name, _canonical(value)) for name, value in facts.items() if value is not None]
-    return {
-        to_label(f"attention/{name}"): text if len(text) < 64 else short_hash(text)
-        for name, text in texts[:_MAX_FACTS]
-    }
-
-
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        yield from (
-            _flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + name, value)]
-        )
-
-
-def _canonical(value: Any) -> str:
-    """Makes 10000 and 10000.0 the same."""
-    if isinstance(value, list | tuple):
-        return " ".join(map(_canonical, value))
-    return f"{value:.9g}" if isinstance(value, int | float) else str(value)
 
 
 class RequestKeys:
@@ -112,12 +74,12 @@ class WeightsFingerprint:
         self._keys: dict[str, str] | None = None
         self._adapters: dict[str, dict[str, str]] = {}  # by name, as each was last loaded
         self._is_loading, self._is_dummy = False, introspect.has_dummy_weights(worker.vllm_config)
-        patches.wrap(worker, "load_model", self._load_model)
+        wrap(worker, "load_model", self._load_model)
         if hasattr(worker, "reload_weights"):
-            patches.wrap(worker, "reload_weights", self._reload_weights)
+            wrap(worker, "reload_weights", self._reload_weights)
         for method in ("update_weights", "finish_weight_update", "wake_up"):
             if hasattr(worker, method):
-                patches.wrap(worker, method, partial(self._change, method != "wake_up"))
+                wrap(worker, method, partial(self._change, method != "wake_up"))
 
     def keys(self, adapter: str = "") -> dict[str, str]:
         """Reads the weights again if they may have changed. Call it only while the engine serves requests."""
@@ -128,7 +90,7 @@ class WeightsFingerprint:
 
     def _read(self) -> None:
         began, config = time.perf_counter(), self._worker.vllm_config.model_config
-        stored = str(sorted(_flattened(getattr(config.hf_config, "quantization_config", None) or {})))
+        stored = stored_quantisation(config)
         keys = self._checkpoint.keys(stored) if self._checkpoint else {}
         is_first, kernels = introspect.ranks()["tp_rank"] == 0, introspect.kernels()
         if not self._is_dummy and not introspect.prefetches_weights(self._worker.vllm_config):
@@ -153,7 +115,7 @@ class WeightsFingerprint:
         finally:
             self._is_loading = False
         if hasattr(manager := getattr(self._worker.model_runner, "lora_manager", None), "_load_adapter"):
-            patches.wrap(manager, "_load_adapter", self._load_adapter)
+            wrap(manager, "_load_adapter", self._load_adapter)
         if not options.get("load_dummy_weights"):  # a rank that joins by elastic EP gets its weights later
             self.keys()
 
@@ -180,7 +142,7 @@ class WeightsFingerprint:
     def _watch(self, model: Any) -> None:
         if hasattr(model, "load_weights"):
             self._checkpoint = CheckpointSamples()
-            patches.wrap(model, "load_weights", self._load_weights)
+            wrap(model, "load_weights", self._load_weights)
 
     def _load_weights(self, original: Callable[..., Any], weights: Any, *rest: Any, **options: Any) -> Any:
         if not self._is_loading:

@@ -1,17 +1,9 @@
 """Says whether a server has asked for kvguard. Every vLLM process imports this, so it imports little."""
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pydantic import TypeAdapter
-
-
-def is_switched_on(name: str) -> bool:
-    try:
-        return TypeAdapter(bool).validate_python(os.environ.get(name, "").strip() or False)
-    except ValueError:
-        raise ValueError(f"{name} must be true or false") from None
+from kvguard.integrations.common.plugin import is_switched_on
 
 
 def connector_configs(transfer: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

@@ -11,18 +11,13 @@ from importlib import import_module
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from kvguard.integrations.common.plugin import wrap
 from kvguard.integrations.vllm.opt_in import is_asked_for
 
 if TYPE_CHECKING:
     from kvguard.integrations.common.forward import Sampling
 
 _ERROR_PREFIX = "kvguard failed this request"
-
-
-def wrap(owner: Any, method: str, wrapper: Callable[..., Any], *first: Any) -> None:
-    """Sends a method of a class or of one object through `wrapper`, which takes `first` and the original."""
-    original = getattr(owner, method)
-    setattr(owner, method, lambda *arguments, **options: wrapper(*first, original, *arguments, **options))
 
 
 def _attach() -> Any:

@@ -3,8 +3,8 @@
 import os
 from importlib import import_module
 
+from kvguard.integrations.common.plugin import is_switched_on
 from kvguard.integrations.vllm import patches
-from kvguard.integrations.vllm.opt_in import is_switched_on
 
 _RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
 

@@ -8,13 +8,14 @@ import torch
 from kvguard.integrations.common.error_boundary import ErrorBoundary, UnguardedError
 from kvguard.integrations.common.forward import ForwardGuard
 from kvguard.integrations.common.guard import NullGuard, WorkerGuard, create_guard
+from kvguard.integrations.common.model_config import attention_keys
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import prefix_cache_summary
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
 from kvguard.integrations.vllm import introspect
 from kvguard.integrations.vllm.cache_config import cache_groups, layer_specs
-from kvguard.integrations.vllm.content import WeightsFingerprint, attention_keys
+from kvguard.integrations.vllm.content import WeightsFingerprint
 from kvguard.integrations.vllm.formats import cache_layers
 from kvguard.integrations.vllm.metadata import GuardMetadata, GuardWorkerMetadata
 from kvguard.integrations.vllm.protocols import Protocols

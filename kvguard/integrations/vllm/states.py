@@ -1,15 +1,13 @@
-"""Cuts a layer's recurrent state into parts that compare between any two tensor-parallel sizes."""
+"""Finds the parts of a layer's recurrent state in its page."""
 
-from math import gcd, prod
+from math import prod
 
 from torch import Tensor
 
 from kvguard.integrations.common.cache_spec import CacheLayer
+from kvguard.integrations.common.state_parts import split_heads, state_parts
 from kvguard.integrations.vllm.specs import LayerSpec, StateSpec
-from kvguard.pool import Part
 
-# A state is cut into as many heads as divide both this and each of its parts.
-_MOST_HEADS = 96
 # By the layer's class: the parts of its convolution's channels, and whether a recurrent matrix follows them.
 KINDS = {
     "MambaMixer": ("x", True),
@@ -34,12 +32,11 @@ def state_layers(layer: LayerSpec, state: StateSpec, num_blocks: int) -> list[Ca
             raise ValueError(f"a convolution's state of shape {tuple(first.shape[1:])}")
         parts |= zip(names, conv.split(_channels(names, conv.shape[1], parts.get("ssm")), 1), strict=True)
     shared = {name: parts.pop(name) for name in ("B", "C") if state.one_group}
-    heads = gcd(_MOST_HEADS, *(each.shape[1] * state.ranks for each in parts.values()))
-    heads = state.ranks if heads % state.ranks else heads
-    own = _parts(parts, heads // state.ranks, state.rank)
+    own, heads = state_parts(parts, state.rank, state.ranks)
     layers = [CacheLayer(layer.name, layer.group, own, variant=f"{heads} heads", conv=conv)]
     if shared:
-        layers.append(CacheLayer(f"{layer.name}.BC", layer.group, _parts(shared, 1, 0), variant="replicated"))
+        whole = split_heads(shared, 1, 0)
+        layers.append(CacheLayer(f"{layer.name}.BC", layer.group, whole, variant="replicated"))
     return layers
 
 
@@ -60,13 +57,3 @@ def _channels(names: list[str], total: int, ssm: Tensor | None) -> list[int]:
     if odd or other < 1:
         raise ValueError(f"a convolution of {total} channels beside a state of shape {tuple(ssm.shape[1:])}")
     return [values if name in ("x", "V") else other for name in names]
-
-
-def _parts(tensors: dict[str, Tensor], heads: int, rank: int) -> dict[str, Part]:
-    split = {name: each.unflatten(1, (heads, -1)) for name, each in tensors.items()}
-    return {
-        name: Part(
-            each, ["block", "head", *(f"dim{axis}" for axis in range(each.dim() - 2))], None, rank * heads
-        )
-        for name, each in split.items()
-    }

@@ -15,6 +15,7 @@ from kvguard.engine import hooks, rms_norm
 from kvguard.engine.arguments import MAX_WIDTH
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.forward import ForwardGuard, Sampling, Spans
+from kvguard.integrations.common.plugin import wrap
 from kvguard.integrations.vllm import introspect, patches
 from kvguard.integrations.vllm.content import WeightsFingerprint
 from kvguard.integrations.vllm.metadata import GuardWorkerMetadata
@@ -30,24 +31,22 @@ def hook_worker(worker: Any, rank: RankGuard) -> None:
         with ErrorBoundary(settings, "worker"):
             runner = Runner(worker)
             guard = ForwardGuard(runner, settings)
-            patches.wrap(worker, "load_model", _load_model, guard)
-            patches.wrap(worker, "execute_model", _execute_model, guard, runner)
-            patches.wrap(
-                worker, "sample_tokens", lambda original, grammar: _with_flags(guard, original(grammar))
-            )
+            wrap(worker, "load_model", _load_model, guard)
+            wrap(worker, "execute_model", _execute_model, guard, runner)
+            wrap(worker, "sample_tokens", lambda original, grammar: _with_flags(guard, original(grammar)))
             rank.forward = guard
     with ErrorBoundary(settings, "worker"):
         if settings.sidecar or not has_connector:
-            patches.wrap(worker, "execute_model", _before_step, rank)
+            wrap(worker, "execute_model", _before_step, rank)
         if not has_connector:
             _WithoutConnector(worker, rank)
         config = worker.vllm_config
         rank.follows_drafter = bool(config.speculative_config) and not introspect.uses_ray_graphs(config)
         if rank.follows_drafter or not has_connector:
-            patches.wrap(worker, "execute_model", _after_step, rank)
-            patches.wrap(worker, "sample_tokens", _after_step, rank)
-        patches.wrap(worker, "sleep", _sleep, rank)
-        patches.wrap(worker, "wake_up", _wake_up, rank)
+            wrap(worker, "execute_model", _after_step, rank)
+            wrap(worker, "sample_tokens", _after_step, rank)
+        wrap(worker, "sleep", _sleep, rank)
+        wrap(worker, "wake_up", _wake_up, rank)
 
 
 class _WithoutConnector:
@@ -56,10 +55,10 @@ class _WithoutConnector:
     def __init__(self, worker: Any, rank: RankGuard) -> None:
         self._worker, self._rank, self._tensors = worker, rank, dict[str, Tensor]()
         self._is_warm = False
-        patches.wrap(worker, "initialize_from_config", self._allocate)
-        patches.wrap(worker, "compile_or_warm_up_model", self._warm_up, False)
+        wrap(worker, "initialize_from_config", self._allocate)
+        wrap(worker, "compile_or_warm_up_model", self._warm_up, False)
         if hasattr(worker, "extend_kv_cache"):
-            patches.wrap(worker, "extend_kv_cache", self._warm_up, True)
+            wrap(worker, "extend_kv_cache", self._warm_up, True)
 
     def _allocate(self, original: Callable[[Any], None], cache_config: Any) -> None:
         with patches.watching_kv_caches(self._worker.model_runner, self._tensors.update):

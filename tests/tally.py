@@ -28,8 +28,11 @@ class Tally:
         """Waits for that many, and fails if there are more."""
         if not count:  # which would be reached before any heartbeat
             return self.none(name, **labels)
-        eventually(lambda: self.count(name, **labels) >= count)
+        self.expect_at_least(count, name, **labels)
         assert self.count(name, **labels) == count
+
+    def expect_at_least(self, count, name, **labels):
+        eventually(lambda: self.count(name, **labels) >= count)
 
     def none(self, name, **labels):
         text = self._settled()

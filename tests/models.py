@@ -1,4 +1,4 @@
-"""Tiny models with random weights, one for each way in which vLLM keeps a cache."""
+"""Tiny models with random weights, one for each way in which an engine keeps a cache."""
 
 import json
 from pathlib import Path
@@ -134,15 +134,21 @@ def eagle_head(folder):
     return str(path.parent)
 
 
-def saved_with_tokenizer(folder, texts):
-    """Saves a GPT-2 with distilgpt2's layers and heads. Its tokenizer cuts these texts about as finely."""
+def save_tokenizer(folder, texts):
+    """Returns the size of its vocabulary. It cuts these texts about as finely as GPT-2's does."""
     words = Tokenizer(models.BPE(unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     words.train_from_iterator(
         texts, trainers.BpeTrainer(vocab_size=100, special_tokens=["?"], show_progress=False)
     )
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder / "gpt2")
-    sizes = {"n_layer": 6, "n_head": 12, "n_embd": 384, "n_inner": 128, "vocab_size": words.get_vocab_size()}
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return words.get_vocab_size()
+
+
+def saved_with_tokenizer(folder, texts):
+    """Saves a GPT-2 with distilgpt2's layers and heads."""
+    sizes = {"n_layer": 6, "n_head": 12, "n_embd": 384, "n_inner": 128}
+    sizes["vocab_size"] = save_tokenizer(folder / "gpt2", texts)
     torch.manual_seed(0)
     config = AutoConfig.for_model("gpt2", **sizes, initializer_range=0.1, bos_token_id=0, eos_token_id=0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder / "gpt2")
@@ -168,3 +174,14 @@ def adapter(folder, seed):
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["k_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return str(folder)
+
+
+def story(number, sentences=6):
+    """Each sentence has about 17 tokens, and the end makes a small model repeat one from the middle."""
+    places = ["Lisbon", "Nairobi", "Osaka", "Quito", "Tromso", "Perth", "Accra"]
+    things = ["a red kite", "two old maps", "some warm bread", "a brass key", "a wooden flute"]
+    days = [
+        f"On day {day} the ferry left {places[3 * day % 7]} with {things[day % 5]} on board."
+        for day in range(number, number + sentences)
+    ]
+    return " ".join([*days, f"On day {number + sentences // 2} the ferry left"])

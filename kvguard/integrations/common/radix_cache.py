@@ -1,0 +1,306 @@
+"""Checks the pages of a radix cache on one rank: as they are cached, at hits and loads, and in the sweep."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import wait
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from kvguard.agents import Verdict
+from kvguard.agents.execution import Pending
+from kvguard.agents.health.pages import PLACES, Array, PageRead, PageState, PageTable, PageWatch
+from kvguard.agents.reporter import Reporter
+from kvguard.agents.verdict import Policy
+from kvguard.check_types import CheckType, Reason
+from kvguard.events.metrics import SKIPPED_BYTES
+from kvguard.integrations.common.cache_spec import NULL_BLOCK
+from kvguard.integrations.common.pools import WorkerPools
+from kvguard.integrations.common.request import Decision
+from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.stores import Store, StorePlan, stored_model_tag
+from kvguard.integrations.common.weights import short_hash
+
+__all__ = ["Array", "Prefix", "RadixCacheGuard", "Rejection", "content_keys"]
+
+_ROUND_SECONDS = 1.0
+_MAX_VISITS, _MAX_PAGES, _MAX_JOBS = 1 << 16, 4096, 64  # of one round of the sweep
+_NOT_READ = np.uint8(255)
+
+
+class Prefix(NamedTuple):
+    """These are the whole pages with which a request begins, and that the radix cache has."""
+
+    request_id: str
+    tables: Sequence[Array]  # for each cache group
+    token_ids: Sequence[int] = ()  # The rest are needed only with a store.
+    namespace: str = ""  # all else by which the cache tells requests apart
+    keys: Mapping[str, str] = {}  # as in a `Request`
+
+
+class Rejection(NamedTuple):
+    decision: Decision
+    good_tokens: int | None = None  # before the first bad page in the radix cache
+    stops_others: bool = False  # the page has only now been found bad, so running requests may use it
+
+
+class RadixCacheGuard:
+    """Call `allocated` for every page, before any other method that may meet it. One thread calls all."""
+
+    def __init__(
+        self,
+        cache: WorkerPools,
+        page_size: int,
+        free_pages: Callable[[int, int, int], Array],
+        stores: StorePlan,
+        settings: GuardSettings,
+        reporter: Reporter,
+    ) -> None:
+        """`free_pages` takes a cache group and a range of its pages, and gives those that are free."""
+        self._free_pages = free_pages
+        paged = [
+            (g, pool) for g, pool in zip(cache.groups, cache.pools, strict=True) if not pool.layout.is_state
+        ]
+        self._watch = PageWatch(
+            [pool for _, pool in paged],
+            cache.scales,
+            settings.identity,
+            settings.collector,
+            settings.evidence_dir,
+        )
+        self._tables = [(group, table) for (group, _), table in zip(paged, self._watch.tables, strict=True)]
+        self._not_covered = cache.not_covered or (
+            "recurrent state" if len(paged) < len(cache.pools) else None
+        )
+        self._page_size, self._stores, self._settings, self._reporter = page_size, stores, settings, reporter
+        self.controls, self._step, self._bytes_left = settings.controls, 0, 0
+        self._due, self._cursors = 0.0, {group: 0 for group, _ in self._tables}
+        self._fills: deque[tuple[int, str, list[PageRead], int]] = deque()  # each with its step and model
+        self._in_flight: deque[Pending[Verdict]] = deque()
+        self._awaited: list[tuple[Prefix, Pending[Verdict] | Callable[[], Pending[Verdict]]]] = []
+        self._rejections: list[Rejection] = []
+        if stores.stores:
+            self._watch.open_stored_digests(settings.store_digests, stores.folder)
+        reporter.count(SKIPPED_BYTES, (), 0)
+
+    @property
+    def is_reading(self) -> bool:
+        """While this holds, `allocated` must come before the pages are written."""
+        while self._in_flight and self._in_flight[0].done():
+            self._in_flight.popleft()
+        return bool(self._in_flight)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._fills) or time.monotonic() >= self._due
+
+    def summary(self) -> list[str]:
+        budget = self._settings.prefix_hit_bytes_per_step
+        hits = f"up to {budget.human_readable()} a step" if budget else "not checked"
+        but = f", but none is ok, because of {self._not_covered}" if budget and self._not_covered else ""
+        return [f"prefix hits: {hits}{but}", *self._stores.summary()]
+
+    def forget_all(self) -> None:
+        for _, table in self._tables:
+            table.rewritten(slice(None))
+
+    def allocated(self, group: int, pages: Array, is_loaded: bool = False) -> None:
+        for own, table in self._tables:
+            if own == group:
+                table.rewritten(pages, PageState.LOADED if is_loaded else PageState.UNKNOWN)
+
+    def cached(self, prefix: Prefix, step: int) -> None:
+        """The radix cache has taken these pages. Steps up to this one may still be writing them."""
+        reads, keys = [], self._content_keys(prefix)
+        for group, table in self._tables:
+            pages = prefix.tables[group]
+            if len(places := np.flatnonzero(_states(table, pages) == PageState.UNKNOWN)):
+                table.rewritten(pages[places], PageState.FILLING)
+                reads.append(PageRead(table, pages[places], places, None if keys is None else keys[places]))
+        if reads:
+            self._fills.append((step, prefix.request_id, reads, self._model(prefix)))
+
+    def computed(self, step: int) -> None:
+        """Every step up to this one is over. It starts the digests that waited for that, and the sweep."""
+        while self._fills and self._fills[0][0] <= step:
+            _, request_id, reads, model = self._fills.popleft()
+            for read in reads:
+                read.change_state(PageState.FILLING, PageState.DIGESTING)
+            if self.controls.enabled:
+                self._started(self._watch.keep_async(request_id, reads, model))
+            else:
+                self._watch.pass_over(reads)
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + _ROUND_SECONDS
+            swept = [self._next_to_sweep(*each) for each in self._tables] if self.controls.enabled else []
+            if reads := [each for each in swept if each]:
+                self._started(self._watch.compare_async("", reads))
+
+    def next_step(self) -> None:
+        """Renews the budget of `hit`."""
+        self._step, self._bytes_left = self._step + 1, self._settings.prefix_hit_bytes_per_step
+
+    def hit(self, prefix: Prefix, draw: float, store: Store | None) -> None:
+        """A request is about to use these pages. Those that a store brings are read in `rejections`."""
+        states = [_states(table, prefix.tables[group]) for group, table in self._tables]
+        if bad := self._known_bad(prefix):
+            self._reporter.unverified(CheckType.KEPT_DIGEST, Reason.NOT_KEPT)
+            if self.controls.enforces:
+                self._rejections += bad
+                return
+        reason = self.controls.skips(draw)
+        if store and (loaded := self._unchecked(prefix, [own == PageState.LOADED for own in states])):
+            if reason:
+                self._reporter.unverified(CheckType.STORE_LOAD, reason)
+            else:
+                self._awaited.append((prefix, partial(self._check_load, prefix, self._mark(loaded), store)))
+        if not bad and self._settings.prefix_hit_bytes_per_step:
+            self._check_hit(prefix, states, reason)
+
+    def rejections(self) -> list[Rejection]:
+        """Waits for the checks that `hit` began. The stores' copies must have ended."""
+        awaited, self._awaited = self._awaited, []
+        checks = [(prefix, each() if callable(each) else each) for prefix, each in awaited]
+        rejections, self._rejections = self._rejections, []
+        if not self.controls.enforces:
+            return rejections
+        wait([check for _, check in checks], self._settings.check_timeout)
+        for prefix, check in checks:
+            check.withdraw()
+            if decision := Decision.of(prefix.request_id, verdict := check.result()):
+                good_tokens = self._first_bad_place(prefix, verdict) * self._page_size
+                rejections.append(Rejection(decision, good_tokens, verdict.status == "corrupt"))
+            else:  # the check that took a page's digest may have ended only since `hit`
+                rejections += self._known_bad(prefix)
+        return rejections
+
+    def suspect(self, prefix: Prefix, hit_tokens: int) -> None:
+        """A request was found corrupt. Its own pages give no hit, and those of its hit are compared."""
+        reads, first_own = [], hit_tokens // self._page_size
+        for group, table in self._tables:
+            pages = prefix.tables[group]
+            table.rewritten(pages[first_own:], PageState.BAD)
+            if len(places := np.flatnonzero(_states(table, pages) == PageState.KEPT)):
+                reads.append(PageRead(table, pages[places], places))
+        if reads:
+            self._started(self._watch.compare_async(prefix.request_id, reads))
+
+    def _known_bad(self, prefix: Prefix) -> list[Rejection]:
+        """A page that was reported earlier is a miss, under either policy that enforces."""
+        is_bad = (_states(table, prefix.tables[group]) == PageState.BAD for group, table in self._tables)
+        places = [int(own.argmax()) for own in is_bad if own.any()]
+        decision = places and Decision.corrupt(prefix.request_id, "recompute")
+        return [Rejection(decision, min(places) * self._page_size)] if decision else []
+
+    def _check_hit(self, prefix: Prefix, states: list[Array], skipped: Reason | None) -> None:
+        """Takes what the budget allows, the longest unchecked first."""
+        due = self._unchecked(
+            prefix, [(own <= PageState.KEPT) & (own != PageState.FILLING) for own in states]
+        )
+        left_out = Reason.NOT_KEPT if any((own == PageState.FILLING).any() for own in states) else None
+        reads = []
+        for table, pages, places in () if skipped else due:
+            size = table.pool.layout.block_bytes
+            if (count := max(0, -(-self._bytes_left // size))) < len(pages):
+                self._reporter.count(SKIPPED_BYTES, (), (len(pages) - count) * size)
+                chosen = np.argsort(table.checked_in[pages], kind="stable")[:count]
+                left_out, pages, places = Reason.OVER_BUDGET, pages[chosen], places[chosen]
+            self._bytes_left -= len(pages) * size
+            reads += [PageRead(*each) for each in self._mark([(table, pages, places)]) if len(pages)]
+        if reads:
+            options = {"policy": Policy(self.controls.actions.on_corrupt), "not_covered": self._not_covered}
+            check = self._watch.compare_async(prefix.request_id, reads, left_out=left_out, **options)
+            self._awaited.append((prefix, self._started(check)))
+        elif reason := (skipped if due else None) or left_out:
+            self._reporter.unverified(CheckType.KEPT_DIGEST, reason)
+
+    def _check_load(
+        self, prefix: Prefix, loaded: list[tuple[PageTable, Array, Array]], store: Store
+    ) -> Pending[Verdict]:
+        """A bad page is a miss, whichever policy enforces."""
+        keys = self._content_keys(prefix)
+        assert keys is not None
+        on_corrupt, on_unverified = self.controls.actions
+        check = self._watch.loaded_async(
+            prefix.request_id,
+            [PageRead(table, pages, places, keys[places]) for table, pages, places in loaded],
+            store,
+            self._model(prefix),
+            self._stores.doubt(store),
+            policy=Policy("continue" if on_corrupt == "continue" else "recompute", on_unverified),
+            not_covered=self._not_covered,
+        )
+        return self._started(check)
+
+    def _unchecked(self, prefix: Prefix, wanted: list[Array]) -> list[tuple[PageTable, Array, Array]]:
+        """Returns the wanted pages and their places, without those that this step already checks."""
+        found = []
+        for (group, table), is_wanted in zip(self._tables, wanted, strict=True):
+            pages = prefix.tables[group]
+            if len(places := np.flatnonzero(is_wanted & (table.checked_in[pages] != self._step))):
+                found.append((table, pages[places], places))
+        return found
+
+    def _mark(self, chosen: list[tuple[PageTable, Array, Array]]) -> list[tuple[PageTable, Array, Array]]:
+        for table, pages, _ in chosen:
+            table.checked_in[pages] = self._step
+        return chosen
+
+    def _next_to_sweep(self, group: int, table: PageTable) -> PageRead | None:
+        """A page that the cache has evicted harms nobody, whatever is written to it."""
+        budget = self._settings.sweep_bytes_per_second * _ROUND_SECONDS / len(self._tables)
+        most = min(int(-(-budget // table.pool.layout.block_bytes)), _MAX_PAGES)
+        stop = (start := self._cursors[group]) + _MAX_VISITS
+        if not most:
+            return None
+        if (table.states[start:stop] == PageState.KEPT).any():
+            table.rewritten(self._free_pages(group, start, stop))
+        pages = start + np.flatnonzero(table.states[start:stop] == PageState.KEPT)
+        while np.bincount(table.places[pages[:most]] % PLACES, minlength=1).max() > _MAX_JOBS:
+            most //= 2
+        if len(pages) > most:
+            pages, stop = pages[:most], int(pages[most])
+        self._cursors[group] = stop if stop < len(table.states) else 0
+        return PageRead(table, pages, table.places[pages]) if len(pages) else None
+
+    def _first_bad_place(self, prefix: Prefix, verdict: Verdict) -> int:
+        bad = verdict.bad_blocks_by_group
+        places = (
+            np.flatnonzero(np.isin(prefix.tables[group], bad.get(table.pool.layout.group, ())))
+            for group, table in self._tables
+        )
+        return min((int(own[0]) for own in places if len(own)), default=0)
+
+    def _started(self, check: Pending[Verdict]) -> Pending[Verdict]:
+        self._in_flight.append(check)
+        return check
+
+    def _model(self, prefix: Prefix) -> int:
+        return stored_model_tag(self._settings.weights, prefix.keys) if self._stores.stores else 0
+
+    def _content_keys(self, prefix: Prefix) -> Array | None:
+        return (
+            content_keys(prefix.token_ids, prefix.namespace, self._page_size) if self._stores.stores else None
+        )
+
+
+def content_keys(token_ids: Sequence[int], namespace: str, page_size: int) -> Array:
+    """Hashes the tokens up to the end of each whole page, as docs/formats.md says."""
+    seed = np.uint64(int(short_hash(namespace), 16))
+    positions = _mix(np.arange(len(token_ids), dtype=np.uint64) + seed)
+    terms = _mix(np.asarray(token_ids, np.int64).view(np.uint64) ^ positions)
+    return np.cumsum(terms)[page_size - 1 :: page_size]
+
+
+def _mix(words: Array) -> Array:
+    """This is the finaliser of SplitMix64."""
+    words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return np.bitwise_xor(words, words >> np.uint64(31))
+
+
+def _states(table: PageTable, pages: Array) -> Array:
+    """A window has the padding page in the place of those that it has given back."""
+    return np.where(pages == NULL_BLOCK, _NOT_READ, table.states[pages])

@@ -1,0 +1,1 @@
+"""Guards SGLang: see docs/sglang.md. Nothing here is public."""

@@ -1,0 +1,77 @@
+"""Follows the pages that SGLang allocates. Their ids are on the device, and are read as late as they can."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from torch import Tensor
+
+from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.plugin import wrap
+from kvguard.integrations.common.radix_cache import Array, RadixCacheGuard
+from kvguard.integrations.common.request import ByGroup
+from kvguard.integrations.sglang.formats import SECOND
+
+_MAX_UNREAD = 256  # allocations
+
+
+class Allocations:
+    """`scrub` scans pages for stale NaN before a forward pass writes to them."""
+
+    def __init__(
+        self,
+        allocators: list[Any],
+        radix: RadixCacheGuard | None,
+        scrub: Callable[[ByGroup], None],
+        boundary: ErrorBoundary,
+    ) -> None:
+        self._page_size, self._radix, self._boundary = allocators[0].page_size, radix, boundary
+        self._unread: dict[int, list[Tensor]] = {}  # slots, by cache group
+        self._scrub, self._is_for_forward = scrub, False
+        for group, allocator in enumerate(allocators if radix or self._page_size > 1 else ()):
+            for method in ("alloc", "alloc_extend", "alloc_decode"):
+                wrap(allocator, method, self._allocate, group, allocator)
+        # A page of one token is written whole before it is read, so its stale bytes cannot matter.
+        for method in ("prepare_for_extend", "prepare_for_decode") if self._page_size > 1 else ():
+            wrap(ScheduleBatch, method, self._prepare_batch)
+
+    def read(self) -> dict[int, Array]:
+        """Tells the radix cache's guard of the pages allocated since the last call, and returns them."""
+        found = {}
+        while self._unread:
+            group, tensors = self._unread.popitem()
+            slots = (torch.cat(tensors) if len(tensors) > 1 else tensors[0]).cpu().numpy()
+            found[group] = slots[slots % self._page_size == 0] // self._page_size
+            if self._radix:
+                self._radix.allocated(group, found[group])
+        return found
+
+    def _prepare_batch(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Pages for a transfer or a load are not scrubbed, since those could overtake the zeroing."""
+        self._is_for_forward = True
+        try:
+            return original(*arguments, **options)
+        finally:
+            self._is_for_forward = False
+
+    def _allocate(
+        self, group: int, allocator: Any, original: Callable[..., Any], *arguments: Any, **options: Any
+    ) -> Any:
+        before = allocator.available_size() if self._page_size > 1 else None
+        slots = original(*arguments, **options)
+        with self._boundary:
+            if slots is not None and (before is None or before != allocator.available_size()):
+                self._note(group, slots, options.get("swa"))
+        return slots
+
+    def _note(self, group: int, slots: Tensor, window: tuple[Any, Tensor] | None) -> None:
+        if self._is_for_forward or len(self._unread.get(group, ())) >= _MAX_UNREAD:
+            self.read()
+        self._unread.setdefault(group, []).append(slots)
+        if window:  # one kernel has allocated in both groups
+            self._unread.setdefault(SECOND, []).append(window[1][slots])
+        if self._is_for_forward:
+            self._scrub({group: pages.tolist() for group, pages in self.read().items()})
+        elif self._radix and self._radix.is_reading:
+            self.read()

@@ -1,0 +1,122 @@
+"""Hooks a decode server, to verify a request before its first use and to have a rejected one prefilled again."""
+
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.disaggregation.decode import DecodePreallocQueue, DecodeTransferQueue
+from sglang.srt.disaggregation.utils import pre_alloc_fill_len
+from sglang.srt.managers.req import Req
+
+from kvguard.check_types import CheckType, Reason
+from kvguard.integrations.common.decode import strictly
+from kvguard.integrations.common.plugin import wrap
+from kvguard.integrations.common.radix_cache import Rejection
+from kvguard.integrations.sglang import introspect
+from kvguard.integrations.sglang.frames import SealFrames, envelope_from
+from kvguard.integrations.sglang.rank import RankGuard
+from kvguard.integrations.sglang.rejections import Rejections
+from kvguard.integrations.sglang.tracked import tracked
+
+# SGLang's own retry keeps the first token, and so leaves out what only that token needs.
+_FOR_SAMPLING = "json_schema", "regex", "ebnf", "structural_tag", "logit_bias", "sampling_seed"
+_FOR_OUTPUT = "return_logprob", "return_sampling_mask", "require_reasoning", "custom_logit_processor"
+
+
+class DecodeHooks:
+    def __init__(self, scheduler: Any, rank: RankGuard, frames: SealFrames, rejections: Rejections) -> None:
+        self._scheduler, self._rank, self._frames, self._rejections = scheduler, rank, frames, rejections
+        self._boundary = rank.boundary
+        wrap(scheduler, "_verify_kv_checksums", self._before_first_use)
+        # A change of role makes new queues.
+        wrap(DecodePreallocQueue, "_create_receiver_and_enqueue", self._expect)
+        wrap(DecodeTransferQueue, "_commit_transfer_to_req", self._commit)
+        wrap(DecodeTransferQueue, "_abort_failed_transfer", self._failed)
+        wrap(Req, "build_rebootstrap_payload", self._payload)
+
+    def _expect(self, original: Callable[..., Any], queue: Any, req: Any, *rest: Any, **options: Any) -> Any:
+        with self._boundary:
+            if introspect.has_peer(req):
+                own = self._frames.rooms[req.bootstrap_room] = tracked(req)
+                own.frames = []
+        return original(queue, req, *rest, **options)
+
+    def _commit(self, original: Callable[[Any, Any], None], queue: Any, decode_req: Any) -> None:
+        with self._boundary:
+            own = tracked(req := decode_req.req)
+            own.has_arrived = introspect.has_peer(req)
+            if own.needs_first_token:
+                own.needs_first_token = decode_req.is_rebootstrap = False
+                _take_back_first_token(req)
+        original(queue, decode_req)
+
+    def _failed(self, original: Callable[[Any, Any], None], queue: Any, decode_req: Any) -> None:
+        self._boundary.reporter.unverified(CheckType.VERIFY, Reason.TRANSFER_FAILED)
+        original(queue, decode_req)
+
+    def _before_first_use(self, original: Callable[[Any], None], batch: Any) -> None:
+        """SGLang calls this before it caches the batch's pages, and before it sends their first tokens."""
+        original(batch)
+        with self._boundary:
+            self._rank.admit(batch.reqs)
+            arrived = [req for req in batch.reqs if tracked(req).has_arrived]
+            found = [each for req in arrived for each in self._checked(req)]
+            self._rejections.agree(batch.reqs, found + self._rank.rejections())
+            if rejected := [req for req in batch.reqs if tracked(req).decision]:
+                for req in rejected:  # A bad prefill may have sampled a bad token too.
+                    tracked(req).needs_first_token = len(req.output_ids) == 1 and not req.send_token_offset
+                self._rejections.carry_out(rejected)
+                batch.filter_batch(reqs_to_exclude=rejected)
+
+    def _checked(self, req: Any) -> list[Rejection]:
+        if (found := self._boundary.attempt(CheckType.VERIFY, self._verify, req)) is not None:
+            return found
+        decision = strictly(self._rank.controls, req.rid, Reason.INTERNAL_ERROR)
+        return [Rejection(decision)] if decision else []
+
+    def _verify(self, req: Any) -> list[Rejection]:
+        own, guard = tracked(req), self._rank.guard
+        frames, own.frames, own.has_arrived = own.frames, [], False
+        request, tables = self._rank.described(req, pre_alloc_fill_len(req))
+        starts = [req.kv.cache_protected_len] * len(tables)
+        guard.verify_now(
+            request._replace(starts=starts, envelope=envelope_from(frames), has_first_token=True)
+        )
+        return list(map(Rejection, guard.decisions()))
+
+    def _payload(self, original: Callable[[Any], dict[str, Any]], req: Any) -> dict[str, Any]:
+        payload = original(req)
+        with self._boundary:
+            if tracked(req).recomputations:
+                _ask_for_fresh_prefill(payload, req, self._rank.keys.adapter(req))
+        return payload
+
+
+def _ask_for_fresh_prefill(payload: dict[str, Any], req: Any, adapter: str) -> None:
+    """In a namespace of its own, the prompt misses the prefill server's cache, even if that has no guard."""
+    payload["extra_key"] = f"kvguard:{uuid.uuid4().hex}"
+    payload["rid"] = (
+        f"{req.rid}-recompute-{tracked(req).recomputations}"  # the first may not have ended there
+    )
+    payload |= {name: getattr(req, name) for name in _FOR_OUTPUT} | {"lora_path": adapter or None}
+    payload |= {"top_logprobs_num": req.logprob.top_logprobs_num} if req.return_logprob else {}
+    given, sampling = req.sampling_params, payload["sampling_params"]
+    sampling |= {name: getattr(given, name) for name in _FOR_SAMPLING}
+    sampling |= {
+        "min_new_tokens": min(given.min_new_tokens, 1),
+        "stop_token_ids": list(given.stop_token_ids or ()),
+    }
+    if given.custom_params:
+        sampling["custom_params"] = {name: v for name, v in given.custom_params.items() if name != "__req__"}
+
+
+def _take_back_first_token(req: Any) -> None:
+    del req.output_ids[:]
+    req.customized_info = None
+    req.reasoning_tokens, req._is_reasoning_over, req._think_end_match_len = 0, False, 0
+    if req.return_sampling_mask:
+        req.sampling_mask_rows.take()
+    for kind in ("token", "top", "token_ids") if req.return_logprob else ():
+        for column in ("val", "idx"):
+            if values := getattr(req.logprob, f"output_{kind}_logprobs_{column}"):
+                values.clear()

@@ -1,0 +1,212 @@
+"""Hooks a scheduler's steps. Each rank is one scheduler, with the model, the pool and the radix cache."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from kvguard.integrations.common.controls import Controls
+from kvguard.integrations.common.error_boundary import ErrorBoundary, UnguardedError, report_unguarded_process
+from kvguard.integrations.common.plugin import wrap
+from kvguard.integrations.common.radix_cache import Rejection
+from kvguard.integrations.common.request import Decision
+from kvguard.integrations.sglang import introspect
+from kvguard.integrations.sglang.compat import read_settings
+from kvguard.integrations.sglang.decode import DecodeHooks
+from kvguard.integrations.sglang.forward import ForwardHooks
+from kvguard.integrations.sglang.frames import TRANSFER_BACKENDS, SealFrames
+from kvguard.integrations.sglang.prefill import PrefillHooks
+from kvguard.integrations.sglang.rank import RankGuard
+from kvguard.integrations.sglang.ranks import Ranks
+from kvguard.integrations.sglang.rejections import Rejections
+from kvguard.integrations.sglang.tracked import tracked
+
+_OBSERVE = {"policy": "observe", "on_unverified": "continue"}
+
+
+class Hooks:
+    """Make it before the scheduler's own `__init__`, and call `start` after that."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler, self._settings = scheduler, read_settings()
+        self._forward: ForwardHooks | None = None
+        self._frames: SealFrames | None = None
+        self._flags: dict[int, Callable[[], dict[str, bool]]] = {}  # by step
+        self._cannot_enforce = ""
+        self._failure: Exception | None = None
+        wrap(scheduler, "init_tp_model_worker", self._load_model)
+
+    def start(self) -> None:
+        """Only an `UnguardedError` leaves this."""
+        try:
+            if self._failure:
+                raise self._failure
+            self._start()
+        except UnguardedError:
+            raise
+        except Exception as error:
+            logging.getLogger("kvguard").exception("kvguard failed as it started")
+            report_unguarded_process(self._settings.required, f"kvguard failed as it started: {error!r}")
+
+    def _load_model(self, original: Callable[[], None]) -> None:
+        original()
+        try:
+            self._settings = settings = introspect.with_identity(self._settings, self._scheduler)
+            self._frames = SealFrames(boundary := ErrorBoundary(settings, "scheduler"))
+            if settings.checks_forward:
+                self._forward = boundary.attempt(None, ForwardHooks, self._scheduler, settings)
+        except Exception as error:
+            self._failure = error
+
+    def _start(self) -> None:
+        scheduler, settings, ranks = self._scheduler, self._settings, Ranks(self._scheduler)
+        may_enforce = bool(settings.control_file) or _acts(settings.controls)
+        if introspect.has_pipeline():
+            self._cannot_enforce = "the stages of a pipeline cannot agree to reject a request"
+        elif not ranks.all_say(f"{may_enforce} {bool(self._forward)}"):
+            self._cannot_enforce = "the ranks have unlike settings, or one lacks kvguard"
+        if self._cannot_enforce and _acts(settings.controls):
+            self._refuse_start()
+            settings = settings.model_copy(update=_OBSERVE)
+        self._rank = RankGuard(scheduler, settings, self._refuse, self._notes())
+        self._boundary = self._rank.boundary
+        self._rejections = Rejections(scheduler, ranks if may_enforce and not self._cannot_enforce else None)
+        if self._forward:
+            self._forward.guard.set_controls(settings.controls)
+            self._forward.guard.warmed_up()
+        hooks: dict[str, Callable[..., Any]] = {
+            "_add_request_to_queue": self._queue,
+            "get_next_batch_to_run": self._schedule,
+            "get_next_disagg_decode_batch_to_run": self._schedule,
+            "run_batch": self._run_batch,
+            "process_batch_result": self._process_result,
+            "_retire_aborted_prefill_result": self._retire_prefill,
+            "on_idle": self._idle,
+            "_process_input_request": self._input,
+        }
+        for method, hook in hooks.items():
+            wrap(scheduler, method, hook)
+        if introspect.role(scheduler) != "null":
+            assert self._frames
+            self._frames.sends = scheduler.transfer_backend.value in TRANSFER_BACKENDS
+            PrefillHooks(scheduler, self._rank, self._frames)
+            DecodeHooks(scheduler, self._rank, self._frames, self._rejections)
+
+    def _notes(self) -> list[str]:
+        scheduler, notes = self._scheduler, []
+        if scheduler.page_size == 1:
+            notes.append(
+                "recycled pages: not scanned, because a page of one token is written before it is read"
+            )
+        if introspect.role(scheduler) != "null":
+            backend = scheduler.transfer_backend.value
+            how = (
+                "sealed and verified"
+                if backend in TRANSFER_BACKENDS
+                else "only scanned, since no seal travels"
+            )
+            notes.append(f"transfers over {backend}: {how}")
+        if not scheduler.spec_algorithm.is_none():
+            notes.append("a draft model's cache: not checked, since it cannot change the text")
+        return notes
+
+    def _refuse(self, controls: Controls) -> None:
+        if self._cannot_enforce and _acts(controls):
+            raise ValueError(f"this server can only observe, because {self._cannot_enforce}")
+
+    def _refuse_start(self) -> None:
+        why = f"this server only observes, whatever its policy says, because {self._cannot_enforce}"
+        if self._settings.required:
+            raise UnguardedError(f"kvguard: `required` is set, and {why}")
+        logging.getLogger("kvguard").error("kvguard: %s", why)
+
+    def _queue(self, original: Callable[..., None], req: Any, *rest: Any, **options: Any) -> None:
+        with self._boundary:
+            self._rejections.queued(req)
+        original(req, *rest, **options)
+
+    def _schedule(self, original: Callable[..., Any], *batches: Any, **named: Any) -> Any:
+        if self._rejections.has_work:
+            with self._boundary:
+                self._rejections.before_schedule([*batches, *named.values()])
+        return original(*batches, **named)
+
+    def _run_batch(self, original: Callable[..., Any], batch: Any, *rest: Any, **options: Any) -> Any:
+        """The checks of prefix hits run beside the forward pass, unless that would send the prefix at once."""
+        waits = False
+        if batch.forward_mode.is_extend():
+            with self._boundary:
+                waits = self._rank.admit(batch.reqs)
+                if (
+                    waits
+                    and introspect.role(self._scheduler) == "prefill"
+                    and batch.hicache_consumer_index < 0
+                ):
+                    waits = False
+                    self._agree_on_hits(batch)
+        if self._forward:
+            self._forward.batch = batch
+        result = original(batch, *rest, **options)
+        if waits or self._forward:
+            with self._boundary:
+                if waits:
+                    self._agree_on_hits(batch)
+                if self._forward and (read := self._forward.end_step()):
+                    self._flags[batch.forward_iter] = read
+        return result
+
+    def _agree_on_hits(self, batch: Any) -> None:
+        self._rejections.agree(batch.reqs, self._rank.rejections())
+        for req in batch.reqs if self._forward else ():
+            if self._forward and (decision := tracked(req).decision) and decision.action == "recompute":
+                self._forward.guard.recomputes(req.rid)
+
+    def _process_result(self, original: Callable[[Any, Any], None], batch: Any, result: Any) -> None:
+        if self._forward or self._rejections.has_work:
+            # This read has a boundary of its own.
+            flagged = read() if (read := self._flags.pop(batch.forward_iter, None)) else {}
+            with self._boundary:
+                if self._forward:
+                    self._agree_on_flags(batch, flagged)
+                self._rejections.before_result(batch, getattr(result, "output_emitted", False))
+        original(batch, result)
+        if self._rank.has_work:
+            self._computed(batch.forward_iter)
+
+    def _agree_on_flags(self, batch: Any, flagged: dict[str, bool]) -> None:
+        """A request that was rejected for its KV has NaN for that reason, and is dealt with already."""
+        reqs = [req for req in batch.reqs if req.rid in flagged] if flagged else []
+        reqs = [req for req in reqs if self._scheduler.still_in_batch(req) and not tracked(req).decision]
+        for req in reqs:
+            self._boundary.attempt(None, self._rank.suspect_request, req)
+        ends = [Rejection(Decision.corrupt(req.rid, "fail")) for req in reqs if flagged[req.rid]]
+        self._rejections.agree(batch.reqs, ends)
+
+    def _retire_prefill(self, original: Callable[[Any], bool], req: Any) -> bool:
+        with self._boundary:
+            if self._rejections.prefills_again(req):
+                return False
+        return original(req)
+
+    def _idle(self, original: Callable[[], None]) -> None:
+        if self._rank.has_work:
+            self._computed(self._scheduler.forward_ct)
+        original()
+
+    def _computed(self, step: int) -> None:
+        with self._boundary:
+            self._rank.computed(step)
+            if self._forward:
+                self._forward.guard.set_controls(self._rank.controls)
+
+    def _input(self, original: Callable[[Any], None], message: Any) -> None:
+        name = type(message).__name__
+        if name == "ReleaseMemoryOccupationReqInput":
+            with self._boundary:
+                self._rank.sleep()
+        original(message)
+        if "Weight" in name or "MemoryOccupation" in name:
+            self._rank.keys.weights_changed()
+
+
+def _acts(controls: Controls) -> bool:
+    return any(action != "continue" for action in controls.actions)

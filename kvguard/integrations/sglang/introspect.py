@@ -1,0 +1,180 @@
+"""Reads what kvguard needs to know from SGLang's scheduler, its pools and its requests."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.disaggregation.utils import _is_fake_transfer
+from sglang.srt.runtime_context import get_model, get_parallel, get_serving
+from sglang.srt.utils import cpu_has_amx_support
+
+from kvguard.events.record import to_label
+from kvguard.integrations.common.cache_spec import LayerScales
+from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.model_config import attention_keys, stored_quantisation
+from kvguard.integrations.common.radix_cache import Array
+from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.stores import Store, StorePlan
+from kvguard.integrations.common.weights import live_keys
+from kvguard.integrations.sglang.formats import Shard
+
+_ALLOCATORS = "TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator"
+
+
+def role(scheduler: Any) -> str:
+    """Returns prefill, decode or null. It can change while the server runs."""
+    return str(scheduler.disaggregation_mode.value)
+
+
+def with_identity(settings: GuardSettings, scheduler: Any) -> GuardSettings:
+    parallel = get_parallel()
+    own = {
+        "model_name": settings.model_name or to_label(get_serving().served_model_name),
+        "role": settings.role or {"null": "both"}.get(role(scheduler), role(scheduler)),
+        "tp_rank": parallel.tp_rank,
+        "pp_rank": parallel.pp_rank,
+        "dp_rank": (parallel.attn_dp_rank if parallel.attn_dp_enabled else parallel.dp_rank) or 0,
+    }
+    return settings.model_copy(update=own)
+
+
+def has_pipeline() -> bool:
+    return bool(get_parallel().pp_size > 1)
+
+
+def has_dummy_weights() -> bool:
+    return bool(get_model().load_format == "dummy")
+
+
+def why_not_covered(scheduler: Any) -> str | None:
+    allocator = scheduler.token_to_kv_pool_allocator
+    found = {
+        f"a {type(allocator).__name__}": type(allocator).__name__ not in _ALLOCATORS,
+        "a ring of window slots for each request": getattr(allocator, "swa_req_ring", False),
+        "decode context parallelism": get_parallel().attn_dcp_size > 1,
+        "pages that are spread over ranks": scheduler.logical_page_size != scheduler.page_size,
+        "an encoder": scheduler.model_config.is_encoder_decoder,
+        "a diffusion model": scheduler.dllm_config is not None,
+    }
+    return next((f"{name} is not covered" for name, present in found.items() if present), None)
+
+
+def why_no_digests(scheduler: Any) -> str | None:
+    tree = scheduler.tree_cache
+    if scheduler.disable_radix_cache:
+        return "there is no radix cache"
+    if type(tree).__name__ != "UnifiedRadixCache":
+        return f"a {type(tree).__name__} is not covered"
+    return "an external linker is not covered" if tree.linker is not None else None
+
+
+def shard(scheduler: Any) -> Shard:
+    parallel, config = get_parallel(), scheduler.model_config
+    model = scheduler.tp_worker.model_runner.model
+    attention = {each.layer_id: each for each in model.modules() if type(each).__name__ == "RadixAttention"}
+    return Shard(
+        parallel.attn_tp_rank,
+        parallel.attn_tp_size,
+        (config.get_num_kv_heads(1), config.get_swa_num_kv_heads(1)),
+        scheduler.sliding_window_size,
+        config.attention_chunk_size,
+        partial(_scales, attention),
+        torch.version.hip is not None,
+    )
+
+
+def _scales(attention: dict[int, Any], layer: int) -> LayerScales:
+    own = [getattr(attention.get(layer), name, None) for name in ("k_scale_float", "v_scale_float")]
+    return [float(each) for each in own if each is not None]
+
+
+def allocators(scheduler: Any) -> list[Any]:
+    """Returns the allocator of each cache group that has pages."""
+    own = scheduler.token_to_kv_pool_allocator
+    return [own.full_attn_allocator, own.swa_attn_allocator] if hasattr(own, "swa_attn_allocator") else [own]
+
+
+def free_pages(scheduler: Any, group: int, start: int, stop: int) -> Array:
+    pages = allocators(scheduler)[group].get_all_free_pages()
+    return np.asarray(pages[(pages >= start) & (pages < stop)].cpu())
+
+
+def paged_pools(scheduler: Any) -> list[Any]:
+    own = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    return [getattr(own, name) for name in ("full_kv_pool", "swa_kv_pool") if hasattr(own, name)] or [own]
+
+
+def table_reader(scheduler: Any) -> Callable[[Any, int], list[Array]]:
+    """Returns a function that gives each cache group's pages for so many of a request's tokens."""
+    requests, size = scheduler.req_to_token_pool, scheduler.page_size
+    pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    has_window, has_state = hasattr(pool, "swa_kv_pool"), hasattr(pool, "mamba_pool")
+
+    def tables(req: Any, num_tokens: int) -> list[Array]:
+        row = req.kv.req_pool_idx
+        slots = [requests.req_to_token[row, :num_tokens:size]]
+        slots += [pool.translate_loc_from_full_to_swa(slots[0])] if has_window else []
+        states = [requests.req_index_to_mamba_index_mapping[row : row + 1].cpu()] if has_state else []
+        return [*(each.cpu().numpy() // size for each in slots), *(each.numpy().copy() for each in states)]
+
+    return tables
+
+
+def store(scheduler: Any, settings: GuardSettings) -> Store | None:
+    """Its storage can be attached while the server runs."""
+    if not scheduler.enable_hierarchical_cache or not (controller := scheduler.tree_cache.cache_controller):
+        return None
+    backend = controller.storage_backend if controller.enable_storage else None
+    lossy = "the setting lossy_store says so" if settings.lossy_store else ""
+    return Store("HiCache", backend is not None, getattr(backend, "file_path", ""), lossy)
+
+
+def store_plan(scheduler: Any, settings: GuardSettings) -> StorePlan:
+    own = store(scheduler, settings)
+    return StorePlan([own] if own else [], settings.store_digest_dir)
+
+
+def has_peer(req: Any) -> bool:
+    """A warm-up or a health check moves no KV."""
+    return req.bootstrap_host is not None and not _is_fake_transfer(req)
+
+
+def namespace(req: Any) -> str:
+    """Returns what the radix cache tells requests apart by, besides their tokens. It ends in `extra_key`."""
+    return f"{req.cache_salt!r} {req.extra_key or ''}"
+
+
+def token_ids(req: Any, count: int | None = None) -> Any:
+    return (req.origin_input_ids + req.output_ids)[:count]
+
+
+class ModelKeys:
+    """Says what decides a request's KV besides its tokens, as keys that two servers can compare."""
+
+    def __init__(self, scheduler: Any, settings: GuardSettings, boundary: ErrorBoundary) -> None:
+        self._scheduler, self._runner, self._boundary = scheduler, scheduler.tp_worker.model_runner, boundary
+        self._reads_weights = not settings.weights and not has_dummy_weights()
+        self._keys: dict[str, str] | None = None
+
+    def weights_changed(self) -> None:
+        self._keys = None
+
+    def of(self, req: Any) -> dict[str, str]:
+        if self._keys is None:
+            self._keys = self._boundary.attempt(None, self._read) or {}
+        return self._keys | {"lora": to_label(self.adapter(req))}
+
+    def adapter(self, req: Any) -> str:
+        """Each server gives an adapter an id of its own, so this takes its name."""
+        return str(self._runner.lora_manager.lora_refs[req.lora_id].lora_name) if req.lora_id else ""
+
+    def _read(self) -> dict[str, str]:
+        config, device = self._scheduler.model_config, self._scheduler.device
+        if not self._reads_weights:
+            return attention_keys(config)
+        quantisation = f"{config.quantization} {stored_quantisation(config)}"
+        kernels = f"cpu with AMX: {cpu_has_amx_support()}" if device == "cpu" else device
+        weights = live_keys(self._runner.model, quantisation, get_parallel().tp_rank == 0, kernels)
+        return attention_keys(config) | weights

@@ -1,0 +1,192 @@
+"""Binds one rank's cache to kvguard's checks, and tells them what happens to its pages."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kvguard.check_types import CheckType
+from kvguard.integrations.common.controls import ControlFile, Controls
+from kvguard.integrations.common.error_boundary import ErrorBoundary, UnguardedError
+from kvguard.integrations.common.guard import NullGuard, WorkerGuard, create_guard
+from kvguard.integrations.common.plugin import wrap
+from kvguard.integrations.common.pools import WorkerPools
+from kvguard.integrations.common.radix_cache import Array, Prefix, RadixCacheGuard, Rejection
+from kvguard.integrations.common.request import Request
+from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.sglang import introspect
+from kvguard.integrations.sglang.allocations import Allocations
+from kvguard.integrations.sglang.formats import describe_cache
+from kvguard.integrations.sglang.tracked import draw, tracked
+
+
+class RankGuard:
+    """If its cache cannot be checked, it counts each transfer as unverified and does nothing else."""
+
+    def __init__(
+        self,
+        scheduler: Any,
+        settings: GuardSettings,
+        refuse: Callable[[Controls], None],
+        notes: Sequence[str],
+    ) -> None:
+        self._scheduler, self._settings, self.controls = scheduler, settings, settings.controls
+        self.boundary = ErrorBoundary(settings, "scheduler")
+        self._control_file = ControlFile(settings.control_file, self.controls, refuse, self.boundary.reporter)
+        self.keys = introspect.ModelKeys(scheduler, settings, self.boundary)
+        self.guard: WorkerGuard = NullGuard(self.boundary, settings)
+        self._radix: RadixCacheGuard | None = None
+        self._tables: Callable[[Any, int], list[Array]] = lambda req, num_tokens: [np.zeros(0, int)]
+        self._load_done: Any = None  # the event of the latest load
+        self._is_loading = False
+        try:
+            self._bind(notes)
+        except UnguardedError:
+            raise
+        except Exception as error:
+            self.boundary.failed_to_start(error)
+
+    @property
+    def has_work(self) -> bool:
+        return self._control_file.current is not self.controls or bool(self._radix and self._radix.has_work)
+
+    def computed(self, step: int) -> None:
+        """Every step up to this one is over."""
+        if (controls := self._control_file.current) is not self.controls:
+            self.controls = controls
+            self.guard.set_controls(controls)
+        if self._radix:
+            self._radix.controls = controls
+            self._allocations.read()
+            self._radix.computed(step)
+
+    def admit(self, reqs: Sequence[Any]) -> bool:
+        """Starts to check the new requests' prefix hits. It says on every rank alike whether there is any."""
+        hitters = []
+        for req in reqs:
+            if (own := tracked(req)).admitted_after != req.retraction_count:
+                is_decode = introspect.role(self._scheduler) == "decode"
+                own.admitted_after, own.decision = req.retraction_count, None
+                own.hit = req.kv.cache_protected_len if is_decode else req.prefix_len
+                hitters += [req] if own.hit else []
+        if hitters and self._radix:
+            self._radix.next_step()
+            for req in hitters:
+                self.boundary.attempt(CheckType.KEPT_DIGEST, self._hit, self._radix, req)
+        return bool(hitters)
+
+    def rejections(self) -> list[Rejection]:
+        """Waits for the checks that `admit` began."""
+        return (self._radix and self.boundary.attempt(None, self._wait, self._radix)) or []
+
+    def described(self, req: Any, num_tokens: int) -> tuple[Request, list[Array]]:
+        """In the place of an image the ids are a hash of it, which two servers need not take alike."""
+        tables = self._tables(req, num_tokens)
+        ids = introspect.token_ids(req, num_tokens) if req.resumable_by_rebootstrap else None
+        lists = [each.tolist() for each in tables]
+        return Request(req.rid, lists, num_tokens, ids, self.keys.of(req), draw(req)), tables
+
+    def suspect(self, prefix: Prefix, hit_tokens: int) -> None:
+        if self._radix:
+            self._allocations.read()
+            self._radix.suspect(prefix, hit_tokens)
+
+    def suspect_request(self, req: Any) -> None:
+        if req.kv.holds_kv:
+            self.suspect(Prefix(req.rid, self._tables(req, req.kv.cache_protected_len)), tracked(req).hit)
+
+    def sleep(self) -> None:
+        """The cache's memory is about to be taken away. SGLang is idle, and empties the radix cache."""
+        self.computed(self._scheduler.forward_ct)
+        self.guard.sleep()
+        if self._radix:
+            self._radix.forget_all()
+
+    def _bind(self, notes: Sequence[str]) -> None:
+        scheduler, settings = self._scheduler, self._settings
+        try:
+            if why := introspect.why_not_covered(scheduler):
+                raise ValueError(why)
+            pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+            cache = WorkerPools(*describe_cache(pool, introspect.shard(scheduler)), separate_pools=True)
+        except ValueError as error:
+            self.guard = NullGuard(self.boundary, settings, str(error))
+            return
+        if introspect.has_dummy_weights():  # whose KV is rightly too small for fp8
+            cache.fp8_pools.clear()
+        stores, why = introspect.store_plan(scheduler, settings), introspect.why_no_digests(scheduler)
+        radix = None
+        if cache.pools and not why:
+            radix = RadixCacheGuard(
+                cache,
+                scheduler.page_size,
+                partial(introspect.free_pages, scheduler),
+                stores,
+                settings,
+                self.boundary.reporter,
+            )
+        own = (
+            radix.summary() if radix else [f"prefix hits: no digests, because {why or 'nothing is covered'}"]
+        )
+        guard = create_guard(cache, settings, self.boundary, notes=[*own, *notes])
+        guard.warmed_up()
+        self._allocations = Allocations(
+            introspect.allocators(scheduler), radix, lambda pages: guard.allocated(pages, ()), self.boundary
+        )
+        self.guard, self._radix, self._tables = guard, radix, introspect.table_reader(scheduler)
+        if radix:
+            wrap(scheduler.tree_cache, "checkpoint", self._checkpoint, radix)
+        if radix and stores.stores:
+            controller = scheduler.tree_cache.cache_controller
+            wrap(controller, "start_loading", self._start_loading)
+            wrap(controller.l2_transfer_engine, "submit_host_to_device", self._copy_to_device, radix)
+
+    def _prefix(self, req: Any, num_tokens: int) -> Prefix:
+        self._allocations.read()
+        num_tokens -= num_tokens % self._scheduler.page_size
+        prefix = Prefix(req.rid, self._tables(req, num_tokens))
+        if not self._scheduler.enable_hierarchical_cache:
+            return prefix
+        ids, namespace = introspect.token_ids(req, num_tokens), introspect.namespace(req)
+        return prefix._replace(token_ids=ids, namespace=namespace, keys=self.keys.of(req))
+
+    def _hit(self, radix: RadixCacheGuard, req: Any) -> None:
+        store = introspect.store(self._scheduler, self._settings)
+        radix.hit(self._prefix(req, tracked(req).hit), draw(req), store)
+
+    def _wait(self, radix: RadixCacheGuard) -> list[Rejection]:
+        if (done := self._load_done) is not None:
+            self._load_done = None
+            done.synchronize()
+        return radix.rejections()
+
+    def _checkpoint(
+        self, radix: RadixCacheGuard, original: Callable[..., None], req: Any, **options: Any
+    ) -> None:
+        original(req, **options)
+        with self.boundary:
+            if req.kv.holds_kv and req.kv.cache_protected_len:
+                radix.cached(self._prefix(req, req.kv.cache_protected_len), self._scheduler.forward_ct)
+
+    def _start_loading(self, original: Callable[[], int]) -> int:
+        """The same copies also bring a retracted request back, whose pages are not the radix cache's."""
+        self._is_loading = True
+        try:
+            return original()
+        finally:
+            self._is_loading = False
+
+    def _copy_to_device(
+        self, radix: RadixCacheGuard, original: Callable[..., Any], transfers: list[Any], **options: Any
+    ) -> Any:
+        completion = original(transfers, **options)
+        with self.boundary:
+            for group, pool in enumerate(introspect.paged_pools(self._scheduler) if self._is_loading else ()):
+                self._allocations.read()
+                for slots in (
+                    each.device_indices.cpu().numpy() for each in transfers if each.device_pool is pool
+                ):
+                    radix.allocated(group, np.unique(slots // pool.page_size), is_loaded=True)
+                self._load_done = completion.finish_event
+        return completion

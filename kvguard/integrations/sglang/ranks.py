@@ -1,0 +1,42 @@
+"""Lets the ranks that share a batch take one decision. Each is a scheduler, and all must act alike."""
+
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+_START_TIMEOUT = timedelta(seconds=120)
+
+Each = TypeVar("Each")
+
+
+class Ranks:
+    def __init__(self, scheduler: Any) -> None:
+        groups = scheduler.attn_tp_cpu_group, scheduler.attn_cp_cpu_group
+        self._groups = [each for each in groups if dist.get_world_size(each) > 1]
+        self._members = dist.get_process_group_ranks(scheduler.tp_cpu_group)
+
+    def all_say(self, word: str) -> bool:
+        """Asks once, at the start. It uses no collective, since kvguard may be missing on another node."""
+        if not self._groups:
+            return True
+        store, names = dist.distributed_c10d._get_default_store(), [f"kvguard/{r}" for r in self._members]
+        store.set(f"kvguard/{dist.get_rank()}", word)
+        is_alike = False
+        with suppress(RuntimeError):
+            store.wait(names, _START_TIMEOUT)
+            is_alike = all(store.get(name).decode() == word for name in names)
+        # The first answer holds for all, in case a rank came just as another stopped waiting.
+        return store.compare_set(f"{names[0]}/alike", "", str(is_alike)).decode() == "True"
+
+    def gather(self, own: list[Each]) -> list[Each]:
+        """Returns all ranks' items in the same order. If there is none, it costs one small all-reduce."""
+        for group in self._groups:
+            dist.all_reduce(count := torch.tensor([len(own)]), group=group)
+            if count.item():
+                by_rank: list[Any] = [None] * dist.get_world_size(group)
+                dist.all_gather_object(by_rank, own, group)
+                own = [each for items in by_rank for each in items]
+        return own

@@ -1,0 +1,190 @@
+"""The checks of a radix cache's pages, with no engine."""
+
+import random
+from array import array
+
+import numpy as np
+import pytest
+import torch
+
+from kvguard.agents.execution import background
+from kvguard.agents.health.pages import PLACES
+from kvguard.agents.reporter import Reporter
+from kvguard.integrations.common import bad_prefixes
+from kvguard.integrations.common.bad_prefixes import BadPrefixes
+from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
+from kvguard.integrations.common.pools import WorkerPools
+from kvguard.integrations.common.radix_cache import Prefix, RadixCacheGuard, content_keys
+from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.stores import Store, StorePlan
+from kvguard.pool import Part
+from tests.integrations.pair import held_up
+
+HOST = Store("host", is_shared=False)
+
+
+class Cache:
+    def __init__(self, page_size=1, pages=64, store=None, **settings):
+        torch.manual_seed(0)
+        self.kv, self.page_size, self.store = torch.randn(2, pages, page_size, 2, 8), page_size, store
+        layers = [CacheLayer(str(n), 0, Part(own, "block token head dim")) for n, own in enumerate(self.kv)]
+        pools = WorkerPools(layers, [CacheGroup(page_size)], separate_pools=True)
+        own = GuardSettings(**{"policy": "fail", "sweep_bytes_per_second": 0, **settings})
+        self.free, stores = [], StorePlan([store] if store else [])
+        self.guard = RadixCacheGuard(
+            pools, page_size, lambda *_: np.array(self.free, int), stores, own, Reporter((), None, None)
+        )
+
+    def prefix(self, pages, name="a"):
+        return Prefix(name, [np.array(pages)], range(len(pages) * self.page_size))
+
+    def fill(self, pages):
+        self.guard.allocated(0, np.array(pages))
+        self.guard.cached(self.prefix(pages), 0)
+        self.guard.computed(0)
+        background.drain(60)
+
+    def hit(self, pages):
+        """Returns the action, and the tokens before the first bad page."""
+        self.guard.next_step()
+        self.guard.hit(self.prefix(pages), 0, self.store)
+        return [(each.decision.action, each.good_tokens) for each in self.guard.rejections()]
+
+    def load(self, source, pages):
+        self.kv[:, pages] = source
+        self.guard.allocated(0, np.array(pages), is_loaded=True)
+
+    def sweep(self):
+        self.guard._due = 0
+        self.guard.computed(0)
+        background.drain(60)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_a_changed_page_is_found_at_its_token_and_only_by_those_who_use_it(
+    counts, monkeypatch, backend, page_size
+):
+    monkeypatch.setenv("KVGUARD_BACKEND", backend)
+    (cache := Cache(page_size)).fill(pages := [9, 3, 4, 20, 1])
+    assert cache.hit(pages) == []
+    cache.kv[1, 20, -1, 1, 7] += 1
+    assert cache.hit(pages[:3]) == []
+    assert cache.hit(pages) == [("fail", 3 * page_size)]
+    assert cache.hit(pages) == [("recompute", 3 * page_size)]  # a page that is known to be bad is a miss
+    assert counts.by("checks", "kept_digest") == {"ok": 2, "corrupt": 1, "unverified": 1}
+
+
+def test_a_prefix_longer_than_a_job_is_checked_to_its_end(counts):
+    pages = random.Random(0).sample(range(1, 4000), 2 * PLACES + 9)
+    (cache := Cache(pages=4000)).fill(pages)
+    cache.kv[0, pages[PLACES + 5], 0, 0, 0] = torch.nan
+    assert cache.hit(pages) == [("fail", PLACES + 5)]
+    assert counts.incidents()[0].token == PLACES + 5
+
+
+def test_the_budget_covers_a_long_prefix_over_several_hits_and_none_of_them_is_ok(counts):
+    (cache := Cache(prefix_hit_bytes_per_step=4 * 128)).fill(pages := list(range(1, 13)))
+    cache.kv[0, 12] += 1
+    assert [cache.hit(pages) for _ in range(3)] == [[], [], [("fail", 11)]]
+    assert counts.by("unverified", "kept_digest") == {"over_budget": 2}
+
+
+def test_a_page_is_digested_only_once_its_step_is_over(counts):
+    cache = Cache()
+    cache.guard.cached(cache.prefix([1, 2]), step=5)
+    cache.guard.computed(4)
+    assert cache.hit([1, 2]) == []
+    cache.kv[:, 2] += 1
+    cache.guard.computed(5)
+    assert cache.hit([1, 2]) == []
+    assert counts.by("checks", "kept_digest") == {"unverified": 1, "ok": 1}
+
+
+def test_a_page_that_is_allocated_again_under_a_slow_check_is_no_alarm(counts):
+    (cache := Cache(policy="observe")).fill([1, 2])
+    with held_up():
+        cache.hit([1, 2])
+        assert cache.guard.is_reading
+        cache.guard.allocated(0, np.array([2]))
+        cache.kv[:, 2] = torch.nan
+    assert counts.by("unverified", "kept_digest") == {"cache_changed": 1}
+    assert not counts.incidents()
+
+
+def test_a_page_that_is_filled_with_nan_is_a_finding_and_then_a_miss(counts):
+    cache = Cache()
+    cache.kv[0, 2, 0, 0, 0] = torch.inf
+    cache.fill([1, 2, 3])
+    assert [(each.kind, each.blame) for each in counts.incidents()] == [("non_finite", "worker")]
+    assert cache.hit([1, 2, 3]) == [("recompute", 1)]
+
+
+def test_a_hit_on_a_page_whose_digest_is_under_way_waits_for_what_that_finds(counts):
+    cache = Cache()
+    cache.kv[0, 2, 0, 0, 0] = torch.nan
+    with held_up():
+        cache.guard.cached(cache.prefix([1, 2]), 0)
+        cache.guard.computed(0)
+        cache.guard.next_step()
+        cache.guard.hit(cache.prefix([1, 2]), 0, None)
+    assert [each.good_tokens for each in cache.guard.rejections()] == [1]
+    assert len(counts.incidents()) == 1
+
+
+def test_the_sweep_reaches_every_cached_page_and_no_free_one(counts):
+    cache = Cache(pages=400, sweep_bytes_per_second=1 << 20)
+    for page in range(1, 400):  # all at the same place, so that each needs a job
+        cache.fill([page])
+    cache.free = [5]
+    cache.kv[:, [5, 399]] += 1
+    for _ in range(12):
+        cache.sweep()
+    assert [list(each.bad_blocks) for each in counts.incidents()] == [[399]]
+
+
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_a_load_is_compared_by_its_content_in_whatever_pages(counts, page_size):
+    (cache := Cache(page_size, store=HOST)).fill([1, 2, 3])
+    saved = cache.kv[:, [1, 2, 3]]
+    cache.load(saved, [9, 7, 8])
+    assert cache.hit([9, 7, 8]) == []
+    cache.load(saved[:, [0, 2, 1]], [4, 5, 6])
+    assert cache.hit([4, 5, 6]) == [("recompute", page_size)]
+    assert [(each.kind, each.blame) for each in counts.incidents()] == [("bad_reload", "store")]
+    assert counts.by("checks", "store_load") == {"ok": 1, "corrupt": 1}
+
+
+def test_a_version_that_filled_while_checks_were_off_is_no_alarm(counts):
+    (cache := Cache(store=HOST)).fill([1, 2])
+    on = cache.guard.controls
+    cache.guard.controls = on.model_copy(update={"enabled": False})
+    cache.fill([3, 4])
+    cache.guard.controls = on
+    cache.load(cache.kv[:, [3, 4]], [5, 6])
+    assert cache.hit([5, 6]) == []
+    assert counts.by("unverified", "store_load") == {"other_writer": 1}
+
+
+def test_a_content_key_is_stable_and_covers_all_before_it():
+    keys = content_keys([5, 6, 7, 8, 9], "", 2).tolist()
+    assert keys == [0xCDC485CC6E0C9FA0, 0x633D7DA424A59A63]  # they are stored
+    assert content_keys([6, 5, 7, 8], "", 2)[1] != keys[1] != content_keys([5, 6, 7, 8], "a", 2)[1]
+
+
+def test_only_requests_with_a_bad_prefix_move_and_they_move_again_if_it_goes_bad_again():
+    (bad := BadPrefixes()).add("", array("q", [1, 2, 3]))
+    assert [bad.suffix(*each) for each in [("", [1, 2]), ("", [1, 2, 4]), ("other", [1, 2, 3])]] == [""] * 3
+    assert (first := bad.suffix("", [1, 2, 3, 4])) == bad.suffix("", [1, 2, 3]) != ""
+    assert bad.suffix(first, [1, 2, 3]) == ""
+    bad.add(first, [1, 2, 3])
+    assert bad.suffix("", [1, 2, 3]) == first + bad.suffix(first, [1, 2, 3]) != first
+
+
+def test_past_the_limit_of_bad_prefixes_every_request_moves_once(monkeypatch):
+    monkeypatch.setattr(bad_prefixes, "MAX_PREFIXES", 4)
+    bad = BadPrefixes()
+    for token in range(5):
+        bad.add("", [token])
+    assert (moved := bad.suffix("", [0])) == bad.suffix("", [99]) != ""
+    assert bad.suffix(moved, [0]) == ""

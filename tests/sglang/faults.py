@@ -1,0 +1,107 @@
+"""Damages a server's cache when a request's id asks for it.
+
+An id is `FAULT:VALUE:RANK:anything`. The value is a number, or `donor` for the KV of the last request whose
+id began so. The rank may be `all`.
+
+- `source` strikes a prefill server after the forward pass, `sealed` after its last send has begun, and
+  `transit` a decode server on arrival. Each spares a request that is tried again, unless `-always` follows.
+- `cached` strikes the radix cache's copy of the request's prompt, `host` all of HiCache's pages on the host,
+  and `free` the free pages.
+"""
+
+import os
+from pkgutil import resolve_name
+
+import torch
+from sglang.srt.disaggregation.decode import DecodeTransferQueue
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.mem_cache.common import match_kv_cache
+from sglang.srt.runtime_context import get_parallel
+
+from kvguard.integrations.common.plugin import wrap
+
+TOKEN = 40  # that a fault strikes, or the last one if there are fewer
+
+_donor = []
+
+
+def install():
+    wrap(Scheduler, "run_batch", _after_forward)
+    wrap(Scheduler, "_add_request_to_queue", _on_intake)
+    wrap(DecodeTransferQueue, "_commit_transfer_to_req", _on_arrival)
+    wrap(Scheduler, "_send_kv", _after_send)
+    for target in os.environ.get("BREAK", "").split():  # methods of kvguard's, which then always raise
+        owner, _, method = target.rpartition(".")
+        setattr(resolve_name(owner), method, lambda *_, **__: 1 / 0)
+
+
+def _value(req, fault):
+    name, value, rank, *_ = (*req.rid.split(":"), "", "")
+    is_again = req.retraction_count or "-recompute-" in req.rid
+    is_asked = name == f"{fault}-always" or (name == fault and not is_again)
+    return value if is_asked and rank in ("all", str(get_parallel().tp_rank)) else None
+
+
+def _buffers(scheduler):
+    pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    pool = getattr(pool, "full_kv_pool", pool)
+    return getattr(pool, "kv_buffer", None) or [*pool.k_buffer, *pool.v_buffer]
+
+
+def _slots(scheduler, req):
+    return scheduler.req_to_token_pool.req_to_token[req.kv.req_pool_idx, : len(req.origin_input_ids)].long()
+
+
+def _strike(scheduler, req, value):
+    slots = _slots(scheduler, req)
+    if value == "donor":
+        for buffer, theirs in zip(_buffers(scheduler), _donor, strict=True):
+            buffer[slots] = theirs[: len(slots)]
+    else:
+        _fill(_buffers(scheduler), slots[: TOKEN + 1][-1], value)
+
+
+def _fill(buffers, slots, value):
+    for buffer in buffers[1:]:
+        buffer[slots] = float(value)
+
+
+def _after_forward(original, scheduler, batch, *rest):
+    result = original(scheduler, batch, *rest)
+    for req in batch.reqs if batch.forward_mode.is_extend() else ():
+        if req is not batch.chunked_req and (value := _value(req, "source")):
+            _strike(scheduler, req, value)
+    return result
+
+
+def _after_send(original, scheduler, req, end_idx, *rest, **options):
+    if end_idx == len(req.origin_input_ids) and (value := _value(req, "sealed")):
+        _strike(scheduler, req, value)
+    original(scheduler, req, end_idx, *rest, **options)
+
+
+def _on_arrival(original, queue, decode_req):
+    scheduler, req = queue.scheduler, decode_req.req
+    if req.rid.startswith("donor"):
+        _donor[:] = [buffer[_slots(scheduler, req)] for buffer in _buffers(scheduler)]
+    if value := _value(req, "transit"):
+        _strike(scheduler, req, value)
+    original(queue, decode_req)
+
+
+def _on_intake(original, scheduler, req, *rest, **options):
+    """The request that carries such an order is then cut to one token, so that it meets no fault itself."""
+    tree, size, orders = scheduler.tree_cache, scheduler.page_size, ("cached", "host", "free", "nothing")
+    if value := _value(req, "cached"):
+        match_kv_cache(req, tree)
+        _fill(_buffers(scheduler), tree.prefix_device_indices(req)[TOKEN], value)
+    if value := _value(req, "host"):
+        for pool in (each.host_pool for each in tree.cache_controller.mem_pool_host.entries):
+            pool.kv_buffer[1, 1, :, 0] = float(value)
+    if value := _value(req, "free"):
+        pages = scheduler.token_to_kv_pool_allocator.free_pages[1:]
+        _fill(_buffers(scheduler), (pages[:, None] * size + torch.arange(size)).flatten(), value)
+    if req.rid.split(":")[0] in orders:
+        del req.origin_input_ids[1:]
+        req.origin_input_ids[0], req.prefix_len, req.skip_radix_cache_insert = 3, 0, True
+    original(scheduler, req, *rest, **options)

@@ -1,0 +1,62 @@
+"""Lets SGLang's official wheel serve on a CPU, guarded or not. It replaces only what needs a GPU."""
+
+import multiprocessing
+import os
+import runpy
+import sys
+import time
+from pkgutil import resolve_name
+
+import tests.sglang.absent  # noqa: F401
+
+# isort: split
+import sglang.srt.entrypoints.http_server
+import sglang.srt.models.registry  # noqa: F401
+import torch
+from sglang.srt.disaggregation.nixl import transport
+from sglang.srt.managers import scheduler
+from sglang.srt.mem_cache.pool_host import common, mha
+from sglang.srt.utils import numa_utils
+
+from kvguard.integrations.common.plugin import wrap
+
+
+def serve(arguments):
+    """Runs in a forked process, as `python -m sglang.launch_server` would."""
+    from tests.quiet import let_nixl_sleep
+    from tests.sglang import faults
+
+    let_nixl_sleep()
+    transport._mem_kind, transport._nixl_device_id = lambda _: "DRAM", lambda _: 0
+    numa_utils.init_threads_binding = lambda **_: "0"  # it wants a NUMA node for each rank
+    _let_hicache_run()
+    faults.install()
+    if every := os.environ.get("RETRACT_EVERY"):  # SGLang reads its own variables for this as it is imported
+        scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, int(every)
+    wrap(scheduler.Scheduler, "on_idle", _sleep_when_idle)
+    if target := os.environ.get("WITHOUT"):  # as a later SGLang might be
+        delattr(resolve_name(target.rpartition(".")[0]), target.rpartition(".")[2])
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *_, **__: None
+    sys.argv = ["sglang", *arguments]
+    runpy.run_module("sglang.launch_server", run_name="__main__")
+
+
+def _sleep_when_idle(original, own):
+    """An idle scheduler spins, and here many share a few cores."""
+    original(own)
+    time.sleep(0.02 if own.is_fully_idle() else 0.002)
+
+
+def _let_hicache_run():
+    def copy(src_layers, dst_layers, src_indices, dst_indices, page_size):
+        for source, destination in zip(src_layers, dst_layers, strict=True):
+            destination[dst_indices] = source[src_indices]
+
+    def empty_page(pool):
+        return torch.zeros(
+            2 * pool.layer_num * pool.page_size * pool.head_num * pool.head_dim, dtype=pool.dtype
+        )
+
+    mha.transfer_kv_direct, mha.MHATokenToKVPoolHost.get_dummy_flat_data_page = copy, empty_page
+    common._cuda_host_register = common._cuda_host_unregister = lambda *_, **__: None

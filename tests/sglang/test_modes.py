@@ -1,0 +1,44 @@
+"""Other models and modes, each on a pair of real servers."""
+
+import pytest
+
+from tests.sglang.servers import Pair, Plan, new_prompt, tokens_of
+from tests.sglang.traffic import mixed_requests, texts
+from tests.tally import Tally
+
+pytestmark = pytest.mark.long
+
+RADIX = "--disaggregation-decode-enable-radix-cache"
+# Each has a model, the arguments of both servers, and then those of the prefill and of the decode server.
+MODES = {
+    "mla": ("mla", "--page-size 16", "", f"--tp-size 2 {RADIX}"),
+    "sliding window": ("sliding", "--page-size 16", "--chunked-prefill-size 64", ""),
+    "sliding window with pages of one token": ("sliding", "", "", ""),
+    "bf16": ("plain", "--dtype bfloat16", "", ""),
+    "fp8": ("plain", "--kv-cache-dtype fp8_e5m2", "", ""),
+    "pipeline": ("plain", "--page-size 16", "--pp-size 2 --chunked-prefill-size 64", ""),
+    "data-parallel attention": ("mla", "", "", "--tp-size 2 --dp-size 2 --enable-dp-attention"),
+}
+
+
+@pytest.mark.parametrize("name", MODES)
+def test_healthy_transfers_are_ok_and_a_fault_is_recomputed(start_fleet, name):
+    kind, both, *own = MODES[name]
+    plans = {
+        side: Plan(side, arguments=f"{both} {each}", kind=kind)
+        for side, each in zip(Pair._fields, own, strict=True)
+    }
+    with start_fleet(**plans) as fleet:
+        tally, pair = Tally(fleet.collector), Pair(fleet.prefill, fleet.decode)
+        texts(pair.generate, mixed_requests(30))
+        tally.none("findings")
+        assert tally.count("checks", check="verify", status="ok") >= 25
+        assert tally.count("unverified", check="verify") == tally.count(
+            "unverified", check="verify", reason="empty"
+        )
+        assert tally.count("checks", check="kept_digest", status="ok", worker="prefill")
+        struck = tokens_of(pair.generate(prompt := new_prompt(), "transit:nan:0"))
+        for server in pair:
+            server.flush()
+        assert struck == tokens_of(pair.generate(prompt))
+        assert tally.count("findings", check="verify", blame="transit") <= 1

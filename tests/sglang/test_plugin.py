@@ -1,0 +1,86 @@
+"""What a server does when kvguard cannot guard it, and what `kvguard doctor` says."""
+
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.servers import eventually
+from tests.sglang.servers import Pair, Plan, new_prompt, servers, tokens_of
+from tests.tally import Tally
+
+WITHOUT = (("WITHOUT", "sglang.srt.disaggregation.decode:DecodeTransferQueue._abort_failed_transfer"),)
+
+
+def test_a_server_that_cannot_be_guarded_says_why_and_serves(start_fleet):
+    with start_fleet(
+        lacking=Plan(variables=WITHOUT), misspelt=Plan(variables=(("KVGUARD_SHARE", "half"),))
+    ) as fleet:
+        assert re.search(
+            r"not guarded.*SGLang 1\.0\.1, which lacks \S+_abort_failed_transfer",
+            fleet.lacking.log.read_text(),
+        )
+        assert re.search("not guarded.*KVGUARD_SHARE", fleet.misspelt.log.read_text())
+        assert tokens_of(fleet.lacking.generate(prompt := new_prompt())) == tokens_of(
+            fleet.misspelt.generate(prompt)
+        )
+        eventually(lambda: fleet.collector.total("kvguard_unguarded") == 2)
+
+
+@pytest.mark.long
+def test_a_server_that_must_be_guarded_does_not_start_unguarded(tmp_path):
+    plan = Plan(variables=(*WITHOUT, ("KVGUARD_REQUIRED", "true")))
+    with pytest.raises(AssertionError, match="has ended"), servers("", tmp_path, strict=plan):
+        pass
+    assert "cannot guard this server, and `required` is set" in (tmp_path / "strict.log").read_text()
+
+
+@pytest.mark.long
+def test_no_exception_of_ours_leaves_a_hook_or_parts_the_ranks(start_fleet):
+    def broken(*methods):
+        return (("BREAK", " ".join(f"kvguard.integrations.{each}" for each in methods)),)
+
+    radix = [
+        f"common.radix_cache:RadixCacheGuard.{each}" for each in ("hit", "computed", "rejections", "cached")
+    ]
+    faults = broken("sglang.rank:RankGuard.described", "sglang.allocations:Allocations._note", *radix)
+    with start_fleet(
+        has_hook_errors=True,
+        prefill=Plan("prefill", "fail", variables=faults),
+        decode=Plan(
+            "decode", "fail", "--tp-size 2 --disaggregation-decode-enable-radix-cache", variables=faults
+        ),
+    ) as fleet:
+        tally, pair, prompt = Tally(fleet.collector), Pair(fleet.prefill, fleet.decode), new_prompt()
+        assert tokens_of(pair.generate(prompt)) == tokens_of(pair.generate(prompt))
+        tally.expect(2, "unverified", check="seal", reason="internal_error")
+        tally.expect(4, "unverified", check="verify", reason="internal_error")
+
+
+@pytest.mark.parametrize(
+    ("variables", "code", "words"),
+    [
+        ({}, 0, "absent +it is idle until KVGUARD_ATTACH=true"),
+        ({"KVGUARD_ATTACH": "true", "KVGUARD_POLICY": "fail"}, 0, "ok +it will attach, with policy fail"),
+        ({"KVGUARD_ATTACH": "true", "SGLANG_PLUGINS": "other"}, 1, "failed +SGLANG_PLUGINS leaves it out"),
+        ({"KVGUARD_ATTACH": "true", "KVGUARD_SIDECAR": "true"}, 1, "failed +a sidecar cannot check"),
+    ],
+)
+def test_the_doctor_says_whether_the_plugin_will_attach(command, monkeypatch, variables, code, words):
+    for name, value in {"COLUMNS": "300", **variables}.items():
+        monkeypatch.setenv(name, value)
+    status, output, _ = command("doctor")
+    assert (status, bool(re.search(words, output))) == (code, True), output
+    assert "1.0.1 has everything that kvguard hooks" in output
+
+
+def test_sglang_and_its_router_take_the_arguments_of_the_example_in_deploy():
+    from sglang.srt.server_args import prepare_server_args
+    from sglang_router.launch_router import parse_router_args
+
+    resources = yaml.safe_load_all((Path(__file__).parents[2] / "deploy/sglang/pair.yaml").read_text())
+    pods = (each["spec"]["template"]["spec"] for each in resources if each["kind"] == "Deployment")
+    *own, router = (each["containers"][0]["args"] for each in pods)
+    assert [prepare_server_args(each).disaggregation_mode for each in own] == ["prefill", "decode"]
+    assert parse_router_args(router).prefill_urls == [("http://sglang-prefill:30000", 8998)]

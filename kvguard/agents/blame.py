@@ -228,7 +228,7 @@ def unless_sender_had_nan(found: Verdict, seals: Sequence[Seal]) -> Verdict:
                 layer=sent.layer,
                 token=sent.token,
                 head=sent.head,
-                detail=f"the sender sampled the first token with NaN or Inf in its own copy of token {sent.token}",
+                detail=f"the sender sampled the first token with NaN or Inf in its token {sent.token}",
             )
     return found
 

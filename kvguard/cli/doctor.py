@@ -113,7 +113,7 @@ def doctor(
         typer.Option(metavar="NAME_OR_FOLDER", help="Only say what would be covered of this model's cache."),
     ] = None,
 ) -> None:
-    """Test the backends, NIXL, the way to the collector, and SGLang if it is here. Exits with 1 on a failure."""
+    """Test the backends, NIXL, the way to the collector, and any SGLang. Exits with 1 on a failure."""
     results = list[Diagnosis | Coverage](_diagnose() if model is None else coverage(read_config(model)))
     table = Table(box=None, show_header=False, pad_edge=False)
     for subject, state, detail in results:

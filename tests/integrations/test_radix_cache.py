@@ -175,7 +175,8 @@ def test_a_content_key_is_stable_and_covers_all_before_it():
 def test_only_requests_with_a_bad_prefix_move_and_they_move_again_if_it_goes_bad_again():
     (bad := BadPrefixes()).add("", array("q", [1, 2, 3]))
     assert [bad.suffix(*each) for each in [("", [1, 2]), ("", [1, 2, 4]), ("other", [1, 2, 3])]] == [""] * 3
-    assert (first := bad.suffix("", [1, 2, 3, 4])) == bad.suffix("", [1, 2, 3]) != ""
+    first = bad.suffix("", [1, 2, 3, 4])
+    assert first == bad.suffix("", [1, 2, 3]) != ""
     assert bad.suffix(first, [1, 2, 3]) == ""
     bad.add(first, [1, 2, 3])
     assert bad.suffix("", [1, 2, 3]) == first + bad.suffix(first, [1, 2, 3]) != first
@@ -186,5 +187,6 @@ def test_past_the_limit_of_bad_prefixes_every_request_moves_once(monkeypatch):
     bad = BadPrefixes()
     for token in range(5):
         bad.add("", [token])
-    assert (moved := bad.suffix("", [0])) == bad.suffix("", [99]) != ""
+    moved = bad.suffix("", [0])
+    assert moved == bad.suffix("", [99]) != ""
     assert bad.suffix(moved, [0]) == ""

@@ -91,7 +91,11 @@ def _on_arrival(original, queue, decode_req):
 
 def _on_intake(original, scheduler, req, *rest, **options):
     """The request that carries such an order is then cut to one token, so that it meets no fault itself."""
-    tree, size, orders = scheduler.tree_cache, scheduler.page_size, ("cached", "host", "free", "nothing")
+    tree, size, orders = (
+        scheduler.tree_cache,
+        scheduler.page_size,
+        ("cached", "host", "free", "steps", "nothing"),
+    )
     if value := _value(req, "cached"):
         match_kv_cache(req, tree)
         _fill(_buffers(scheduler), tree.prefix_device_indices(req)[TOKEN], value)
@@ -101,6 +105,8 @@ def _on_intake(original, scheduler, req, *rest, **options):
     if value := _value(req, "free"):
         pages = scheduler.token_to_kv_pool_allocator.free_pages[1:]
         _fill(_buffers(scheduler), (pages[:, None] * size + torch.arange(size)).flatten(), value)
+    if req.rid.startswith("steps:"):
+        print("steps so far:", scheduler.forward_ct, flush=True)
     if req.rid.split(":")[0] in orders:
         del req.origin_input_ids[1:]
         req.origin_input_ids[0], req.prefix_len, req.skip_radix_cache_insert = 3, 0, True

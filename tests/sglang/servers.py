@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import httpx
+from huggingface_hub import snapshot_download
 
 from tests.forked import ForkedProcess
 from tests.models import save_tokenizer, saved, story
@@ -30,7 +31,6 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "TORCH_COMPILE_DISABLE": "1",
     "CUDA_VISIBLE_DEVICES": "",
-    "HF_HUB_OFFLINE": "1",
 }
 NO_PEER = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}  # as in SGLang's own warm-up
 
@@ -57,9 +57,10 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         command = (
             f"--model-path {model} --served-model-name tiny --device cpu --dtype float32 --host 127.0.0.1 "
-            f"--port {self.port} --attention-backend torch_native --max-total-tokens 4096 --context-length 1024 "
-            f"--max-running-requests 16 --disaggregation-mode {plan.mode} --disaggregation-transfer-backend nixl "
-            f"--disaggregation-bootstrap-port {self.bootstrap_port} --log-level-http warning "
+            f"--port {self.port} --attention-backend torch_native --max-total-tokens 4096 "
+            f"--context-length 1024 --max-running-requests 16 --disaggregation-mode {plan.mode} "
+            f"--disaggregation-transfer-backend nixl --disaggregation-bootstrap-port {self.bootstrap_port} "
+            "--log-level-http warning "
         )
         if plan.mode == "decode":
             command += "--disaggregation-decode-retraction-backup cpu_tensor "
@@ -112,12 +113,22 @@ class Server:
     def _controls_taken(self):
         return self.log.read_text().count("kvguard: from the control file")
 
+    def steps(self):
+        self.order("steps")
+        return int(self.log.read_text().rpartition("steps so far: ")[2].split()[0])
+
     def flush(self):
         eventually(lambda: http.post(f"{self.url}/flush_cache").is_success)
 
 
 def _serve(arguments):
     import_module("tests.sglang.on_cpu").serve(arguments)
+
+
+def real_model():
+    return snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
+    )
 
 
 def generate(url, prompt, name=None, fields=(), **sampling):

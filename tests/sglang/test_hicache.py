@@ -11,7 +11,8 @@ HICACHE = (
     "--enable-hierarchical-cache --hicache-io-backend direct --hicache-mem-layout layer_first "
     "--hicache-ratio 4 --max-total-tokens 1024 --chunked-prefill-size 128"
 )
-FILES = f"{HICACHE} --page-size {PAGE} --hicache-storage-backend file --hicache-storage-prefetch-policy wait_complete"
+STORAGE = "--hicache-storage-backend file --hicache-storage-prefetch-policy wait_complete"
+FILES = f"{HICACHE} --page-size {PAGE} {STORAGE}"
 
 
 @pytest.fixture(scope="module")

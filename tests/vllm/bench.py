@@ -10,13 +10,14 @@ from functools import partial
 from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
-from statistics import NormalDist, median, quantiles
+from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import psutil
 
 from tests.servers import collector_at
+from tests.spread import interval, spread
 from tests.tally import Tally
 from tests.vllm.install import WHEELS
 from tests.vllm.servers import (
@@ -51,11 +52,6 @@ def turn(fleet, pair, prompts):
     with ThreadPoolExecutor(CLIENTS) as clients:
         waits = list(clients.map(lambda prompt: first_token_seconds(*own, prompt), prompts))
     return len(prompts) * NEW_TOKENS / (perf_counter() - began), 1000 * median(waits)
-
-
-def spread(values, digits):
-    low, middle, high = quantiles(values, n=4)
-    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def speed(version, rounds, folder):
@@ -93,14 +89,6 @@ def speed(version, rounds, folder):
             hooks = [tally.count("hook_seconds", role=side, side=each) for each in ("scheduler", "worker")]
             cells = [f"{1e3 * seconds / steps:.0f}", *(f"{1e6 * each / steps:.0f}" for each in hooks)]
             print(f"| {side} | {' | '.join(cells)} | {sum(hooks) / seconds:.2%} |")
-
-
-def interval(values):
-    """Returns the 95% confidence interval of the median, by order statistics."""
-    own, away = sorted(values), round(NormalDist().inv_cdf(0.975) * len(values) ** 0.5 / 2)
-    return (
-        f"{own[max(0, len(own) // 2 - away - 1)]:.3f} to {own[min(len(own) - 1, len(own) // 2 + away)]:.3f}"
-    )
 
 
 def reuse(version, rounds, folder):

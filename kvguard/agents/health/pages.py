@@ -188,7 +188,7 @@ class PageDigestCheck(_PagesCheck):
         return unless_not_covered(unless_taken_back(verdict, was_taken), self.not_covered)
 
     def finish(self, verdict: Verdict) -> Verdict:
-        """A store may hold a page that got no digest. Its record says so, and keeps it from being an alarm."""
+        """A store may hold a page that got no digest. A record says so, which prevents an alarm."""
         for number, read in enumerate(self.reads):
             if not self._recorded and self.type is not CheckType.KEPT_DIGEST:
                 read.change_state(PageState.DIGESTING, PageState.UNKNOWN)

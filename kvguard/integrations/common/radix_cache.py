@@ -298,7 +298,7 @@ def _mix(words: Array) -> Array:
     """This is the finaliser of SplitMix64."""
     words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return np.bitwise_xor(words, words >> np.uint64(31))
+    return np.asarray(words ^ words >> np.uint64(31))
 
 
 def _states(table: PageTable, pages: Array) -> Array:

@@ -37,7 +37,9 @@ _NEEDS = {
     "mem_cache.unified_radix_cache:UnifiedRadixCache": "checkpoint",
     "managers.cache_controller:HiCacheController": "start_loading",
     "mem_cache.l2_transfer:L2TransferEngine": "submit_host_to_device",
-    "mem_cache.allocator.base:BaseTokenToKVPoolAllocator": "alloc alloc_extend alloc_decode get_kvcache get_all_free_pages",
+    "mem_cache.allocator.base:BaseTokenToKVPoolAllocator": (
+        "alloc alloc_extend alloc_decode get_kvcache get_all_free_pages"
+    ),
     "model_executor.model_runner:ModelRunner": "forward sample",
     "runtime_context": "get_exec get_model get_parallel get_schedule get_serving",
     "utils:cpu_has_amx_support": "",

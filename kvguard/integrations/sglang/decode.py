@@ -1,4 +1,4 @@
-"""Hooks a decode server, to verify a request before its first use and to have a rejected one prefilled again."""
+"""Hooks a decode server, to verify a request before its first use, or to have it prefilled again."""
 
 import uuid
 from collections.abc import Callable

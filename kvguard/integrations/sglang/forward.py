@@ -17,7 +17,7 @@ _PADDING = 1024  # tokens or requests that a captured graph may add
 
 
 class ForwardHooks:
-    """It is the `ModelRunner` of `common.forward`. Make it once the model is loaded, and before any capture."""
+    """It is the `ModelRunner` of `common.forward`. Make it after the model is loaded, before any capture."""
 
     shards_sampling = True  # a step that only scores its prompts samples nothing
     is_compiled = False

@@ -131,7 +131,7 @@ class Hooks:
         return original(*batches, **named)
 
     def _run_batch(self, original: Callable[..., Any], batch: Any, *rest: Any, **options: Any) -> Any:
-        """The checks of prefix hits run beside the forward pass, unless that would send the prefix at once."""
+        """The checks of prefix hits run beside the forward pass, unless the prefix is sent with it."""
         waits = False
         if batch.forward_mode.is_extend():
             with self._boundary:

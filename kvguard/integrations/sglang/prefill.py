@@ -1,4 +1,4 @@
-"""Hooks a prefill server, to seal a request with its last send and to recheck it before its pages are freed."""
+"""Hooks a prefill server, to seal a request at its last send and to recheck it before it is released."""
 
 from collections.abc import Callable
 from typing import Any
@@ -45,7 +45,7 @@ class PrefillHooks:
         self._spoil_corrupt()
 
     def _poll(self, original: Callable[[Any], int], sender: Any) -> Any:
-        """The ranks take the least of their answers. So all keep the pages until each has rechecked its own."""
+        """The ranks take the least of their answers. So all keep the pages until each has rechecked."""
         status = original(sender)
         if status == KVPoll.Success and (req := self._held.get(sender.bootstrap_room)):
             with self._boundary:
@@ -63,7 +63,7 @@ class PrefillHooks:
         return req.rid not in done
 
     def _release(self, original: Callable[..., None], req: Any, **options: Any) -> None:
-        if self._held.get(room := req.bootstrap_room) is req:
+        if (room := req.bootstrap_room) in self._held and self._held[room] is req:
             with self._boundary:
                 self._spoil_corrupt()
                 del self._held[room]

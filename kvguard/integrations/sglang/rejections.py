@@ -81,7 +81,7 @@ class Rejections:
                 own.decision = None
 
     def prefills_again(self, req: Any) -> bool:
-        """A prefill server is about to end this aborted request. If we aborted it, it may be queued instead."""
+        """A prefill server is about to end an aborted request. If we aborted it, this may queue it again."""
         if req in self._due or not self._recomputes(req) or not req.kv.holds_kv:
             self._due.pop(req, None)
             return False

@@ -5,13 +5,14 @@ from importlib import import_module
 from typing import Any
 
 from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.plugin import wrap
 from kvguard.integrations.common.request import Decision
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm import introspect
 from kvguard.integrations.vllm.cache_config import cache_groups
 from kvguard.integrations.vllm.content import RequestKeys
 from kvguard.integrations.vllm.metadata import GuardWorkerMetadata
-from kvguard.integrations.vllm.patches import error_output, wrap
+from kvguard.integrations.vllm.patches import error_output
 from kvguard.integrations.vllm.protocols import Protocols
 from kvguard.integrations.vllm.scheduler import SchedulerGuard
 

@@ -24,11 +24,11 @@ HOST = Store("host", is_shared=False)
 
 
 class Cache:
-    def __init__(self, page_size=1, pages=64, store=None, **settings):
+    def __init__(self, page_size=1, pages=64, store=None, window=None, **settings):
         torch.manual_seed(0)
         self.kv, self.page_size, self.store = torch.randn(2, pages, page_size, 2, 8), page_size, store
         layers = [CacheLayer(str(n), 0, Part(own, "block token head dim")) for n, own in enumerate(self.kv)]
-        pools = WorkerPools(layers, [CacheGroup(page_size)], separate_pools=True)
+        pools = WorkerPools(layers, [CacheGroup(page_size, window=window)], separate_pools=True)
         own = GuardSettings(**{"policy": "fail", "sweep_bytes_per_second": 0, **settings})
         self.free, stores = [], StorePlan([store] if store else [])
         self.guard = RadixCacheGuard(
@@ -153,6 +153,51 @@ def test_a_load_is_compared_by_its_content_in_whatever_pages(counts, page_size):
     assert cache.hit([4, 5, 6]) == [("recompute", page_size)]
     assert [(each.kind, each.blame) for each in counts.incidents()] == [("bad_reload", "store")]
     assert counts.by("checks", "store_load") == {"ok": 1, "corrupt": 1}
+
+
+def test_a_load_whose_pages_are_allocated_again_under_a_slow_check_is_no_alarm(counts):
+    (cache := Cache(store=HOST, policy="observe")).fill([1, 2])
+    cache.load(cache.kv[:, [1, 2]], [3, 4])
+    with held_up():
+        cache.hit([3, 4])
+        cache.guard.allocated(0, np.array([4]))
+        cache.kv[:, 4] += 1
+    assert counts.by("unverified", "store_load") == {"cache_changed": 1}
+
+
+def test_the_stored_version_is_not_forgotten_before_a_later_one(counts):
+    (cache := Cache(pages=700, store=HOST, store_digests=1024)).fill([1, 2])
+    saved = cache.kv[:, [1, 2]]
+
+    def fill_others(name):
+        cache.guard.allocated(0, pages := np.arange(10, 610))
+        cache.guard.cached(cache.prefix(pages)._replace(namespace=name), 0)
+        cache.guard.computed(0)
+
+    fill_others("a")
+    cache.fill([3, 4])  # the same tokens, with other values
+    fill_others("b")
+    cache.load(saved, [5, 6])
+    assert cache.hit([5, 6]) == []
+    assert counts.by("checks", "store_load") == {"ok": 1}
+
+
+def test_a_hit_is_not_ok_if_a_page_that_it_left_to_another_in_its_step_is_bad(counts):
+    (cache := Cache()).fill([1, 2, 3])
+    cache.kv[:, 1] += 1
+    cache.guard.next_step()
+    with held_up():
+        for name, pages in {"a": [1, 2], "b": [1, 2, 3]}.items():
+            cache.guard.hit(cache.prefix(pages, name), 0, None)
+    assert [each.decision.request_id for each in cache.guard.rejections()] == ["a", "b"]
+    assert counts.by("checks", "kept_digest") == {"corrupt": 1, "unverified": 1}
+
+
+def test_a_bad_page_behind_the_window_stops_no_request(counts):
+    (cache := Cache(window=2)).fill([1, 2, 3, 4])
+    cache.kv[:, 2] += 1
+    assert cache.hit([1, 2, 3, 4]) == []
+    assert cache.hit([1, 2, 3]) == [("fail", 1)]
 
 
 def test_a_version_that_filled_while_checks_were_off_is_no_alarm(counts):

@@ -24,6 +24,7 @@ ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_EXTERNAL_MODEL_PACKAGE": "tests.sglang.entry_classes",
+    "SGLANG_ENABLE_RUNNING_REQS_CHECK": "1",
     "UCX_NET_DEVICES": "lo",
     "GLOO_SOCKET_IFNAME": "lo",
     "MC_FORCE_TCP": "1",
@@ -32,9 +33,12 @@ ENVIRONMENT = {
     "TORCH_COMPILE_DISABLE": "1",
     "CUDA_VISIBLE_DEVICES": "",
 }
+# SGLang reads these where Transformers does not.
+_YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4096, "rope_theta": 10000.0}
+_CONFIGS = {"sliding": {"hidden_act": "gelu_pytorch_tanh"}, "mla": {"rope_parameters": _YARN}}
 NO_PEER = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}  # as in SGLang's own warm-up
 
-http = httpx.Client(trust_env=False, timeout=180, limits=httpx.Limits(max_keepalive_connections=0))
+http = httpx.Client(trust_env=False, timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
 _random, _first_tokens = random.SystemRandom(), cycle(range(4, 500))
 
 
@@ -165,7 +169,7 @@ def servers(collector, folder, **plans):
     def model(kind):
         if Path(kind).is_dir():
             return kind
-        save_tokenizer(path := saved(kind, Path(folder)), map(story, range(7)))
+        save_tokenizer(path := saved(kind, Path(folder), **_CONFIGS.get(kind, {})), map(story, range(7)))
         return path
 
     with ExitStack() as stack:

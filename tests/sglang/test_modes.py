@@ -15,8 +15,13 @@ MODES = {
     "sliding window": ("sliding", "--page-size 16", "--chunked-prefill-size 64", ""),
     "sliding window with pages of one token": ("sliding", "", "", ""),
     "bf16": ("plain", "--dtype bfloat16", "", ""),
-    "fp8": ("plain", "--kv-cache-dtype fp8_e5m2", "", ""),
-    "pipeline": ("plain", "--page-size 16", "--pp-size 2 --chunked-prefill-size 64", ""),
+    "fp8": ("plain", "--kv-cache-dtype fp8_e4m3 --dtype bfloat16", "", ""),
+    "pipeline": (
+        "plain",
+        "--page-size 16 --disaggregation-transfer-backend mooncake",
+        "--pp-size 2 --chunked-prefill-size 64",
+        "",
+    ),
     "data-parallel attention": ("mla", "", "", "--tp-size 2 --dp-size 2 --enable-dp-attention"),
 }
 

@@ -109,24 +109,23 @@ def test_the_sweep_passes_over_pages_that_were_evicted_and_filled_again(fleet, t
 @pytest.mark.parametrize(
     ("token", "check", "layer"),
     [
-        (BAD_IN_MLP_1, "forward", "layers.1"),
+        (BAD_IN_MLP_1, "forward", "layers.2.input_layernorm"),
         (BAD_IN_KEYS_2, "forward", "layers.2"),
         (BAD_IN_LOGITS, "logits", None),
     ],
 )
 def test_the_forward_checks_fail_the_request_that_overflows_and_no_other(fleet, tally, token, check, layer):
     server, healthy = fleet.forward, [new_prompt(30) for _ in range(3)]
+    name = f"overflows-{token}"
     alone = [tokens_of(server.generate(each, max_new_tokens=30)) for each in healthy]
     with ThreadPoolExecutor() as threads:
         neighbours = [threads.submit(server.generate, each, max_new_tokens=30) for each in healthy]
-        assert failed_by_kvguard(server.generate([*new_prompt(90), token], "overflows"))
+        assert failed_by_kvguard(server.generate([*new_prompt(90), token], name))
     assert [tokens_of(each.result()) for each in neighbours] == alone
     found = tally.incident(check=check)
-    assert found["request_id"] == "overflows"
+    assert found["request_id"] == name
     assert layer is None or (found["layer"].startswith(layer) and found["token"] == 90)
-    assert {each["request_id"] for each in tally.incidents() if each["check"] != "kept_digest"} == {
-        "overflows"
-    }
+    assert {each["request_id"] for each in tally.incidents() if each["check"] != "kept_digest"} == {name}
     assert tally.count("checks", check=check, status="ok") > 30
 
 

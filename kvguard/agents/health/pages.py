@@ -155,6 +155,7 @@ class PageDigestCheck(_PagesCheck):
 
     type: CheckType | None  # `POOL` where it is only to keep digests
     left_out: Reason | None = None  # why the request has pages that are not among these
+    shared: Sequence[tuple[PageTable, Array]] = ()  # its pages that a check just before this one has read
     _recorded: Sequence[Array] = ()
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
@@ -182,7 +183,8 @@ class PageDigestCheck(_PagesCheck):
         verdict = Verdict(status="ok", **coverage) if self.reads else EMPTY
         if self.type is CheckType.POOL:
             return verdict
-        if reason := self.left_out or (Reason.NOT_KEPT if has_new else None):
+        is_doubtful = any((table.states[pages] != PageState.KEPT).any() for table, pages in self.shared)
+        if reason := self.left_out or (Reason.NOT_KEPT if has_new or is_doubtful else None):
             detail = "the pages that were compared are intact, but some were not compared"
             return Verdict(status="unverified", reason=reason, detail=detail, **coverage)
         return unless_not_covered(unless_taken_back(verdict, was_taken), self.not_covered)
@@ -198,6 +200,7 @@ class PageDigestCheck(_PagesCheck):
                     own = self._recorded[number]
                     rows[own] = read.records(self._tag(read), self.model)[own]
                     rows = rows[own | ~read.is_dirty]
+                self.stored.renew(read.keys)
                 self.stored.add(rows)
         return verdict
 
@@ -231,6 +234,8 @@ class PageLoadCheck(_PagesCheck):
         return partial(self._read, read, pool.start(jobs, in_background))
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
+        if not all(each.is_current().all() for each in self.reads):
+            return unless_taken_back(EMPTY, True)
         verdict = self.judge.verdict(self._suspects)
         if verdict.status == "corrupt":
             self._name_slots()

@@ -74,6 +74,11 @@ class StoredDigests:
         unknown = rows[rows[:, 2] == UNKNOWN_ORIGIN, 0]
         return np.isin(_checksums(records), _checksums(rows)) & ~np.isin(records[:, 0], unknown)
 
+    def renew(self, keys: np.ndarray) -> None:
+        """Call it before adding another version, so that the one in the store is not forgotten first."""
+        if self._count > len(self._records) // 2:
+            self._rows(keys)
+
     def catch_up(self) -> bool:
         """Reads what other processes have added. Returns False if the folder did not answer in time."""
         if not self._reading.wait(READ_SECONDS if self._is_first_read else 0):

@@ -144,6 +144,7 @@ class RadixCacheGuard:
 
     def hit(self, prefix: Prefix, draw: float, store: Store | None) -> None:
         """A request is about to use these pages. Those that a store brings are read in `rejections`."""
+        prefix = self._within_windows(prefix)
         states = [_states(table, prefix.tables[group]) for group, table in self._tables]
         if bad := self._known_bad(prefix):
             self._reporter.unverified(CheckType.KEPT_DIGEST, Reason.NOT_KEPT)
@@ -187,6 +188,15 @@ class RadixCacheGuard:
         if reads:
             self._started(self._watch.compare_async(prefix.request_id, reads))
 
+    def _within_windows(self, prefix: Prefix) -> Prefix:
+        """Leaves out a window's pages that the request's next token no longer attends to."""
+        tables = list(prefix.tables)
+        for group, table in self._tables:
+            pages = tables[group]
+            if first := table.pool.layout.first_read(len(pages) * self._page_size) // self._page_size:
+                tables[group] = np.where(np.arange(len(pages)) < first, NULL_BLOCK, pages)
+        return prefix._replace(tables=tables)
+
     def _known_bad(self, prefix: Prefix) -> list[Rejection]:
         """A page that was reported earlier is a miss, under either policy that enforces."""
         is_bad = (_states(table, prefix.tables[group]) == PageState.BAD for group, table in self._tables)
@@ -196,9 +206,11 @@ class RadixCacheGuard:
 
     def _check_hit(self, prefix: Prefix, states: list[Array], skipped: Reason | None) -> None:
         """Takes what the budget allows, the longest unchecked first."""
-        due = self._unchecked(
-            prefix, [(own <= PageState.KEPT) & (own != PageState.FILLING) for own in states]
-        )
+        wanted = [(own <= PageState.KEPT) & (own != PageState.FILLING) for own in states]
+        due, shared = self._unchecked(prefix, wanted), []
+        for (group, table), is_wanted in zip(self._tables, wanted, strict=True):
+            pages = prefix.tables[group][is_wanted]
+            shared.append((table, pages[table.checked_in[pages] == self._step]))
         left_out = Reason.NOT_KEPT if any((own == PageState.FILLING).any() for own in states) else None
         reads = []
         for table, pages, places in () if skipped else due:
@@ -211,7 +223,9 @@ class RadixCacheGuard:
             reads += [PageRead(*each) for each in self._mark([(table, pages, places)]) if len(pages)]
         if reads:
             options = {"policy": Policy(self.controls.actions.on_corrupt), "not_covered": self._not_covered}
-            check = self._watch.compare_async(prefix.request_id, reads, left_out=left_out, **options)
+            check = self._watch.compare_async(
+                prefix.request_id, reads, left_out=left_out, shared=shared, **options
+            )
             self._awaited.append((prefix, self._started(check)))
         elif reason := (skipped if due else None) or left_out:
             self._reporter.unverified(CheckType.KEPT_DIGEST, reason)

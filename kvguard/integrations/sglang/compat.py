@@ -25,7 +25,7 @@ _NEEDS = {
     f"{_COMPONENTS}.request_retirer:RequestRetirer": "abort release retract",
     f"{_COMPONENTS}.request_retirer:_leave_owner_list": "",
     f"{_COMPONENTS}.request_list:move": "",
-    "disaggregation.decode:DecodePreallocQueue": "add _create_receiver_and_enqueue",
+    "disaggregation.decode:DecodePreallocQueue": "add _init_receiver",
     "disaggregation.decode:DecodeTransferQueue": "_commit_transfer_to_req _abort_failed_transfer",
     "disaggregation.decode:DecodeRequest": "is_rebootstrap",
     "disaggregation.common.conn:CommonKVManager": "_encode_kv_status_message _serve_control_messages",

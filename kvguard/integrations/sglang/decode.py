@@ -29,17 +29,19 @@ class DecodeHooks:
         self._boundary = rank.boundary
         wrap(scheduler, "_verify_kv_checksums", self._before_first_use)
         # A change of role makes new queues.
-        wrap(DecodePreallocQueue, "_create_receiver_and_enqueue", self._expect)
+        wrap(DecodePreallocQueue, "_init_receiver", self._expect)
         wrap(DecodeTransferQueue, "_commit_transfer_to_req", self._commit)
         wrap(DecodeTransferQueue, "_abort_failed_transfer", self._failed)
         wrap(Req, "build_rebootstrap_payload", self._payload)
 
-    def _expect(self, original: Callable[..., Any], queue: Any, req: Any, *rest: Any, **options: Any) -> Any:
+    def _expect(
+        self, original: Callable[..., None], queue: Any, decode_req: Any, prefill_dp_rank: int
+    ) -> None:
         with self._boundary:
-            if introspect.has_peer(req):
+            if introspect.has_peer(req := decode_req.req):
                 own = self._frames.rooms[req.bootstrap_room] = tracked(req)
-                own.frames = []
-        return original(queue, req, *rest, **options)
+                own.frames, own.prefill_dp_rank = [], prefill_dp_rank
+        original(queue, decode_req, prefill_dp_rank)
 
     def _commit(self, original: Callable[[Any, Any], None], queue: Any, decode_req: Any) -> None:
         with self._boundary:
@@ -67,6 +69,7 @@ class DecodeHooks:
                     tracked(req).needs_first_token = len(req.output_ids) == 1 and not req.send_token_offset
                 self._rejections.carry_out(rejected)
                 batch.filter_batch(reqs_to_exclude=rejected)
+                self._rejections.requeue(())
 
     def _checked(self, req: Any) -> list[Rejection]:
         if (found := self._boundary.attempt(CheckType.VERIFY, self._verify, req)) is not None:
@@ -100,6 +103,7 @@ def _ask_for_fresh_prefill(payload: dict[str, Any], req: Any, adapter: str) -> N
     )
     payload |= {name: getattr(req, name) for name in _FOR_OUTPUT} | {"lora_path": adapter or None}
     payload |= {"top_logprobs_num": req.logprob.top_logprobs_num} if req.return_logprob else {}
+    payload |= {"sampling_logprobs_mode": req.sampling_logprobs_mode} if req.return_sampling_mask else {}
     given, sampling = req.sampling_params, payload["sampling_params"]
     sampling |= {name: getattr(given, name) for name in _FOR_SAMPLING}
     sampling |= {

@@ -157,8 +157,8 @@ def _mla(pool: Any, index: int, first_head: int, shard: Shard) -> _Layers:
 
 def _dsa(pool: Any, index: int, first_head: int, shard: Shard) -> _Layers:
     layers = _mla(pool, index, first_head, shard)
-    if pool.index_kpool != 1:
-        return layers | {".indexer": "an indexer that pools its keys"}
+    if pool.index_kpool != 1 or pool.index_k_fp4:
+        return layers | {".indexer": "an indexer that pools its keys, or that has ROCm's FP4 layout"}
     if not len(pages := pool.index_key_cache.buffer[index]):  # it takes an earlier layer's top-k
         return layers
     # ROCm tiles the keys, by the chip and by a variable.

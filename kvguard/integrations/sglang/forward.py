@@ -70,7 +70,7 @@ class ForwardHooks:
         if not self._has_one_row_each():
             return original(forward_batch, *rest, **options)
         batch = self.batch
-        num_tokens = sum(batch.extend_lens) if batch.forward_mode.is_extend() else len(batch.reqs)
+        num_tokens = sum(batch.extend_lens or ()) if batch.forward_mode.is_extend() else len(batch.reqs)
         self.guard.before_forward(num_tokens)
         output = original(forward_batch, *rest, **options)
         self.guard.after_forward(num_tokens, partial(_spans, batch))

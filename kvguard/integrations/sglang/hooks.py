@@ -32,6 +32,7 @@ class Hooks:
         self._frames: SealFrames | None = None
         self._flags: dict[int, Callable[[], dict[str, bool]]] = {}  # by step
         self._cannot_enforce = ""
+        self._launched: Any = None  # under overlap, a result comes with only a copy of its batch
         self._failure: Exception | None = None
         wrap(scheduler, "init_tp_model_worker", self._load_model)
 
@@ -143,6 +144,7 @@ class Hooks:
                 ):
                     waits = False
                     self._agree_on_hits(batch)
+        self._launched = batch
         if self._forward:
             self._forward.batch = batch
         result = original(batch, *rest, **options)
@@ -169,13 +171,17 @@ class Hooks:
                     self._agree_on_flags(batch, flagged)
                 self._rejections.before_result(batch, getattr(result, "output_emitted", False))
         original(batch, result)
+        if self._rejections.has_work:
+            with self._boundary:
+                self._rejections.requeue([self._scheduler.running_batch, self._launched])
         if self._rank.has_work:
             self._computed(batch.forward_iter)
 
     def _agree_on_flags(self, batch: Any, flagged: dict[str, bool]) -> None:
         """A request that was rejected for its KV has NaN for that reason, and is dealt with already."""
         reqs = [req for req in batch.reqs if req.rid in flagged] if flagged else []
-        reqs = [req for req in reqs if self._scheduler.still_in_batch(req) and not tracked(req).decision]
+        reqs = [req for req in reqs if self._scheduler.still_in_batch(req)]
+        reqs = [req for req in reqs if not tracked(req).decision or self._rejections.may_go_on(req)]
         for req in reqs:
             self._boundary.attempt(None, self._rank.suspect_request, req)
         ends = [Rejection(Decision.corrupt(req.rid, "fail")) for req in reqs if flagged[req.rid]]
@@ -203,6 +209,9 @@ class Hooks:
         if name == "ReleaseMemoryOccupationReqInput":
             with self._boundary:
                 self._rank.sleep()
+        elif name == "AbortReq" and self._rejections.has_work:
+            with self._boundary:
+                self._rejections.aborted(message)
         original(message)
         if "Weight" in name or "MemoryOccupation" in name:
             self._rank.keys.weights_changed()

@@ -141,6 +141,11 @@ def has_peer(req: Any) -> bool:
     return req.bootstrap_host is not None and not _is_fake_transfer(req)
 
 
+def is_streaming(req: Any) -> bool:
+    """A streaming session keeps its pages from one request to the next."""
+    return req.session is not None and bool(req.session.streaming)
+
+
 def namespace(req: Any) -> str:
     """Returns what the radix cache tells requests apart by, besides their tokens. It ends in `extra_key`."""
     return f"{req.cache_salt!r} {req.extra_key or ''}"

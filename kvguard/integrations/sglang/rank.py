@@ -66,9 +66,10 @@ class RankGuard:
         hitters = []
         for req in reqs:
             if (own := tracked(req)).admitted_after != req.retraction_count:
-                is_decode = introspect.role(self._scheduler) == "decode"
+                # Its prefix then has pages that are not the radix cache's.
+                has_own = introspect.role(self._scheduler) == "decode" or introspect.is_streaming(req)
                 own.admitted_after, own.decision = req.retraction_count, None
-                own.hit = req.kv.cache_protected_len if is_decode else req.prefix_len
+                own.hit = req.kv.cache_protected_len if has_own else req.prefix_len
                 hitters += [req] if own.hit else []
         if hitters and self._radix:
             self._radix.next_step()
@@ -180,13 +181,15 @@ class RankGuard:
     def _copy_to_device(
         self, radix: RadixCacheGuard, original: Callable[..., Any], transfers: list[Any], **options: Any
     ) -> Any:
-        completion = original(transfers, **options)
+        if not self._is_loading:
+            return original(transfers, **options)
+        # This comes first, since HiCache allocates a window's pages past our hook.
         with self.boundary:
-            for group, pool in enumerate(introspect.paged_pools(self._scheduler) if self._is_loading else ()):
-                self._allocations.read()
-                for slots in (
-                    each.device_indices.cpu().numpy() for each in transfers if each.device_pool is pool
-                ):
-                    radix.allocated(group, np.unique(slots // pool.page_size), is_loaded=True)
-                self._load_done = completion.finish_event
+            self._allocations.read()
+            for group, pool in enumerate(introspect.paged_pools(self._scheduler)):
+                for own in (each for each in transfers if each.device_pool is pool):
+                    pages = np.unique(own.device_indices.cpu().numpy() // pool.page_size)
+                    radix.allocated(group, pages, is_loaded=True)
+        completion = original(transfers, **options)
+        self._load_done = getattr(completion, "finish_event", None)
         return completion

@@ -55,6 +55,10 @@ class Rejections:
     def before_schedule(self, batches: Iterable[Any]) -> None:
         """A prefill server does not call this: `before_result` does all of its work."""
         self.carry_out(list(self._due))
+        self.requeue(batches)
+
+    def requeue(self, batches: Iterable[Any]) -> None:
+        """Takes the retracted requests out of these batches, and queues those that are in no step."""
         for batch in filter(None, batches):
             if stopped := [req for req in self._retracted if req in batch.reqs]:
                 batch.filter_batch(reqs_to_exclude=stopped)
@@ -65,13 +69,20 @@ class Rejections:
             if req.owner_list is None and not req.finished():
                 self._queue_again(req)
 
+    def aborted(self, message: Any) -> None:
+        """SGLang looks for the requests of an `AbortReq` only in its own lists."""
+        for req in self._retracted:
+            if req.owner_list is None and not req.finished() and message.matches(req.rid):
+                self._scheduler.request_retirer.abort(req)
+
     def before_result(self, batch: Any, is_sent: bool) -> None:
         """Keeps a step's tokens from the requests that were rejected since, unless those are already sent."""
+        self._due = {req: None for req in self._due if not req.finished()}
         reqs = [req for req in batch.reqs if req in self._due]
         if introspect.role(self._scheduler) != "prefill":
             # With a later step in flight, a grammar may have taken this token. So those wait for the next.
             is_latest = batch.forward_iter == self._scheduler.forward_ct
-            self.carry_out(req for req in reqs if not is_sent and (is_latest or not self._recomputes(req)))
+            self.carry_out(req for req in reqs if not is_sent and (is_latest or not self.may_go_on(req)))
             return
         for req in (req for req in reqs if req is not batch.chunked_req):
             del self._due[req]
@@ -79,6 +90,10 @@ class Rejections:
                 req.request_finish(_abort_reason(decision))
             else:  # its client has aborted it
                 own.decision = None
+
+    def may_go_on(self, req: Any) -> bool:
+        """Says whether a rejected request may take one more token before it is computed again."""
+        return req.grammar is not None and self._recomputes(req)
 
     def prefills_again(self, req: Any) -> bool:
         """A prefill server is about to end an aborted request. If we aborted it, this may queue it again."""
@@ -103,6 +118,8 @@ class Rejections:
                 self._retract(req)
                 _leave_owner_list(req)
                 self._retracted.append(req)
+            elif req.beam_group is not None:  # only its own end frees its other rows
+                req.request_finish(_abort_reason(decision))
             else:
                 reason = _abort_reason(decision)
                 scheduler.request_retirer.abort(req, reason=reason, finished_reason=reason.to_json())
@@ -129,7 +146,7 @@ class Rejections:
         own, role = tracked(req), introspect.role(self._scheduler)
         if not own.decision or own.decision.action != "recompute" or own.recomputations >= MAX_RECOMPUTATIONS:
             return False
-        if req.beam_group is not None or (req.session is not None and req.session.streaming):
+        if req.beam_group is not None or introspect.is_streaming(req):
             return False
         if role == "prefill":  # what has been sent cannot be sent again
             return bool(req.start_send_idx <= req.disagg_decode_prefix_len)
@@ -151,6 +168,7 @@ class Rejections:
         # The prefill server may not yet have cleared the old room.
         other = crc32(str(req.bootstrap_room).encode())
         req.bootstrap_room = req.bootstrap_room % ROOM_STRIDE + ROOM_STRIDE * (1 + other)
+        req.disagg_prefill_dp_rank = tracked(req).prefill_dp_rank  # which nobody could look up by the new one
         self.queued(req)
         self._scheduler.disagg_decode_prealloc_queue.add(req, is_rebootstrap=True)
 

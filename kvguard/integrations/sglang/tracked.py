@@ -26,6 +26,7 @@ class TrackedRequest:
     is_rechecking: bool = False
     # On a decode server.
     frames: list[bytes] = field(default_factory=list)  # that came from the prefill ranks
+    prefill_dp_rank: int | None = None
     has_arrived: bool = False  # and is not yet verified
     needs_first_token: bool = False
 

@@ -12,7 +12,6 @@ from tests.sglang.servers import ENVIRONMENT, servers
 from tests.tally import Tally
 
 os.environ.update(ENVIRONMENT)
-os.environ.pop("TRITON_INTERPRET", None)
 
 
 @pytest.fixture(scope="session")

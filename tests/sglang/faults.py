@@ -4,7 +4,8 @@ An id is `FAULT:VALUE:RANK:anything`. The value is a number, or `donor` for the 
 id began so. The rank may be `all`.
 
 - `source` strikes a prefill server after the forward pass, `sealed` after its last send has begun, and
-  `transit` a decode server on arrival. Each spares a request that is tried again, unless `-always` follows.
+  `transit` and `state` a decode server on arrival.
+  Each spares a request that is tried again, unless `-always` follows.
 - `cached` strikes the radix cache's copy of the request's prompt, `host` all of HiCache's pages on the host,
   and `free` the free pages.
 """
@@ -86,6 +87,8 @@ def _on_arrival(original, queue, decode_req):
         _donor[:] = [buffer[_slots(scheduler, req)] for buffer in _buffers(scheduler)]
     if value := _value(req, "transit"):
         _strike(scheduler, req, value)
+    if value := _value(req, "state"):
+        scheduler.req_to_token_pool.mamba_pool.mamba_cache.conv[0][1, req.kv.mamba_pool_idx, 0] = float(value)
     original(queue, decode_req)
 
 

@@ -14,6 +14,8 @@ import sglang.srt.entrypoints.http_server
 import sglang.srt.models.registry  # noqa: F401
 import torch
 from sglang.srt.disaggregation.nixl import transport
+from sglang.srt.distributed.parallel_state import GroupCoordinator
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.managers import scheduler
 from sglang.srt.mem_cache.pool_host import common, mha
 from sglang.srt.utils import numa_utils
@@ -29,6 +31,9 @@ def serve(arguments):
     let_nixl_sleep()
     transport._mem_kind, transport._nixl_device_id = lambda _: "DRAM", lambda _: 0
     numa_utils.init_threads_binding = lambda **_: "0"  # it wants a NUMA node for each rank
+    # Data-parallel attention needs these two.
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
+    GroupCoordinator.all_to_all_single = GroupCoordinator._all_to_all_single
     _let_hicache_run()
     faults.install()
     if every := os.environ.get("RETRACT_EVERY"):  # SGLang reads its own variables for this as it is imported

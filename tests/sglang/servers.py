@@ -31,11 +31,15 @@ ENVIRONMENT = {
     "MC_TCP_BIND_ADDRESS": "127.0.0.1",
     "OMP_NUM_THREADS": "1",
     "TORCH_COMPILE_DISABLE": "1",
+    "TRITON_INTERPRET": "1",
     "CUDA_VISIBLE_DEVICES": "",
 }
 # SGLang reads these where Transformers does not.
 _YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4096, "rope_theta": 10000.0}
-_CONFIGS = {"sliding": {"hidden_act": "gelu_pytorch_tanh"}, "mla": {"rope_parameters": _YARN}}
+_CONFIGS = {
+    "sliding": {"hidden_act": "gelu_pytorch_tanh"},
+    "mla": {"rope_parameters": _YARN, "moe_layer_freq": 1},
+}
 NO_PEER = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}  # as in SGLang's own warm-up
 
 http = httpx.Client(trust_env=False, timeout=120, limits=httpx.Limits(max_keepalive_connections=0))

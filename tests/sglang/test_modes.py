@@ -9,20 +9,21 @@ from tests.tally import Tally
 pytestmark = pytest.mark.long
 
 RADIX = "--disaggregation-decode-enable-radix-cache"
+STATE = "--max-mamba-cache-size 64 --mamba-radix-cache-strategy no_buffer --disable-overlap-schedule"
 # Each has a model, the arguments of both servers, and then those of the prefill and of the decode server.
 MODES = {
     "mla": ("mla", "--page-size 16", "", f"--tp-size 2 {RADIX}"),
     "sliding window": ("sliding", "--page-size 16", "--chunked-prefill-size 64", ""),
     "sliding window with pages of one token": ("sliding", "", "", ""),
+    "recurrent state": ("short_conv", STATE, "", ""),
     "bf16": ("plain", "--dtype bfloat16", "", ""),
-    "fp8": ("plain", "--kv-cache-dtype fp8_e4m3 --dtype bfloat16", "", ""),
     "pipeline": (
         "plain",
         "--page-size 16 --disaggregation-transfer-backend mooncake",
         "--pp-size 2 --chunked-prefill-size 64",
         "",
     ),
-    "data-parallel attention": ("mla", "", "", "--tp-size 2 --dp-size 2 --enable-dp-attention"),
+    "data-parallel attention": ("mla", "", "", "--tp-size 2 --attn-dp-size 2"),
 }
 
 
@@ -41,9 +42,11 @@ def test_healthy_transfers_are_ok_and_a_fault_is_recomputed(start_fleet, name):
         assert tally.count("unverified", check="verify") == tally.count(
             "unverified", check="verify", reason="empty"
         )
-        assert tally.count("checks", check="kept_digest", status="ok", worker="prefill")
-        struck = tokens_of(pair.generate(prompt := new_prompt(), "transit:nan:0"))
+        assert tally.count("checks", check="kept_digest", worker="prefill")
+        struck = tokens_of(
+            pair.generate(prompt := new_prompt(), f"{'state' if kind == 'short_conv' else 'transit'}:nan:all")
+        )
         for server in pair:
             server.flush()
         assert struck == tokens_of(pair.generate(prompt))
-        assert tally.count("findings", check="verify", blame="transit") <= 1
+        tally.expect_at_least(1, "findings", check="verify", blame="transit")

@@ -29,9 +29,12 @@ LOADS = {
 @contextmanager
 def started(modes, model, folder, policies):
     """Gives a collector, and the servers of each policy."""
-    own = {"kind": model, "variables": (("KVGUARD_CONTROL_FILE", ""),)}
+    own = {
+        "kind": model,
+        "variables": (("KVGUARD_CONTROL_FILE", ""), ("SGLANG_ENABLE_RUNNING_REQS_CHECK", "0")),
+    }
     plans = {f"{p}-{mode}": Plan(mode, p, modes[mode], **own) for p in policies for mode in modes}
-    with collector_at() as collector, real_model, servers(collector.events, folder, **plans) as fleet:
+    with collector_at() as collector, servers(collector.events, folder, **plans) as fleet:
         yield collector, {policy: [fleet[f"{policy}-{mode}"] for mode in modes] for policy in policies}
 
 
@@ -51,7 +54,7 @@ def send(own, prompts, new_tokens, rng):
 def speed(name, rounds, folder):
     (modes, shared, new), rng, rates = LOADS[name], random.Random(0), {None: [], "recompute": []}
     stems = [rng.choices(range(100, 40_000), k=shared) for _ in range(AT_ONCE)]
-    with started(modes, real_model(), folder, rates) as (
+    with started(modes, real_model("distilbert/distilgpt2"), folder, rates) as (
         collector,
         fleets,
     ):

@@ -25,7 +25,7 @@ def main():
     parser = argparse.ArgumentParser("make demo-sglang ARGS=...", description=__doc__)
     parser.add_argument("--policy", choices=["observe", "recompute", "fail"], default="recompute")
     policies = {"unmodified": None, "guarded": parser.parse_args().policy}
-    model = real_model()
+    model = real_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     plans = {
         f"{name}-{mode}": Plan(mode, policy, kind=model)
         for name, policy in policies.items()
@@ -35,7 +35,6 @@ def main():
     with (
         TemporaryDirectory() as logs,
         collector_at() as collector,
-        real_model,
         servers(collector.events, logs, **plans) as fleet,
     ):
         pairs = {name: Pair(*(fleet[f"{name}-{mode}"] for mode in Pair._fields)) for name in policies}

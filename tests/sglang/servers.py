@@ -133,10 +133,8 @@ def _serve(arguments):
     import_module("tests.sglang.on_cpu").serve(arguments)
 
 
-def real_model():
-    return snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
-    )
+def real_model(name):
+    return snapshot_download(name, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
 
 
 def generate(url, prompt, name=None, fields=(), **sampling):

@@ -1,0 +1,1 @@
+from sglang.srt.models.gpt2 import EntryClass  # noqa: F401

@@ -123,7 +123,7 @@ def memory(policy, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("make bench-sglang ARGS=...", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=24)
     parser.add_argument("--only", choices=["speed", "memory"])
     asked = parser.parse_args()
     if asked.only != "memory":

@@ -31,6 +31,7 @@ def install():
     wrap(Scheduler, "_add_request_to_queue", _on_intake)
     wrap(DecodeTransferQueue, "_commit_transfer_to_req", _on_arrival)
     wrap(Scheduler, "_send_kv", _after_send)
+    wrap(Scheduler, "__init__", _after_warm_up)
     for target in os.environ.get("BREAK", "").split():  # methods of kvguard's, which then always raise
         owner, _, method = target.rpartition(".")
         setattr(resolve_name(owner), method, lambda *_, **__: 1 / 0)
@@ -65,6 +66,12 @@ def _strike(scheduler, req, value):
 def _fill(buffers, slots, value):
     for buffer in buffers[1:]:
         buffer[slots] = float(value)
+
+
+def _after_warm_up(original, scheduler, *arguments, **options):
+    original(scheduler, *arguments, **options)
+    for page in map(int, os.environ.get("DIRTY_PAGES", "").split()):
+        _fill(_buffers(scheduler), page * scheduler.page_size, "nan")
 
 
 def _after_forward(original, scheduler, batch, *rest):

@@ -44,7 +44,7 @@ def stored(fleet, prompt):
     return sorted(set(fleet.folder.rglob("*.bin")) - before, key=lambda path: path.stat().st_mtime_ns)
 
 
-@pytest.mark.parametrize("name", ["host", "files", "pair"])
+@pytest.mark.parametrize("name", ["host", pytest.param("files", marks=pytest.mark.long), "pair"])
 def test_healthy_loads_are_compared_and_raise_no_alarm(fleet, tally, name):
     (target := getattr(fleet, name)).control("fail")
     requests = mixed_requests(100, seed=len(name)) * 2

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.sglang.servers import Pair, Plan, new_prompt, tokens_of
+from tests.models import save_tokenizer, saved, story, tuned
+from tests.sglang.servers import Pair, Plan, failed_by_kvguard, new_prompt, tokens_of
 from tests.sglang.traffic import mixed_requests, texts
 from tests.tally import Tally
 
@@ -50,3 +51,11 @@ def test_healthy_transfers_are_ok_and_a_fault_is_recomputed(start_fleet, name):
             server.flush()
         assert struck == tokens_of(pair.generate(prompt))
         tally.expect_at_least(1, "findings", check="verify", blame="transit")
+
+
+def test_intact_kv_of_other_weights_is_blamed_on_the_configuration(start_fleet, tmp_path):
+    save_tokenizer(other := tuned(saved("plain", tmp_path), tmp_path / "tuned"), map(story, range(7)))
+    with start_fleet(prefill=Plan("prefill", kind=other), decode=Plan("decode", "fail")) as fleet:
+        tally = Tally(fleet.collector)
+        assert failed_by_kvguard(Pair(fleet.prefill, fleet.decode).generate(new_prompt()))
+        assert tally.incident()["blame"] == "config"

@@ -22,7 +22,10 @@ either_scheduler = pytest.mark.parametrize("name", ["overlap", "serial"])
 def fleet(start_fleet):
     with start_fleet(
         overlap=Plan(arguments=f"{CHUNKS} --enable-mixed-chunk", variables=NO_SWEEP),
-        serial=Plan(arguments=f"{CHUNKS} --page-size 4 --disable-overlap-schedule", variables=NO_SWEEP),
+        serial=Plan(
+            arguments=f"{CHUNKS} --page-size 4 --disable-overlap-schedule",
+            variables=(*NO_SWEEP, ("DIRTY_PAGES", "0 5")),
+        ),
         sweeps=Plan(arguments="--admin-api-key test"),
         forward=Plan(policy="fail", kind="head_norms", arguments=CHUNKS, variables=FORWARD),
         stock=Plan(policy=None),
@@ -40,6 +43,11 @@ def cached(server, tally, prompt):
         return tally.count("checks", check="kept_digest", status="ok", worker=server.name) > before
 
     eventually(is_compared)
+
+
+def test_nan_from_the_warm_up_is_a_finding_except_in_the_padding_page(fleet):
+    (found,) = eventually(lambda: [each for each in fleet.collector.incidents() if each["check"] == "pool"])
+    assert (found["kind"], found["bad_blocks"], found["agent"]["worker"]) == ("warmup_residue", [5], "serial")
 
 
 @either_scheduler

@@ -75,6 +75,17 @@ def test_the_doctor_says_whether_the_plugin_will_attach(command, monkeypatch, va
     assert "1.0.1 has everything that kvguard hooks" in output
 
 
+@pytest.mark.parametrize(
+    "frame",
+    [b"", b"\xff", b"[]", b'{"seals": 1}', b'{"seals": [{}]}', pytest.param(b"[" * 100_000, id="deep")],
+)
+def test_a_malformed_envelope_is_a_reason_and_no_error(frame):
+    from kvguard.integrations.sglang.frames import envelope_from
+
+    seals, problem = envelope_from([frame]).open(range(1))
+    assert (seals, "malformed" in problem) == ([], True)
+
+
 def test_sglang_and_its_router_take_the_arguments_of_the_example_in_deploy():
     from sglang.srt.server_args import prepare_server_args
     from sglang_router.launch_router import parse_router_args

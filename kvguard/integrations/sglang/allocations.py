@@ -28,32 +28,33 @@ class Allocations:
     ) -> None:
         self._page_size, self._radix, self._boundary = allocators[0].page_size, radix, boundary
         self._unread: dict[int, list[Tensor]] = {}  # slots, by cache group
-        self._scrub, self._is_for_forward = scrub, False
+        self._scrub, self._preparing = scrub, ""  # which of ScheduleBatch's methods is running
         for group, allocator in enumerate(allocators if radix or self._page_size > 1 else ()):
             for method in ("alloc", "alloc_extend", "alloc_decode"):
                 wrap(allocator, method, self._allocate, group, allocator)
         # A page of one token is written whole before it is read, so its stale bytes cannot matter.
         for method in ("prepare_for_extend", "prepare_for_decode") if self._page_size > 1 else ():
-            wrap(ScheduleBatch, method, self._prepare_batch)
+            wrap(ScheduleBatch, method, self._prepare_batch, method)
 
     def read(self) -> dict[int, Array]:
-        """Tells the radix cache's guard of the pages allocated since the last call, and returns them."""
+        """Tells the radix cache's guard of the pages allocated since the last call. Returns their slots."""
         found = {}
         while self._unread:
             group, tensors = self._unread.popitem()
-            slots = (torch.cat(tensors) if len(tensors) > 1 else tensors[0]).cpu().numpy()
-            found[group] = slots[slots % self._page_size == 0] // self._page_size
+            found[group] = (torch.cat(tensors) if len(tensors) > 1 else tensors[0]).cpu().numpy()
             if self._radix:
-                self._radix.allocated(group, found[group])
+                self._radix.allocated(group, self._pages_with(found[group], 0))
         return found
 
-    def _prepare_batch(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def _prepare_batch(
+        self, method: str, original: Callable[..., Any], *arguments: Any, **options: Any
+    ) -> Any:
         """Pages for a transfer or a load are not scrubbed, since those could overtake the zeroing."""
-        self._is_for_forward = True
+        self._preparing = method
         try:
             return original(*arguments, **options)
         finally:
-            self._is_for_forward = False
+            self._preparing = ""
 
     def _allocate(
         self, group: int, allocator: Any, original: Callable[..., Any], *arguments: Any, **options: Any
@@ -66,12 +67,23 @@ class Allocations:
         return slots
 
     def _note(self, group: int, slots: Tensor, window: tuple[Any, Tensor] | None) -> None:
-        if self._is_for_forward or len(self._unread.get(group, ())) >= _MAX_UNREAD:
+        if self._preparing or len(self._unread.get(group, ())) >= _MAX_UNREAD:
             self.read()
         self._unread.setdefault(group, []).append(slots)
         if window:  # one kernel has allocated in both groups
             self._unread.setdefault(SECOND, []).append(window[1][slots])
-        if self._is_for_forward:
-            self._scrub({group: pages.tolist() for group, pages in self.read().items()})
+        if self._preparing:
+            if pages := {group: own for group, each in self.read().items() if (own := self._to_scrub(each))}:
+                self._scrub(pages)
         elif self._radix and self._radix.is_reading:
             self.read()
+
+    def _to_scrub(self, slots: Array) -> list[int]:
+        """A prefill writes every slot that it allocates, so only the pages that it does not fill matter."""
+        pages = set(self._pages_with(slots, 0).tolist())
+        if self._preparing == "prepare_for_extend":
+            pages.difference_update(self._pages_with(slots, self._page_size - 1).tolist())
+        return list(pages)
+
+    def _pages_with(self, slots: Array, row: int) -> Array:
+        return slots[slots % self._page_size == row] // self._page_size

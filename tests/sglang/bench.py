@@ -108,7 +108,7 @@ def memory(policy, folder):
     with started({"prefill": wide, "decode": f"{wide} {RADIX}"}, model, folder, [policy]) as (_, fleets):
         children = (child for each in fleets[policy] for child in psutil.Process(each.process.pid).children())
         schedulers = [each for each in children if "scheduler" in each.cmdline()[0]]
-        for count in (2000, 10_000, 10_000):
+        for count in (2000, 5000, 5000):
             for _ in range(count // 50):
                 send(
                     fleets[policy],
@@ -133,7 +133,7 @@ if __name__ == "__main__":
             with TemporaryDirectory() as folder:
                 speed(name, asked.rounds, folder)
     if asked.only != "speed":
-        print("\n| Rise of each scheduler's memory, KiB | first 10,000 requests | second |")
+        print("\n| Rise of each scheduler's memory, KiB | first 5,000 requests | next 5,000 |")
         print("|---" * 3 + "|")
         for policy in (None, "recompute"):
             with TemporaryDirectory() as folder:

@@ -86,4 +86,5 @@ class Allocations:
         return list(pages)
 
     def _pages_with(self, slots: Array, row: int) -> Array:
-        return slots[slots % self._page_size == row] // self._page_size
+        pages: Array = slots[slots % self._page_size == row] // self._page_size
+        return pages

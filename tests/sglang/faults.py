@@ -77,7 +77,8 @@ def _after_warm_up(original, scheduler, *arguments, **options):
 def _after_forward(original, scheduler, batch, *rest):
     result = original(scheduler, batch, *rest)
     for req in batch.reqs if batch.forward_mode.is_extend() else ():
-        if req is not batch.chunked_req and (value := _value(req, "source")):
+        # After a later chunk, the token might already have been sent.
+        if req.prefix_len <= TOKEN < req.extend_end and (value := _value(req, "source")):
             _strike(scheduler, req, value)
     return result
 

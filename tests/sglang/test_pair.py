@@ -149,6 +149,14 @@ def test_a_bad_prefix_of_an_unmodified_sender_is_recomputed_with_its_first_token
     assert tally.incident(check="verify")["blame"] == "unknown"
 
 
+def test_nan_in_an_early_chunk_is_the_senders_and_gives_no_hit(pair, right, tally):
+    prompt = new_prompt(200)
+    assert tokens_of(pair.generate(prompt, "source:nan:all")) == right(prompt)
+    found = tally.incident(check="verify")
+    assert (found["kind"], found["blame"]) == ("non_finite", "sender")
+    assert tokens_of(pair.generate(prompt)) == right(prompt)
+
+
 def test_a_recomputed_request_keeps_to_its_grammar(pair, right):
     prompt, grammar = new_prompt(), {"regex": "(Lisbon|Osaka)(day|ferry)", "ignore_eos": False}
     assert tokens_of(pair.generate(prompt, "source:nan:all", **grammar)) == right(prompt, **grammar)

@@ -103,6 +103,24 @@ def headline() -> list[Any]:
     ]
 
 
+def audits() -> list[Any]:
+    buckets = rate(m.AUDIT_DIFFERENCE, "peer, le", suffix="_bucket")
+    return [
+        graph_panel(
+            "Audited difference by peer: the 90th percentile",
+            m.AUDIT_DIFFERENCE,
+            "percentunit",
+            f"topk(10, histogram_quantile(0.9, {buckets}))",
+            "peer",
+        ),
+        table_panel(
+            "Workers that disagree with all others",
+            m.AUDIT_OUTLIER,
+            f"max by (worker, role) (max_over_time({series(m.AUDIT_OUTLIER)}[$__range]))",
+        ),
+    ]
+
+
 def fleet() -> dict[str, Sequence[Any]]:
     hooks = f"topk(10, {rate(m.HOOK_SECONDS, 'worker, tp_rank, side')})"
     policies = f"{series(m.POLICY)} * ignoring (policy) group_left {series(m.ENABLED)}"
@@ -121,6 +139,7 @@ def fleet() -> dict[str, Sequence[Any]]:
                 valueField="Value",
             ).span(24),
         ],
+        "Does every worker compute the same?": audits(),
         "How much is verified?": [
             graph_panel("Verified share", m.CHECKS, "percentunit", verified("model_name"), "model_name"),
             rate_panel("Unverified transfers", m.UNVERIFIED, "reason", VERIFY),

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kvguard.agents import Receiver, Seal, Sender, Verdict, Watch
+    from kvguard.agents import Auditor, Receiver, Seal, Sender, Verdict, Watch
     from kvguard.engine import LogitsGuard, TokenFlags
     from kvguard.events import Identity
     from kvguard.layout import Format, Segment
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kvguard.sidecar.client import SidecarClient
 
 __all__ = [
+    "Auditor",
     "Format",
     "Identity",
     "KVPool",

@@ -20,6 +20,8 @@ class CheckType(_Name):
     STORE_LOAD = "store_load"
     FORWARD = "forward"
     LOGITS = "logits"
+    AUDIT = "audit"
+    AUDIT_TOKEN = "audit_token"
 
 
 class FindingKind(_Name):
@@ -41,6 +43,7 @@ class FindingKind(_Name):
     FP8_RANGE = "fp8_range"
     ALL_MASKED = "all_masked"
     BAD_TOKEN_ID = "bad_token_id"
+    RECOMPUTE_MISMATCH = "recompute_mismatch"
 
 
 class Reason(_Name):
@@ -69,6 +72,7 @@ class Reason(_Name):
     LOSSY_STORE = "lossy_store"
     TURNED_OFF = "turned_off"
     NOT_SAMPLED = "not_sampled"
+    INCONCLUSIVE = "inconclusive"
     TIMEOUT = "timeout"
     PEER_LOST = "peer_lost"
     TRANSFER_FAILED = "transfer_failed"
@@ -87,6 +91,7 @@ _COMPARISON = (
 )
 _SKIPPED = "turned_off not_sampled"
 _STEP = "not_covered self_test_failed internal_error"
+_AUDIT = f"{_SCAN} opaque null_block incomparable inconclusive"
 # These are all the ways in which a check can end, so that each series exists at zero before its first event.
 # A row has the check's reasons, and its kinds of finding by blame. `agents/blame.py` chooses among those.
 _OUTCOMES = {
@@ -120,6 +125,8 @@ _OUTCOMES = {
     ),
     CheckType.FORWARD: (_STEP, {"worker": "non_finite"}),
     CheckType.LOGITS: (_STEP, {"worker": "non_finite all_masked bad_token_id"}),
+    CheckType.AUDIT: (_AUDIT, dict.fromkeys(("worker", "unknown"), "recompute_mismatch")),
+    CheckType.AUDIT_TOKEN: (_AUDIT, dict.fromkeys(("worker", "unknown"), "recompute_mismatch")),
 }
 POSSIBLE_REASONS = {check: list(map(Reason, names.split())) for check, (names, _) in _OUTCOMES.items()}
 POSSIBLE_FINDINGS = {

@@ -34,6 +34,16 @@ groups:
         annotations:
           summary: "{{ $labels.worker }} has KV of another model, format, scale or request"
           runbook_url: docs/runbook.md#kvguardconfigmismatch
+      - alert: KVGuardRecomputeMismatch
+        expr: |
+          time() - max by (model_name, role, worker, kind, blame) (
+            max_over_time(kvguard_last_finding_timestamp_seconds{kind="recompute_mismatch"}[10m])
+          ) < 600
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.worker }} computed some KV again, and got other values"
+          runbook_url: docs/runbook.md#kvguardrecomputemismatch
       - alert: KVGuardSharedTransfer
         expr: |
           time() - max by (model_name) (
@@ -129,6 +139,14 @@ groups:
         annotations:
           summary: "Most of the bad transfers went from {{ $labels.sender }} to {{ $labels.worker }}"
           runbook_url: docs/runbook.md#kvguardbadlink
+      - alert: KVGuardWorkerComputesWrongly
+        expr: |
+          max by (model_name, role, worker) (max_over_time(kvguard_audit_outlier[2m])) == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.worker }} computes other KV than the workers that it is compared with"
+          runbook_url: docs/runbook.md#kvguardworkercomputeswrongly
 
   - name: kvguard-health
     interval: 30s

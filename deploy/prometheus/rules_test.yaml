@@ -565,3 +565,41 @@ tests:
       - expr: *firing
         eval_time: 33m
         exp_samples: []
+
+  - name: KVGuardRecomputeMismatch fires for a first finding, and ends
+    interval: 1m
+    input_series:
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", role="decode", worker="d0", check="audit", kind="recompute_mismatch", blame="unknown"}'
+        values: _x20 1190x30
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 19m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KVGuardRecomputeMismatch"}', value: 1}
+      - expr: *firing
+        eval_time: 31m
+        exp_samples: []
+
+  - name: KVGuardWorkerComputesWrongly fires while the collector names a worker
+    interval: 1m
+    input_series:
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_audit_outlier{model_name="m", role="prefill", worker="p0"}'
+        values: _x20 1x10 stale
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 19m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 21m
+        exp_samples:
+          - {labels: '{alertname="KVGuardWorkerComputesWrongly"}', value: 1}
+      - expr: *firing
+        eval_time: 34m
+        exp_samples: []

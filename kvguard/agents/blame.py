@@ -26,6 +26,7 @@ from kvguard.agents.verdict import (
     place_fields,
 )
 from kvguard.check_types import CheckType, FindingKind, Reason
+from kvguard.events import Identity
 from kvguard.layout import Layout
 from kvguard.pool import Finding, Report, RequestSlots
 
@@ -80,6 +81,13 @@ def store_finding(kind: FindingKind, store: str, was_clean: bool, **fields: Any)
     return Verdict(
         status="corrupt", kind=kind, blame="store" if was_clean else "unknown", store=store, **fields
     )
+
+
+def audit_finding(is_own: bool, sender: Identity | None, store: str | None, **fields: Any) -> Verdict:
+    """Two workers that disagree do not say which is wrong. One that disagrees with itself does."""
+    blame: Blame = "worker" if is_own else "unknown"
+    kind = FindingKind.RECOMPUTE_MISMATCH
+    return Verdict(status="corrupt", kind=kind, blame=blame, sender=sender, store=store, **fields)
 
 
 def scan_verdict(check: CheckType, kind: FindingKind, scans: Sequence[tuple[int, Report]]) -> Verdict:

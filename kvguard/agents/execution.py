@@ -302,7 +302,7 @@ def checked_pools(pools: Pools) -> tuple[KVPool, ...]:
 
 
 class Agent:
-    """`Sender`, `Receiver` and `Watch` run their checks through this base class."""
+    """`Sender`, `Receiver`, `Watch` and `Auditor` run their checks through this base class."""
 
     def __init__(
         self,

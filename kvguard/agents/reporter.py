@@ -123,6 +123,8 @@ class Reporter:
             cost = verdict.scanned_bytes, verdict.unscanned_bytes, seconds
             for publisher in self.publishers:
                 publisher.record(check, verdict.status, verdict.reason, cost, incident, is_repeat=is_repeat)
+                if verdict.difference is not None:
+                    publisher.count_audit(verdict.peer, verdict.status, verdict.difference)
             if verdict.reason in _LOGGED_REASONS:
                 self._log_unverified(check, request_id, verdict.reason, verdict.detail)
             if not incident or is_repeat:

@@ -38,6 +38,10 @@ class Verdict:
     seal_ids: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list, repr=False)
 
+    # When an audit has compared.
+    difference: float | None = None  # from the recomputation, as a share, in the layer where it is largest
+    peer: str = field(default="", repr=False)  # who had computed the KV, as the metrics name it
+
     # What was read, as in a Report.
     scanned_bytes: int = 0
     unscanned_bytes: int = 0

@@ -51,11 +51,12 @@ class Fleet:
         self._agents: dict[Identity, _AgentEntry] = {}
         self._num_processes = self._num_series = 0
 
-    def record_heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
+    def record_heartbeat(self, heartbeat: Heartbeat, now: float) -> tuple[Totals, Totals] | None:
+        """Returns the process's totals before and after, if it has been heard before."""
         totals, agent = parse_totals(heartbeat), self._agents.get(heartbeat.agent) or _AgentEntry(now)
         last, size = agent.processes.get(heartbeat.boot), count_series(totals)
         if last and heartbeat.sequence <= last.sequence:
-            return
+            return None
         if not last and self._num_processes >= MAX_PROCESSES:
             raise Refused("too_many_agents", f"this collector already holds {MAX_PROCESSES} agent processes")
         if size > MAX_SERIES_PER_PROCESS:
@@ -65,6 +66,7 @@ class Fleet:
         process = ProcessTotals(heartbeat.sequence, now, heartbeat.closing, totals, size)
         self._store(agent, heartbeat.boot, process)
         self._agents[heartbeat.agent], agent.last_seen, agent.is_shown = agent, now, True
+        return (last.totals, totals) if last else None
 
     def mark_alive(self, event: FindingEvent, now: float) -> None:
         """Takes a finding as a sign of life, since in a storm a heartbeat can wait long behind findings."""

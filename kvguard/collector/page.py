@@ -1,7 +1,7 @@
 """Renders the incident page. The template escapes everything, and the page has no script."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -53,7 +53,11 @@ class _BlockMap(NamedTuple):
 
 
 def page(
-    query: Query, states: Sequence[AgentState], found: IncidentPage, groups: Mapping[str, list[IncidentGroup]]
+    query: Query,
+    states: Sequence[AgentState],
+    found: IncidentPage,
+    groups: Mapping[str, list[IncidentGroup]],
+    outliers: Set[str],
 ) -> Iterator[str]:
     fleet, workers = _WorkerRow(), dict[tuple[str, str, str], _WorkerRow]()
     for state in states:
@@ -64,7 +68,8 @@ def page(
                 row.add(state, checks)
     worst = sorted(workers.items(), key=lambda w: (-w[1].down, -w[1].findings, -w[1].reasons.total(), w[0]))
     table = {"workers": worst[:WORKERS_SHOWN], "num_workers": len(worst)}
-    return _TEMPLATE.generate(query=query, fleet=fleet, found=found, groups=groups, **table)
+    named = sorted(outliers & {state.identity.worker for state in states})
+    return _TEMPLATE.generate(query=query, fleet=fleet, found=found, groups=groups, outliers=named, **table)
 
 
 def _block_map(incident: Mapping[str, Any]) -> _BlockMap:

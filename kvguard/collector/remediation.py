@@ -30,6 +30,9 @@ _BY_KIND = {
     "the engine's, mostly with prompts of one token: report it with the model and the version.",
     "fp8_range": "This worker's fp8 cache has lost most of its values to a KV scale that is far off. Check "
     "the checkpoint's k_scale and v_scale, or serve without an fp8 cache.",
+    "recompute_mismatch": "The KV is intact, but this worker computes other values from the same tokens. If "
+    "the top of this page names a worker, drain that one, and compare its GPU, kernels, weights and settings "
+    "with the others'. If it names none, wait for audits between other workers.",
 }
 _BY_DIFFERENCE = {
     "token_ids": "The seal is of another prompt, so the router or a client mixed up two requests. "

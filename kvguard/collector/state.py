@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from kvguard.collector.audits import RecentAudits, outliers
 from kvguard.collector.database import TotalsStore, open_database
 from kvguard.collector.exposition import exposition
 from kvguard.collector.fleet import AgentState, Fleet
@@ -33,6 +34,7 @@ class State:
         self._database, self._fleet = open_database(folder), Fleet()
         self._incidents = Incidents(self._database, keep, days)
         self._totals_store = TotalsStore(self._database, self._fleet, clock()) if folder else None
+        self._audits = RecentAudits()
         self.refusals = Refusals(REASONS)
 
     def ingest(self, data: bytes) -> None:
@@ -40,7 +42,8 @@ class State:
             message = decode(data)
             with self._lock:
                 if isinstance(message, Heartbeat):
-                    self._fleet.record_heartbeat(message, self._clock())
+                    if change := self._fleet.record_heartbeat(message, self._clock()):
+                        self._audits.add(message.agent, *change, self._clock())
                 else:
                     self._fleet.mark_alive(message, self._clock())
                     self._incidents.add(message, time.time())
@@ -67,7 +70,7 @@ class State:
             self._database.close()
 
     def metrics(self, _: str = "") -> Iterator[str]:
-        return exposition(self._states(), self.refusals.counts)
+        return exposition(self._states(), self.refusals.counts, self._outliers())
 
     def incidents(self, text: str = "") -> Iterator[str]:
         query = Query.parse(text)
@@ -83,12 +86,17 @@ class State:
         with self._lock:
             found = self._incidents.find(query, INCIDENTS_SHOWN)
             groups = self._incidents.groups(query, GROUPS_SHOWN)
-        return page(query, self._states(), found, groups)
+        return page(query, self._states(), found, groups, self._outliers())
 
     def _states(self) -> list[AgentState]:
         with self._lock:
             now = self._clock()
             return list(self._fleet.states(now)) if now - self._began >= GATHER_SECONDS else []
+
+    def _outliers(self) -> set[str]:
+        with self._lock:
+            audits = self._audits.by_pair(self._clock())
+        return outliers(audits)
 
     def _not_stored(self, error: sqlite3.Error) -> None:
         self.refusals.add(Refused("not_stored", f"incidents cannot be stored, but are counted: {error}"))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from weakref import WeakValueDictionary
 
 from kvguard.events import Heartbeat
-from kvguard.events.metrics import BUCKETS, FROM_AGENTS, SUM, Metric
+from kvguard.events.metrics import FROM_AGENTS, SUM, Metric
 
 Labels = tuple[str, ...]
 
@@ -16,9 +16,9 @@ class SeriesLabels:
     """Holds the labels of all the series of one metric."""
 
     def __init__(self, metric: Metric, labels: tuple[Labels, ...]) -> None:
-        histogram = metric.type == "histogram"
+        histogram, last = metric.type == "histogram", (*metric.buckets, SUM)
         for each in labels:
-            if len(each) != len(metric.labels) + histogram or (histogram and each[-1] not in (*BUCKETS, SUM)):
+            if len(each) != len(metric.labels) + histogram or (histogram and each[-1] not in last):
                 raise ValueError(f"a series of {metric.name} has the wrong labels")
         if len(set(labels)) < len(labels):
             raise ValueError(f"a series of {metric.name} is there twice")

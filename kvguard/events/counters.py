@@ -1,11 +1,10 @@
 """Keeps an agent's cumulative counts."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 
 from kvguard.check_types import POSSIBLE_FINDINGS, POSSIBLE_REASONS, CheckType, Reason
 from kvguard.events import metrics
-from kvguard.events.messages import Incident, Series
+from kvguard.events.messages import MAX_SERIES, Incident, Series
 from kvguard.events.metrics import Metric
 
 # Series per link and per layer come from outside text. Past this many, they share one.
@@ -16,6 +15,7 @@ OTHER = "(other)"
 class Counters:
     def __init__(self) -> None:
         self._values: dict[str, dict[tuple[str, ...], float]] = {m.name: {} for m in metrics.FROM_AGENTS}
+        self._peers: dict[str, None] = {}  # in the order of their latest audits
         self.add(metrics.DROPPED_EVENTS, (), 0)
 
     def declare(self, check: CheckType, more_reasons: Sequence[Reason] = ()) -> None:
@@ -27,7 +27,7 @@ class Counters:
             metrics.LAST_FINDING: list(POSSIBLE_FINDINGS[check]),
             metrics.SCANNED_BYTES: [()],
             metrics.UNSCANNED_BYTES: [()],
-            metrics.DURATION: [(bucket,) for bucket in (*metrics.BUCKETS, metrics.SUM)],
+            metrics.DURATION: [(bucket,) for bucket in (*metrics.DURATION.buckets, metrics.SUM)],
         }
         for metric, each in zeros.items():
             for labels in each:
@@ -41,8 +41,17 @@ class Counters:
     def count_cost(self, check: str, scanned_bytes: int, unscanned_bytes: int, seconds: float) -> None:
         self.add(metrics.SCANNED_BYTES, (check,), scanned_bytes)
         self.add(metrics.UNSCANNED_BYTES, (check,), unscanned_bytes)
-        self.add(metrics.DURATION, (check, metrics.BUCKETS[bisect_left(metrics.DURATION_BOUNDS, seconds)]))
-        self.add(metrics.DURATION, (check, metrics.SUM), seconds)
+        self._observe(metrics.DURATION, (check,), seconds)
+
+    def count_audit(self, peer: str, status: str, difference: float) -> None:
+        """Peers come and go, so the one that was audited longest ago makes room for a new one."""
+        self._peers[peer] = self._peers.pop(peer, None)
+        self._observe(metrics.AUDIT_DIFFERENCE, (peer, status), difference)
+        values = self._values[metrics.AUDIT_DIFFERENCE.name]
+        while len(values) > MAX_SERIES:
+            del self._peers[oldest := next(iter(self._peers))]
+            for labels in [each for each in values if each[0] == oldest]:
+                del values[labels]
 
     def count_finding(self, incident: Incident, time: float, is_repeat: bool) -> None:
         """A finding that lasts is counted once. Its time is kept fresh, and so its alert goes on."""
@@ -67,6 +76,10 @@ class Counters:
 
     def series(self) -> dict[str, Series]:
         return {name: list(values.items()) for name, values in self._values.items()}
+
+    def _observe(self, histogram: Metric, labels: tuple[str, ...], value: float) -> None:
+        self.add(histogram, (*labels, histogram.bucket_of(value)))
+        self.add(histogram, (*labels, metrics.SUM), value)
 
     def _add_open(self, metric: Metric, labels: tuple[str, ...]) -> None:
         values = self._values[metric.name]

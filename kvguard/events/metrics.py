@@ -1,8 +1,12 @@
 """This is the one table of metrics. Agents count by it, the collector exposes it, and the docs list it."""
 
+from bisect import bisect_left
 from typing import Literal, NamedTuple
 
-DURATION_BOUNDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+# On the wire, a histogram's series have one more label: a bucket's own count, not cumulative, or the sum.
+SUM = "sum"
+# An audit's peer is a worker's name, or one of these.
+SELF, UNKNOWN_PEER = "(self)", "(unknown)"
 
 
 class Metric(NamedTuple):
@@ -11,6 +15,15 @@ class Metric(NamedTuple):
     labels: tuple[str, ...]  # besides the agent's identity
     help: str
     is_state: bool = False  # it describes a running process, and ends with that
+    bounds: tuple[float, ...] = ()  # of a histogram's buckets
+
+    @property
+    def buckets(self) -> tuple[str, ...]:
+        return *map(str, self.bounds), "+Inf"
+
+    def bucket_of(self, value: float) -> str:
+        place = bisect_left(self.bounds, value)
+        return str(self.bounds[place]) if place < len(self.bounds) else "+Inf"
 
 
 CHECKS = Metric("kvguard_checks_total", "counter", ("check", "status"), "Checks, by outcome.")
@@ -67,7 +80,18 @@ SKIPPED_BYTES = Metric(
     "Bytes of prefix hits, on one rank, that a step's budget left unread.",
 )
 DURATION = Metric(
-    "kvguard_check_duration_seconds", "histogram", ("check",), "Time from a check's call to its result."
+    "kvguard_check_duration_seconds",
+    "histogram",
+    ("check",),
+    "Time from a check's call to its result.",
+    bounds=(0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0),
+)
+AUDIT_DIFFERENCE = Metric(
+    "kvguard_audit_difference",
+    "histogram",
+    ("peer", "status"),
+    "How far audited KV was from its recomputation, by who had computed it.",
+    bounds=(0.003, 0.01, 0.02, 0.04, 0.07, 0.1, 0.2, 0.5, 1.0),
 )
 DROPPED_EVENTS = Metric(
     "kvguard_events_dropped_total",
@@ -96,6 +120,9 @@ BAD_CONTROL_FILE = Metric(
 AGENT_UP = Metric(
     "kvguard_agent_up", "gauge", (), "1 while heartbeats arrive, 0 once they stop, absent after a clean exit."
 )
+AUDIT_OUTLIER = Metric(
+    "kvguard_audit_outlier", "gauge", (), "1 while the audits show that a worker disagrees with all others."
+)
 REFUSED = Metric(
     "kvguard_collector_refused_messages_total", "counter", ("reason",), "Messages that the collector refused."
 )
@@ -113,6 +140,7 @@ FROM_AGENTS = (
     TRANSFERRED_BYTES,
     SKIPPED_BYTES,
     DURATION,
+    AUDIT_DIFFERENCE,
     DROPPED_EVENTS,
     HOOK_SECONDS,
     HOOK_ERRORS,
@@ -123,8 +151,4 @@ FROM_AGENTS = (
     SHARE,
     BAD_CONTROL_FILE,
 )
-METRICS = (*FROM_AGENTS, AGENT_UP, REFUSED)
-
-# On the wire, a histogram's series have one more label: a bucket's own count, not cumulative, or the sum.
-BUCKETS = (*map(str, DURATION_BOUNDS), "+Inf")
-SUM = "sum"
+METRICS = (*FROM_AGENTS, AGENT_UP, AUDIT_OUTLIER, REFUSED)

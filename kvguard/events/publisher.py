@@ -78,6 +78,10 @@ class Publisher:
         with self._lock:
             self._counters.add(metric, labels, amount)
 
+    def count_audit(self, peer: str, status: str, difference: float) -> None:
+        with self._lock:
+            self._counters.count_audit(peer, status, difference)
+
     def set(self, metric: Metric, labels: tuple[str, ...], value: float) -> None:
         with self._lock:
             self._counters.set(metric, labels, value)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from kvguard.kernels.views import FieldBytes
 from kvguard.layout import KINDS, Field, Layer
 from kvguard.pool import KVPool, RequestSlots
+from kvguard.pool.tensors import DTYPES
 
 _Site = tuple[Layer, Field]
 
@@ -130,6 +131,41 @@ class Faults:
         ids = list(token_ids)
         ids[self._random.randrange(min(len(ids), self._slots.tokens))] ^= 1
         return ids
+
+    def doubled_scale(self) -> Damage:
+        """Every value is halved, as if it had been stored with a KV scale twice as large as its reader's."""
+        return self._revalued(lambda values: (values.float() / 2).to(values.dtype))
+
+    def fnuz_read_as_fn(self) -> Damage:
+        """An e4m3 cache gets the bits that its values have in e4m3fnuz, all of them finite in both."""
+        return self._revalued(lambda own: own.float().clamp(-224, 224).to(torch.float8_e4m3fnuz), "fp8_e4m3")
+
+    def other_content(self, blocks: Sequence[int], everywhere: bool = False) -> Damage:
+        """One block gets what another request has at the same place in its `blocks`, or takes its state.
+
+        With `everywhere` all do, and so the tokens that are computed next attend over a stale block table.
+        """
+        rows = self._rows if everywhere else self._rows_in(self._random.choice(self._places()))
+        source = RequestSlots.find(self._pool, blocks, self._slots.tokens).blocks
+
+        def theirs(_: Tensor, field: Field) -> Tensor:
+            index = torch.tensor(rows, device="cpu")
+            return FieldBytes(self._layout, self._pool.buffers, field).read(source, index)
+
+        return self._change(self._sites(), rows, theirs)
+
+    def with_rejected_drafts(self, token_ids: Sequence[int], drafts: int = 2) -> list[int]:
+        """Returns the ids that a state takes in if draft tokens near their end are never rolled back."""
+        ids = list(token_ids[: self._slots.tokens])
+        place = self._random.randint(max(len(ids) - 8, 0), len(ids))
+        return [*ids[:place], *self._random.choices(ids, k=drafts), *ids[place:]]
+
+    def _revalued(self, change: Callable[[Tensor], Tensor], kind: str | None = None) -> Damage:
+        kinds = [kind] if kind else DTYPES
+        sites = [site for site in self._sites() if site[1].kind.name in kinds and "scale" not in site[1].part]
+        return self._change(
+            sites, self._rows, lambda own, field: change(own.view(DTYPES[field.kind.name])).view(torch.uint8)
+        )
 
     def _one_nan(
         self, blocks: Sequence[int], rows: Sequence[int], layer: str | None = None, part: str | None = None

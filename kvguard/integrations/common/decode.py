@@ -1,12 +1,13 @@
 """Checks a request between its transfer or its load and its first use."""
 
 from collections import Counter
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from concurrent.futures import Future
 from functools import cached_property
 from time import monotonic
+from typing import NamedTuple
 
-from kvguard.agents import Verdict
+from kvguard.agents import Seal, Verdict
 from kvguard.agents.execution import DeferredCompletions, Pending
 from kvguard.agents.fingerprint import NamedKeys
 from kvguard.agents.reporter import Reporter
@@ -22,6 +23,12 @@ from kvguard.integrations.common.pools import COVERAGES, WorkerPools
 from kvguard.integrations.common.request import Decision, Request
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.side_channel import SealClient
+
+
+class Transfer(NamedTuple):
+    check: Pending[Verdict]
+    seals: Sequence[Seal] = ()
+    token_ids: Sequence[int] | None = None
 
 
 class DecodeSide:
@@ -43,7 +50,7 @@ class DecodeSide:
         self._requests: dict[str, Request | None] = {}  # None once dropped
         self._failed: set[str] = set()
         self._fetching: dict[str, tuple[Request, Future[Envelope], float]] = {}
-        self._verified: dict[str, Pending[Verdict]] = {}  # until its first use
+        self._verified: dict[str, Transfer] = {}  # until its first use
 
     def expected(self, request: Request) -> None:
         self._requests[request.request_id] = request
@@ -68,16 +75,20 @@ class DecodeSide:
         self.received(request.request_id, False)
         self._deferred.wait()
         self.poll()
-        self._verified.pop(request.request_id, None)
 
     def loaded(self, request_id: str) -> None:
         self._attempt(request_id, self._loaded)
 
     def first_use(self, request_id: str, waited: bool) -> None:
-        if (verified := self._verified.pop(request_id, None)) and waited and self.controls.enabled:
-            verdict = verified.result(0)
+        if (transfer := self._verified.pop(request_id, None)) and waited and self.controls.enabled:
+            verdict = transfer.check.result(0)
             if verdict.status != "corrupt":
                 self._decisions.add_check(request_id, self._receiver.recheck_async(request_id, verdict))
+
+    def verified(self, request_id: str) -> Transfer | None:
+        """Returns a transfer that has been checked and is not corrupt, until its first use."""
+        transfer = self._verified.get(request_id)
+        return transfer if transfer and transfer.check.result(0).status != "corrupt" else None
 
     def poll(self) -> set[str]:
         over = set()
@@ -113,8 +124,8 @@ class DecodeSide:
         return self._hold(request)
 
     def _loaded(self, request_id: str) -> bool:
-        if (request := self._arrived(request_id, False)) and (check := self._check(request, is_in_use=True)):
-            self._decisions.add_check(request_id, check)
+        if (request := self._arrived(request_id, False)) and (own := self._check(request, is_in_use=True)):
+            self._decisions.add_check(request_id, own.check)
         return False
 
     def _arrived(self, request_id: str, failed: bool) -> Request | None:
@@ -126,16 +137,16 @@ class DecodeSide:
         return None if failed else request
 
     def _hold(self, request: Request) -> bool:
-        if not (check := self._check(request, is_in_use=False)):
+        if not (transfer := self._check(request, is_in_use=False)):
             return False
         request_id, tables = request.request_id, self._cache.tables(request.tables, request.num_tokens)
         tail = self._boundary.attempt(None, self._health.tail, request_id, tables, request.num_tokens)
-        self._deferred.add(request_id, check, *filter(None, [tail]))
+        self._deferred.add(request_id, transfer.check, *filter(None, [tail]))
         if not request.store:  # whose blocks now have digests, and are rechecked as a prefix hit
-            self._verified[request_id] = check
+            self._verified[request_id] = transfer
         return True
 
-    def _check(self, request: Request, is_in_use: bool) -> Pending[Verdict] | None:
+    def _check(self, request: Request, is_in_use: bool) -> Transfer | None:
         """Blocks that a forward pass has used are never zeroed, since another request may be reading them."""
         reason = self.controls.skips(request.shared_draw)
         count_transfer(request, self._cache, self._boundary.reporter, is_checked=not reason)
@@ -143,9 +154,9 @@ class DecodeSide:
             self._boundary.reporter.unverified(_check_type(request), reason)
             return None
         if request.store:
-            return self._health.loaded(request, request.store, zero=not is_in_use)
+            return Transfer(self._health.loaded(request, request.store, zero=not is_in_use))
         seals, problem = request.envelope.open(self._cache.heads)
-        return self._receiver.transfer_async(
+        check = self._receiver.transfer_async(
             request.request_id,
             request.several_prompts,
             request.has_first_token,
@@ -160,6 +171,7 @@ class DecodeSide:
             bad_seal=problem,
             lease_over=not problem and request.envelope.lease_over,
         )
+        return Transfer(check, seals, request.token_ids)
 
 
 def count_transfer(request: Request, cache: WorkerPools, reporter: Reporter, is_checked: bool) -> None:

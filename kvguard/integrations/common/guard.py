@@ -13,6 +13,7 @@ from kvguard.agents.reporter import log
 from kvguard.agents.serving import ServingReceiver, ServingWatch
 from kvguard.check_types import CheckType, Reason
 from kvguard.events.metrics import UNGUARDED
+from kvguard.integrations.common.audits import AuditSide
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.decisions import Decisions
 from kvguard.integrations.common.decode import DecodeSide, count_transfer, strictly
@@ -22,7 +23,16 @@ from kvguard.integrations.common.pool_health import PoolHealth
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PrefillSide, sampled
 from kvguard.integrations.common.prefix_cache import SweepRound
-from kvguard.integrations.common.request import ByGroup, Decision, Filled, PrefixHit, Request, Running, Tables
+from kvguard.integrations.common.request import (
+    Audit,
+    ByGroup,
+    Decision,
+    Filled,
+    PrefixHit,
+    Request,
+    Running,
+    Tables,
+)
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
 from kvguard.sidecar.client import SidecarClient
@@ -59,6 +69,14 @@ class WorkerGuard(Protocol):
 
     def first_use(self, request_id: str, waited: bool) -> None:
         """This step is a received request's first. Call it before the forward pass."""
+        return
+
+    def save_for_audit(self, audit: Audit) -> None:
+        """Copies the rows that are about to be computed again. For a transfer, call it before `first_use`."""
+        return
+
+    def recomputed(self, audit_id: str, tables: Tables | None) -> None:
+        """The step just enqueued has computed an audit's tokens into these blocks, or else in place."""
         return
 
     def filled(self, fills: Sequence[Filled]) -> None:
@@ -110,12 +128,12 @@ class WorkerGuard(Protocol):
         return False
 
     def verify_now(self, request: Request) -> None:
-        """Stands for `expected`, `received` and `first_use` at once. It waits, and `decisions` answers."""
+        """Stands for `expected` and `received` at once. It waits, and `decisions` answers."""
         self.expected(request)
         self.received(request.request_id, False)
 
     def dropped(self, request_id: str) -> None:
-        """A request that was prefilled or expected is aborted, or is about to be computed again."""
+        """An audit or a request that was prefilled or expected is aborted, or is to be computed again."""
         return
 
     def released(self, request_id: str, tables: Tables) -> None:
@@ -191,6 +209,8 @@ class InProcessGuard(WorkerGuard):
         sender = Sender(cache.pools, model=model, whole_block_prefixes=True, **own)
         self._prefill = PrefillSide(sender, cache, settings, boundary)
         self._decode = DecodeSide(self._receiver, cache, self.health, self._decisions, settings, boundary)
+        has_audits = settings.audit and cache.audited
+        self._audits = AuditSide(cache, self._decode, self._decisions, settings) if has_audits else None
         self.set_controls(settings.controls)
 
     def warmed_up(self) -> None:
@@ -217,6 +237,14 @@ class InProcessGuard(WorkerGuard):
 
     def first_use(self, request_id: str, waited: bool) -> None:
         self._boundary.attempt(CheckType.RECHECK, self._decode.first_use, request_id, waited)
+
+    def save_for_audit(self, audit: Audit) -> None:
+        if self._audits:
+            self._boundary.attempt(CheckType.AUDIT, self._audits.save, audit)
+
+    def recomputed(self, audit_id: str, tables: Tables | None) -> None:
+        if self._audits:
+            self._boundary.attempt(CheckType.AUDIT, self._audits.recomputed, audit_id, tables)
 
     def filled(self, fills: Sequence[Filled]) -> None:
         clean = [each for each in fills if not self._prefill.is_corrupt(each.request_id)]
@@ -270,6 +298,8 @@ class InProcessGuard(WorkerGuard):
     def dropped(self, request_id: str) -> None:
         self._prefill.dropped(request_id)
         self._decode.dropped(request_id)
+        if self._audits:
+            self._audits.dropped(request_id)
 
     def poll(self) -> Completions:
         return Completions(self._prefill.poll(), self._decode.poll())

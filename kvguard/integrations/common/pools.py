@@ -57,6 +57,13 @@ class WorkerPools:
             for field in (field for layer in pool.layout.layers for field in layer.fields):
                 size = field.count("head") * field.count("row") * field.row_bytes
                 self._block_bytes[group]["scanned" if field.kind.scanned else "digested"] += size
+        # A draft cannot change the text. A compressed row depends on a ring, which a recomputation lacks.
+        self.audited = [
+            place
+            for place, (group, tokens_per_row, variant) in enumerate(parts)
+            if variant != "draft" and tokens_per_row == 1 and groups[group].holds != "ring"
+        ]
+        self.quantized = False  # the engine says so of its model's weights
         self.fp8_pools = [pool for pool in self.pools if Fp8Sampler(pool).fields]
         spans = [pool.layout.heads for pool in self.pools] or [range(0)]
         self.heads = range(min(span.start for span in spans), max(span.stop for span in spans))

@@ -1,7 +1,7 @@
 """Describes what an engine and its `WorkerGuard` tell each other about a request."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kvguard.agents.health.loads import Store
 from kvguard.agents.reporter import OtherIds, incident_reference, note_other_ids
@@ -10,6 +10,7 @@ from kvguard.check_types import Reason
 from kvguard.integrations.common.envelope import Envelope
 
 __all__ = [
+    "Audit",
     "ByGroup",
     "Decision",
     "Filled",
@@ -18,12 +19,14 @@ __all__ = [
     "Request",
     "Running",
     "SealAddress",
+    "Source",
     "Tables",
     "note_other_ids",
 ]
 
 Tables = Sequence[Sequence[int]]  # a block table for each cache group, from token 0
 ByGroup = dict[int, list[int]]  # blocks by cache group
+Source = Literal["transfer", "cache", "own"]  # the cache's are prefix hits and loads from a store
 
 
 class SealAddress(NamedTuple):
@@ -83,6 +86,19 @@ class PrefixHit(NamedTuple):
     left_out: Reason | None = None  # why some of its blocks are not among these
 
 
+class Audit(NamedTuple):
+    """A request's last tokens up to `num_tokens` are about to be computed again."""
+
+    audit_id: str  # that of the request which computes them
+    request_id: str
+    tables: Tables
+    starts: Sequence[int]  # for each cache group, the first token that is compared
+    num_tokens: int
+    source: Source
+    token_ids: Sequence[int] | None = None  # the worker has those of a transfer already
+    store: str | None = None
+
+
 class Decision(NamedTuple):
     """A check found a request corrupt, or rejects it as unverified. One rank's decision holds for all."""
 
@@ -90,6 +106,7 @@ class Decision(NamedTuple):
     action: Action
     message: str  # for the client of a request that fails
     bad_blocks: Sequence[int] = ()
+    by_audit: bool = False  # `request_id` is then that of the audit
 
     @classmethod
     def of(cls, request_id: str, verdict: Verdict) -> "Decision | None":

@@ -1,8 +1,8 @@
 """Defines the settings that every engine's integration takes, from its configuration or from KVGUARD_*."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import ByteSize, Field
+from pydantic import BeforeValidator, ByteSize, Field
 
 from kvguard.events import Identity, Settings
 from kvguard.events.keys import read_keys
@@ -28,6 +28,12 @@ class GuardSettings(Settings):
     token_flags: bool = False
     logits_guard: bool = False
     flagged_norm: bool = False
+    audit: bool = True
+    audit_share: Share = 1
+    audit_budget: Share = 0.005
+    audit_policy: Annotated[
+        Literal["observe", "recompute", "fail"], BeforeValidator(lambda name: str(name).strip().lower())
+    ] = "observe"
     sidecar: bool | str = Field(False, union_mode="left_to_right")
 
     @property
@@ -52,6 +58,9 @@ class GuardSettings(Settings):
 
     def refuse_contradictions(self) -> None:
         self.refuse_controls(self.controls)
+        if self.audit_policy != "observe" and (self.sidecar or not self.audit):
+            why = "a sidecar cannot audit" if self.sidecar else "audit is off"
+            raise ValueError(f"audit_policy is {self.audit_policy!r}, but {why}: drop one of them")
         read_keys(self.key_file, "agent")
         if isinstance(self.sidecar, str):
             collector_endpoints(self.sidecar)

@@ -13,14 +13,14 @@ _NEEDS = {
     "managers.scheduler:Scheduler": (
         "init_tp_model_worker run_batch process_batch_result on_idle get_next_batch_to_run request_lists "
         "still_in_batch _add_request_to_queue _process_input_request _send_kv _retire_aborted_prefill_result "
-        "get_next_disagg_decode_batch_to_run _verify_kv_checksums"
+        "get_next_disagg_decode_batch_to_run get_next_disagg_prefill_batch_to_run _verify_kv_checksums"
     ),
     "managers.schedule_batch:ScheduleBatch": "prepare_for_extend prepare_for_decode filter_batch",
     "managers.req:Req": (
         "build_rebootstrap_payload request_finish clear_requested_finish resumable_by_rebootstrap "
-        "resumable_by_reprefill"
+        "resumable_by_reprefill init_next_round_input refresh_fill_ids"
     ),
-    "managers.req:ReqKvInfo": "req_pool_idx cache_protected_len holds_kv",
+    "managers.req:ReqKvInfo": "req_pool_idx cache_protected_len holds_kv set_row_len protect_prefix",
     "managers.req_types:FINISH_ABORT": "to_json",
     f"{_COMPONENTS}.request_retirer:RequestRetirer": "abort release retract",
     f"{_COMPONENTS}.request_retirer:_leave_owner_list": "",
@@ -40,6 +40,10 @@ _NEEDS = {
     "mem_cache.allocator.base:BaseTokenToKVPoolAllocator": (
         "alloc alloc_extend alloc_decode get_kvcache get_all_free_pages"
     ),
+    "mem_cache.common:release_kv_cache": "",
+    "mem_cache.static_kv_storage:kv_storage_of": "",
+    "layers.dp_attention:set_is_extend_in_batch": "",
+    "model_executor.forward_batch_info:ForwardBatch": "init_new",
     "model_executor.model_runner:ModelRunner": "forward sample",
     "runtime_context": "get_exec get_model get_parallel get_schedule get_serving",
     "utils:cpu_has_amx_support": "",

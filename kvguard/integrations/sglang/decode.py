@@ -13,6 +13,7 @@ from kvguard.integrations.common.decode import strictly
 from kvguard.integrations.common.plugin import wrap
 from kvguard.integrations.common.radix_cache import Rejection
 from kvguard.integrations.sglang import introspect
+from kvguard.integrations.sglang.audits import Audits
 from kvguard.integrations.sglang.frames import SealFrames, envelope_from
 from kvguard.integrations.sglang.rank import RankGuard
 from kvguard.integrations.sglang.rejections import Rejections
@@ -24,9 +25,16 @@ _FOR_OUTPUT = "return_logprob", "return_sampling_mask", "require_reasoning", "cu
 
 
 class DecodeHooks:
-    def __init__(self, scheduler: Any, rank: RankGuard, frames: SealFrames, rejections: Rejections) -> None:
+    def __init__(
+        self,
+        scheduler: Any,
+        rank: RankGuard,
+        frames: SealFrames,
+        rejections: Rejections,
+        audits: Audits | None,
+    ) -> None:
         self._scheduler, self._rank, self._frames, self._rejections = scheduler, rank, frames, rejections
-        self._boundary = rank.boundary
+        self._boundary, self._audits = rank.boundary, audits
         wrap(scheduler, "_verify_kv_checksums", self._before_first_use)
         # A change of role makes new queues.
         wrap(DecodePreallocQueue, "_init_receiver", self._expect)
@@ -64,6 +72,10 @@ class DecodeHooks:
             arrived = [req for req in batch.reqs if tracked(req).has_arrived]
             found = [each for req in arrived for each in self._checked(req)]
             self._rejections.agree(batch.reqs, found + self._rank.rejections())
+            if self._audits:
+                self._boundary.attempt(None, self._audits.arrived, arrived)
+            for req in arrived:
+                self._rank.guard.first_use(req.rid, waited=False)
             if rejected := [req for req in batch.reqs if tracked(req).decision]:
                 for req in rejected:  # A bad prefill may have sampled a bad token too.
                     tracked(req).needs_first_token = len(req.output_ids) == 1 and not req.send_token_offset
@@ -80,7 +92,8 @@ class DecodeHooks:
     def _verify(self, req: Any) -> list[Rejection]:
         own, guard = tracked(req), self._rank.guard
         frames, own.frames, own.has_arrived = own.frames, [], False
-        request, tables = self._rank.described(req, pre_alloc_fill_len(req))
+        own.received = pre_alloc_fill_len(req)
+        request, tables = self._rank.described(req, own.received)
         starts = [req.kv.cache_protected_len] * len(tables)
         guard.verify_now(
             request._replace(starts=starts, envelope=envelope_from(frames), has_first_token=True)

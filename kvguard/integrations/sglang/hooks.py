@@ -10,6 +10,7 @@ from kvguard.integrations.common.plugin import wrap
 from kvguard.integrations.common.radix_cache import Rejection
 from kvguard.integrations.common.request import Decision
 from kvguard.integrations.sglang import introspect
+from kvguard.integrations.sglang.audits import Audits
 from kvguard.integrations.sglang.compat import read_settings
 from kvguard.integrations.sglang.decode import DecodeHooks
 from kvguard.integrations.sglang.forward import ForwardHooks
@@ -29,6 +30,7 @@ class Hooks:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler, self._settings = scheduler, read_settings()
         self._forward: ForwardHooks | None = None
+        self._audits: Audits | None = None
         self._frames: SealFrames | None = None
         self._flags: dict[int, Callable[[], dict[str, bool]]] = {}  # by step
         self._cannot_enforce = ""
@@ -60,7 +62,9 @@ class Hooks:
 
     def _start(self) -> None:
         scheduler, settings, ranks = self._scheduler, self._settings, Ranks(self._scheduler)
-        may_enforce = bool(settings.control_file) or _acts(settings.controls)
+        may_enforce = (
+            bool(settings.control_file) or _acts(settings.controls) or settings.audit_policy != "observe"
+        )
         if introspect.has_pipeline():
             self._cannot_enforce = "the stages of a pipeline cannot agree to reject a request"
         elif not ranks.all_say(f"{may_enforce} {bool(self._forward)}"):
@@ -68,9 +72,12 @@ class Hooks:
         if self._cannot_enforce and _acts(settings.controls):
             self._refuse_start()
             settings = settings.model_copy(update=_OBSERVE)
-        self._rank = RankGuard(scheduler, settings, self._refuse, self._notes())
+        cannot_audit = introspect.why_no_audits(scheduler) or self._cannot_enforce
+        self._rank = RankGuard(scheduler, settings, self._refuse, self._notes(), cannot_audit)
         self._boundary = self._rank.boundary
         self._rejections = Rejections(scheduler, ranks if may_enforce and not self._cannot_enforce else None)
+        if not cannot_audit:
+            self._start_audits(ranks)
         if self._forward:
             self._forward.guard.set_controls(settings.controls)
             self._forward.guard.warmed_up()
@@ -90,7 +97,19 @@ class Hooks:
             assert self._frames
             self._frames.sends = scheduler.transfer_backend.value in TRANSFER_BACKENDS
             PrefillHooks(scheduler, self._rank, self._frames)
-            DecodeHooks(scheduler, self._rank, self._frames, self._rejections)
+            DecodeHooks(scheduler, self._rank, self._frames, self._rejections, self._audits)
+
+    def _start_audits(self, ranks: Ranks) -> None:
+        """A rank that ran a forward pass alone would wait for the others for ever."""
+        settings, audits = self._settings, self._rank.audits and bool(self._settings.audit_budget)
+        plan = f"{audits} {settings.audit_budget} {settings.audit_share} {settings.audit_policy}"
+        if not ranks.all_say(plan, "kvguard-audit"):
+            logging.getLogger("kvguard").error(
+                "kvguard: there are no audits, because the ranks differ in them"
+            )
+        elif audits:
+            self._audits = Audits(self._scheduler, self._rank, ranks, self._rejections, settings)
+            wrap(self._scheduler, "get_next_disagg_prefill_batch_to_run", self._after_audit)
 
     def _notes(self) -> list[str]:
         scheduler, notes = self._scheduler, []
@@ -125,7 +144,17 @@ class Hooks:
             self._rejections.queued(req)
         original(req, *rest, **options)
 
+    def _after_audit(self, original: Callable[..., Any], *batches: Any, **named: Any) -> Any:
+        self._audit()
+        return original(*batches, **named)
+
+    def _audit(self) -> None:
+        if self._audits and self._audits.has_work:
+            with self._boundary:
+                self._audits.after_step()
+
     def _schedule(self, original: Callable[..., Any], *batches: Any, **named: Any) -> Any:
+        self._audit()
         if self._rejections.has_work:
             with self._boundary:
                 self._rejections.before_schedule([*batches, *named.values()])
@@ -145,6 +174,8 @@ class Hooks:
                     waits = False
                     self._agree_on_hits(batch)
         self._launched = batch
+        if self._audits:
+            self._boundary.attempt(None, self._audits.launched, batch)
         if self._forward:
             self._forward.batch = batch
         result = original(batch, *rest, **options)
@@ -215,6 +246,8 @@ class Hooks:
         original(message)
         if "Weight" in name or "MemoryOccupation" in name:
             self._rank.keys.weights_changed()
+        if self._audits and name.startswith("UpdateWeights"):
+            self._audits.turn_off("running requests may rightly keep the KV of the earlier weights")
 
 
 def _acts(controls: Controls) -> bool:

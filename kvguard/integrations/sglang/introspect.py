@@ -70,6 +70,18 @@ def why_no_digests(scheduler: Any) -> str | None:
     return "an external linker is not covered" if tree.linker is not None else None
 
 
+def why_no_audits(scheduler: Any) -> str | None:
+    found = {
+        "the stages of a pipeline cannot run a forward pass between two steps": has_pipeline(),
+        "the ranks of data-parallel attention or of experts must step together": scheduler.require_mlp_sync,
+        "context parallelism is not covered": get_parallel().attn_cp_size > 1,
+        "HiSparse and unified memory are not covered": scheduler.enable_hisparse
+        or scheduler.enable_unified_memory,
+        "a pooling model's KV may depend on later tokens": not scheduler.is_generation,
+    }
+    return next((why for why, present in found.items() if present), None)
+
+
 def shard(scheduler: Any) -> Shard:
     parallel, config = get_parallel(), scheduler.model_config
     model = scheduler.tp_worker.model_runner.model
@@ -139,6 +151,11 @@ def store_plan(scheduler: Any, settings: GuardSettings) -> StorePlan:
 def has_peer(req: Any) -> bool:
     """A warm-up or a health check moves no KV."""
     return req.bootstrap_host is not None and not _is_fake_transfer(req)
+
+
+def is_only_text(req: Any) -> bool:
+    """Says whether a request's token ids are all that its KV depends on, and its pages are all its own."""
+    return bool(req.resumable_by_rebootstrap) and not (req.lora_id or req.session or req.beam_group)
 
 
 def is_streaming(req: Any) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from kvguard.check_types import CheckType
+from kvguard.integrations.common.audit_plan import describe_budget, why_no_audits
+from kvguard.integrations.common.cache_spec import CacheGroup
 from kvguard.integrations.common.controls import ControlFile, Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary, UnguardedError
 from kvguard.integrations.common.guard import NullGuard, WorkerGuard, create_guard
@@ -30,7 +32,10 @@ class RankGuard:
         settings: GuardSettings,
         refuse: Callable[[Controls], None],
         notes: Sequence[str],
+        cannot_audit: str | None,
     ) -> None:
+        self.groups: Sequence[CacheGroup] = ()
+        self._cannot_audit = cannot_audit
         self._scheduler, self._settings, self.controls = scheduler, settings, settings.controls
         self.boundary = ErrorBoundary(settings, "scheduler")
         self._control_file = ControlFile(settings.control_file, self.controls, refuse, self.boundary.reporter)
@@ -46,6 +51,10 @@ class RankGuard:
             raise
         except Exception as error:
             self.boundary.failed_to_start(error)
+
+    @property
+    def audits(self) -> bool:
+        return bool(self.groups) and not self._cannot_audit
 
     @property
     def has_work(self) -> bool:
@@ -110,7 +119,8 @@ class RankGuard:
             if why := introspect.why_not_covered(scheduler):
                 raise ValueError(why)
             pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
-            cache = WorkerPools(*describe_cache(pool, introspect.shard(scheduler)), separate_pools=True)
+            layers, groups = describe_cache(pool, introspect.shard(scheduler))
+            cache = WorkerPools(layers, groups, separate_pools=True)
         except ValueError as error:
             self.guard = NullGuard(self.boundary, settings, str(error))
             return
@@ -130,12 +140,17 @@ class RankGuard:
         own = (
             radix.summary() if radix else [f"prefix hits: no digests, because {why or 'nothing is covered'}"]
         )
+        cache.quantized = scheduler.model_config.quantization is not None
+        self._cannot_audit = why = why_no_audits(groups, stores.stores, settings) or self._cannot_audit
+        audit = f"audit with policy {settings.audit_policy}: {describe_budget(settings)}"
+        own.append(f"audit: none, because {why}" if why else audit)
         guard = create_guard(cache, settings, self.boundary, notes=[*own, *notes])
         guard.warmed_up()
         self._allocations = Allocations(
             introspect.allocators(scheduler), radix, lambda pages: guard.allocated(pages, ()), self.boundary
         )
         self.guard, self._radix, self._tables = guard, radix, introspect.table_reader(scheduler)
+        self.groups = groups if cache.audited else ()
         if radix:
             wrap(scheduler.tree_cache, "checkpoint", self._checkpoint, radix)
         if radix and stores.stores:

@@ -18,12 +18,12 @@ class Ranks:
         self._groups = [each for each in groups if dist.get_world_size(each) > 1]
         self._members = dist.get_process_group_ranks(scheduler.tp_cpu_group)
 
-    def all_say(self, word: str) -> bool:
+    def all_say(self, word: str, topic: str = "kvguard") -> bool:
         """Asks once, at the start. It uses no collective, since kvguard may be missing on another node."""
         if not self._groups:
             return True
-        store, names = dist.distributed_c10d._get_default_store(), [f"kvguard/{r}" for r in self._members]
-        store.set(f"kvguard/{dist.get_rank()}", word)
+        store, names = dist.distributed_c10d._get_default_store(), [f"{topic}/{r}" for r in self._members]
+        store.set(f"{topic}/{dist.get_rank()}", word)
         is_alike = False
         with suppress(RuntimeError):
             store.wait(names, _START_TIMEOUT)

@@ -27,6 +27,7 @@ class TrackedRequest:
     # On a decode server.
     frames: list[bytes] = field(default_factory=list)  # that came from the prefill ranks
     prefill_dp_rank: int | None = None
+    received: int = 0  # tokens that it had once its transfer was over
     has_arrived: bool = False  # and is not yet verified
     needs_first_token: bool = False
 

@@ -171,7 +171,7 @@ class CachedBlocks:
         load, stop = state.load, state.hit
         if load and load.store and load.is_async and load.has_waited(self.prefix_cache.step):
             stop = state.started_at
-        if stop and state.spoiled_from is None:
+        if stop and state.spoiled_from is None and not state.is_audit:
             blocks = state.full_blocks(0, stop)
             if hit := self.prefix_cache.hit(state.request_id, blocks, state.draw, metadata.rewritten):
                 metadata.prefix_hits.append(hit)

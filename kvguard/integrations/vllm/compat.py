@@ -22,13 +22,15 @@ _NEEDS = {
         "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens kv_cache_block_copies "
         "kv_connector_metadata preempted_req_ids new_block_ids_to_zero"
     ),
-    "vllm.v1.core.kv_cache_manager:KVCacheManager": "get_blocks get_block_ids evict_blocks",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": (
+        "get_blocks get_block_ids evict_blocks get_computed_blocks record_prefix_cache_stats usage"
+    ),
     "vllm.v1.core.kv_cache_utils:get_group_id": "",
     "vllm.v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups num_blocks needs_kv_cache_zeroing",
     "vllm.v1.kv_cache_interface:AttentionSpec": "num_kv_heads num_states tokens_per_state max_tp_shards",
     "vllm.v1.core.sched.scheduler:Scheduler": (
         "get_kv_connector update_from_output finish_requests _update_after_schedule _connector_finished "
-        "_preempt_request _handle_failed_recving"
+        "_preempt_request _handle_failed_recving add_request reset_prefix_cache"
     ),
     "vllm.v1.engine:EngineCoreOutput": "finish_reason events trace_headers",
     "vllm.v1.outputs:AsyncModelRunnerOutput": "get_output",

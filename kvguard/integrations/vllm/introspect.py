@@ -4,14 +4,16 @@ import re
 from typing import Any
 
 import torch
+from vllm import SamplingParams, envs
 from vllm import __version__ as VERSION
-from vllm import envs
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import get_group_id
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
 
 from kvguard.events.record import to_label
+from kvguard.integrations.common.cache_spec import NULL_BLOCK
 from kvguard.integrations.common.request import OtherIds, Tables
 from kvguard.integrations.vllm.opt_in import connector_configs, names_our_module
 from kvguard.integrations.vllm.specs import Platform, ServerSpec
@@ -19,6 +21,7 @@ from kvguard.integrations.vllm.specs import Platform, ServerSpec
 __all__ = ["VERSION"]
 
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
+_LOWEST_PRIORITY = 2**31 - 1
 _TRACE_PARENT = re.compile("[0-9a-f]{2}-([0-9a-f]{32})-")
 
 
@@ -44,7 +47,18 @@ def server_spec(config: Any) -> ServerSpec:
         float(next((each["kv_lease_duration"] for each in extras if each.get("kv_lease_duration")), 30)),
         config.speculative_config is not None,
         max(getattr(config, "num_prefill_lookahead_tokens", 0) - 1, 0),
+        why_no_audits(config),
     )
+
+
+def why_no_audits(config: Any) -> str | None:
+    model = config.model_config
+    found = {
+        "a pooling model's KV may depend on later tokens": model.runner_type == "pooling",
+        "an encoder's output is not kept": model.is_encoder_decoder,
+        "its weights are updated while it runs": getattr(config, "weight_transfer_config", None),
+    }
+    return next((why for why, present in found.items() if present), None)
 
 
 def why_unhookable(config: Any, has_sidecar: bool) -> str | None:
@@ -113,6 +127,26 @@ def skips_lookup(request: Any) -> bool:
     )
 
 
+def is_only_text(request: Any) -> bool:
+    """Says whether a request's token ids and its adapter are all that its KV depends on."""
+    return not (request.mm_features or request.prompt_embeds is not None or request.resumable)
+
+
+def audit_request(request_id: str, audited: Any, num_tokens: int) -> Any:
+    """Returns a request that computes the first tokens of another, and that gives way to all others."""
+    return Request(
+        request_id,
+        list(audited.all_token_ids[:num_tokens]),
+        SamplingParams(max_tokens=1, temperature=0),
+        None,
+        client_index=audited.client_index,
+        lora_request=audited.lora_request,
+        cache_salt=audited.cache_salt,
+        priority=_LOWEST_PRIORITY,
+        block_hasher=audited._block_hasher,
+    )
+
+
 def drops_output(request: Any) -> bool:
     """Says whether the next output of a request is from before its restart, so that vLLM will discard it."""
     return bool(request.num_stale_output_tokens and request.drop_stale_output)
@@ -140,6 +174,7 @@ class ScheduledStep:
             self.grown = [tables for name, tables, _ in running if tables and name not in resumed]
         self.copied_to = {copy.dst_block_id for copy in output.kv_cache_block_copies or ()}
         self.scheduled: dict[str, int] = output.num_scheduled_tokens
+        self.num_tokens: int = output.total_num_scheduled_tokens
         self.preempted: set[str] = output.preempted_req_ids or set()
         self.zeroed = set(output.new_block_ids_to_zero or ())
 
@@ -166,6 +201,20 @@ class BlockManager:
             next((place for place in range(len(table), 0, -1) if table[place - 1].block_hash is not None), 0)
             for table in self._manager.get_blocks(request_id).blocks
         ]
+
+    @property
+    def usage(self) -> float:
+        return float(self._manager.usage)
+
+    def hit_within(self, request: Any, tables: Tables) -> int | None:
+        """Returns the prefix hit that a new request would have, unless it lies outside these blocks."""
+        blocks, num_tokens, *_ = self._manager.get_computed_blocks(request)
+        pairs = (
+            pair
+            for each in zip(blocks.get_block_ids(), tables, strict=True)
+            for pair in zip(*each, strict=False)
+        )
+        return num_tokens if all(one == other or NULL_BLOCK in (one, other) for one, other in pairs) else None
 
     def key(self, block: int) -> object:
         return self._blocks[block].block_hash

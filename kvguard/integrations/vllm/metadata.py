@@ -9,6 +9,7 @@ from kvguard.integrations.common.envelope import EntryJson
 from kvguard.integrations.common.guard import WorkerGuard
 from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.request import (
+    Audit,
     ByGroup,
     Decision,
     Filled,
@@ -37,12 +38,15 @@ class GuardMetadata:
     allocated_for_load: list[int] = field(default_factory=list)
     rewritten: list[int] = field(default_factory=list)
     expected: list[Request] = field(default_factory=list)
+    saved_before: list[Audit] = field(default_factory=list)  # both are for `save_for_audit`
     first_use: dict[str, bool] = field(default_factory=dict)
     prefix_hits: list[PrefixHit] = field(default_factory=list)
     sweep: SweepRound | None = None
     for_peers: set[str] = field(default_factory=set)  # of `ForwardGuard.before_forward`
     # These follow the forward pass.
     loaded: list[str] = field(default_factory=list)
+    saved_after: list[Audit] = field(default_factory=list)
+    recomputed: dict[str, Tables | None] = field(default_factory=dict)
     running: list[Running] = field(default_factory=list)
     prefilled: dict[int, Request] = field(default_factory=dict)  # by serial: a preempted one is sealed again
     filled: list[Filled] = field(default_factory=list)
@@ -77,6 +81,8 @@ class GuardMetadata:
                 guard.rewritten(self.rewritten)
             if self.allocated or self.allocated_for_load:
                 guard.allocated(self.allocated, self.allocated_for_load)
+        for audit in self.saved_before:
+            guard.save_for_audit(audit)
         for request_id, waited in self.first_use.items():
             guard.first_use(request_id, waited)
         for hit in self.prefix_hits:
@@ -88,6 +94,10 @@ class GuardMetadata:
         """Starts the checks that may stop a request before it is sealed."""
         for request_id in self.loaded:
             guard.loaded(request_id)
+        for audit in self.saved_after:
+            guard.save_for_audit(audit)
+        for audit_id, tables in self.recomputed.items():
+            guard.recomputed(audit_id, tables)
         for request in self.running:
             guard.running(request)
 

@@ -94,6 +94,12 @@ class Protocols:
         self.peer = next((each for each in self._by_id.values() if isinstance(each, Peer)), None)
         self.stores = [each for each in self._by_id.values() if isinstance(each, Store)]
 
+    @property
+    def why_no_own_requests(self) -> str | None:
+        """Some connectors fail on a request that did not come from their router."""
+        unknown = (each.name for each in self._by_id.values() if isinstance(each, Unknown))
+        return next((f"kvguard does not know {name}" for name in unknown), None)
+
     def loading(self, request_id: str) -> Protocol:
         """Returns the one that has just matched a request's tokens. `PdConnector` asks only its first."""
         connector = self._connector

@@ -14,6 +14,7 @@ from kvguard.integrations.common.prefix_cache import prefix_cache_summary
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
 from kvguard.integrations.vllm import introspect
+from kvguard.integrations.vllm.audits import audit_summary
 from kvguard.integrations.vllm.cache_config import cache_groups, layer_specs
 from kvguard.integrations.vllm.content import WeightsFingerprint
 from kvguard.integrations.vllm.formats import cache_layers
@@ -135,6 +136,8 @@ class RankGuard:
         cache = WorkerPools(layers, groups, cache_config.needs_kv_cache_zeroing)
         if introspect.has_dummy_weights(config):  # whose KV is rightly too small for fp8
             cache.fp8_pools.clear()
+        cache.quantized = config.model_config.quantization is not None
         stores = StorePlan(protocols.stores, settings.store_digest_dir, introspect.is_replica(config))
         notes = [*protocols.summary(not settings.sidecar), prefix_cache_summary(groups, settings)]
+        notes.append(audit_summary(groups, protocols, introspect.why_no_audits(config), settings))
         return create_guard(cache, settings, self._boundary, stores, notes)

@@ -15,6 +15,7 @@ from kvguard.integrations.common.request import Decision, Request, Tables
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.side_channel import open_seal_server
 from kvguard.integrations.common.stores import Store
+from kvguard.integrations.vllm.audits import create_audits, is_audit
 from kvguard.integrations.vllm.cached_blocks import CachedBlocks
 from kvguard.integrations.vllm.content import RequestKeys
 from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, drops_output, other_ids
@@ -46,6 +47,7 @@ class SchedulerGuard:
         self._cached = CachedBlocks(manager, groups, bool(protocols.stores), server, settings, boundary)
         self._prefix_cache, self._lease = self._cached.prefix_cache, server.lease
         self._groups, self._states = groups, RunningStates(groups, settings)
+        self.audits = create_audits(manager, groups, protocols, server.why_no_audits, settings)
         self._has_connector, self._has_state = (
             bool(server.connector),
             any(each.holds != "tokens" for each in groups),
@@ -144,7 +146,10 @@ class SchedulerGuard:
             if state := self._sealing.get(serial):
                 state.seals.append(entry)
         for step, decision in results.decisions:
-            decisions += self._cached.decided(decision, step, self._tracked)
+            if decision.by_audit and self.audits:
+                decisions += self.audits.decided(decision, self._tracked)
+            else:
+                decisions += self._cached.decided(decision, step, self._tracked)
         decided = {each.request_id for each in decisions}
         for request_id, ends in results.flagged.items():
             state = self._tracked.get(request_id)
@@ -164,6 +169,8 @@ class SchedulerGuard:
         if self._settings.sidecar:
             self._metadata.released[request_id] = self._manager.tables(request_id)
         self._prefilling.pop(request_id, None)
+        if self.audits:
+            self.audits.finished(request_id, self._metadata)
         if not (state := self._tracked.pop(request_id, None)):
             return
         self._cached.spoil(state)
@@ -227,10 +234,15 @@ class SchedulerGuard:
         self._cached.plan(step.scheduled, admitted, self._tracked, self._metadata)
         if self._controls.enabled:
             self._metadata.running = self._states.plan(step.scheduled, admitted, self._tracked)
+        if self.audits:
+            self._boundary.attempt(
+                None, self.audits.plan, step, admitted, self._tracked, self._controls, self._metadata
+            )
 
     def _track(self, request: Any) -> TrackedRequest:
         if (state := self._tracked.get(request.request_id)) is None:
             state = self._tracked[request.request_id] = TrackedRequest(request, self._manager, self._groups)
+            state.skips_stores = state.is_audit = is_audit(request.request_id)
         return state
 
     def _begin_again(self, state: TrackedRequest) -> None:

@@ -9,6 +9,7 @@ from kvguard.integrations.common.plugin import wrap
 from kvguard.integrations.common.request import Decision
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm import introspect
+from kvguard.integrations.vllm.audits import Audits, is_audit
 from kvguard.integrations.vllm.cache_config import cache_groups
 from kvguard.integrations.vllm.content import RequestKeys
 from kvguard.integrations.vllm.metadata import GuardWorkerMetadata
@@ -34,6 +35,9 @@ class SchedulerHooks:
         wrap(scheduler, "_update_after_schedule", self._scheduled, guard)
         wrap(scheduler, "_connector_finished", self._finished, guard)
         wrap(scheduler, "shutdown", self._shutdown, guard)
+        if guard.audits:
+            wrap(scheduler, "reset_prefix_cache", self._reset_prefix_cache, guard.audits)
+            wrap(scheduler.kv_cache_manager, "record_prefix_cache_stats", _unless_audit)
         if scheduler.connector is not None:
             wrap(scheduler.connector, "get_num_new_matched_tokens", self._matched, guard)
             wrap(scheduler.connector, "update_state_after_alloc", self._allocated, guard)
@@ -93,6 +97,22 @@ class SchedulerHooks:
             guard.close()
         original()
 
+    def _reset_prefix_cache(self, audits: Audits, original: Any, *arguments: Any, **options: Any) -> Any:
+        """vLLM refuses while any request holds blocks, and ours must not be the reason."""
+        with self._boundary:
+            self._steer(audits, abort=True)
+        return original(*arguments, **options)
+
+    def _steer(self, audits: Audits, abort: bool = False) -> None:
+        """Queues an audit's request, or ends it. vLLM allows both between two steps."""
+        scheduler = self._scheduler
+        if request := audits.to_queue():
+            scheduler.add_request(request)
+        if request_id := audits.to_abort(abort):
+            scheduler.finish_requests(
+                request_id, type(scheduler.requests[request_id].status).FINISHED_ABORTED
+            )
+
     def _update_from_output(self, original: Any, step: Any, output: Any) -> Any:
         part, results, ended = output.kv_connector_output, None, list[tuple[Any, str]]()
         if part and isinstance(part.kv_connector_worker_meta, GuardWorkerMetadata):
@@ -110,6 +130,11 @@ class SchedulerHooks:
                 request.client_index, import_module("vllm.v1.engine").EngineCoreOutputs()
             )
             own.outputs.append(error_output(request, message))
+        if self.guard and (audits := self.guard.audits) and audits.take_activity():
+            with self._boundary:
+                for own in outputs.values():
+                    own.outputs[:] = [each for each in own.outputs if not is_audit(each.request_id)]
+                self._steer(audits)
         return outputs
 
     def _act(self, guard: SchedulerGuard, decision: Decision) -> list[tuple[Any, str]]:
@@ -136,3 +161,9 @@ class SchedulerHooks:
         elif request.num_stale_output_tokens:
             request.drop_stale_output = True
         return []
+
+
+def _unless_audit(original: Any, request: Any, *arguments: Any, **options: Any) -> None:
+    """An audit's prefix hit would raise the hit rate that vLLM reports."""
+    if not is_audit(request.request_id):
+        original(request, *arguments, **options)

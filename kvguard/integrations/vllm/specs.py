@@ -20,6 +20,7 @@ class ServerSpec:
     lease: float = 30  # seconds for which NIXL holds blocks for a pull
     has_drafts: bool = False
     redrafted: int = 0  # how many of the latest tokens a drafter may compute again
+    why_no_audits: str | None = None
 
 
 @dataclass(frozen=True)

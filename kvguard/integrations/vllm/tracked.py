@@ -37,6 +37,7 @@ class TrackedRequest:
     groups: Sequence[CacheGroup]
     draw: float = field(default_factory=_random.random)
     skips_stores: bool = False
+    is_audit: bool = False  # it is our own, and has no client
     scanned_at: float = 0  # when its recurrent state last was
     # Since it last began from nothing.
     hit: int = 0  # tokens of its local prefix hit

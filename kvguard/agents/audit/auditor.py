@@ -1,0 +1,220 @@
+"""Saves rows of a pool, and compares them with what the engine then computes for the same tokens."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvguard.agents.audit.rows import Copy, PoolRows
+from kvguard.agents.audit.tolerance import MAX_SAMPLES, Judgement, Tolerance, layer_number
+from kvguard.agents.blame import audit_finding
+from kvguard.agents.execution import Agent, Blocks, Check, Jobs, Pending, Pools, Starts
+from kvguard.agents.verdict import EMPTY, NULL_BLOCK, Policy, Verdict, bad_block_fields, unless_blocks_lack
+from kvguard.check_types import CheckSkipped, CheckType, Reason
+from kvguard.events import Identity
+from kvguard.events.metrics import SELF, UNKNOWN_PEER
+from kvguard.kernels import Job
+from kvguard.pool import KVPool, Report, RequestSlots
+
+_TOKENS_OF_A_PROMPT = 32  # prompts that end in the same ones are taken for one
+
+
+class _AuditedPool(NamedTuple):
+    place: int  # among the auditor's
+    reader: PoolRows
+    tolerance: Tolerance
+
+
+class _SavedRows(NamedTuple):
+    pool: _AuditedPool
+    rows: list[int]
+    copy: Copy
+    is_varied: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Saved:
+    """Holds what `Auditor.save` has copied. Only `compare` reads it."""
+
+    request_id: str
+    slots: list[RequestSlots]
+    start_token: Starts
+    prompt: Hashable
+    sender: Identity | None
+    store: str | None
+    own: bool
+    parts: list[_SavedRows] = field(default_factory=list)
+    error: Exception | None = None
+
+
+class Auditor(Agent):
+    """Gives a second opinion on KV that is finite and intact. The engine does the computing.
+
+    `quantized` says that the model's matrices are multiplied in 8 bits or fewer, which widens the tolerance.
+    """
+
+    def __init__(
+        self,
+        pool: Pools,
+        policy: str = "observe",
+        *,
+        quantized: bool = False,
+        identity: Identity | None = None,
+        collector: str | None = None,
+    ) -> None:
+        self._policy = Policy.named(policy, "continue")
+        super().__init__(pool, (CheckType.AUDIT, CheckType.AUDIT_TOKEN), identity, collector, "")
+        self._readers = [PoolRows(each) for each in self._pools]
+        self._audited = [
+            _AuditedPool(place, own, Tolerance(own.layers, own.kinds, own.pool.layout.is_state, quantized))
+            for place, own in enumerate(self._readers)
+            if own.layers
+        ]
+
+    def save(
+        self,
+        request_id: str,
+        blocks: Blocks,
+        num_tokens: int,
+        *,
+        start_token: Starts = 0,
+        token_ids: Sequence[int] | None = None,
+        sender: Identity | None = None,
+        store: str | None = None,
+        own: bool = False,
+    ) -> Saved:
+        """Copies up to 16 of the rows from `start_token` on, and the state after the last token.
+
+        `sender`, `store` or `own` says where they came from. This worker's `own` set its tolerance.
+        """
+        if sender is not None and not isinstance(sender, Identity):
+            raise ValueError(f"sender must be a kvguard.Identity, not {sender!r}")
+        slots = self._slots(blocks, num_tokens, start_token)
+        prompt: Hashable = request_id
+        if token_ids is not None:
+            if len(token_ids) < num_tokens:
+                raise ValueError(f"token_ids has {len(token_ids)} ids, fewer than the {num_tokens} tokens")
+            prompt = tuple(map(int, token_ids[max(num_tokens - _TOKENS_OF_A_PROMPT, 0) : num_tokens]))
+        saved = Saved(request_id, slots, start_token, prompt, sender, store, own)
+        try:
+            wanted = (each for each in self._audited if slots[each.place].bounds)
+            return replace(saved, parts=[_save_rows(each, slots[each.place], token_ids) for each in wanted])
+        except Exception as error:
+            return replace(saved, error=error)
+
+    def compare(self, saved: Saved, blocks: Blocks | None = None) -> Verdict:
+        """Call it once the same tokens have been computed again, in place or into these other `blocks`."""
+        return self._run(*self._comparison(saved, blocks))
+
+    def compare_async(self, saved: Saved, blocks: Blocks | None = None) -> Pending[Verdict]:
+        """It copies the rows in the order of the device's stream, so later work may reuse their blocks."""
+        return self._submit(*self._comparison(saved, blocks))
+
+    def _comparison(self, saved: Saved, blocks: Blocks | None) -> tuple[str, "_Comparison"]:
+        if not isinstance(saved, Saved) or [each.pool for each in saved.slots] != list(self._pools):
+            raise ValueError("compare takes what this auditor's save has returned")
+        tokens = saved.slots[0].tokens
+        recomputed = saved.slots if blocks is None else self._slots(blocks, tokens, saved.start_token)
+        return saved.request_id, _Comparison(saved, recomputed, self._readers, self._policy)
+
+
+class _Comparison(Check[Verdict]):
+    """Copies the new rows as it starts. So it claims no block, and has no evidence."""
+
+    def __init__(
+        self, saved: Saved, recomputed: list[RequestSlots], readers: list[PoolRows], policy: Policy
+    ) -> None:
+        self._saved, self._recomputed, self._readers, self.policy = saved, recomputed, readers, policy
+        self._start = saved.start_token if isinstance(saved.start_token, int) else min(saved.start_token)
+        is_token = recomputed[0].tokens - self._start == 1
+        self.type = CheckType.AUDIT_TOKEN if is_token else CheckType.AUDIT
+        self._results: list[Tensor | Copy] = []
+
+    def jobs(self) -> Jobs:
+        if self._saved.error:
+            raise self._saved.error
+        fences: Jobs = []
+        for (place, reader, _), rows, copy, _ in self._saved.parts:
+            slots = self._recomputed[place]
+            if not all(any(start <= row < stop for start, stop in slots.spans) for row in rows):
+                raise CheckSkipped(*NULL_BLOCK)
+            _refuse_capture(reader.pool)
+            new = reader.read(slots.blocks, rows)
+            if not reader.pool.is_async:  # the arithmetic is left to the thread of the checks
+                self._results.append(new)
+                continue
+            self._results.append(reader.measure(copy, new).to("cpu", non_blocking=True))
+            # A device runs this job after that copy, so its answer says that the copy has arrived.
+            fences.append((reader.pool, [Job(slots.used_blocks[:1], (0, 1), [0], False, locate=False)]))
+        return fences
+
+    def conclude(self, reports: list[list[Report]]) -> Verdict:
+        saved, coverage = self._saved, self._coverage()
+        lacks_blocks = any(each.lacks_blocks for each in saved.slots)
+        if not saved.parts and coverage["unscanned"]:
+            detail = "none of the values can be decoded"
+            return Verdict(status="unverified", reason=Reason.OPAQUE, detail=detail, **coverage)
+        if not saved.parts:
+            return unless_blocks_lack(EMPTY, lacks_blocks)
+        peer = SELF if saved.own else saved.sender.worker if saved.sender else UNKNOWN_PEER
+        judged = [self._judged(*each, peer) for each in zip(saved.parts, self._results, strict=True)]
+        fields = {"difference": max(each.difference for each in judged), "peer": peer, **coverage}
+        if corrupt := [each for each in judged if each.status == "corrupt"]:
+            found = min(corrupt, key=lambda each: layer_number(each.layer or ""))
+            blocks = ((each.pool.layout.group, block) for each in saved.slots for block in each.used_blocks)
+            fields |= {"layer": found.layer, "token": self._start, **bad_block_fields(blocks)}
+            return audit_finding(saved.own, saved.sender, saved.store, detail=self._detail(found), **fields)
+        if any(each.status == "inconclusive" for each in judged):
+            detail = f"it differs by {fields['difference']:.1%}, but one odd token is no finding"
+            return Verdict(status="unverified", reason=Reason.INCONCLUSIVE, detail=detail, **fields)
+        return unless_blocks_lack(Verdict(status="ok", **fields), lacks_blocks)
+
+    def finish(self, verdict: Verdict) -> Verdict:
+        return verdict
+
+    def _judged(self, part: _SavedRows, result: Tensor | Copy, peer: str) -> Judgement:
+        _, reader, tolerance = part.pool
+        measured = result if isinstance(result, Tensor) else reader.measure(part.copy, result)
+        if measured.isnan().any():
+            raise CheckSkipped(Reason.INCOMPARABLE, "the recomputed KV has NaN or Inf")
+        differences = reader.by_layer(measured).numpy()
+        return tolerance.judge(differences, peer, self._saved.own, self._saved.prompt, part.is_varied)
+
+    def _coverage(self) -> dict[str, Any]:
+        wanted = [pair for pair in zip(self._readers, self._saved.slots, strict=True) if pair[1].bounds]
+        counts = [(reader, len(_sampled_rows(slots))) for reader, slots in wanted]
+        return {
+            "scanned_bytes": sum(reader.row_bytes * rows for reader, rows in counts),
+            "unscanned_bytes": sum(reader.left_out_bytes * rows for reader, rows in counts),
+            "unscanned": {layer: parts for reader, _ in counts for layer, parts in reader.left_out.items()},
+        }
+
+    def _detail(self, found: Judgement) -> str:
+        last = self._recomputed[0].tokens - 1
+        tokens = f"token {last}" if last == self._start else f"tokens {self._start} to {last}"
+        detail = f"the KV of {tokens} differs from its recomputation by up to {found.difference:.1%}"
+        detail += f", first in layer {found.layer!r}"
+        return f"{detail}, as in most of the last {found.samples} audits" if found.samples > 1 else detail
+
+
+def _save_rows(pool: _AuditedPool, slots: RequestSlots, token_ids: Sequence[int] | None) -> _SavedRows:
+    _refuse_capture(slots.pool)
+    rows, is_varied = _sampled_rows(slots), not slots.pool.layout.is_state
+    if token_ids is not None and is_varied:
+        ids = Counter(int(token_ids[slots.pool.layout.row_to_token(row)]) for row in rows)
+        is_varied = 2 * max(ids.values()) <= len(rows)
+    return _SavedRows(pool, rows, pool.reader.read(slots.blocks, rows), is_varied)
+
+
+def _sampled_rows(slots: RequestSlots) -> list[int]:
+    """Returns rows at even distances that end with the last."""
+    rows = [row for span in slots.spans for row in range(*span)]
+    return rows[:: -max(len(rows) // MAX_SAMPLES, 1)][:MAX_SAMPLES][::-1]
+
+
+def _refuse_capture(pool: KVPool) -> None:
+    if pool.is_async and pool.buffers[0].device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise CheckSkipped(Reason.GRAPH_CAPTURE, "a CUDA graph is being captured")

@@ -1,0 +1,117 @@
+"""Decides whether KV is further from its recomputation than a healthy worker's would be.
+
+A healthy difference grows slowly from layer to layer, and can get large in a mixture of experts. A fault
+enters in one layer, and in most tokens at once. So what counts most is the jump from one layer to the next.
+"""
+
+import re
+import threading
+from collections import deque
+from collections.abc import Hashable, Sequence, Set
+from math import inf
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+MIN_SAMPLES, MAX_SAMPLES = 8, 16  # tokens that are judged together
+MIN_OWN_AUDITS, MAX_OWN_AUDITS = 8, 32
+MAX_PEERS = 1024
+
+# docs/audit.md has the measurements behind these.
+_GROWTH = 1.15  # of a healthy difference, in one layer
+_MARGIN = 2  # over the largest that this worker has seen in its own blocks
+_LEAST_JUMP = {"f32": 0.008, "f16": 0.008, "bf16": 0.008, "fp8_e5m2": 0.05, "e2m1": 0.1}
+_LEAST_JUMP_OF_8_BITS, _LEAST_JUMP_OF_STATE, _LEAST_JUMP_OF_FIRST_LAYER = 0.025, 0.05, 0.004
+_LEAST_LEVEL = 0.3
+_WIDEST = np.array([[0.5], [0.25]])  # it holds until the worker knows itself, and for its own blocks
+
+Profile = NDArray[np.floating]  # two rows, with each layer's difference and its jump
+
+
+class Judgement(NamedTuple):
+    status: Literal["ok", "corrupt", "inconclusive"]
+    difference: float  # in the layer where it is largest
+    layer: str | None = None  # the first that departs
+    samples: int = 1  # how many audits it rests on
+
+
+class Tolerance:
+    """Judges the audits of one pool. Any thread may call it."""
+
+    def __init__(self, layers: Sequence[str], kinds: Set[str], is_state: bool, quantized: bool) -> None:
+        self._layers, self._is_state = layers, is_state
+        # Only the model's first layer has no error from earlier ones, and no routing before it.
+        self._has_first_layer = layer_number(layers[0]) == 0
+        least = _LEAST_JUMP_OF_STATE if is_state else _LEAST_JUMP_OF_8_BITS if quantized else 0
+        jump = max(least, *(_LEAST_JUMP.get(kind, _LEAST_JUMP_OF_8_BITS) for kind in kinds))
+        self._least = np.array([[_LEAST_LEVEL], [jump]]).repeat(len(layers), 1)
+        if self._has_first_layer:
+            self._least[1, 0] = max(least, _LEAST_JUMP_OF_FIRST_LAYER)
+        self._lock, self._own = threading.Lock(), deque[Profile](maxlen=MAX_OWN_AUDITS)
+        self._limit: Profile = _WIDEST
+        self._recent: dict[str, dict[Hashable, Profile]] = {}  # by peer, and then by prompt
+
+    def judge(
+        self, differences: NDArray[np.floating], peer: str, is_own: bool, prompt: Hashable, is_varied: bool
+    ) -> Judgement:
+        """Takes differences as [layer, row]. Rows that are not `is_varied` may all be odd for one reason."""
+        profile = self._profile(differences)
+        size, is_enough = float(profile[0].max()), is_varied and differences.shape[1] >= MIN_SAMPLES
+        with self._lock:
+            limit = _WIDEST if is_own else self._limit
+            departs = _departs(profile, limit)
+            if is_own and not departs.any() and (is_enough or self._is_state):
+                self._learn(profile)
+            if is_enough or (self._is_state and self._has_first_layer and departs[0]):
+                return self._corrupt(size, departs, 1) if departs.any() else Judgement("ok", size)
+            recent = self._with_recent(peer, prompt, profile)
+        if len(recent) >= MIN_SAMPLES:
+            lasting = _departs(_lower_quartile(np.stack(recent, -1)), limit)
+            if (lasting & departs).any():
+                return self._corrupt(size, lasting & departs, len(recent))
+            departs = _departs(profile, _WIDEST)
+        return Judgement("inconclusive" if departs.any() else "ok", size)
+
+    def _profile(self, differences: NDArray[np.floating]) -> Profile:
+        """Each figure is one that three tokens in four reach, since routes flip in single tokens."""
+        jumps = np.zeros_like(differences)
+        jumps[1:] = differences[1:] - _GROWTH * differences[:-1]
+        profile = _lower_quartile(np.stack([differences, jumps]))
+        if self._has_first_layer:  # where two tokens are enough
+            profile[:, 0] = np.sort(differences[0])[-2:][0]
+        return profile
+
+    def _learn(self, profile: Profile) -> None:
+        """A recomputation that gave the same bits ran the same kernels, and says nothing about others."""
+        if profile[0].any():
+            self._own.append(profile)
+        if len(self._own) >= MIN_OWN_AUDITS:
+            self._limit = np.minimum(np.maximum(self._least, _MARGIN * np.max(self._own, 0)), _WIDEST)
+
+    def _with_recent(self, peer: str, prompt: Hashable, profile: Profile) -> list[Profile]:
+        """A prompt counts once, however often it is sent."""
+        self._recent[peer] = own = self._recent.pop(peer, {})
+        own.pop(prompt, None)
+        own[prompt] = profile
+        if len(own) > MAX_SAMPLES:
+            del own[next(iter(own))]
+        if len(self._recent) > MAX_PEERS:
+            del self._recent[next(iter(self._recent))]
+        return list(own.values())
+
+    def _corrupt(self, size: float, departs: NDArray[np.bool_], samples: int) -> Judgement:
+        return Judgement("corrupt", size, self._layers[int(departs.argmax())], samples)
+
+
+def layer_number(name: str) -> float:
+    """Returns a layer's place in its model, which engines put in its name before any other number."""
+    return float(found[0]) if (found := re.search(r"\d+", name)) else inf
+
+
+def _departs(profile: Profile, limit: Profile) -> NDArray[np.bool_]:
+    return np.asarray((profile > limit).any(0))
+
+
+def _lower_quartile(values: NDArray[np.floating]) -> NDArray[np.floating]:
+    return np.sort(values)[..., (values.shape[-1] - 1) // 4]

@@ -1,0 +1,103 @@
+"""Names the workers that compute wrongly, from whose audits of whom have failed of late.
+
+Two workers that disagree do not say which is wrong. A third does, by agreeing with only one of them.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from kvguard.collector.totals import Totals, sum_series
+from kvguard.events import Identity
+from kvguard.events.metrics import AUDIT_DIFFERENCE, SELF, SUM, UNKNOWN_PEER
+
+PERIOD_SECONDS, PERIODS = 300, 3  # so an audit counts for 10 to 15 minutes
+MAX_COUNTS = 500_000  # in one period
+MIN_FINDINGS = 3
+# Audits clear a worker if they have less than this share of the findings that its fault would have caused.
+_CLEARING_SHARE = 0.2
+
+
+class Audits(NamedTuple):
+    total: int = 0
+    findings: int = 0
+
+    @classmethod
+    def sum(cls, parts: Iterable["Audits"]) -> "Audits":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+    @property
+    def disagree(self) -> bool:
+        return self.findings >= MIN_FINDINGS
+
+    def rule_out(self, fault: "Audits") -> bool:
+        """Says whether these are enough, and clean enough, to show that they lack the same fault."""
+        expected = self.total * fault.findings / fault.total
+        return expected >= MIN_FINDINGS and self.findings < expected * _CLEARING_SHARE
+
+
+class RecentAudits:
+    def __init__(self) -> None:
+        self._periods: dict[int, Counter[tuple[Identity, str, str]]] = {}  # by auditor, peer and status
+
+    def add(self, agent: Identity, before: Totals, after: Totals, now: float) -> None:
+        """Takes two successive totals of one process. A series that fell was dropped and has begun again."""
+        if before.get(AUDIT_DIFFERENCE) == after.get(AUDIT_DIFFERENCE):
+            return
+        counts, earlier = self._current(now), sum_series(AUDIT_DIFFERENCE, [before])
+        for labels, value in sum_series(AUDIT_DIFFERENCE, [after]).items():
+            (peer, status, bucket), last = labels, earlier.get(labels, 0)
+            if bucket != SUM and status != "unverified" and value != last and len(counts) < MAX_COUNTS:
+                counts[agent, peer, status] += int(value - last if value > last else value)
+
+    def by_pair(self, now: float) -> dict[tuple[str, str], Audits]:
+        """Returns them by auditing worker and peer. Ranks audit the same requests, so the worst counts."""
+        self._current(now)
+        counts, pairs = sum(self._periods.values(), Counter()), dict[tuple[str, str], Audits]()
+        for agent, peer, _ in counts:
+            findings, pair = counts[agent, peer, "corrupt"], (agent.worker, peer)
+            own = Audits(counts[agent, peer, "ok"] + findings, findings)
+            pairs[pair] = max(own, pairs.get(pair, own), key=lambda each: (each.findings, each.total))
+        return pairs
+
+    def _current(self, now: float) -> Counter[tuple[Identity, str, str]]:
+        number = int(now // PERIOD_SECONDS)
+        self._periods = {each: own for each, own in self._periods.items() if each > number - PERIODS}
+        return self._periods.setdefault(number, Counter())
+
+
+def outliers(by_pair: Mapping[tuple[str, str], Audits]) -> set[str]:
+    named, between = set(), defaultdict[str, dict[str, Audits]](dict)
+    for (worker, peer), audits in by_pair.items():
+        if peer == SELF and audits.disagree:
+            named.add(worker)
+        elif peer not in (SELF, UNKNOWN_PEER, worker):
+            both = Audits.sum([audits, between[worker].get(peer, Audits())])
+            between[worker][peer] = between[peer][worker] = both
+    totals = {worker: Audits.sum(own.values()) for worker, own in between.items()}
+    clean = {
+        worker: sum(each.total for each in own.values() if not each.findings)
+        for worker, own in between.items()
+    }
+    return named | {worker for worker, own in between.items() if _is_outlier(own, totals, clean)}
+
+
+def _is_outlier(
+    by_other: Mapping[str, Audits], totals: Mapping[str, Audits], clean: Mapping[str, int]
+) -> bool:
+    """`totals` has all audits of each worker, and `clean` counts those of its pairs that have no finding."""
+    failed = {other: audits for other, audits in by_other.items() if audits.findings}
+    if not (fault := Audits.sum(failed.values())).disagree:
+        return False
+    if any(audits.rule_out(fault) for audits in by_other.values()):  # someone agrees with it
+        return False
+    # These are the audits between its accusers and everyone else.
+    others = Audits.sum(
+        Audits(totals[other].total - own.total, totals[other].findings - own.findings)
+        for other, own in failed.items()
+    )
+    # A fault that shows in most audits spares no pair by chance, so a second faulty worker need not hide it.
+    if 2 * fault.findings > fault.total and Audits(sum(clean[other] for other in failed)).rule_out(fault):
+        return True
+    accusers = sum(audits.disagree for audits in failed.values())
+    return others.rule_out(fault) or (accusers > 1 and not others.findings)

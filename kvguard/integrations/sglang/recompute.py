@@ -1,0 +1,114 @@
+"""Computes some of a request's tokens again between two steps, into pages that are freed at once."""
+
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sglang.srt.layers.dp_attention import set_is_extend_in_batch
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.mem_cache.common import release_kv_cache
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.runtime_context import get_schedule
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from kvguard.integrations.common.audit_plan import MAX_CACHE_USAGE
+from kvguard.integrations.sglang import introspect
+
+_STATES = 4  # a request takes up to three, and the radix cache one
+
+
+class Recomputer:
+    """In a plain pool it attends over the request's own pages. Windows and states need the radix cache."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler, self._runner = scheduler, scheduler.tp_worker.model_runner
+        pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+        self._shares_pages = not hasattr(pool, "swa_kv_pool") and not hasattr(pool, "mamba_pool")
+
+    def hit_for(self, req: Any, start: int, stop: int) -> int | None:
+        """Returns how many tokens before `start` need no computing, if the pools have room for the rest."""
+        hit, scheduler = start, self._scheduler
+        if not self._shares_pages:
+            (probe := _new_req(req, start + 1)).init_next_round_input(scheduler.tree_cache, cow_mamba=False)
+            hit = probe.prefix_len
+        fits = stop - hit <= (scheduler.chunked_prefill_size or scheduler.max_prefill_tokens)
+        return hit if fits and self._has_room(stop - hit) else None
+
+    def wait_for_step(self) -> None:
+        """Orders what follows after the step that is in flight."""
+        if get_schedule().launches_before_result:
+            self._scheduler.schedule_stream.wait_stream(self._scheduler.forward_stream)
+
+    @contextmanager
+    def recomputed(self, req: Any, hit: int, stop: int) -> Iterator[Any]:
+        """Gives a request whose pages have the new KV. No queue, batch or cache ever holds it."""
+        scheduler, own = self._scheduler, _new_req(req, hit + 1)
+        rows, allocator = scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator
+        if self._shares_pages:
+            kv_storage_of(rows, allocator).acquire([own])
+            rows.req_to_token[own.kv.req_pool_idx, :hit] = rows.req_to_token[req.kv.req_pool_idx, :hit]
+            own.prefix_len = hit
+            own.kv.set_row_len(hit)
+            own.kv.protect_prefix(hit)  # so that it frees none of them
+        else:
+            own.init_next_round_input(scheduler.tree_cache)
+            own.lock = scheduler.tree_cache.lock(own.last_node)
+        try:
+            own.origin_input_ids, own.extend_end = array("q", introspect.token_ids(req, stop)), stop
+            own.refresh_fill_ids()
+            batch = ScheduleBatch.init_new(
+                [own], rows, allocator, scheduler.tree_cache, scheduler.model_config, scheduler.spec_algorithm
+            )
+            batch.prepare_for_extend()
+            self._forward(batch)
+            yield own
+        finally:
+            release_kv_cache(own, scheduler.tree_cache, checkpoint=False)
+
+    def _forward(self, batch: Any) -> None:
+        with self._forward_stream():
+            batch.input_ids = batch.prefill_input_ids_cpu.to(self._scheduler.device, non_blocking=True)
+            batch.prefill_input_ids_cpu = None
+            forward_batch = ForwardBatch.init_new(batch, self._runner, return_hidden_states_before_norm=False)
+            set_is_extend_in_batch(True)
+            self._runner.forward(forward_batch)
+
+    @contextmanager
+    def _forward_stream(self) -> Iterator[None]:
+        """Torch keeps freed memory for each stream apart, so a forward pass on another would need more."""
+        scheduler = self._scheduler
+        if not get_schedule().launches_before_result:
+            yield
+            return
+        try:
+            with scheduler.forward_stream_ctx:
+                scheduler.forward_stream.wait_stream(scheduler.schedule_stream)
+                yield
+        finally:
+            self.wait_for_step()
+
+    def _has_room(self, num_tokens: int) -> bool:
+        scheduler = self._scheduler
+        stats = scheduler.pool_stats_observer.get_pool_stats()
+        rooms = [each.available_size + each.evictable_size for each in stats.windows]
+        rooms.append(stats.full_available_size + stats.full_evictable_size)
+        return bool(
+            stats.get_max_pool_usage() < MAX_CACHE_USAGE
+            and min(rooms) >= num_tokens + 2 * scheduler.page_size
+            and scheduler.req_to_token_pool.available_size()
+            and (
+                not stats.is_hybrid_ssm or stats.mamba_available_size + stats.mamba_evictable_size >= _STATES
+            )
+        )
+
+
+def _new_req(req: Any, num_tokens: int) -> Any:
+    ids, sampling = array("q", introspect.token_ids(req, num_tokens)), SamplingParams(max_new_tokens=1)
+    own = Req(
+        rid=f"kvguard-audit-{req.rid}", origin_input_text="", origin_input_ids=ids, sampling_params=sampling
+    )
+    own.extra_key, own.cache_salt = req.extra_key, req.cache_salt
+    return own

@@ -1,0 +1,229 @@
+"""Plans the audits: of each transfer's last token, and of a block that our own request computes again."""
+
+import uuid
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from kvguard.integrations.common.audit_plan import (
+    MAX_CACHE_USAGE,
+    AuditPlanner,
+    Origin,
+    Plan,
+    describe_budget,
+    why_no_audits,
+)
+from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
+from kvguard.integrations.common.controls import Controls
+from kvguard.integrations.common.request import Audit, Decision
+from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, audit_request, is_only_text
+from kvguard.integrations.vllm.metadata import GuardMetadata
+from kvguard.integrations.vllm.protocols import Protocols
+from kvguard.integrations.vllm.tracked import TrackedRequest
+
+Tracked = Mapping[str, TrackedRequest]
+_MAX_WAIT_SECONDS = 60  # by then its prefix may be evicted, and it would cost more than was planned
+_PREFIX = f"kvguard-audit-{uuid.uuid4().hex}-"  # which no client can know
+
+
+def is_audit(request_id: str) -> bool:
+    return request_id.startswith(_PREFIX)
+
+
+@dataclass(slots=True)
+class _BlockAudit:
+    request: Any  # vLLM's own object, which computes the tokens again
+    audited: TrackedRequest
+    plan: Plan
+    keys: dict[int, object]  # of the audited request's blocks, if a finding is to evict them
+    deadline: float
+    is_queued: bool = False
+    is_given_up: bool = False
+
+
+class Audits:
+    """At most one block is being audited at a time."""
+
+    def __init__(
+        self, manager: BlockManager, groups: Sequence[CacheGroup], settings: GuardSettings, by_block: bool
+    ) -> None:
+        self._manager, self._groups, self._enforces = manager, groups, settings.audit_policy != "observe"
+        self._planner = AuditPlanner(groups, manager.hash_size, settings, extra_steps=1) if by_block else None
+        self._current: _BlockAudit | None = None
+        self._has_finished = False
+
+    def plan(
+        self,
+        step: ScheduledStep,
+        admitted: Sequence[TrackedRequest],
+        tracked: Tracked,
+        controls: Controls,
+        metadata: GuardMetadata,
+    ) -> None:
+        sampled = [each for each in admitted if not controls.skips(each.draw) or each.load]
+        for state in sampled if controls.enabled else ():
+            self._audit_last_token(state, metadata)
+        is_due = self._planner and step.num_tokens and self._planner.step(step.num_tokens)
+        if self._current:
+            self._follow(self._current, step, tracked, metadata)
+        elif is_due and controls.enabled and self._manager.usage < MAX_CACHE_USAGE:
+            self._begin(step, sampled, tracked, metadata)
+
+    def take_activity(self) -> bool:
+        """Says whether a request of ours exists, or has finished since the last call."""
+        has_finished, self._has_finished = self._has_finished, False
+        return has_finished or self._current is not None
+
+    def to_queue(self) -> Any:
+        """Returns our request once. The step that saves the audited rows has been scheduled by then."""
+        if not (own := self._current) or own.is_queued:
+            return None
+        own.is_queued = True
+        return own.request
+
+    def to_abort(self, at_once: bool = False) -> str | None:
+        if not (own := self._current):
+            return None
+        own.is_given_up |= at_once
+        return own.request.request_id if own.is_given_up and own.is_queued else None
+
+    def finished(self, request_id: str, metadata: GuardMetadata) -> None:
+        if self._current and self._current.request.request_id == request_id:
+            self._current, self._has_finished = None, True
+            metadata.dropped.append(request_id)
+
+    def decided(self, decision: Decision, tracked: Tracked) -> list[Decision]:
+        """Evicts the whole request, since a fault in computing seldom spares a block."""
+        request_id, suspects = decision.request_id, set[int]()
+        if (own := self._current) and own.request.request_id == request_id:
+            request_id = own.audited.request_id
+            suspects = {block for block, key in own.keys.items() if self._manager.key(block) is key}
+            suspects |= tracked[own.request.request_id].blocks_from(0)
+        if state := tracked.get(request_id):
+            state.skips_stores, suspects = True, suspects | state.blocks_from(0)
+        self._manager.evict(suspects - {NULL_BLOCK})
+        return [decision._replace(request_id=request_id)] if state else []
+
+    def _audit_last_token(self, state: TrackedRequest, metadata: GuardMetadata) -> None:
+        """After a transfer of the whole prompt, vLLM computes its last token again, in place."""
+        load, last = state.load, state.started_at
+        if (
+            load
+            and load.is_from_peer
+            and load.is_async
+            and load.stop == last + 1
+            and is_only_text(state.request)
+        ):
+            starts = [last if group.holds == "tokens" else load.stop for group in self._groups]
+            own = Audit(state.request_id, state.request_id, state.tables, starts, load.stop, "transfer")
+            metadata.saved_before.append(own)
+            metadata.recomputed[state.request_id] = None
+
+    def _begin(
+        self,
+        step: ScheduledStep,
+        sampled: Sequence[TrackedRequest],
+        tracked: Tracked,
+        metadata: GuardMetadata,
+    ) -> None:
+        planner = self._planner
+        assert planner
+        candidates = [(state, origin) for state in sampled for origin in self._from_elsewhere(state)]
+        if planner.wants_own:
+            request_id, count = list(step.scheduled.items())[planner.any_of(len(step.scheduled))]
+            candidates.insert(0, (tracked[request_id], _own(tracked[request_id], count)))
+        for state, origin in candidates:
+            if not planner.is_due or state.spoiled_from is not None or not is_only_text(state.request):
+                continue
+            requests: dict[int, Any] = {}
+            if plan := planner.plan(origin, partial(self._hit_for, state, requests)):
+                self._save(state, origin, plan, requests[plan.stop], metadata)
+
+    def _hit_for(self, state: TrackedRequest, requests: dict[int, Any], _: int, stop: int) -> int | None:
+        """Leaves its request in `requests`, since making one hashes all of its tokens."""
+        requests[stop] = audit_request(_PREFIX + uuid.uuid4().hex, state.request, stop)
+        return self._manager.hit_within(requests[stop], state.tables)
+
+    def _from_elsewhere(self, state: TrackedRequest) -> list[Origin]:
+        """Only the state at the end of a block outlasts the step that reads it."""
+        sizes = [group.block_size for group in self._groups if group.holds == "state"]
+        load, hit, stop = state.load, state.hit, state.started_at
+        is_kept = bool(sizes) and not any(stop % size for size in sizes)
+        origins = [Origin("cache", 0, hit, is_kept and hit == stop)]
+        if load and load.is_from_peer and load.is_async:
+            origins.insert(0, Origin("transfer", hit, stop, bool(sizes)))
+        elif load and load.store:
+            origins.insert(0, Origin("cache", hit, stop, is_kept, load.store.name))
+        return origins
+
+    def _save(
+        self, state: TrackedRequest, origin: Origin, plan: Plan, request: Any, metadata: GuardMetadata
+    ) -> None:
+        """A prefix hit or a load may be written in the step that reads it, and so is saved after that."""
+        ids, tables = array("q", request.prompt_token_ids), state.tables
+        saved = metadata.saved_before if origin.source == "transfer" else metadata.saved_after
+        saved.append(
+            Audit(
+                request.request_id,
+                state.request_id,
+                tables,
+                plan.starts,
+                plan.stop,
+                origin.source,
+                ids,
+                origin.store,
+            )
+        )
+        blocks = state.blocks_from(0) if self._enforces else ()
+        keys = {block: key for block in blocks if (key := self._manager.key(block)) is not None}
+        self._current = _BlockAudit(request, state, plan, keys, monotonic() + _MAX_WAIT_SECONDS)
+
+    def _follow(
+        self, own: _BlockAudit, step: ScheduledStep, tracked: Tracked, metadata: GuardMetadata
+    ) -> None:
+        """Gives up if another check has found the request corrupt, so that one fault is one finding."""
+        request_id = own.request.request_id
+        own.is_given_up |= own.audited.spoiled_from is not None or request_id in step.preempted
+        if request_id not in step.scheduled:
+            own.is_given_up |= monotonic() > own.deadline
+            return
+        own.is_given_up |= tracked[request_id].started_at != own.plan.hit
+        if not own.is_given_up and step.completes_prompt(own.request):
+            metadata.recomputed[request_id] = tracked[request_id].tables
+
+
+def create_audits(
+    manager: BlockManager,
+    groups: Sequence[CacheGroup],
+    protocols: Protocols,
+    why_not: str | None,
+    settings: GuardSettings,
+) -> Audits | None:
+    if why_not or why_no_audits(groups, protocols.stores, settings):
+        return None
+    return Audits(
+        manager, groups, settings, bool(settings.audit_budget) and not protocols.why_no_own_requests
+    )
+
+
+def audit_summary(
+    groups: Sequence[CacheGroup], protocols: Protocols, why_not: str | None, settings: GuardSettings
+) -> str:
+    if why := why_not or why_no_audits(groups, protocols.stores, settings):
+        return f"audit: none, because {why}"
+    blocks = (
+        f"no blocks, because {why}" if (why := protocols.why_no_own_requests) else describe_budget(settings)
+    )
+    return f"audit with policy {settings.audit_policy}: the last token of a transfer, and {blocks}"
+
+
+def _own(state: TrackedRequest, scheduled: int) -> Origin:
+    """Past the prompt, the latest token's KV may be a draft's, and a state is a step ahead of the tokens."""
+    request = state.request
+    if (stop := request.num_computed_tokens + scheduled) <= request.num_prompt_tokens:
+        return Origin("own", state.started_at, stop, any(each.holds == "state" for each in state.groups))
+    return Origin("own", state.started_at, min(request.num_computed_tokens, request.num_tokens - 1))

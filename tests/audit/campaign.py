@@ -1,0 +1,115 @@
+"""Audits healthy and faulty workers of pretrained models: `make campaign-audit`.
+
+It fails on any false alarm. It prints how often each fault is caught, which docs/audit.md gives.
+"""
+
+import argparse
+import logging
+import random
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from functools import partial
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from tests import models
+from tests.audit import prompts, recurrent
+from tests.audit.engine import BLOCK, DTYPES, Engine, Setup
+from tests.audit.worker import CACHE_FAULTS, COMPUTING_FAULTS, MAX_BLOCKS, Worker, blocks_of, single
+
+MODELS = {"dense": "HuggingFaceTB/SmolLM2-135M-Instruct", "moe": "ibm-granite/granite-3.1-1b-a400m-instruct"}
+BLOCKS_ONLY = "other content in a block"  # a token's audit does not look at the blocks before it
+
+
+def healthy(worker, source, tokenizer, verdicts):
+    """One sender, with a setup of its own, sends five prompts."""
+    setup = Setup.drawn(source)
+    for _ in range(5):
+        length = source.randrange(1024, BLOCK * MAX_BLOCKS) if source.random() < 0.02 else 0
+        ids = prompts.drawn(source, tokenizer, length or int(20 * 20 ** source.random()))
+        worker.receive(ids, setup)
+        spans = source.sample(blocks_of(ids), min(len(ids) // BLOCK, 16))
+        tokens, ends = source.sample(range(len(ids)), 12), prompts.last_tokens_of_chats(tokenizer, ids)[:16]
+        verdicts["healthy", "block"] += worker.audit(ids, spans, "healthy")
+        verdicts["healthy", "token"] += worker.audit(ids, single(tokens), "healthy")
+        verdicts["healthy", "token"] += worker.audit(ids, single(ends), "chats")
+
+
+def faulty(worker, source, tokenizer, verdicts, fault):
+    ids = prompts.drawn(source, tokenizer, 6 * BLOCK)
+    spans = worker.receive(ids, Setup.drawn(source), fault)
+    verdicts[fault, "block"] += worker.audit(ids, spans, fault)
+    if fault != BLOCKS_ONLY:  # a token is a finding only together with those before it
+        verdicts[fault, "token"] += worker.audit(
+            ids, single(source.sample(range(BLOCK, len(ids)), 10)), fault
+        )[8:]
+
+
+def run_model(name, dtype, options):
+    engine, tokenizer = Engine(MODELS[name]), AutoTokenizer.from_pretrained(MODELS[name])
+    source, verdicts = random.Random(f"{options.seed} {name} {dtype}"), defaultdict(list)
+    faults = [each for each in (*COMPUTING_FAULTS, *CACHE_FAULTS) if dtype == "fp8" or "fnuz" not in each]
+    while True:
+        done = sum(len(own) for (fault, _), own in verdicts.items() if fault == "healthy")
+        due = [each for each in faults if len(verdicts[each, "block"]) < options.faults]
+        if done >= options.healthy and not due:
+            return verdicts
+        worker = Worker(engine, DTYPES[dtype], source, partial(prompts.drawn, source, tokenizer))
+        verdicts["healthy", "own block"] += worker.audit_itself()
+        if done < options.healthy:
+            healthy(worker, source, tokenizer, verdicts)
+        for fault in due:
+            faulty(worker, source, tokenizer, verdicts, fault)
+
+
+def run_state(options):
+    source, verdicts = random.Random(options.seed), defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder:
+        network = recurrent.load(models.saved("hybrid", Path(folder)))
+    for _ in range(options.healthy // 100):
+        worker = recurrent.RecurrentWorker(network, source)
+        verdicts["healthy", "own state"] += [worker.audit(own=True) for _ in range(20)]
+        verdicts["healthy", "state"] += [worker.audit() for _ in range(20)]
+        for fault in recurrent.STATE_FAULTS:
+            verdicts[fault, "state"] += [worker.audit(fault) for _ in range(5)]
+    return verdicts
+
+
+def report(title, verdicts):
+    """Returns the number of false alarms."""
+    print(f"\n{title}\n{'':44}{'form':10}{'audits':>7}{'findings':>9}{'unverified':>11}  difference")
+    for (fault, form), own in verdicts.items():
+        counts, sizes = Counter(each.status for each in own), sorted(each.difference or 0 for each in own)
+        spread = f"{sizes[0]:.3f} to {sizes[-1]:.3f}, median {sizes[len(sizes) // 2]:.3f}" if own else ""
+        print(
+            f"{fault:44}{form:10}{len(own):7}{counts['corrupt']:9}{counts['unverified']:11}  {spread}",
+            flush=True,
+        )
+    return sum(
+        each.status == "corrupt" for key, own in verdicts.items() if key[0] == "healthy" for each in own
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=(every := [*MODELS, "state"]), default=every)
+    parser.add_argument("--caches", nargs="+", choices=list(DTYPES), default=list(DTYPES))
+    parser.add_argument("--healthy", type=int, default=2500, help="audits for each model and cache")
+    parser.add_argument(
+        "--faults", type=int, default=100, help="block audits of each fault, for each of them"
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    options, alarms = parser.parse_args(), 0
+    logging.getLogger("kvguard").setLevel(logging.ERROR)
+    for name in options.models:
+        if name == "state":
+            alarms += report("a tiny Mamba-2 hybrid with random weights", run_state(options))
+        for dtype in options.caches if name in MODELS else ():
+            alarms += report(f"{MODELS[name]}, {dtype} cache", run_model(name, dtype, options))
+    sys.exit(f"{alarms} false alarms" if alarms else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -13,6 +13,8 @@ from kvguard.agents.reporter import Reporter
 from kvguard.integrations.common import bad_prefixes
 from kvguard.integrations.common.bad_prefixes import BadPrefixes
 from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
+from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.guard import create_guard
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.radix_cache import Prefix, RadixCacheGuard, content_keys
 from kvguard.integrations.common.settings import GuardSettings
@@ -235,3 +237,18 @@ def test_past_the_limit_of_bad_prefixes_every_request_moves_once(monkeypatch):
     moved = bad.suffix("", [0])
     assert moved == bad.suffix("", [99]) != ""
     assert bad.suffix(moved, [0]) == ""
+
+
+def test_a_page_is_scrubbed_although_the_windows_smaller_pool_has_no_such_page():
+    full, window = torch.zeros(64, 4, 2, 8), torch.zeros(8, 4, 2, 8)
+    layers = [
+        CacheLayer(str(n), n, Part(own, "block token head dim")) for n, own in enumerate((full, window))
+    ]
+    pools = WorkerPools(layers, [CacheGroup(4), CacheGroup(4, window=8)], separate_pools=True)
+    guard = create_guard(
+        pools, settings := GuardSettings(policy="recompute"), ErrorBoundary(settings, "worker")
+    )
+    full[40] = torch.nan
+    guard.allocated({0: [40], 1: [3]}, ())
+    background.drain(60)
+    assert not full.isnan().any()

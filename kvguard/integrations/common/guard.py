@@ -224,7 +224,7 @@ class InProcessGuard(WorkerGuard):
         self._receiver.set_policy(controls.actions)
 
     def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
-        self.health.forget([*to_load, *(block for own in to_compute.values() for block in own)])
+        self.health.reallocated(to_compute, to_load)
         if self._controls.enabled:
             self.health.scrub(to_compute)
 

@@ -93,6 +93,14 @@ class PoolHealth:
         for _, number in self._groups:
             self._watch.forget(blocks, group=number)
 
+    def reallocated(self, by_group: ByGroup, to_load: Sequence[int]) -> None:
+        """Groups that share their memory share their block ids. Separate pools even differ in size."""
+        if not self._cache.separate_pools:
+            self.forget([*to_load, *(block for own in by_group.values() for block in own)])
+            return
+        for group, number in self._groups:
+            self._watch.forget(by_group.get(group, ()), group=number)
+
     def filled(self, fills: Sequence[Filled]) -> None:
         if unread := self._filled_blocks(each for each in fills if not each.is_read):
             self._watch.filled_unread(unread)

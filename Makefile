@@ -9,7 +9,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: demo test test-gpu test-sanitized lint fuzz campaign campaign-audit bench bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
+.PHONY: demo test test-gpu test-sanitized lint fuzz campaign campaign-audit bench bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
@@ -43,6 +43,9 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-bench
 	@$(BIN)/kvguard bench $(ARGS)
+
+bench-audit: $(VENV)/.has-dev
+	@OMP_NUM_THREADS=1 $(BIN)/python -m tests.audit.bench
 
 bench-sidecar: $(VENV)/.has-dev
 	@$(BIN)/python -m tests.sidecar.bench $(ARGS)

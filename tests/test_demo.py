@@ -23,8 +23,10 @@ def test_every_fault_is_caught_and_recovered_from_in_fp8():
         ("recycled_block", "corrupt", "worker", True),
         ("late_write", "corrupt", "receiver", True),
         ("other_meaning", "corrupt", "config", True),
+        ("wrong_content", "corrupt", "unknown", True),
     ]
     assert "Lisbon" in runs[0]["text"]
+    assert (runs[-1]["kind"], "Nairobi" in runs[-1]["unguarded_text"]) == ("recompute_mismatch", True)
     assert all(run["text"] == runs[0]["text"] for run in runs)
     harmed = {run["fault"] for run in runs if run["unguarded_text"] != run["text"]}
     assert {run["fault"] for run in runs} - {"none", "bit_flip", "swapped_blocks"} <= harmed
@@ -32,7 +34,7 @@ def test_every_fault_is_caught_and_recovered_from_in_fp8():
 
 def test_the_story_ends_with_the_collectors_metrics():
     lines = subprocess.check_output([*KVGUARD, "demo"], text=True).splitlines()
-    assert sum(line.startswith("  recovered") for line in lines) == 8
+    assert sum(line.startswith("  recovered") for line in lines) == 9
     (corrupt,) = (line for line in lines if 'checks_total{check="verify"' in line and "corrupt" in line)
     assert corrupt.endswith(" 6.0")
 

@@ -97,7 +97,9 @@ def _is_outlier(
         for other, own in failed.items()
     )
     # A fault that shows in most audits spares no pair by chance, so a second faulty worker need not hide it.
-    if 2 * fault.findings > fault.total and Audits(sum(clean[other] for other in failed)).rule_out(fault):
+    is_lasting = 2 * fault.findings > fault.total
+    if is_lasting and Audits(sum(clean[other] for other in failed)).rule_out(fault):
         return True
+    # A lone prefill or decode worker has accusers that are never compared with anyone else.
     accusers = sum(audits.disagree for audits in failed.values())
-    return others.rule_out(fault) or (accusers > 1 and not others.findings)
+    return others.rule_out(fault) or (is_lasting and accusers > 1 and not others.findings)

@@ -25,6 +25,12 @@ def forward_pass(model: PagedModel, fault: str) -> Iterator[None]:
         yield
 
 
+def before_seal(model: PagedModel, fault: str, blocks: Sequence[int]) -> None:
+    """A prefix cache whose keys collide gives a request blocks that were computed for another."""
+    if fault == "wrong_content":
+        model.prefill(model.encode(OTHER_USERS_PROMPT), blocks, only=blocks[2:4])
+
+
 def stale_blocks(model: PagedModel, fault: str, blocks: Sequence[int]) -> None:
     if fault == "short_transfer":
         model.prefill(model.encode(OTHER_USERS_PROMPT), blocks)

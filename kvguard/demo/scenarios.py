@@ -28,4 +28,9 @@ FAULTS = (
         "late_write", "receiver", "A late write: an aborted request's KV lands on blocks that were verified"
     ),
     Fault("other_meaning", "config", "A mismatch of meaning: the right bytes, under another KV scale"),
+    Fault(
+        "wrong_content",
+        "unknown",
+        "Finite, intact and wrong: the prefill worker sealed blocks that hold another user's KV",
+    ),
 )

@@ -3,12 +3,14 @@
 from base64 import b64decode, b64encode
 from typing import Any
 
-from kvguard.agents import Receiver, Seal, Sender, Watch
+from kvguard.agents import Auditor, Receiver, Seal, Sender, Verdict, Watch
 from kvguard.demo import inject
 from kvguard.demo.model import BLOCK_SIZE, NEW_TOKENS, NUM_BLOCKS, PagedModel
 from kvguard.demo.scenarios import PROMPT
 from kvguard.sidecar.client import SidecarClient
 from kvguard.transport import TransferError, Transport
+
+_AUDITED_BLOCK = 2  # a server draws one at random
 
 
 def _scattered_blocks(tokens: int, first: int, step: int) -> list[int]:
@@ -44,6 +46,7 @@ class PrefillWorker(_Worker):
         self._model.pool.zero(blocks)
         with inject.forward_pass(self._model, fault):
             self._model.prefill(ids, blocks)
+        inject.before_seal(self._model, fault, blocks)
         seal = self._sender.seal(request_id, blocks, len(ids), token_ids=ids)
         return {"blocks": blocks, "seal": b64encode(seal.to_bytes()).decode()}
 
@@ -54,6 +57,7 @@ class DecodeWorker(_Worker):
         pool, scales = self._model.pool, self._model.scales
         self._receiver = Receiver(pool, policy="recompute", model=model[-256:], kv_scales=scales)
         self._watch = Watch(pool, zero=True)
+        self._auditor = Auditor(pool, policy="recompute")
 
     def answer(self, request_id: str, fault: str, offer: dict[str, Any]) -> dict[str, Any]:
         model, ids = self._model, self._model.encode(PROMPT)
@@ -71,14 +75,26 @@ class DecodeWorker(_Worker):
         if verdicts[-1].status != "corrupt":
             inject.late_write(model, fault, blocks)
             verdicts.append(self._receiver.recheck(request_id, verdicts[-1]))
+        bad_blocks = verdicts[-1].bad_blocks
+        if verdicts[-1].status != "corrupt":
+            verdicts.append(self._audit(request_id, ids, blocks, seal))
+            bad_blocks = blocks  # one block was sampled, and any other may be wrong too
         if verdicts[-1].action == "recompute":
-            model.pool.zero(verdicts[-1].bad_blocks)
-            model.prefill(ids[:-1], blocks, only=verdicts[-1].bad_blocks)
+            model.pool.zero(bad_blocks)
+            model.prefill(ids[:-1], blocks, only=bad_blocks)
 
         verdict = next((each for each in verdicts if each.status != "ok"), verdicts[-1])
         told = ("status", "blame", "kind", "layer", "token", "head", "bad_blocks", "detail")
         own = {"unguarded_text": unguarded, "text": model.generate(ids, blocks), "checks": 1 + len(verdicts)}
         return {**{name: getattr(verdict, name) for name in told}, **own}
+
+    def _audit(self, request_id: str, ids: list[int], blocks: list[int], seal: Seal) -> Verdict:
+        start, stop = _AUDITED_BLOCK * BLOCK_SIZE, (_AUDITED_BLOCK + 1) * BLOCK_SIZE
+        saved = self._auditor.save(
+            request_id, blocks, stop, start_token=start, token_ids=ids, sender=seal.sender
+        )
+        self._model.prefill(ids[:stop], blocks, only=[blocks[_AUDITED_BLOCK]])
+        return self._auditor.compare(saved)
 
     def _pull(self, request_id: str, fault: str, offer: dict[str, Any], blocks: list[int]) -> None:
         try:

@@ -24,27 +24,30 @@ BLOCKS_ONLY = "other content in a block"  # a token's audit does not look at the
 
 
 def healthy(worker, source, tokenizer, verdicts):
-    """One sender, with a setup of its own, sends five prompts."""
-    setup = Setup.drawn(source)
+    """One sender sends five prompts. For half of the senders, the worker has a third's copy of the prefix."""
+    setup, third = Setup.drawn(source), Setup.drawn(source) if source.random() < 0.5 else None
+    name = "healthy, over another's prefix" if third else "healthy"
     for _ in range(5):
         length = source.randrange(1024, BLOCK * MAX_BLOCKS) if source.random() < 0.02 else 0
         ids = prompts.drawn(source, tokenizer, length or int(20 * 20 ** source.random()))
         worker.receive(ids, setup)
+        if third:
+            worker.cache_prefix(ids, third)
         spans = source.sample(blocks_of(ids), min(len(ids) // BLOCK, 16))
         tokens, ends = source.sample(range(len(ids)), 12), prompts.last_tokens_of_chats(tokenizer, ids)[:16]
-        verdicts["healthy", "block"] += worker.audit(ids, spans, "healthy")
-        verdicts["healthy", "token"] += worker.audit(ids, single(tokens), "healthy")
-        verdicts["healthy", "token"] += worker.audit(ids, single(ends), "chats")
+        verdicts[name, "block"] += worker.audit(ids, spans, name, bool(third))
+        verdicts[name, "token"] += worker.audit(ids, single(tokens), name, bool(third))
+        verdicts[name, "token"] += worker.audit(ids, single(ends), f"{name} chats", bool(third))
 
 
-def faulty(worker, source, tokenizer, verdicts, fault):
-    ids = prompts.drawn(source, tokenizer, 6 * BLOCK)
+def faulty(worker, source, verdicts, fault):
+    """A token is a finding only together with those of other prompts, so only the last two of ten count."""
+    ids = worker.unlike_prompt(6 * BLOCK)
     spans = worker.receive(ids, Setup.drawn(source), fault)
     verdicts[fault, "block"] += worker.audit(ids, spans, fault)
-    if fault != BLOCKS_ONLY:  # a token is a finding only together with those before it
-        verdicts[fault, "token"] += worker.audit(
-            ids, single(source.sample(range(BLOCK, len(ids)), 10)), fault
-        )[8:]
+    tokens = source.sample(range(BLOCK, len(ids)), 10)
+    if fault != BLOCKS_ONLY and len({tuple(ids[each - 15 : each + 1]) for each in tokens}) == len(tokens):
+        verdicts[fault, "token"] += worker.audit(ids, single(tokens), fault)[8:]
 
 
 def run_model(name, dtype, options):
@@ -52,7 +55,7 @@ def run_model(name, dtype, options):
     source, verdicts = random.Random(f"{options.seed} {name} {dtype}"), defaultdict(list)
     faults = [each for each in (*COMPUTING_FAULTS, *CACHE_FAULTS) if dtype == "fp8" or "fnuz" not in each]
     while True:
-        done = sum(len(own) for (fault, _), own in verdicts.items() if fault == "healthy")
+        done = sum(len(own) for (fault, _), own in verdicts.items() if fault.startswith("healthy"))
         due = [each for each in faults if len(verdicts[each, "block"]) < options.faults]
         if done >= options.healthy and not due:
             return verdicts
@@ -61,7 +64,7 @@ def run_model(name, dtype, options):
         if done < options.healthy:
             healthy(worker, source, tokenizer, verdicts)
         for fault in due:
-            faulty(worker, source, tokenizer, verdicts, fault)
+            faulty(worker, source, verdicts, fault)
 
 
 def run_state(options):
@@ -88,7 +91,10 @@ def report(title, verdicts):
             flush=True,
         )
     return sum(
-        each.status == "corrupt" for key, own in verdicts.items() if key[0] == "healthy" for each in own
+        each.status == "corrupt"
+        for key, own in verdicts.items()
+        if key[0].startswith("healthy")
+        for each in own
     )
 
 

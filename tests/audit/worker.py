@@ -29,13 +29,13 @@ CACHE_FAULTS = "a doubled KV scale", "fnuz read as fn", "a stale block table", "
 
 
 class Worker:
-    """Its cache has the audited request, another request, and the blocks that it computes into."""
+    """Its cache has the audited request, another copy of that, another request, and the blocks that it computes into."""
 
     def __init__(self, engine, dtype, random, draw_prompt):
         self._engine, self._random, self._draw_prompt = engine, random, draw_prompt
-        self._setup, self._cache = Setup.drawn(random), Cache(engine.config, dtype, 3 * MAX_BLOCKS)
-        blocks = random.sample(range(3 * MAX_BLOCKS), 3 * MAX_BLOCKS)
-        self._table, self._other, self._scratch = blocks[::3], blocks[1::3], blocks[2::3]
+        self._setup, self._cache = Setup.drawn(random), Cache(engine.config, dtype, 4 * MAX_BLOCKS)
+        blocks = random.sample(range(4 * MAX_BLOCKS), 4 * MAX_BLOCKS)
+        self._table, self._cached, self._other, self._scratch = (blocks[first::4] for first in range(4))
         ranks = min(self._setup.tp, heads := engine.config.num_key_value_heads)
         ranks = heads if heads % ranks else ranks
         self._auditor = Auditor(self._cache.pool(random.randrange(ranks), ranks), collector="")
@@ -49,11 +49,23 @@ class Worker:
             # Its own blocks come of other kernels and batch shapes, such as those of decode steps.
             setup = self._setup._replace(chunk=self._random.choice([40, 100]), fused=not self._setup.fused)
             self._engine.prefill(ids, self._cache, self._other, setup)
-            verdicts += self._audit(ids, blocks_of(ids), self._other, own=True)
+            verdicts += self._audit(ids, blocks_of(ids), self._other, self._other, own=True)
         return verdicts
 
+    def unlike_prompt(self, length):
+        """Draws one whose KV would be wrong in the other request's place."""
+        while True:
+            ids = self._draw_prompt(length)
+            pairs = [
+                zip(ids[own.start : own.stop], self._other_ids[own.start :], strict=False)
+                for own in blocks_of(ids)
+            ]
+            is_unlike = all(sum(one != other for one, other in each) >= BLOCK // 2 for each in pairs)
+            if is_unlike:
+                return ids
+
     def receive(self, ids, setup, fault=None):
-        """Returns the blocks that the fault has damaged, as spans of tokens. The first may be right."""
+        """Returns the blocks that the fault has damaged, as spans of tokens."""
         engine, cache, table, spans = self._engine, self._cache, self._table, blocks_of(ids)[1:]
         faults = Faults(cache.pool(), table, len(ids), seed=self._random.getrandbits(32))
         if fault == "a stale block table":
@@ -68,23 +80,25 @@ class Worker:
         elif fault == "fnuz read as fn":
             faults.fnuz_read_as_fn()
         elif fault == "other content in a block":
-            spans = [
-                own for own in spans if ids[own.start : own.stop] != self._other_ids[own.start : own.stop]
-            ]
             for span in spans:
                 Faults(cache.pool(), table, span.stop, start_token=span.start).other_content(self._other)
         return spans
 
-    def audit(self, ids, spans, sender):
-        return self._audit(ids, spans, self._table, sender=Identity(worker=sender))
+    def cache_prefix(self, ids, setup):
+        """Gets a copy of the prompt from a third worker, as it does of a system prompt that many share."""
+        self._engine.prefill(ids, self._cache, self._cached, setup)
 
-    def _audit(self, ids, spans, table, **source):
+    def audit(self, ids, spans, sender, over_cached=False):
+        prefix = self._cached if over_cached else self._table
+        return self._audit(ids, spans, self._table, prefix, sender=Identity(worker=sender))
+
+    def _audit(self, ids, spans, table, prefix, **source):
         saved = [
             self._auditor.save("r", table, span.stop, start_token=span.start, token_ids=ids, **source)
             for span in spans
         ]
         if spans:
-            self._engine.compute(ids, spans, self._cache, table, self._scratch, self._setup)
+            self._engine.compute(ids, spans, self._cache, prefix, self._scratch, self._setup)
         return [self._auditor.compare(each, self._scratch) for each in saved]
 
 

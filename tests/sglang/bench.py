@@ -10,6 +10,7 @@ from time import perf_counter
 
 import psutil
 
+from tests.audit.bench import FORMS, throughput
 from tests.models import save_tokenizer, saved, story
 from tests.servers import collector_at
 from tests.sglang.servers import Pair, Plan, http, real_model, servers, together
@@ -88,6 +89,30 @@ def speed(name, rounds, folder):
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
+def audit(rounds, folder):
+    """Three guarded pairs differ only in their audits. SGLang computes no token twice, so it has one form."""
+    forms, modes = [each for each in FORMS if "token" not in each], ("prefill", "decode")
+    model, own = (
+        real_model("distilbert/distilgpt2"),
+        {"KVGUARD_CONTROL_FILE": "", "SGLANG_ENABLE_RUNNING_REQS_CHECK": "0"},
+    )
+    plans = {
+        f"{form}-{mode}": Plan(mode, "observe", "--page-size 16", model, tuple((own | FORMS[form]).items()))
+        for form in forms
+        for mode in modes
+    }
+
+    def run(form, number):
+        rng = random.Random(number)
+        prompts = [rng.choices(range(100, 40_000), k=64) for _ in range(AT_ONCE)]
+        send([fleet[f"{form}-{mode}"] for mode in modes], prompts, NEW_TOKENS, rng)
+
+    with collector_at() as collector, servers(collector.events, folder, **plans) as fleet:
+        for form in forms:
+            run(form, 10**9)
+        throughput(forms, run, Tally(collector), rounds)
+
+
 def decoding_microseconds(own, collector, rng):
     """Returns the hooks' time for each step of long answers to short prompts."""
     before, tally = own[-1].steps(), Tally(collector)
@@ -124,15 +149,18 @@ def memory(policy, folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("make bench-sglang ARGS=...", description=__doc__)
     parser.add_argument("--rounds", type=int, default=24)
-    parser.add_argument("--only", choices=["speed", "memory"])
+    parser.add_argument("--only", choices=["speed", "audit", "memory"])
     asked = parser.parse_args()
-    if asked.only != "memory":
+    if asked.only in (None, "speed"):
         print("| Tokens a second | unmodified | guarded | guarded / unmodified | 95% interval ", end="")
         print("| hooks, µs a step | while only decoding |\n" + "|---" * 7 + "|")
         for name in LOADS:
             with TemporaryDirectory() as folder:
                 speed(name, asked.rounds, folder)
-    if asked.only != "speed":
+    if asked.only in (None, "audit"):
+        with TemporaryDirectory() as folder:
+            audit(7 * asked.rounds, folder)
+    if asked.only in (None, "memory"):
         print("\n| Rise of each scheduler's memory, KiB | first 5,000 requests | next 5,000 |")
         print("|---" * 3 + "|")
         for policy in (None, "recompute"):

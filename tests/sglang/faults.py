@@ -8,9 +8,12 @@ id began so. The rank may be `all`.
   Each spares a request that is tried again, unless `-always` follows.
 - `cached` strikes the radix cache's copy of the request's prompt, `host` all of HiCache's pages on the host,
   and `free` the free pages.
+- `positions` and `norm` make the model compute wrongly from then on: they add to its positions, and multiply
+  the output of its first norm.
 """
 
 import os
+from contextlib import ExitStack
 from pkgutil import resolve_name
 
 import torch
@@ -20,10 +23,11 @@ from sglang.srt.mem_cache.common import match_kv_cache
 from sglang.srt.runtime_context import get_parallel
 
 from kvguard.integrations.common.plugin import wrap
+from kvguard.testing import shifted_positions
 
 TOKEN = 40  # that a fault strikes, or the last one if there are fewer
 
-_donor = []
+_donor, _shifts = [], ExitStack()
 
 
 def install():
@@ -48,6 +52,10 @@ def _buffers(scheduler):
     pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
     pool = getattr(pool, "full_kv_pool", pool)
     return getattr(pool, "kv_buffer", None) or [*pool.k_buffer, *pool.v_buffer]
+
+
+def _first_layer(scheduler):
+    return scheduler.tp_worker.model_runner.model.model.layers[0]
 
 
 def _slots(scheduler, req):
@@ -105,7 +113,7 @@ def _on_intake(original, scheduler, req, *rest, **options):
     tree, size, orders = (
         scheduler.tree_cache,
         scheduler.page_size,
-        ("cached", "host", "free", "steps", "nothing"),
+        ("cached", "host", "free", "positions", "norm", "steps", "nothing"),
     )
     if value := _value(req, "cached"):
         match_kv_cache(req, tree)
@@ -116,6 +124,14 @@ def _on_intake(original, scheduler, req, *rest, **options):
     if value := _value(req, "free"):
         pages = scheduler.token_to_kv_pool_allocator.free_pages[1:]
         _fill(_buffers(scheduler), (pages[:, None] * size + torch.arange(size)).flatten(), value)
+    if value := _value(req, "positions"):
+        _shifts.close()
+        if int(value):
+            _shifts.enter_context(shifted_positions(_first_layer(scheduler).self_attn.rotary_emb, int(value)))
+    if factor := _value(req, "norm"):
+        layer = _first_layer(scheduler)
+        norm = getattr(layer, "input_layernorm", None) or layer.operator_norm
+        norm.register_forward_hook(lambda _, __, own: float(factor) * own)
     if req.rid.startswith("steps:"):
         print("steps so far:", scheduler.forward_ct, flush=True)
     if req.rid.split(":")[0] in orders:

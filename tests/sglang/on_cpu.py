@@ -34,6 +34,8 @@ def serve(arguments):
     # Data-parallel attention needs these two.
     TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
     GroupCoordinator.all_to_all_single = GroupCoordinator._all_to_all_single
+    for method in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
+        wrap(TorchNativeAttnBackend, method, _read_windows_where_they_are_written)
     _let_hicache_run()
     faults.install()
     if every := os.environ.get("RETRACT_EVERY"):  # SGLang reads its own variables for this as it is imported
@@ -51,6 +53,13 @@ def _sleep_when_idle(original, own):
     """An idle scheduler spins, and here many share a few cores."""
     original(own)
     time.sleep(0.02 if own.is_fully_idle() else 0.002)
+
+
+def _read_windows_where_they_are_written(original, backend, query, output, k, v, slots, *rest, **options):
+    """This backend reads a window's layers at the slots of the full ones. The audit rightly reports that."""
+    if backend.use_sliding_window_kv_pool and options["sliding_window_size"] is not None:
+        slots = backend.token_to_kv_pool.translate_loc_from_full_to_swa(slots)
+    return original(backend, query, output, k, v, slots, *rest, **options)
 
 
 def _let_hicache_run():

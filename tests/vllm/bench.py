@@ -16,6 +16,7 @@ from time import perf_counter
 
 import psutil
 
+from tests.audit.bench import FORMS, throughput
 from tests.servers import collector_at
 from tests.spread import interval, spread
 from tests.tally import Tally
@@ -121,6 +122,24 @@ def reuse(version, rounds, folder):
         print(f"| {name} | {' | '.join(cells)} | {step} |")
 
 
+def audit(version, rounds, folder):
+    """Four guarded pairs differ only in their audits. The small model makes those count for more."""
+    plans = {
+        f"{form}-{side}": Plan(stock(role), "", "distilbert/distilgpt2", attached(**variables))
+        for form, variables in FORMS.items()
+        for side, role in SIDES.items()
+    }
+
+    def run(form, number):
+        rng = random.Random(number)
+        turn(fleet, form, [rng.choices(range(100, 40_000), k=PROMPT_TOKENS // 4) for _ in range(CLIENTS)])
+
+    with collector_at() as collector, servers(version, collector.events, folder, **plans) as fleet:
+        for form in FORMS:
+            run(form, -1)
+        throughput(list(FORMS), run, Tally(collector), rounds)
+
+
 def beside_a_store(kind, *arguments, **options):
     nixl = kind(*arguments, **options) | {"kv_buffer_device": "cpu"}
     return connector(
@@ -157,12 +176,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("make bench-vllm ARGS=...", description=__doc__)
     parser.add_argument("--vllm", choices=WHEELS, default="0.32")
     parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--only", choices=["speed", "reuse", "memory"])
+    parser.add_argument("--only", choices=["speed", "reuse", "audit", "memory"])
     asked = parser.parse_args()
     with TemporaryDirectory() as folder:
         if asked.only in (None, "speed"):
             speed(asked.vllm, asked.rounds, folder)
         if asked.only in (None, "reuse"):
             reuse(asked.vllm, 6 * asked.rounds, folder)
+        if asked.only in (None, "audit"):
+            audit(asked.vllm, 20 * asked.rounds, folder)
         if asked.only in (None, "memory"):
             memory(asked.vllm, Path(folder))

@@ -6,6 +6,7 @@ A request is damaged if its id names a fault. With several ranks, only the last 
 import os
 import re
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlBaseConnector,
 from vllm.v1.worker.gpu_worker import Worker
 
 from kvguard.integrations.vllm import attach
+from kvguard.testing import shifted_positions
 from tests import triton_interpreter
 from tests.quiet import let_nixl_sleep
 from tests.vllm.on_cpu import convert_block_size, host_tiers, let_mooncake_run
@@ -33,6 +35,7 @@ if os.environ.get("CONVERTS_CPU_BLOCKS"):
 LAYER = 2
 VALUES = "nan", "finite", "foreign"
 foreign, new_requests = [], {}  # a block of the request that is named so; block tables by id
+shifts = ExitStack()
 for_next_arrival = []  # a router gives vLLM ids of its own
 workers, tensors, beginning, clock = [], [], [], {"seconds": 0, "steps": 0, "unannounced": 0}
 
@@ -227,6 +230,20 @@ class Faults:
         """Takes a request whose id has "remember" in it, and damages the state that was its prefix hit."""
         tables = next(own for each, own in reversed(new_requests.items()) if name in each)
         spoil_part(part, value, [table[:-1] for table in tables])
+
+    def shift_positions(self, tokens):
+        """With 0 the model computes rightly again."""
+        shifts.close()
+        if int(tokens):
+            (rotary,) = (
+                own for name, own in workers[0].get_model().named_modules() if name.endswith("rotary_emb")
+            )
+            shifts.enter_context(shifted_positions(rotary, int(tokens)))
+
+    def double_first_norm(self):
+        """Changes no weight, so the model's fingerprint stays the same."""
+        norm = workers[0].get_model().model.layers[0].input_layernorm
+        norm.register_forward_hook(lambda _, __, output: 2 * output)
 
     def stop_zeroing(self):
         runner = workers[0].model_runner

@@ -214,8 +214,8 @@ class Engine:
         return ModelRunnerOutput(**own, kv_connector_output=output)
 
     def _forward(self, name, count):
-        tokens, (table,) = self._tokens[name], self.scheduler.kv_cache_manager.get_block_ids(name)
-        request = self.scheduler.requests[name]
+        request, (table,) = self.scheduler.requests[name], self.scheduler.kv_cache_manager.get_block_ids(name)
+        tokens = self._tokens.setdefault(name, list(request.prompt_token_ids))  # an audit's is not yet known
         del tokens[request.num_tokens + max(0, request.num_output_placeholders - 1) :]  # lost to a preemption
         stop = request.num_computed_tokens
         places, values = np.arange(stop - count, stop), self.values.numpy()

@@ -19,10 +19,12 @@ MIN_OWN_AUDITS, MAX_OWN_AUDITS = 8, 32
 MAX_PEERS = 1024
 
 # docs/audit.md has the measurements behind these.
-_GROWTH = 1.15  # of a healthy difference, in one layer
+_GROWTH = 1.25  # of a healthy difference, in one layer
+_SPREAD = 0.1  # of one token's difference, to the later tokens that attend to it
 _MARGIN = 2  # over the largest that this worker has seen in its own blocks
-_LEAST_JUMP = {"f32": 0.008, "f16": 0.008, "bf16": 0.008, "fp8_e5m2": 0.05, "e2m1": 0.1}
-_LEAST_JUMP_OF_8_BITS, _LEAST_JUMP_OF_STATE, _LEAST_JUMP_OF_FIRST_LAYER = 0.025, 0.05, 0.004
+_LEAST_JUMP = {"f32": 0.009, "f16": 0.009, "bf16": 0.009, "fp8_e5m2": 0.06, "e2m1": 0.12}
+_LEAST_JUMP_OF_8_BITS, _LEAST_JUMP_OF_STATE, _LEAST_JUMP_OF_FIRST_LAYER = 0.03, 0.05, 0.004
+_SECOND_LAYER = 1.75  # times the least jump, since the rounding of attention first shows there
 _LEAST_LEVEL = 0.3
 _WIDEST = np.array([[0.5], [0.25]])  # it holds until the worker knows itself, and for its own blocks
 
@@ -46,6 +48,7 @@ class Tolerance:
         least = _LEAST_JUMP_OF_STATE if is_state else _LEAST_JUMP_OF_8_BITS if quantized else 0
         jump = max(least, *(_LEAST_JUMP.get(kind, _LEAST_JUMP_OF_8_BITS) for kind in kinds))
         self._least = np.array([[_LEAST_LEVEL], [jump]]).repeat(len(layers), 1)
+        self._least[1, 1:2] *= _SECOND_LAYER
         if self._has_first_layer:
             self._least[1, 0] = max(least, _LEAST_JUMP_OF_FIRST_LAYER)
         self._lock, self._own = threading.Lock(), deque[Profile](maxlen=MAX_OWN_AUDITS)
@@ -76,7 +79,8 @@ class Tolerance:
     def _profile(self, differences: NDArray[np.floating]) -> Profile:
         """Each figure is one that three tokens in four reach, since routes flip in single tokens."""
         jumps = np.zeros_like(differences)
-        jumps[1:] = differences[1:] - _GROWTH * differences[:-1]
+        before = differences[:-1]
+        jumps[1:] = differences[1:] - _GROWTH * before - _SPREAD * np.maximum.accumulate(before, 1)
         profile = _lower_quartile(np.stack([differences, jumps]))
         if self._has_first_layer:  # where two tokens are enough
             profile[:, 0] = np.sort(differences[0])[-2:][0]

@@ -47,13 +47,13 @@ class Recomputer:
         """Gives a request whose pages have the new KV. No queue, batch or cache ever holds it."""
         scheduler, own = self._scheduler, _new_req(req, hit + 1)
         rows, allocator = scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator
-        if self._shares_pages:
+        if self._shares_pages and hit:
             kv_storage_of(rows, allocator).acquire([own])
             rows.req_to_token[own.kv.req_pool_idx, :hit] = rows.req_to_token[req.kv.req_pool_idx, :hit]
             own.prefix_len = hit
             own.kv.set_row_len(hit)
             own.kv.protect_prefix(hit)  # so that it frees none of them
-        else:
+        elif not self._shares_pages:
             own.init_next_round_input(scheduler.tree_cache)
             own.lock = scheduler.tree_cache.lock(own.last_node)
         try:
@@ -66,7 +66,20 @@ class Recomputer:
             self._forward(batch)
             yield own
         finally:
-            release_kv_cache(own, scheduler.tree_cache, checkpoint=False)
+            self._release(own)
+
+    def _release(self, req: Any) -> None:
+        """SGLang ends a server that has lost a row, and its own release refuses one that has no pages yet."""
+        scheduler = self._scheduler
+        if req.kv.kv_allocated_len:
+            release_kv_cache(req, scheduler.tree_cache, checkpoint=False)
+            return
+        scheduler.tree_cache.unlock(req.lock)
+        storage = kv_storage_of(scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator)
+        if req.kv.holds_mamba:
+            storage.release_state_slot(req)
+        if req.kv.holds_kv:
+            storage.release_row(req)
 
     def _forward(self, batch: Any) -> None:
         with self._forward_stream():

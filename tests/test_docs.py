@@ -17,7 +17,7 @@ def test_the_readmes_example_gives_its_verdict():
     assert names["verdict"].action == "recompute"
 
 
-@pytest.mark.parametrize("page", ["engine", "test-kit"])
+@pytest.mark.parametrize("page", ["audit", "engine", "test-kit"])
 def test_a_pages_examples_hold(page):
     code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL))
     assert code.count("\nassert") >= 3

@@ -56,7 +56,7 @@ def run_model(name, dtype, options):
     faults = [each for each in (*COMPUTING_FAULTS, *CACHE_FAULTS) if dtype == "fp8" or "fnuz" not in each]
     while True:
         done = sum(len(own) for (fault, _), own in verdicts.items() if fault.startswith("healthy"))
-        due = [each for each in faults if len(verdicts[each, "block"]) < options.faults]
+        due = [each for each in faults if len(verdicts.get((each, "block"), ())) < options.faults]
         if done >= options.healthy and not due:
             return verdicts
         worker = Worker(engine, DTYPES[dtype], source, partial(prompts.drawn, source, tokenizer))
@@ -83,7 +83,7 @@ def run_state(options):
 def report(title, verdicts):
     """Returns the number of false alarms."""
     print(f"\n{title}\n{'':44}{'form':10}{'audits':>7}{'findings':>9}{'unverified':>11}  difference")
-    for (fault, form), own in verdicts.items():
+    for (fault, form), own in sorted(verdicts.items()):
         counts, sizes = Counter(each.status for each in own), sorted(each.difference or 0 for each in own)
         spread = f"{sizes[0]:.3f} to {sizes[-1]:.3f}, median {sizes[len(sizes) // 2]:.3f}" if own else ""
         print(

@@ -39,17 +39,21 @@ class Worker:
         ranks = min(self._setup.tp, heads := engine.config.num_key_value_heads)
         ranks = heads if heads % ranks else ranks
         self._auditor = Auditor(self._cache.pool(random.randrange(ranks), ranks), collector="")
-        self._other_ids = draw_prompt(12 * BLOCK)
 
     def audit_itself(self):
-        """Returns the verdicts of as many audits as it needs to learn its tolerance."""
-        verdicts, ids = [], self._other_ids
-        while sum(bool(each.difference) for each in verdicts) < MIN_OWN_AUDITS + 2 and len(verdicts) < 60:
-            self._other_ids = ids = self._draw_prompt(len(ids)) if verdicts else ids
+        """Returns the verdicts of as many audits as it needs to learn its tolerance. Call it first."""
+        verdicts, useful = [], 0
+        while useful < MIN_OWN_AUDITS:
+            self._other_ids = ids = self._draw_prompt(12 * BLOCK)
             # Its own blocks come of other kernels and batch shapes, such as those of decode steps.
             setup = self._setup._replace(chunk=self._random.choice([40, 100]), fused=not self._setup.fused)
             self._engine.prefill(ids, self._cache, self._other, setup)
-            verdicts += self._audit(ids, blocks_of(ids), self._other, self._other, own=True)
+            spans = blocks_of(ids)
+            verdicts += (new := self._audit(ids, spans, self._other, self._other, own=True))
+            varied = (len(set(ids[span.start : span.stop])) > BLOCK // 2 for span in spans)
+            useful += sum(
+                is_varied and each.difference > 0 for is_varied, each in zip(varied, new, strict=True)
+            )
         return verdicts
 
     def unlike_prompt(self, length):

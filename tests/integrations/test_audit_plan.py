@@ -45,7 +45,8 @@ def test_a_long_prefix_that_is_not_cached_is_never_computed():
 
 
 def test_a_workers_own_block_is_audited_only_over_the_prefix_that_it_was_computed_over():
-    assert planner().plan(Origin("own", 48, 100), lambda *_: 32) is None
+    assert (own := planner()).plan(Origin("own", 48, 100), lambda *_: 32) is None
+    assert (own.is_due, own.wants_own) == (True, False)  # so a transfer takes its turn
 
 
 def test_a_state_is_compared_only_where_it_still_is_and_a_window_only_within_it():

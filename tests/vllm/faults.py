@@ -113,6 +113,8 @@ def wait_for_save(stock, connector):
             continue
         if "nan-at-source" in request.req_id:
             spoil([table[1] for table in request.block_ids], "nan")
+        if "other-state" in request.req_id:
+            reverse_states(request.block_ids)
         if "nan-in-tail" in request.req_id:
             with torch.inference_mode():
                 tensors[LAYER][request.block_ids[0][-1], :, -1, -1] = torch.nan  # V of the block's last slot
@@ -161,6 +163,17 @@ def leave_stale_inputs(tables):
             if isinstance(cache, tuple):
                 with torch.inference_mode():
                     cache[0][table[0], 0, 0] = 1
+
+
+@torch.inference_mode()
+def reverse_states(tables):
+    """Gives each head of each recurrent state the values of another."""
+    groups = workers[0].model_runner.kv_cache_config.kv_cache_groups
+    modules = workers[0].vllm_config.compilation_config.static_forward_context
+    for group, table in zip(groups, tables, strict=True):
+        for cache in (modules[name].kv_cache for name in group.layer_names):
+            if isinstance(cache, tuple):
+                cache[1][table[0]] = cache[1][table[0]].flip(0)
 
 
 def spoil_part_if_named(name, tables):
@@ -240,10 +253,10 @@ class Faults:
             )
             shifts.enter_context(shifted_positions(rotary, int(tokens)))
 
-    def double_first_norm(self):
+    def negate_first_norm(self):
         """Changes no weight, so the model's fingerprint stays the same."""
         norm = workers[0].get_model().model.layers[0].input_layernorm
-        norm.register_forward_hook(lambda _, __, output: 2 * output)
+        norm.register_forward_hook(lambda _, __, output: -output)
 
     def stop_zeroing(self):
         runner = workers[0].model_runner

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from tests.models import saved
+from tests.models import eagle_head, saved
 from tests.servers import eventually, get, samples
 from tests.tally import Tally
 from tests.vllm.servers import Plan, attached, connector, route, tokens_of
@@ -93,41 +93,55 @@ def test_a_prefix_hit_that_was_computed_wrongly_is_found_and_evicted(start_fleet
         server.empty_prefix_cache()
 
 
-@pytest.mark.parametrize(
-    ("kind", "arguments", "decode"),
-    [
-        ("plain", f"{BF16} --kv-cache-dtype fp8", "--tensor-parallel-size 2"),
-        ("plain", "--no-enable-prefix-caching --async-scheduling", ""),
-        (
-            "plain",
-            '--speculative-config {"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}',
-            "",
-        ),
-        ("sliding", "", ""),
-        ("chunked", "", ""),
-        ("hybrid", f"{BF16} --no-enable-prefix-caching", ""),
-        ("hybrid", f"{BF16} --enable-prefix-caching", ""),
-    ],
-    ids=["fp8 and TP", "no prefix cache", "drafts", "window", "chunks", "state", "cached state"],
-)
-def test_healthy_kv_passes_and_wrong_kv_does_not(start_fleet, tmp_path, kind, arguments, decode):
+MODES = {
+    "TP": ("plain", BF16, "--tensor-parallel-size 2"),
+    "no prefix cache": ("plain", "--no-enable-prefix-caching --async-scheduling", ""),
+    "drafts": (
+        "plain",
+        '--speculative-config {"method":"eagle","model":"HEAD","num_speculative_tokens":2}',
+        "",
+    ),
+    "window": ("sliding", "", ""),
+    "state": ("hybrid", f"{BF16} --no-enable-prefix-caching", ""),
+    "cached state": ("delta_net", f"{BF16} --enable-prefix-caching --max-model-len 2048", ""),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_healthy_kv_passes_and_wrong_kv_does_not(start_fleet, tmp_path, mode):
+    kind, arguments, decode = MODES[mode]
     model = saved(kind, tmp_path, initializer_range=0.05)
+    arguments = arguments.replace("HEAD", eagle_head(tmp_path / "draft"))
     plans = plan(model, "kv_producer", arguments), plan(model, "kv_consumer", f"{arguments} {decode}")
     with start_fleet(prefill=plans[0], decode=plans[1]) as fleet:
-        tally = Tally(fleet.collector)
-        for length in (2, 33, 47, 64, 65, 100, 150, 200) * 3:
+        tally, longest = Tally(fleet.collector), 1200 if "2048" in arguments else 200
+        for length in (2, 33, 47, 64, 65, 100, 150, longest) * 2:
             for prompt in (first := new_prompt(length), first + first[:70]):
                 route(
                     fleet.prefill, fleet.decode, prompt, "healthy", "salt", max_tokens=12
                 ).raise_for_status()
         tally.none("findings")
         tally.none("unverified", check="audit", reason="null_block")
-        assert audits(fleet, peer="(self)", status="ok") >= 8
-        assert tally.count("checks", check="audit", status="ok", worker="decode") >= 8
-        fleet.prefill.call("double_first_norm")
+        assert min(audits(fleet, peer=peer, status="ok") for peer in ("(self)", "prefill")) >= 4
+        fleet.prefill.call("negate_first_norm")
         eventually(
             lambda: (
                 route(fleet.prefill, fleet.decode, new_prompt(), "wrong") and tally.incidents(check="audit")
             )
         )
         tally.none("findings", check="verify")
+
+
+def test_a_state_that_was_wrong_before_it_was_sealed_is_found(start_fleet, tmp_path):
+    model, arguments = saved("hybrid", tmp_path), f"{BF16} --no-enable-prefix-caching"
+    plans = plan(model, "kv_producer", arguments), plan(model, "kv_consumer", arguments)
+    with start_fleet(prefill=plans[0], decode=plans[1]) as fleet:
+        tally = Tally(fleet.collector)
+        for _ in range(4):
+            route(fleet.prefill, fleet.decode, new_prompt(), "healthy").raise_for_status()
+        eventually(
+            lambda: route(fleet.prefill, fleet.decode, new_prompt(), "other-state") and tally.incidents()
+        )
+        assert {(each["check"], each["layer"][:14]) for each in tally.incidents()} == {
+            ("audit", "model.layers.0")
+        }

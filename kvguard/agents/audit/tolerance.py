@@ -21,11 +21,14 @@ MAX_PEERS = 1024
 # docs/audit.md has the measurements behind these.
 _GROWTH = 1.25  # of a healthy difference, in one layer
 _SPREAD = 0.1  # of one token's difference, to the later tokens that attend to it
-_MARGIN = 2  # over the largest that this worker has seen in its own blocks
-_LEAST_JUMP = {"f32": 0.009, "f16": 0.009, "bf16": 0.009, "fp8_e5m2": 0.06, "e2m1": 0.12}
-_LEAST_JUMP_OF_8_BITS, _LEAST_JUMP_OF_STATE, _LEAST_JUMP_OF_FIRST_LAYER = 0.03, 0.05, 0.004
-_SECOND_LAYER = 1.75  # times the least jump, since the rounding of attention first shows there
-_LEAST_LEVEL = 0.3
+_LEAST_JUMP = {"f32": 0.007, "f16": 0.007, "bf16": 0.007, "fp8_e5m2": 0.04, "e2m1": 0.08}
+_LEAST_JUMP_OF_8_BITS, _LEAST_JUMP_OF_STATE, _LEAST_JUMP_OF_FIRST_LAYER = 0.02, 0.05, 0.004
+_SECOND_LAYER = 2  # times the least jump, since the rounding of attention first shows there
+_LEAST_LEVEL = 0.15
+# The least level and jump hold while the worst token of the worker's own audits is within these, on average.
+# Both grow in proportion above that, as in a mixture of experts.
+_QUIET = np.array([[0.035], [0.06]])
+_MARGIN = 2  # over the largest figures of its own audits
 _WIDEST = np.array([[0.5], [0.25]])  # it holds until the worker knows itself, and for its own blocks
 
 Profile = NDArray[np.floating]  # two rows, with each layer's difference and its jump
@@ -51,7 +54,7 @@ class Tolerance:
         self._least[1, 1:2] *= _SECOND_LAYER
         if self._has_first_layer:
             self._least[1, 0] = max(least, _LEAST_JUMP_OF_FIRST_LAYER)
-        self._lock, self._own = threading.Lock(), deque[Profile](maxlen=MAX_OWN_AUDITS)
+        self._lock, self._own = threading.Lock(), deque[tuple[Profile, float]](maxlen=MAX_OWN_AUDITS)
         self._limit: Profile = _WIDEST
         self._recent: dict[str, dict[Hashable, Profile]] = {}  # by peer, and then by prompt
 
@@ -60,13 +63,15 @@ class Tolerance:
     ) -> Judgement:
         """Takes differences as [layer, row]. Rows that are not `is_varied` may all be odd for one reason."""
         profile = self._profile(differences)
-        size, is_enough = float(profile[0].max()), is_varied and differences.shape[1] >= MIN_SAMPLES
+        size, has_rows = float(profile[0].max()), differences.shape[1] >= MIN_SAMPLES
+        is_enough = has_rows and is_varied
         with self._lock:
             limit = _WIDEST if is_own else self._limit
             departs = _departs(profile, limit)
             if is_own and not departs.any() and (is_enough or self._is_state):
-                self._learn(profile)
-            if is_enough or (self._is_state and self._has_first_layer and departs[0]):
+                self._learn(profile, float(differences.max()))
+            is_certain = self._has_first_layer and departs[0] and (self._is_state or has_rows)
+            if is_enough or is_certain:
                 return self._corrupt(size, departs, 1) if departs.any() else Judgement("ok", size)
             recent = self._with_recent(peer, prompt, profile)
         if len(recent) >= MIN_SAMPLES:
@@ -86,12 +91,14 @@ class Tolerance:
             profile[:, 0] = np.sort(differences[0])[-2:][0]
         return profile
 
-    def _learn(self, profile: Profile) -> None:
+    def _learn(self, profile: Profile, worst: float) -> None:
         """A recomputation that gave the same bits ran the same kernels, and says nothing about others."""
         if profile[0].any():
-            self._own.append(profile)
+            self._own.append((profile, worst))
         if len(self._own) >= MIN_OWN_AUDITS:
-            self._limit = np.minimum(np.maximum(self._least, _MARGIN * np.max(self._own, 0)), _WIDEST)
+            profiles, worsts = zip(*self._own, strict=True)
+            least = self._least * np.maximum(np.mean(worsts) / _QUIET, 1)
+            self._limit = np.minimum(np.maximum(least, _MARGIN * np.max(profiles, 0)), _WIDEST)
 
     def _with_recent(self, peer: str, prompt: Hashable, profile: Profile) -> list[Profile]:
         """A prompt counts once, however often it is sent."""

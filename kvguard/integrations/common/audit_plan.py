@@ -46,13 +46,13 @@ class AuditPlanner:
         self._groups, self._settings, self._extra_steps = groups, settings, extra_steps
         self._block = -(-MAX_SAMPLES // unit) * unit  # a prefix hit is a multiple of `unit`
         self._random, self._debt, self._mean_step = random.Random(0), float(_FIRST_DEBT), 0.0
-        self._audits = self._own_audits = self._waited = 0
+        self._audits = self._own_audits = self._waited = self._own_pause = 0
 
     def step(self, num_tokens: int) -> bool:
         """Counts a step's tokens, and says whether the budget allows an audit."""
         self._mean_step += (num_tokens - self._mean_step) / 16
         self._debt = max(self._debt - num_tokens * self._settings.audit_budget, 0)
-        self._waited += not self._debt
+        self._waited, self._own_pause = self._waited + (not self._debt), max(self._own_pause - 1, 0)
         return not self._debt
 
     @property
@@ -62,7 +62,7 @@ class AuditPlanner:
     @property
     def wants_own(self) -> bool:
         is_turn = self._own_audits < MIN_OWN_AUDITS or not self._audits % _OWN_EVERY
-        return is_turn or self._waited > _STEPS_TO_WAIT
+        return not self._own_pause and (is_turn or self._waited > _STEPS_TO_WAIT)
 
     def any_of(self, count: int) -> int:
         return self._random.randrange(count)
@@ -86,7 +86,11 @@ class AuditPlanner:
                 self._debt, self._waited = stop - hit + self._extra_steps * self._mean_step, 0
                 self._audits, self._own_audits = self._audits + 1, self._own_audits + is_own
                 return Plan(hit, starts, stop)
-        self._debt = self._mean_step / 16  # looking took time too
+        # Looking took time too. A decode worker with recurrent state never finds a block of its own.
+        if is_own:
+            self._own_pause = _STEPS_TO_WAIT
+        else:
+            self._debt = self._mean_step / 16
         return None
 
     def _stops(self, origin: Origin) -> Iterator[int]:

@@ -34,15 +34,16 @@ def throughput(forms, run, tally, rounds):
         extra = [ours - theirs for ours, theirs in zip(seconds[form], seconds["off"], strict=True)]
         away, base = NormalDist().inv_cdf(0.975) * stdev(extra) / rounds**0.5, fmean(seconds["off"])
         middle, low, high = (base / (base + fmean(extra) + each) for each in (0, away, -away))
+        workers = f"{form}-prefill", f"{form}-decode"
         counts = (
-            f"{sum(tally.count('checks', check=check, worker=f'{form}-{side}') for side in ('prefill', 'decode')):.0f}"
+            f"{sum(tally.count('checks', check=check, worker=each) for each in workers):.0f}"
             for check in ("audit_token", "audit")
         )
         print(f"| {form} | {middle:.3f} | {low:.3f} to {high:.3f} | {' | '.join(counts)} |", flush=True)
 
 
 def host_times(layers, heads, start):
-    """Returns the median seconds of a scan of the request, of the engine's part of an audit, and of the rest."""
+    """Returns the median seconds of a request's scan, of the engine's part of an audit, and of the rest."""
     blocks = list(range(TOKENS // 16))
     tensors = [torch.randn(len(blocks), 2, 16, heads, 128).bfloat16() for _ in range(layers)]
     auditor, times = (

@@ -29,7 +29,7 @@ CACHE_FAULTS = "a doubled KV scale", "fnuz read as fn", "a stale block table", "
 
 
 class Worker:
-    """Its cache has the audited request, another copy of that, another request, and the blocks that it computes into."""
+    """Its cache has the audited request, a copy of that, another request, and blocks to compute into."""
 
     def __init__(self, engine, dtype, random, draw_prompt):
         self._engine, self._random, self._draw_prompt = engine, random, draw_prompt

@@ -36,9 +36,16 @@ def install():
     wrap(DecodeTransferQueue, "_commit_transfer_to_req", _on_arrival)
     wrap(Scheduler, "_send_kv", _after_send)
     wrap(Scheduler, "__init__", _after_warm_up)
-    for target in os.environ.get("BREAK", "").split():  # methods of kvguard's, which then always raise
-        owner, _, method = target.rpartition(".")
-        setattr(resolve_name(owner), method, lambda *_, **__: 1 / 0)
+    for target in os.environ.get("BREAK", "").split():  # methods of kvguard's, each with `@RANK` or for all
+        name, _, rank = target.partition("@")
+        owner, _, method = name.rpartition(".")
+        wrap(resolve_name(owner), method, _raise_on, rank)
+
+
+def _raise_on(rank, original, *arguments, **options):
+    if not rank or int(rank) == get_parallel().tp_rank:
+        raise ZeroDivisionError
+    return original(*arguments, **options)
 
 
 def _value(req, fault):

@@ -65,12 +65,13 @@ def test_a_wrong_prefix_hit_is_found_and_avoided_and_no_healthy_text_changes(sta
         server.flush()
 
 
-def test_a_recomputation_that_fails_ends_the_audits_and_loses_no_page(start_fleet):
-    variables = {"BREAK": "kvguard.integrations.sglang.recompute:Recomputer._forward"}
-    with start_fleet(has_hook_errors=True, server=plan("null", **variables)) as fleet:
+@pytest.mark.parametrize("method", ["_forward", "_prepare@1"])
+def test_a_recomputation_that_fails_ends_the_audits_of_all_ranks_and_loses_no_page(start_fleet, method):
+    server = plan("null", "--tp-size 2", BREAK=f"kvguard.integrations.sglang.recompute:Recomputer.{method}")
+    with start_fleet(has_hook_errors=True, server=server) as fleet:
         for _ in range(6):
             tokens_of(fleet.server.generate(new_prompt()))
-        assert fleet.server.log.read_text().count("there are no more audits") == 1
+        assert fleet.server.log.read_text().count("there are no more audits") == 2
         fleet.server.flush()
 
 

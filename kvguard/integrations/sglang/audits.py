@@ -18,6 +18,7 @@ from kvguard.integrations.sglang.tracked import draw, tracked
 
 # An audit has a forward pass to itself, with no CUDA graph, and the host waits for the step before it.
 _EXTRA_STEPS = 4
+_CANNOT_RUN = "SGLang could not run the forward pass of one"
 
 
 class Audits:
@@ -26,7 +27,7 @@ class Audits:
     ) -> None:
         self._rank, self._ranks, self._rejections = rank, ranks, rejections
         self._planner = AuditPlanner(rank.groups, scheduler.page_size, settings, _EXTRA_STEPS)
-        self._recomputer, self._enforces = Recomputer(scheduler), settings.audit_policy != "observe"
+        self._recomputer, self._enforces = Recomputer(scheduler, ranks), settings.audit_policy != "observe"
         self._has_state = any(each.holds == "state" for each in rank.groups)
         self._launched: Any = None  # the latest batch, if the budget allows an audit
         self._is_off = False
@@ -43,6 +44,13 @@ class Audits:
         if not self._is_off:
             self._is_off, self._launched = True, None
             logging.getLogger("kvguard").warning("kvguard: there are no more audits, because %s", why)
+
+    def warm_up(self) -> None:
+        try:
+            self._recomputer.warm_up()
+        except Exception:
+            self.turn_off(_CANNOT_RUN)
+            raise
 
     def after_step(self) -> None:
         """Call it before the next batch is chosen. It audits a prefix hit, or what this worker computed."""
@@ -93,7 +101,7 @@ class Audits:
                 rank.boundary.attempt(CheckType.AUDIT, self._compare, req, recomputed, plan)
         except Exception:
             rank.guard.dropped(req.rid)
-            self.turn_off("SGLang could not run the forward pass of one")
+            self.turn_off(_CANNOT_RUN)
             raise
         if self._enforces:
             good_tokens = None if origin.source == "transfer" else origin.start

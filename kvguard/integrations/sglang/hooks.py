@@ -21,6 +21,7 @@ from kvguard.integrations.sglang.ranks import Ranks
 from kvguard.integrations.sglang.rejections import Rejections
 from kvguard.integrations.sglang.tracked import tracked
 
+_WEIGHT_UPDATES = "UpdateWeights", "UpdateWeightFromDisk", "PluginWeightUpdate", "BeginWeightUpdate"
 _OBSERVE = {"policy": "observe", "on_unverified": "continue"}
 
 
@@ -98,6 +99,8 @@ class Hooks:
             self._frames.sends = scheduler.transfer_backend.value in TRANSFER_BACKENDS
             PrefillHooks(scheduler, self._rank, self._frames)
             DecodeHooks(scheduler, self._rank, self._frames, self._rejections, self._audits)
+        if self._audits and introspect.role(scheduler) == "decode":
+            self._boundary.attempt(None, self._audits.warm_up)
 
     def _start_audits(self, ranks: Ranks) -> None:
         """A rank that ran a forward pass alone would wait for the others for ever."""
@@ -246,7 +249,7 @@ class Hooks:
         original(message)
         if "Weight" in name or "MemoryOccupation" in name:
             self._rank.keys.weights_changed()
-        if self._audits and name.startswith("UpdateWeights"):
+        if self._audits and name.startswith(_WEIGHT_UPDATES):
             self._audits.turn_off("running requests may rightly keep the KV of the earlier weights")
 
 

@@ -71,6 +71,7 @@ def why_no_digests(scheduler: Any) -> str | None:
 
 
 def why_no_audits(scheduler: Any) -> str | None:
+    rope = getattr(scheduler.model_config.hf_text_config, "rope_parameters", None) or {}
     found = {
         "the stages of a pipeline cannot run a forward pass between two steps": has_pipeline(),
         "the ranks of data-parallel attention or of experts must step together": scheduler.require_mlp_sync,
@@ -78,6 +79,7 @@ def why_no_audits(scheduler: Any) -> str | None:
         "HiSparse and unified memory are not covered": scheduler.enable_hisparse
         or scheduler.enable_unified_memory,
         "a pooling model's KV may depend on later tokens": not scheduler.is_generation,
+        "LongRoPE's angles depend on the longest request in a batch": rope.get("rope_type") == "longrope",
     }
     return next((why for why, present in found.items() if present), None)
 
@@ -155,7 +157,8 @@ def has_peer(req: Any) -> bool:
 
 def is_only_text(req: Any) -> bool:
     """Says whether a request's token ids are all that its KV depends on, and its pages are all its own."""
-    return bool(req.resumable_by_rebootstrap) and not (req.lora_id or req.session or req.beam_group)
+    others = req.lora_id, req.session, req.beam_group, req.multi_item_delimiter_indices
+    return bool(req.resumable_by_rebootstrap) and not any(others)
 
 
 def is_streaming(req: Any) -> bool:

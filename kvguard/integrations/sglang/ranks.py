@@ -1,6 +1,8 @@
 """Lets the ranks that share a batch take one decision. Each is a scheduler, and all must act alike."""
 
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -40,3 +42,18 @@ class Ranks:
                 dist.all_gather_object(by_rank, own, group)
                 own = [each for items in by_rank for each in items]
         return own
+
+    @contextmanager
+    def failing_together(self, has_collectives: bool = False) -> Iterator[None]:
+        """Raises on every rank if its body raises on one."""
+        error = None
+        try:
+            yield
+        except Exception as caught:
+            error = caught
+        failed = self.gather([error is not None])
+        if has_collectives and any(failed) and not all(failed):
+            # The ranks' later collectives would be paired wrongly, and every request would get garbage.
+            sys.exit(f"kvguard: a forward pass failed on only some ranks, so they cannot go on: {error!r}")
+        if any(failed):
+            raise error or RuntimeError("it failed on another rank")

@@ -14,17 +14,20 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.runtime_context import get_schedule
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from kvguard.integrations.common.audit_plan import MAX_CACHE_USAGE
+from kvguard.integrations.common.audit_plan import MAX_CACHE_USAGE, MAX_TOKENS
 from kvguard.integrations.sglang import introspect
+from kvguard.integrations.sglang.ranks import Ranks
 
 _STATES = 4  # a request takes up to three, and the radix cache one
+_WARM_UP_TOKENS = 64  # where an audit computes no prefix
 
 
 class Recomputer:
     """In a plain pool it attends over the request's own pages. Windows and states need the radix cache."""
 
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler, self._runner = scheduler, scheduler.tp_worker.model_runner
+    def __init__(self, scheduler: Any, ranks: Ranks) -> None:
+        self._scheduler, self._runner, self._ranks = scheduler, scheduler.tp_worker.model_runner, ranks
+        self._max_tokens = scheduler.chunked_prefill_size or scheduler.max_prefill_tokens
         pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
         self._shares_pages = not hasattr(pool, "swa_kv_pool") and not hasattr(pool, "mamba_pool")
 
@@ -32,20 +35,42 @@ class Recomputer:
         """Returns how many tokens before `start` need no computing, if the pools have room for the rest."""
         hit, scheduler = start, self._scheduler
         if not self._shares_pages:
-            (probe := _new_req(req, start + 1)).init_next_round_input(scheduler.tree_cache, cow_mamba=False)
+            (probe := _prefix_of(req, start + 1)).init_next_round_input(scheduler.tree_cache, cow_mamba=False)
             hit = probe.prefix_len
-        fits = stop - hit <= (scheduler.chunked_prefill_size or scheduler.max_prefill_tokens)
-        return hit if fits and self._has_room(stop - hit) else None
+        return hit if stop - hit <= self._max_tokens and self._has_room(stop - hit) else None
 
     def wait_for_step(self) -> None:
         """Orders what follows after the step that is in flight."""
         if get_schedule().launches_before_result:
             self._scheduler.schedule_stream.wait_stream(self._scheduler.forward_stream)
 
+    def warm_up(self) -> None:
+        """A decode server has run no prefill yet, so the first would compile kernels while requests wait."""
+        scheduler = self._scheduler
+        most = min(_WARM_UP_TOKENS if self._shares_pages else MAX_TOKENS, scheduler.max_req_input_len)
+        size = min(most, self._max_tokens)
+        if self._has_room(size):
+            with (
+                scheduler.device_module.StreamContext(scheduler.schedule_stream),
+                self.recomputed(_req("warm-up", array("q", [0] * size)), 0, size),
+            ):
+                pass
+
     @contextmanager
     def recomputed(self, req: Any, hit: int, stop: int) -> Iterator[Any]:
         """Gives a request whose pages have the new KV. No queue, batch or cache ever holds it."""
-        scheduler, own = self._scheduler, _new_req(req, hit + 1)
+        own = _prefix_of(req, hit + 1)
+        try:
+            with self._ranks.failing_together():
+                batch = self._prepare(own, req, hit, stop)
+            with self._ranks.failing_together(has_collectives=True):
+                self._forward(batch)
+            yield own
+        finally:
+            self._release(own)
+
+    def _prepare(self, own: Any, req: Any, hit: int, stop: int) -> Any:
+        scheduler = self._scheduler
         rows, allocator = scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator
         if self._shares_pages and hit:
             kv_storage_of(rows, allocator).acquire([own])
@@ -56,17 +81,13 @@ class Recomputer:
         elif not self._shares_pages:
             own.init_next_round_input(scheduler.tree_cache)
             own.lock = scheduler.tree_cache.lock(own.last_node)
-        try:
-            own.origin_input_ids, own.extend_end = array("q", introspect.token_ids(req, stop)), stop
-            own.refresh_fill_ids()
-            batch = ScheduleBatch.init_new(
-                [own], rows, allocator, scheduler.tree_cache, scheduler.model_config, scheduler.spec_algorithm
-            )
-            batch.prepare_for_extend()
-            self._forward(batch)
-            yield own
-        finally:
-            self._release(own)
+        own.origin_input_ids, own.extend_end = array("q", introspect.token_ids(req, stop)), stop
+        own.refresh_fill_ids()
+        batch = ScheduleBatch.init_new(
+            [own], rows, allocator, scheduler.tree_cache, scheduler.model_config, scheduler.spec_algorithm
+        )
+        batch.prepare_for_extend()
+        return scheduler.ngram_embedding_manager.prepare_for_forward(batch, chunked_req=None)
 
     def _release(self, req: Any) -> None:
         """SGLang ends a server that has lost a row, and its own release refuses one that has no pages yet."""
@@ -87,7 +108,11 @@ class Recomputer:
             batch.prefill_input_ids_cpu = None
             forward_batch = ForwardBatch.init_new(batch, self._runner, return_hidden_states_before_norm=False)
             set_is_extend_in_batch(True)
-            self._runner.forward(forward_batch)
+            try:
+                self._runner.forward(forward_batch)
+            finally:
+                # SGLang would take our pass's event for that of its next step, and write while that reads.
+                self._runner.shared_read_done_event = None
 
     @contextmanager
     def _forward_stream(self) -> Iterator[None]:
@@ -118,10 +143,14 @@ class Recomputer:
         )
 
 
-def _new_req(req: Any, num_tokens: int) -> Any:
-    ids, sampling = array("q", introspect.token_ids(req, num_tokens)), SamplingParams(max_new_tokens=1)
-    own = Req(
-        rid=f"kvguard-audit-{req.rid}", origin_input_text="", origin_input_ids=ids, sampling_params=sampling
-    )
+def _prefix_of(req: Any, num_tokens: int) -> Any:
+    own = _req(req.rid, array("q", introspect.token_ids(req, num_tokens)))
     own.extra_key, own.cache_salt = req.extra_key, req.cache_salt
     return own
+
+
+def _req(name: str, ids: "array[int]") -> Any:
+    sampling = SamplingParams(max_new_tokens=1)
+    return Req(
+        rid=f"kvguard-audit-{name}", origin_input_text="", origin_input_ids=ids, sampling_params=sampling
+    )

@@ -64,14 +64,13 @@ class Audits:
         controls: Controls,
         metadata: GuardMetadata,
     ) -> None:
-        sampled = [each for each in admitted if not controls.skips(each.draw) or each.load]
-        for state in sampled if controls.enabled else ():
+        for state in admitted if controls.enabled else ():
             self._audit_last_token(state, metadata)
         is_due = self._planner and step.num_tokens and self._planner.step(step.num_tokens)
         if self._current:
             self._follow(self._current, step, tracked, metadata)
         elif is_due and controls.enabled and self._manager.usage < MAX_CACHE_USAGE:
-            self._begin(step, sampled, tracked, metadata)
+            self._begin(step, admitted, tracked, controls, metadata)
 
     def take_activity(self) -> bool:
         """Says whether a request of ours exists, or has finished since the last call."""
@@ -126,18 +125,22 @@ class Audits:
     def _begin(
         self,
         step: ScheduledStep,
-        sampled: Sequence[TrackedRequest],
+        admitted: Sequence[TrackedRequest],
         tracked: Tracked,
+        controls: Controls,
         metadata: GuardMetadata,
     ) -> None:
         planner = self._planner
         assert planner
-        candidates = [(state, origin) for state in sampled for origin in self._from_elsewhere(state)]
+        candidates = [(state, origin) for state in admitted for origin in self._from_elsewhere(state)]
         if planner.wants_own:
             request_id, count = list(step.scheduled.items())[planner.any_of(len(step.scheduled))]
             candidates.insert(0, (tracked[request_id], _own(tracked[request_id], count)))
         for state, origin in candidates:
             if not planner.is_due or state.spoiled_from is not None or not is_only_text(state.request):
+                continue
+            # A transfer's share was drawn by its sender, and one that was not verified is not audited.
+            if origin.source != "transfer" and controls.skips(state.draw):
                 continue
             requests: dict[int, Any] = {}
             if plan := planner.plan(origin, partial(self._hit_for, state, requests)):

@@ -133,11 +133,12 @@ def is_only_text(request: Any) -> bool:
 
 
 def audit_request(request_id: str, audited: Any, num_tokens: int) -> Any:
-    """Returns a request that computes the first tokens of another, and that gives way to all others."""
+    """Returns a request that computes the first tokens of another, and that no store is to keep."""
+    params = {"max_offload_tokens": 0, "lmcache.skip_save": True}
     return Request(
         request_id,
         list(audited.all_token_ids[:num_tokens]),
-        SamplingParams(max_tokens=1, temperature=0),
+        SamplingParams(max_tokens=1, temperature=0, extra_args={"kv_transfer_params": params}),
         None,
         client_index=audited.client_index,
         lora_request=audited.lora_request,

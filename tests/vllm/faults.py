@@ -249,7 +249,7 @@ class Faults:
         shifts.close()
         if int(tokens):
             (rotary,) = (
-                own for name, own in workers[0].get_model().named_modules() if name.endswith("rotary_emb")
+                own for name, own in workers[0].get_model().named_modules() if name.endswith(".rotary_emb")
             )
             shifts.enter_context(shifted_positions(rotary, int(tokens)))
 

@@ -10,6 +10,8 @@ std::vector<const Isa*> supported_isas() {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) isas.push_back(&kAvx512);
     if (__builtin_cpu_supports("avx2"))  // every CPU that has it has F16C too
         isas.push_back(&kAvx2);
+#elif defined(__aarch64__)
+    isas.push_back(&kNeon);  // every such CPU has it
 #endif
     isas.push_back(&kPortable);
     return isas;

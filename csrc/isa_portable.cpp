@@ -1,4 +1,4 @@
-// These use no intrinsics, so the compiler builds them for the baseline instruction set (SSE2, NEON).
+// These use no intrinsics, so the compiler builds them for the baseline instruction set.
 // This file also says what each operation means.
 #include <cstring>
 

@@ -94,6 +94,6 @@ struct Isa {
     EngineLoops engine;
 };
 
-extern const Isa kPortable, kAvx2, kAvx512;
+extern const Isa kPortable, kAvx2, kAvx512, kNeon;
 
 }  // namespace kvguard

@@ -102,8 +102,9 @@ private:
             first_range_ = first_range;
             used_ = std::max(used_, used);
             if (sums_.size() < used * geometry.field_heads) sums_.resize(used * geometry.field_heads);
+            const int64_t keyed = job_.by_block ? first % plan_.block_rows_ : first;
             for (uint32_t i = 0; i < 2 * rows; ++i)
-                row_keys_[i] = mix32((uint32_t)(2 * first) + i + kRowKeyStart) | 1;
+                row_keys_[i] = mix32((uint32_t)(2 * keyed) + i + kRowKeyStart) | 1;
         }
         const AccessOrder& order = by_rows ? geometry.by_rows : geometry.by_runs;
         return plan_.isa_.scan({order.segments.data(), order.segments.size(), batch.streams, bases_.data(),

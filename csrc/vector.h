@@ -51,6 +51,13 @@ KVGUARD_INLINE Lanes in_register(Lanes data) {
     asm volatile("" : "+v"(data));
     return data;
 }
+#elif defined(KVGUARD_NEON)
+KVGUARD_INLINE void prefetch_in_order(uintptr_t address) { asm volatile("prfm pldl2keep, [%0]" ::"r"(address)); }
+
+KVGUARD_INLINE Lanes in_register(Lanes data) {
+    asm volatile("" : "+w"(data));
+    return data;
+}
 #else
 KVGUARD_INLINE void prefetch_in_order(uintptr_t address) { prefetch_l2(address); }
 KVGUARD_INLINE Lanes in_register(Lanes data) { return data; }
@@ -75,6 +82,8 @@ KVGUARD_INLINE Quad deinterleave(Quad data) {
     const __m128i order = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
     const __m256i words = _mm256_shuffle_epi8((__m256i)data, _mm256_broadcastsi128_si256(order));
     return (Quad)_mm256_permutevar8x32_epi32(words, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+#elif defined(KVGUARD_NEON)
+    return load<Quad>(vld4_u8((const uint8_t*)&data).val);
 #else
     uint8_t bytes[sizeof data];
     for (size_t i = 0; i < sizeof data; ++i) bytes[i] = ((const uint8_t*)&data)[i % 8 * 4 + i / 8];
@@ -85,6 +94,10 @@ KVGUARD_INLINE Quad deinterleave(Quad data) {
 KVGUARD_INLINE Quad multiply_quads(Quad a, Quad b) {
 #ifdef __AVX2__
     return (Quad)_mm256_mul_epu32((__m256i)a, (__m256i)b);
+#elif defined(KVGUARD_NEON)
+    const Lanes halves[] = {multiply(Lanes{a[0], a[1]}, Lanes{b[0], b[1]}),
+                            multiply(Lanes{a[2], a[3]}, Lanes{b[2], b[3]})};
+    return load<Quad>(halves);
 #else
     return (a & 0xFFFFFFFF) * (b & 0xFFFFFFFF);
 #endif

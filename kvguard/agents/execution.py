@@ -255,7 +255,8 @@ class BlockClaims:
         with self.lock:
             for claimed in self._claims.values():
                 claimed -= claimed & blocks
-            self.lock.wait_for(lambda: all(map(blocks.isdisjoint, self._being_zeroed.values())))
+            if self._being_zeroed:
+                self.lock.wait_for(lambda: all(map(blocks.isdisjoint, self._being_zeroed.values())))
 
 
 class DeferredCompletions:
@@ -278,6 +279,8 @@ class DeferredCompletions:
 
     def release(self) -> dict[str, Verdict]:
         """Returns each request that is done or overdue, with its first check's verdict."""
+        if not self.waiting:
+            return {}
         released, now = {}, monotonic()
         # Checks finish in order, and deadlines come in order.
         for request_id, (checks, deadline) in self.waiting.items():

@@ -4,21 +4,16 @@ from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import blake2b
 from itertools import islice
-from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
+from typing import NamedTuple
 
 from kvguard.agents.reporter import log
-from kvguard.agents.seal import MAX_SCALES, Seal, SealedGroup, are_possible
+from kvguard.agents.scales import ScaleReader, Scales
+from kvguard.agents.seal import Seal
 from kvguard.agents.shards import Mismatch
-from kvguard.check_types import CheckSkipped, Reason
 from kvguard.events.record import MAX_LABEL_LENGTH
 from kvguard.layout.arguments import in_order, whole_numbers
 from kvguard.pool import KVPool
 
-Scales = Mapping[str, float | Tensor | Sequence[float | Tensor]]
-PackedScales = dict[str, str]  # each layer's, as float32 in hexadecimal
 MAX_EXTRA_KEYS = 1 << 16
 _KEYS_NAMED = 16  # A mismatch in one of the first so many extra keys says which.
 
@@ -63,43 +58,12 @@ class Fingerprint:
     ) -> None:
         if model is not None and not (isinstance(model, str) and 1 <= len(model) <= MAX_LABEL_LENGTH):
             raise ValueError(f"model must be text of 1 to {MAX_LABEL_LENGTH} characters, not {model!r}")
-        self.model, self._scales, self._has_warned = model, kv_scales, False
-        self._layers = {layer.name for pool in pools for layer in pool.layout.layers}
+        self.model, self._has_warned = model, False
+        layers = {name for pool in pools for name in pool.layout.layer_names}
         devices = {pool.buffers[0].device for pool in pools if pool.buffers}
         self.device = devices.pop() if len(devices) == 1 else None
+        self.read_scales = ScaleReader(kv_scales, layers, self.device).read
         self.read_scales(wait=True)()
-
-    def read_scales(self, wait: bool = False) -> Callable[[], PackedScales]:
-        """Starts to read the live scales, which an engine may calibrate late.
-
-        Those on the pools' device are copied on its stream. So call the result only once a later job is done.
-        """
-        scales = self._scales() if callable(self._scales) else self._scales
-        if scales is None:
-            return dict
-        if not isinstance(scales, Mapping):
-            raise ValueError("kv_scales must map a layer's name to its scales")
-        if unknown := scales.keys() - self._layers:
-            raise ValueError(f"kv_scales names {min(unknown, key=str)!r}, which is no layer of the pool")
-        packed, tensors, counts = PackedScales(), list[Tensor](), dict[str, int]()
-        for layer, values in scales.items():
-            own: Any = values if isinstance(values, list | tuple) else (values,)
-            if wait or not own or not all(isinstance(v, Tensor) and v.device == self.device for v in own):
-                packed[layer] = _packed(layer, own)
-            else:
-                tensors += (each if each.dim() < 2 else each.flatten() for each in own)
-                counts[layer] = sum(each.numel() for each in own)
-        if not tensors:
-            return lambda: packed
-        if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
-            raise CheckSkipped(Reason.GRAPH_CAPTURE, "a CUDA graph is being captured")
-        copy = torch.hstack(tensors).detach().float().to("cpu", non_blocking=True)
-
-        def result() -> PackedScales:
-            text, at = copy.numpy().tobytes().hex(), 0
-            return packed | {layer: text[at : (at := at + 8 * count)] for layer, count in counts.items()}
-
-        return result
 
     def mismatch(self, seal: Seal, content: Content, hashes: dict[int, str | None]) -> Mismatch | None:
         """Compares the model, tokens and keys. `hashes` keeps the token hashes for the next seal."""
@@ -125,43 +89,6 @@ class Fingerprint:
                 "kvguard: a sender's weights are quantised or loaded in another way than these, so the two "
                 "are not compared. Everything else is. This is said only once."
             )
-
-
-def impossible_scales(scales: PackedScales, where: str = "here") -> Mismatch | None:
-    if are_possible("".join(scales.values())):
-        return None
-    layer = next(layer for layer, own in scales.items() if not are_possible(own))
-    detail = f"the KV scales of layer {layer!r} are {_readable(scales[layer])} {where}"
-    return Mismatch("kv_scales", f"{detail}, and a scale must be finite and above zero", layer)
-
-
-def scales_mismatch(group: SealedGroup, own: PackedScales) -> Mismatch | None:
-    sent = dict(zip(group.layers, group.scales, strict=False))
-    for layer, theirs in sent.items():
-        if theirs and own.get(layer, theirs) != theirs:
-            there, here = _readable(theirs), _readable(own[layer])
-            detail = f"the KV scales of layer {layer!r} are {there} on the sender and {here} here"
-            return Mismatch("kv_scales", detail, layer)
-    return impossible_scales(sent, "on the sender") if sent else None
-
-
-def unpacked(packed: str) -> list[float]:
-    return array("f", bytes.fromhex(packed)).tolist()
-
-
-def _packed(layer: str, values: Sequence[Any]) -> str:
-    flat = [x for v in values for x in (v.reshape(-1).tolist() if hasattr(v, "reshape") else (v,))]
-    try:
-        floats = array("f", flat)
-    except TypeError as error:
-        raise ValueError(f"the KV scales of layer {layer!r} must be numbers: {error}") from None
-    if not 1 <= len(floats) <= MAX_SCALES:
-        raise ValueError(f"layer {layer!r} needs 1 to {MAX_SCALES} KV scales, not {len(floats)}")
-    return floats.tobytes().hex()
-
-
-def _readable(packed: str) -> str:
-    return ", ".join(f"{scale:.9g}" for scale in unpacked(packed))
 
 
 def _hashed_keys(extra_keys: Sequence[str | bytes]) -> dict[str, str]:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from kvguard.events.record import Count
 
 FINEST = 16
@@ -30,24 +32,21 @@ class Run(NamedTuple):
 def seal_runs(rows: int, finest: int = FINEST) -> tuple[Run, ...]:
     """Cuts a request into aligned ranges, finest at the end, where a receiver with a prefix starts."""
     stop = rows - rows % finest
-    runs = [Run(stop, rows - stop, 1)] if stop < rows else []
+    runs = (Run(stop, rows - stop, 1),) if stop < rows else tuple[Run, ...]()
     size, repeat = finest, _FINE_RANGES
     while stop:
         start = max(0, stop - size * repeat) // (2 * size) * (2 * size)
-        runs.append(Run(start, size, (stop - start) // size))
+        runs = Run(start, size, (stop - start) // size), *runs
         stop, size, repeat = start, 2 * size, _RANGES_PER_DOUBLING
-    return tuple(reversed(runs))
+    return runs
 
 
 @lru_cache(maxsize=64)
 def to_bounds(runs: tuple[Run, ...]) -> Sequence[int]:
-    bounds = array("q")
-    for run in runs:
-        edges = [0] * (2 * run.repeat)
-        edges[::2] = range(run.start, run.stop, run.size)
-        edges[1::2] = range(run.start + run.size, run.stop + 1, run.size)
-        bounds.fromlist(edges)
-    return bounds
+    edges = [
+        np.arange(start, start + size * repeat + 1, size).repeat(2)[1:-1] for start, size, repeat in runs
+    ]
+    return array("q", np.concatenate(edges, dtype=np.int64).tobytes() if edges else b"")
 
 
 def to_runs(bounds: Sequence[int]) -> tuple[Run, ...]:

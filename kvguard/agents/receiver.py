@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from kvguard.agents.execution import Agent, Blocks, Pending, Pools, Starts
-from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint, Scales
+from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint
 from kvguard.agents.ranges import to_runs
 from kvguard.agents.recheck import Recheck
 from kvguard.agents.reporter import Folder
+from kvguard.agents.scales import Scales
 from kvguard.agents.seal import Seal, checked_seals
 from kvguard.agents.sender import GroupPlan, LayerSet, SealCheck
 from kvguard.agents.shards import Shard

@@ -3,9 +3,10 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice, pairwise
+from functools import lru_cache
+from itertools import chain, islice
 from math import inf
+from operator import itemgetter
 from struct import Struct
 from typing import Annotated, NamedTuple
 from zlib import crc32
@@ -103,6 +104,7 @@ class SuffixTags(Record):
         return -(-self.count * self.bits // 8)
 
 
+@lru_cache(maxsize=256)
 def are_possible(scales: str) -> bool:
     """Says whether all of these KV scales, as float32 in hexadecimal, are finite and above zero."""
     return all(0 < scale < inf for scale in array("f", bytes.fromhex(scales)))
@@ -124,14 +126,13 @@ class SealedGroup(Record):
     start: Count | None = None  # in a receiver's partial seal: the rows before this are its own
     suffix_tags: Annotated[tuple[SuffixTags, ...], Field(max_length=4)] = ()
 
-    @cached_property
+    @property
     def heads(self) -> range:
-        parts = [part for shape in self.shapes for part in shape]
-        return range(min(part.first_head for part in parts), max(part.heads.stop for part in parts))
+        return _heads(self.shapes)
 
-    @cached_property
+    @property
     def num_ranges(self) -> int:
-        return sum(run.repeat for run in self.ranges)
+        return sum(map(itemgetter(2), self.ranges))
 
     @property
     def geometry(self) -> tuple[tuple[str, ...], tuple[Shape, ...], tuple[int, ...], Packing]:
@@ -158,14 +159,23 @@ class SealedGroup(Record):
             raise ValueError("the layers and their scales do not correspond")
         if self.heads.stop > MAX_HEADS or self.num_ranges > MAX_RANGES:
             raise ValueError(f"it is past the limit of {MAX_HEADS} heads or {MAX_RANGES} ranges")
-        if any(run.start == run.stop for run in self.ranges):
-            raise ValueError("a token range is empty")
-        if any(before.stop > after.start for before, after in pairwise(self.ranges)):
-            raise ValueError("the token ranges overlap, or are out of order")
+        stop = 0
+        for start, size, repeat in self.ranges:
+            if not (size and repeat):
+                raise ValueError("a token range is empty")
+            if start < stop:
+                raise ValueError("the token ranges overlap, or are out of order")
+            stop = start + size * repeat
         for table in self.suffix_tags:
             if table.bits not in TAG_BITS or len(table.tags) != len(self.heads) * table.head_bytes:
                 raise ValueError("its suffix tags do not fit their rows and heads")
         return self
+
+
+@lru_cache(maxsize=16)
+def _heads(shapes: tuple[Shape, ...]) -> range:
+    parts = [part for shape in shapes for part in shape]
+    return range(min(part.first_head for part in parts), max(part.heads.stop for part in parts))
 
 
 class Manifest(Record):
@@ -189,9 +199,9 @@ class Manifest(Record):
 
     @model_validator(mode="after")
     def _consistent(self) -> "Manifest":
-        paged = (group for group in self.groups if group.ranges and group.tokens_per_row)
-        if any(group.ranges[-1].stop * group.tokens_per_row > self.num_tokens for group in paged):
-            raise ValueError("a token range ends after the last token")
+        for group in self.groups:
+            if group.ranges and group.ranges[-1].stop * group.tokens_per_row > self.num_tokens:
+                raise ValueError("a token range ends after the last token")
         return self
 
 
@@ -241,7 +251,7 @@ class Seal:
 
     def to_bytes(self) -> bytes:
         manifest = self._manifest.model_dump_json(exclude_none=True).encode()
-        rest = b"".join([manifest, *(table for digest in self._digests for table in digest)])
+        rest = b"".join([manifest, *chain(*self._digests)])
         body = (
             _PREAMBLE.pack(_MAGIC, VERSION, _PREAMBLE.size + len(rest) + _CHECKSUM_BYTES, len(manifest))
             + rest
@@ -261,8 +271,8 @@ class Seal:
             raise ValueError(f"the seal's manifest is invalid: {first_problem(error)}") from None
         digests, at = [], 0
         for group in manifest.groups:
-            middle = at + 8 * len(group.heads) * group.num_ranges
-            end = middle + 8 * len(group.heads) * len(group.layers)
+            middle = at + (row := 8 * len(group.heads)) * group.num_ranges
+            end = middle + row * len(group.layers)
             digests.append(Digest(tables[at:middle], tables[middle:end]))
             at = end
         if at != len(tables):

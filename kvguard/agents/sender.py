@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from kvguard.agents.blame import config_mismatch, scan_verdict
 from kvguard.agents.execution import Agent, Blocks, Check, Jobs, Pending, Pools
-from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint, Scales, impossible_scales
+from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint
 from kvguard.agents.ranges import FINEST, Run, pieces, seal_runs, to_bounds, to_runs
 from kvguard.agents.reporter import Folder
+from kvguard.agents.scales import PackedScales, Scales, by_layer, impossible_scales
 from kvguard.agents.seal import Manifest, NonFinite, Seal, SealedGroup, checked_seals, layer_shape, packing
 from kvguard.agents.shards import Shard
 from kvguard.agents.suffix_tags import TagPlan
@@ -176,14 +177,14 @@ class SealCheck(Check[Seal]):
         )
         self._tag_plans, work = list[TagPlan | None](), []
         cells = [
-            len(each.slots.pool.layout.heads) * sum(r.size * r.repeat for r in each.ranges)
+            len(each.slots.pool.layout.heads) * sum([size * repeat for _, size, repeat in each.ranges])
             for each in self.plans
         ]
         for (layers, (pool, blocks, bounds, *_), ranges, steps, _), own in zip(
             self.plans, cells, strict=True
         ):
             tags = None
-            if steps and any(run.size > steps[0] for run in ranges):
+            if steps and max([run.size for run in ranges], default=0) > steps[0]:
                 tags = TagPlan(ranges, to_bounds(ranges), steps, len(pool.layout.heads) * sum(cells) / own)
             jobs = [
                 Job(blocks, each, layers.indices, True)
@@ -245,7 +246,7 @@ def _manifest(identity: Identity, num_tokens: int, **rest: Any) -> Manifest:
 
 
 def _sealed(
-    plan: GroupPlan, tag_plan: TagPlan | None, reports: list[Report], scales: dict[str, str]
+    plan: GroupPlan, tag_plan: TagPlan | None, reports: list[Report], scales: PackedScales
 ) -> tuple[SealedGroup, Digest]:
     layout, layers, digests = (
         plan.slots.pool.layout,
@@ -259,7 +260,7 @@ def _sealed(
         **layers.fields,
         ranges=plan.ranges,
         start=plan.start,
-        scales=tuple(scales.get(name, "") for name in layers.fields["layers"]) if scales else (),
+        scales=by_layer(scales, layers.fields["layers"]) if scales else (),
         non_finite=None if is_clean else _non_finite(reports, layout, to_bounds(plan.ranges)),
         suffix_tags=tags,
     ), digest

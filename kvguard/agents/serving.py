@@ -1,19 +1,19 @@
 """Extends the receiver and the watch with what only an engine's integration needs. None of it is public."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from kvguard.agents.blame import local_finding
 from kvguard.agents.execution import Blocks, Pending, Pools, Starts
 from kvguard.agents.fingerprint import Fingerprint
 from kvguard.agents.health.block_identity import geometry_tag
-from kvguard.agents.health.digests import BlockDigestTable, DigestCheck, KeptBlock
+from kvguard.agents.health.digests import BlockDigestTable, DigestCheck, KeptBlocks, Read, dirty_blocks
 from kvguard.agents.health.loads import LoadCheck, LoadJudge, Store
 from kvguard.agents.health.scan import ScanCheck
 from kvguard.agents.health.stored_digests import (
     UNKNOWN_ORIGIN,
-    DigestRecord,
     StoredDigests,
     open_stored_digests,
 )
@@ -45,11 +45,11 @@ class ServingReceiver(Receiver):
         return self._submit(request_id, check)
 
 
-class FilledBlock(NamedTuple):
+class FilledBlocks(NamedTuple):
     pool: KVPool
-    block: int
+    blocks: Sequence[int]
     request_id: str
-    key: int | None = None  # of its content, if a store may take it
+    keys: Sequence[int] = ()  # of the content of the first so many, if a store may take them
     model: int = UNKNOWN_ORIGIN
 
 
@@ -74,21 +74,26 @@ class ServingWatch(Watch):
         for publisher in self._reporter.publishers:
             publisher.declare(CheckType.STORE_LOAD)
 
-    def filled_async(self, blocks: Sequence[FilledBlock]) -> Pending[Verdict]:
-        """Keeps the digests of all blocks that a step has filled, in one check."""
-        keyed = [each if each.key is None else self._keyed(each) for each in blocks]
-        return self._submit("", _FillCheck(self._table, keyed, self._fingerprint, self._stored))
+    def filled_async(
+        self, fills: Sequence[FilledBlocks], is_reported: Callable[[str], bool]
+    ) -> Pending[Verdict]:
+        """Keeps the digests of all blocks that a step has filled, in one check.
 
-    def filled_unread(self, blocks: Sequence[FilledBlock]) -> None:
+        `is_reported` says whether a check before this one has found a request's NaN or Inf.
+        """
+        keyed = [self._keyed(each) if each.keys else each for each in fills]
+        return self._submit("", _FillCheck(self._table, keyed, self._fingerprint, self._stored, is_reported))
+
+    def filled_unread(self, fills: Sequence[FilledBlocks]) -> None:
         """Notes that a store may take these blocks with no digest, so that they raise no alarm later."""
         if self._stored:
-            self._stored.add(_unread([self._keyed(each) for each in blocks if each.key is not None]))
+            self._stored.add(_records(map(self._keyed, fills), {}))
 
     def hit_async(
         self, request_id: str, blocks: Mapping[KVPool, Sequence[int]], left_out: Reason | None
     ) -> Pending[Verdict]:
         """Compares a prefix hit in all pools. `left_out` says why some of its blocks are not among these."""
-        asked = [KeptBlock(pool, block) for pool, own in blocks.items() for block in own]
+        asked = [KeptBlocks(pool, own) for pool, own in blocks.items()]
         policy = Policy(self._serving.on_corrupt)
         check = _HitCheck(self._table, asked, FindingKind.LATE_WRITE, self._fingerprint, policy)
         check.left_out, check.not_covered = left_out, self._not_covered
@@ -143,37 +148,51 @@ class ServingWatch(Watch):
         )
         return self._submit(request_id, check)
 
-    def _keyed(self, block: FilledBlock) -> FilledBlock:
-        return block._replace(key=(block.key or 0) ^ self._geometry[block.pool])
+    def _keyed(self, fill: FilledBlocks) -> FilledBlocks:
+        return fill._replace(keys=list(map(self._geometry[fill.pool].__xor__, fill.keys)))
+
+
+_Digests = Mapping[KVPool, Mapping[int, int | None]]  # by block. One that has NaN or Inf has None.
 
 
 class _FillCheck(DigestCheck):
     def __init__(
         self,
         table: BlockDigestTable,
-        blocks: Sequence[FilledBlock],
+        fills: Sequence[FilledBlocks],
         fingerprint: Fingerprint,
         stored: StoredDigests | None,
+        is_reported: Callable[[str], bool],
     ) -> None:
-        super().__init__(table, [KeptBlock(*each[:2]) for each in blocks], None, fingerprint, Policy())
-        self._stored, self._unread = stored, {each[:2]: each for each in blocks}
-        self._records: list[DigestRecord] = []
+        by_pool: dict[KVPool, list[int]] = {pool: [] for pool in table.starts}
+        for each in fills:
+            by_pool[each.pool] += each.blocks
+        super().__init__(table, [KeptBlocks(*each) for each in by_pool.items()], None, fingerprint, Policy())
+        self._stored, self._fills, self._is_reported = stored, fills, is_reported
+        self._dirty: list[str] = []  # requests
+        self._digests: dict[KVPool, dict[int, int | None]] = {}
+
+    def conclude(self, reports: list[list[Report]]) -> Verdict:
+        verdict = super().conclude(reports)
+        if self._dirty and not self.request_id:  # one fault is one finding
+            self.type, self.is_repeat = None, True
+        return verdict
 
     def finish(self, verdict: Verdict) -> Verdict:
         if self._stored:
-            self._stored.add([*self._records, *_unread(list(self._unread.values()))])
+            self._stored.add(_records(self._fills, self._digests))
         return super().finish(verdict)
 
-    def _record(self, read: list[tuple[KeptBlock, Report]]) -> Verdict:
-        for kept, report in read:
-            if not (filled := self._unread.pop(kept[:2], None)):
-                continue
-            if not report.clean:
-                self.request_id = self.request_id or filled.request_id
-            elif filled.key is not None and report.digest:
-                digest = report.digest.total ^ self._tags[kept.pool]
-                self._records.append(DigestRecord(filled.key, digest, filled.model))
-        return super()._record(read)
+    def _record(self, reads: list[Read]) -> Verdict:
+        for (pool, blocks, _, _, found), report in reads:
+            dirty = dirty_blocks(report)
+            if self._stored:
+                self._digests[pool] = dict(zip(blocks, found, strict=True)) | dict.fromkeys(dirty)
+            if dirty:
+                own = (each for each in self._fills if each.pool is pool and dirty & {*each.blocks})
+                self._dirty += (each.request_id for each in own)
+        self.request_id = next(filterfalse(self._is_reported, self._dirty), "")
+        return super()._record(reads)
 
 
 class _HitCheck(DigestCheck):
@@ -182,15 +201,26 @@ class _HitCheck(DigestCheck):
     left_out: Reason | None = None
     not_covered: str | None = None
 
-    def _compare(self, read: list[tuple[KeptBlock, Report]], kind: FindingKind) -> Verdict:
-        read = [(self._table.get(kept.pool, kept.block), report) for kept, report in read]
-        verdict = super()._compare(read, kind)
-        self._record([(kept, report) for kept, report in read if kept.digest is None and report.clean])
+    def _compare(self, reads: list[Read], kind: FindingKind) -> Verdict:
+        table = self._table
+        reads = [(each._replace(digests=table.get(each.pool, each.blocks)), own) for each, own in reads]
+        verdict = super()._compare(reads, kind)
+        for each, report in reads if verdict.status != "ok" else ():
+            dirty, pairs = dirty_blocks(report), zip(each.blocks, each.digests, strict=True)
+            new = each.where([kept is None and block not in dirty for block, kept in pairs])
+            table.keep(new.pool, new.blocks, new.found)
         if verdict.status == "ok" and self.left_out:
             detail = "the blocks that were read are intact, but some were left out"
             return replace(verdict, status="unverified", reason=self.left_out, detail=detail)
         return unless_not_covered(verdict, self.not_covered)
 
 
-def _unread(blocks: Sequence[FilledBlock]) -> list[DigestRecord]:
-    return [DigestRecord(each.key, 0, UNKNOWN_ORIGIN) for each in blocks if each.key is not None]
+def _records(fills: Iterable[FilledBlocks], digests: _Digests) -> list[tuple[int, int, int]]:
+    """Returns a record for each block with a key. One that was not read is of unknown origin."""
+    return [
+        (key, own[block], model) if block in own else (key, 0, UNKNOWN_ORIGIN)  # type: ignore[misc]
+        for pool, blocks, _, keys, model in fills
+        for own in [digests.get(pool, {})]
+        for block, key in zip(blocks, keys, strict=False)
+        if block != pool.layout.null_block and (block not in own or own[block] is not None)
+    ]

@@ -7,6 +7,7 @@ A changed row changes the tags of all rows before it in its range, and so a rece
 
 from array import array
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -35,24 +36,26 @@ class TagPlan:
                 fitting = [bits for bits in TAG_BITS if bits <= widest and 0 < bits * len(rows) <= budget]
                 self._tables += [(rows, max(fitting))] if fitting else []
         self.bounds: list[Sequence[int]] = [bounds]  # of each job
-        self._range_starts: list[Any] = []  # for each job, the cell with which each of its ranges starts
+        # For each job: the row at which each cell starts, and the cells at which each range starts and stops.
+        self._cells: list[tuple[Any, Any, Any]] = []
         if self._tables:
             self._cut(np.frombuffer(array("q", bounds), np.int64), self._tables[0][0].step)
 
     def _cut(self, edges: Any, step: int) -> None:
         starts, stops = edges[::2], edges[1::2]
         counts = (stops - 1) // step - starts // step + 1
-        job_of_range = (counts.cumsum() - counts) // _CELLS_OF_A_JOB
+        jobs = (counts.cumsum() - counts) // _CELLS_OF_A_JOB  # of each range
+        cuts = [0, *(np.flatnonzero(np.diff(jobs)) + 1 if jobs[-1] else ()), len(jobs)]
         self.bounds = []
-        for ranges in np.split(np.arange(len(counts)), np.flatnonzero(np.diff(job_of_range)) + 1):
-            own = counts[ranges]
-            firsts, range_of = own.cumsum() - own, ranges.repeat(own)
-            grid = (starts[range_of] // step + np.arange(len(range_of)) - firsts.repeat(own)) * step
-            cells = np.stack(
-                [np.maximum(grid, starts[range_of]), np.minimum(grid + step, stops[range_of])], 1
-            )
+        for first, last in pairwise(cuts):
+            own, begins = counts[first:last], starts[first:last]
+            firsts = (ends := own.cumsum()) - own
+            cells = np.empty((ends[-1], 2), np.int64)
+            cells[:, 0] = ((begins // step - firsts).repeat(own) + np.arange(ends[-1])) * step
+            cells[:, 1] = cells[:, 0] + step
+            cells[firsts, 0], cells[ends - 1, 1] = begins, stops[first:last]
             self.bounds.append(array("q", cells.tobytes()))
-            self._range_starts.append(firsts)
+            self._cells.append((cells[:, 0], firsts, ends))
 
     def finish(self, digests: Sequence[Digest], num_heads: int) -> tuple[Digest, tuple[SuffixTags, ...]]:
         """Takes each job's digest, and returns the digest of the seal's own ranges and the tags."""
@@ -60,15 +63,14 @@ class TagPlan:
             return digests[0], ()
         tags = [np.zeros((num_heads, len(rows)), _holder(bits)) for rows, bits in self._tables]
         by_range = []
-        for bounds, firsts, digest in zip(self.bounds, self._range_starts, digests, strict=True):
-            sums, starts = (
-                np.frombuffer(digest.by_range, np.uint64).reshape(num_heads, -1),
-                np.array(bounds)[::2],
-            )
+        by_layer = np.frombuffer(digests[0].by_layer, np.uint64)
+        for digest in digests[1:]:
+            by_layer = by_layer + np.frombuffer(digest.by_layer, np.uint64)
+        for (starts, firsts, ends), digest in zip(self._cells, digests, strict=True):
+            sums = np.frombuffer(digest.by_range, np.uint64).reshape(num_heads, -1)
             # The sum from each cell to the job's end, less that from the next range on.
             to_end = np.zeros((num_heads, len(starts) + 1), np.uint64)
             to_end[:, -2::-1] = sums[:, ::-1].cumsum(1)
-            ends = np.append(firsts[1:], len(starts))
             suffixes = to_end[:, :-1] - to_end[:, ends.repeat(ends - firsts)]
             by_range.append(suffixes[:, firsts])
             mixed = _mix(suffixes)
@@ -77,8 +79,7 @@ class TagPlan:
                 table[:, (starts[tagged] - rows.start) // rows.step] = mixed[:, tagged] >> np.uint64(
                     64 - bits
                 )
-        by_layer = np.sum([np.frombuffer(digest.by_layer, np.uint64) for digest in digests], 0)
-        return Digest(np.hstack(by_range).tobytes(), by_layer.tobytes()), tuple(
+        return Digest(np.concatenate(by_range, 1).tobytes(), by_layer.tobytes()), tuple(
             SuffixTags(
                 start=rows.start, step=rows.step, count=len(rows), bits=bits, tags=_packed(table, bits)
             )

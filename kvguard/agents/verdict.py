@@ -113,11 +113,12 @@ def unless_taken_back(verdict: Verdict, taken_back: bool) -> Verdict:
 
 
 def coverage_fields(reports: Sequence[Report | Verdict]) -> dict[str, Any]:
-    return {
-        "scanned_bytes": sum(report.scanned_bytes for report in reports),
-        "unscanned_bytes": sum(report.unscanned_bytes for report in reports),
-        "unscanned": {layer: parts for report in reports for layer, parts in report.unscanned.items()},
-    }
+    fields: dict[str, Any] = {"scanned_bytes": 0, "unscanned_bytes": 0, "unscanned": {}}
+    for report in reports:
+        fields["scanned_bytes"] += report.scanned_bytes
+        fields["unscanned_bytes"] += report.unscanned_bytes
+        fields["unscanned"] |= report.unscanned
+    return fields
 
 
 def bad_block_fields(pairs: Iterable[tuple[int, int]]) -> dict[str, Any]:

@@ -4,12 +4,12 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvguard.agents import blame
 from kvguard.agents.blame import HeadResult
 from kvguard.agents.execution import Check, Jobs
-from kvguard.agents.fingerprint import Content, Fingerprint, impossible_scales, scales_mismatch
+from kvguard.agents.fingerprint import Content, Fingerprint
 from kvguard.agents.partials import other_stages_sums
 from kvguard.agents.ranges import (
     Span,
@@ -22,6 +22,7 @@ from kvguard.agents.ranges import (
     to_bounds,
     to_spans,
 )
+from kvguard.agents.scales import impossible_scales, scales_mismatch
 from kvguard.agents.seal import Seal, SealedGroup
 from kvguard.agents.shards import Mismatch, Overlap, Shard
 from kvguard.agents.suffix_tags import rows_to_compare, tags_match
@@ -82,13 +83,17 @@ class VerifyCheck(Check[Verdict]):
         ]
         self._reads = any(each.bounds for each in self.slots)
         self._mismatch = self._match_seals() if self._reads else None
+        # An engine's thread leaves the hash of the token ids to the thread of the checks.
+        if self._reads and (self._mismatch or not self.is_whole_prompt):
+            self._mismatch = self._match_content() or self._mismatch
         if self._mismatch:
             return []
         self._scales = self.fingerprint.read_scales() if self.fingerprint and self._reads else dict
         return [(plan.slots.pool, plan.jobs(self.partials, self.rewrites_last_token)) for plan in self._plans]
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
-        if verdict := self._mismatch or self._compare_scales():
+        is_late = self._reads and self.is_whole_prompt and not self._mismatch
+        if verdict := self._mismatch or (is_late and self._match_content()) or self._compare_scales():
             blocks = [each.used_blocks for each in self.slots]
         else:
             by_pool = list(map(_PoolPlan.verdict, self._plans, reports))
@@ -98,9 +103,9 @@ class VerifyCheck(Check[Verdict]):
         if verdict.status != "corrupt":
             theirs = (seal._manifest.not_covered for seal in self.seals)
             verdict = unless_not_covered(verdict, self.not_covered or next(filter(None, theirs), None))
-            return replace(
-                verdict, _check=Verified(self.shards, self.slots, [each.reads for each in self._plans])
-            )
+            verified = Verified(self.shards, self.slots, [each.reads for each in self._plans])
+            fields: dict[str, Any] = vars(verdict) | {"_check": verified}
+            return Verdict(**fields)  # which takes half the time of `replace`
         ids = self.content.token_ids
         is_longer = ids is not None and any(seal.num_tokens > len(ids) for seal in self.seals)
         verdict = blame.final_blame(self.type, verdict, self.seals, self.lease_over, is_longer)
@@ -117,21 +122,23 @@ class VerifyCheck(Check[Verdict]):
     def finish(self, verdict: Verdict) -> Verdict:
         return verdict
 
-    def _match_seals(self) -> Verdict | None:
-        """Returns a finding that needs no read, if there is one."""
-        hashes, tokens = dict[int, str | None](), self.slots[0].tokens
+    def _match_content(self) -> Verdict | None:
+        hashes, ids = dict[int, str | None](), self.content.token_ids
         for seal in self.seals:
             mismatch = self.fingerprint.mismatch(seal, self.content, hashes) if self.fingerprint else None
-            if (
-                self.is_whole_prompt
-                and self.content.token_ids
-                and seal.num_tokens > len(self.content.token_ids)
-            ):
+            if self.is_whole_prompt and ids and seal.num_tokens > len(ids):
                 mismatch = mismatch or Mismatch("token_ids", "this is the KV of another, longer prompt")
-            for plan in self._plans:
-                mismatch = mismatch or plan.add_seal(seal)
             if mismatch:
                 return blame.config_mismatch(mismatch, seal)
+        return None
+
+    def _match_seals(self) -> Verdict | None:
+        """Gives each plan its seals. Returns a finding in their layouts or lengths, if there is one."""
+        tokens = self.slots[0].tokens
+        for seal in self.seals:
+            for plan in self._plans:
+                if mismatch := plan.add_seal(seal):
+                    return blame.config_mismatch(mismatch, seal)
         computed = max((seal.num_tokens for seal in self.seals), default=tokens)
         if tokens > (computed := max(computed, self.sender_tokens)):
             detail = f"{tokens} tokens were taken as received, but the sender computed at most {computed}"
@@ -239,8 +246,7 @@ class _PoolPlan:
     def _last_row_jobs(self) -> dict[int, Job]:
         """Reads the last token by itself, for each job that has it. An opaque block has no known rows."""
         layout, rows = self.slots.pool.layout, self.slots.rows
-        is_opaque = any(layer.is_opaque for layer in layout.layers)
-        first = rows - 1 - ((rows - 1) % layout.block_size if is_opaque else 0)
+        first = rows - 1 - ((rows - 1) % layout.block_size if layout.has_opaque_layers else 0)
         return {
             index: job._replace(bounds=pieces(job.bounds, (first, rows))[0], locate=False)
             for index, job in enumerate(self._jobs)

@@ -4,22 +4,21 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 from kvguard.agents.execution import Agent, Blocks, Pending, Pools
-from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint, Scales
+from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint
 from kvguard.agents.health.block_identity import completed, content_bits
-from kvguard.agents.health.digests import MAX_POOLS, BlockDigestTable, DigestCheck, KeptBlock
+from kvguard.agents.health.digests import MAX_POOLS, BlockDigestTable, DigestCheck, KeptBlocks
 from kvguard.agents.health.fp8_range import Fp8RangeCheck, Fp8Sampler
 from kvguard.agents.health.scan import ScanCheck, ScrubCheck, WarmUpCheck
 from kvguard.agents.reporter import Folder
+from kvguard.agents.scales import Scales
 from kvguard.agents.verdict import Policy, Verdict
 from kvguard.check_types import CheckType, FindingKind
 from kvguard.events import Identity
-from kvguard.layout.arguments import checked_request, in_order, switch, whole_number
+from kvguard.layout.arguments import block_ids, in_order, switch, whole_number
 from kvguard.pool import KVPool, RequestSlots
 
 _CHECKS = CheckType.RECYCLE, CheckType.POOL, CheckType.KEPT_DIGEST
 _WARM_UP_BLOCKS = 4096  # at a time
-
-_Named = tuple[KVPool, list[KeptBlock]]  # blocks, each with the content that the caller takes it for
 
 
 class Watch(Agent):
@@ -52,7 +51,7 @@ class Watch(Agent):
             Policy(self._serving.on_corrupt),
             Fingerprint(self._pools, None, kv_scales),
         )
-        self._sampler = cache(Fp8Sampler)
+        self._sampler, self._groups = cache(Fp8Sampler), [each.layout.group for each in self._pools]
 
     def recycled(self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None) -> Verdict:
         """Scans reallocated blocks in the format of their next request, before its first write.
@@ -156,9 +155,11 @@ class Watch(Agent):
 
         A block that was kept for other tokens or keys stays bound to those, so its reload is a finding.
         """
-        _, named = self._named(blocks, group, token_ids, extra_keys, start_token)
-        kept = (self._table.get(pool, block, asked) for pool, block, _, asked in named)
-        return [None if digest is None else completed(digest, asked) for *_, digest, asked in kept]
+        pool, ids, asked, *_ = self._named(blocks, group, token_ids, extra_keys, start_token)
+        kept = self._table.get(pool, ids)
+        if not asked:
+            return kept
+        return [None if own is None else completed(own, bits) for own, bits in zip(kept, asked, strict=True)]
 
     def prefix_hit(
         self,
@@ -244,7 +245,7 @@ class Watch(Agent):
             if each.rows in each.bounds[-1:] and (unwritten := -each.rows % each.pool.layout.block_size)
         ]
         # An opaque block's rows need not be tokens, so no part of it is known to be unwritten.
-        opaque = any(layer.is_opaque for each in tails for layer in each.pool.layout.layers)
+        opaque = any(each.pool.layout.has_opaque_layers for each in tails)
         return ScanCheck(FindingKind.DIRTY_TAIL, self._table, tails, self._zero and not opaque, self._policy)
 
     def _null_block(self) -> ScanCheck:
@@ -262,24 +263,23 @@ class Watch(Agent):
         pool, ids = self._find(blocks, group)
         return Fp8RangeCheck(self._sampler(pool), ids)
 
-    def _keep(self, named: _Named) -> DigestCheck:
-        pool, blocks = named
-        self._table.forget(pool, (each.block for each in blocks))
-        return DigestCheck(self._table, blocks, None, self._fingerprint, self._policy)
+    def _keep(self, named: KeptBlocks) -> DigestCheck:
+        self._table.forget(named.pool, named.blocks)
+        return DigestCheck(self._table, [named], None, self._fingerprint, self._policy)
 
-    def _prefix_hit(self, named: _Named) -> DigestCheck:
+    def _prefix_hit(self, named: KeptBlocks) -> DigestCheck:
         with self._table.claims.lock:
-            kept = [self._table.get(pool, block, asked) for pool, block, _, asked in named[1]]
-            return DigestCheck(self._table, kept, FindingKind.LATE_WRITE, self._fingerprint, self._serving)
+            kept = named._replace(digests=self._table.get(named.pool, named.blocks))
+            return DigestCheck(self._table, [kept], FindingKind.LATE_WRITE, self._fingerprint, self._serving)
 
-    def _reloaded(self, named: _Named, digests: Sequence[int | None]) -> DigestCheck:
-        pool, blocks = named
-        if not hasattr(digests, "__len__") or len(in_order(digests, "digests")) != len(blocks):
-            raise ValueError(f"digests must hold one digest, or None, for each of the {len(blocks)} blocks")
-        expected = (None if digest is None else whole_number(digest, "a digest") for digest in digests)
-        kept = [each._replace(digest=digest) for each, digest in zip(blocks, expected, strict=True)]
-        self._table.forget(pool, (each.block for each in blocks))
-        return DigestCheck(self._table, kept, FindingKind.BAD_RELOAD, self._fingerprint, self._serving)
+    def _reloaded(self, named: KeptBlocks, digests: Sequence[int | None]) -> DigestCheck:
+        count = len(named.blocks)
+        if not hasattr(digests, "__len__") or len(in_order(digests, "digests")) != count:
+            raise ValueError(f"digests must hold one digest, or None, for each of the {count} blocks")
+        expected = [None if digest is None else whole_number(digest, "a digest") for digest in digests]
+        self._table.forget(named.pool, named.blocks)
+        kept = named._replace(digests=expected)
+        return DigestCheck(self._table, [kept], FindingKind.BAD_RELOAD, self._fingerprint, self._serving)
 
     def _sweep(self, max_bytes: int) -> DigestCheck:
         largest = max(pool.layout.block_bytes for pool in self._pools)
@@ -295,16 +295,15 @@ class Watch(Agent):
         token_ids: Sequence[int] | None,
         extra_keys: ExtraKeys | None,
         start_token: int,
-    ) -> _Named:
+    ) -> KeptBlocks:
         pool, ids = self._find(blocks if token_ids is None else in_order(blocks, "a block table"), group)
         content, start = Content.checked(token_ids, extra_keys, 0), whole_number(start_token, "start_token")
-        asked = content_bits(pool.layout, content, start, len(ids))
-        return pool, [KeptBlock(pool, block, None, own) for block, own in zip(ids, asked, strict=True)]
+        return KeptBlocks(pool, ids, content_bits(pool.layout, content, start, len(ids)))
 
     def _find(self, blocks: Iterable[int], group: int | None) -> tuple[KVPool, Sequence[int]]:
         """Returns the group's pool, and the block ids once they are checked against it."""
-        groups = [pool.layout.group for pool in self._pools]
+        groups = self._groups
         if group not in groups and (group is not None or len(groups) > 1):
             raise ValueError(f"group must be one of {', '.join(map(str, groups))}, not {group!r}")
         pool = self._pools[0 if group is None else groups.index(group)]
-        return pool, checked_request(pool.layout, blocks, 0)[0]
+        return pool, block_ids(blocks, pool.layout.num_blocks, "the pool")

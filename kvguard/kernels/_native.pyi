@@ -30,6 +30,7 @@ class Plan:
         bounds: Sequence[int],
         layers: Sequence[int],
         digest: bool,
+        by_block: bool,
         threads: int,
         revoked: int,
         /,

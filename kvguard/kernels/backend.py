@@ -34,6 +34,7 @@ class Job(NamedTuple):
     digest: bool
     locate: bool = True  # False where only the digest matters
     access: Access | None = None
+    by_block: bool = False  # each block is a range, and is digested as if it were a request's first
 
 
 class Hit(NamedTuple):
@@ -124,6 +125,17 @@ def locate_first(locate: Callable[[Job], list[Hit]], job: Job, block_size: int, 
             return Located(hits, first + last + 1)
         limit -= len(places)
     return Located(hits)
+
+
+def blocks_with_hits(locate: Callable[[Job], list[Hit]], job: Job, block_size: int) -> list[int]:
+    """Says which of a job's whole blocks have NaN or Inf. That spreads, so its last layer settles most."""
+    dirty = set[int]()
+    for layers in filter(None, (job.layers[-1:], job.layers[:-1])):
+        left, step = [each for each in job.blocks if each not in dirty], max(1, _CELLS_AT_ONCE // len(layers))
+        for some in (left[first : first + step] for first in range(0, len(left), step)):
+            part = Job(some, (0, len(some) * block_size), layers, False, access=job.access)
+            dirty.update(some[hit.place] for hit in locate(part))
+    return [each for each in job.blocks if each in dirty]
 
 
 def scrub_now(backend: Backend, job: Job, zero: bool) -> Callable[[], Located]:

@@ -60,7 +60,8 @@ class ReferenceBackend:
                     if any(bad.any() for bad in _find_nonfinite(rows, field)):
                         suspects.add(index)
                     if job.digest:
-                        sums = _digest(rows, tokens, head_weights(layer, field))
+                        keyed = tokens % self._layout.block_size if job.by_block else tokens
+                        sums = _digest(rows, keyed, head_weights(layer, field))
                         by_range[own].index_add_(1, ranges, sums.T)
                         by_layer[place, own] += sums.sum(0)
         tables = (table.flatten().tolist() if job.digest else [] for table in (by_range, by_layer))

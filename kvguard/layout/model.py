@@ -140,6 +140,14 @@ class Layout:
                     raise ValueError(f"layer {layer.name!r} needs {end} bytes, but its memory holds {size}")
 
     @cached_property
+    def layer_names(self) -> tuple[str, ...]:
+        return tuple(layer.name for layer in self.layers)
+
+    @cached_property
+    def has_opaque_layers(self) -> bool:
+        return any(layer.is_opaque for layer in self.layers)
+
+    @cached_property
     def is_state(self) -> bool:
         return self.tokens_per_row == 0
 

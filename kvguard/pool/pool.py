@@ -11,7 +11,7 @@ import torch
 
 from kvguard.check_types import CheckSkipped, Reason
 from kvguard.kernels import Backend, FirstPass, Hit, Job, Located, bind
-from kvguard.kernels.backend import MAX_FINDINGS, NOT_READ, locate_first
+from kvguard.kernels.backend import MAX_FINDINGS, NOT_READ, blocks_with_hits, locate_first
 from kvguard.layout import Format, Layout
 from kvguard.layout.arguments import block_table, checked_request, in_order, switch, whole_number
 from kvguard.pool.batch import Batch, OpenBatch
@@ -91,7 +91,7 @@ class KVPool:
     @property
     def is_async(self) -> bool:
         """Says whether a device does the work. If not, the thread that asks for a result does."""
-        return self.backend == "triton"
+        return (self._backend if self._addresses else self._current()).name == "triton"
 
     lags = is_async  # its name in the first release
 
@@ -159,8 +159,11 @@ class KVPool:
                 hits, stop = first.located or locate_first(locate, suspect, self.layout.block_size, limit)
                 if not hits and stop is None:
                     raise CheckSkipped(*_WRITTEN_TO)
-                found.append(self._report(job, first, hits, stop))
-                limit -= len(found[-1].findings)
+                found.append(report := self._report(job, first, hits, stop))
+                limit -= len(report.findings)
+                if job.by_block and report.unlocated:  # they may be other requests' blocks
+                    rest = suspect._replace(blocks=report.unlocated)
+                    report.unlocated = blocks_with_hits(locate, rest, self.layout.block_size)
             return found
 
         return reports
@@ -182,12 +185,15 @@ class KVPool:
     def _report(
         self, job: Job, first: FirstPass, hits: Sequence[Hit] = (), stop: int | None = None
     ) -> Report:
+        if job.by_block:
+            hits = [each._replace(token=each.token % self.layout.block_size) for each in hits]
         findings = merge_hits(hits, self.layout, job.blocks) if hits else []
         whole = len(job.layers) == len(self.all_layers)
         scanned, unscanned, parts = self._all_coverage if whole else self._coverage(job.layers)
         digest = Digest(first.by_range, first.by_layer) if job.digest else None
         bounds = job.bounds
-        rows = bounds[1] - bounds[0] if len(bounds) == 2 else sum(bounds[1::2]) - sum(bounds[::2])
+        is_one_run = len(bounds) == 2 or job.by_block
+        rows = bounds[-1] - bounds[0] if is_one_run else sum(bounds[1::2]) - sum(bounds[::2])
         report = Report(findings, digest, scanned * rows, unscanned * rows, parts)
         if stop is not None:
             rest = job.blocks[stop : -(-bounds[-1] // self.layout.block_size)]

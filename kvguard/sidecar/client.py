@@ -16,8 +16,9 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from kvguard.agents.execution import Blocks, Pools, Starts, checked_pools
-from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint, PackedScales, Scales, unpacked
+from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint
 from kvguard.agents.reporter import log
+from kvguard.agents.scales import PackedScales, Scales, unpacked
 from kvguard.agents.seal import are_possible
 from kvguard.events import Identity, Settings
 from kvguard.events.rate import LogThrottle

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvguard.agents import Receiver, Seal, Sender, Verdict, Watch
-from kvguard.agents.fingerprint import NamedKeys, Scales, unpacked
+from kvguard.agents.fingerprint import NamedKeys
 from kvguard.agents.reporter import Reporter
+from kvguard.agents.scales import Scales, unpacked
 from kvguard.check_types import SIDECAR_REASONS, CheckType, Reason
 from kvguard.events.rate import refusing_malformed
 from kvguard.pool import KVPool

@@ -110,3 +110,12 @@ def test_a_scrub_is_over_before_the_new_owner_writes(zero, tmp_path):
     assert (*outcome(scrub.result()), scrub.result().kind) == ("corrupt", "worker", [9], "stale_block")
     drain_all(60)
     assert not list(tmp_path.iterdir()), "the blocks hold another user's tokens by then"
+
+
+@pytest.mark.parametrize("last_layer", [39, 20])
+def test_clean_blocks_are_kept_after_more_nan_than_a_check_counts(last_layer):
+    cache = torch.zeros(40, 80, 4, 1, 8)
+    cache[:, :50] = cache[: last_layer + 1, 60] = torch.nan
+    watch = Watch(KVPool.from_tensors(list(cache), "block token head dim"))
+    assert watch.keep(range(80)).bad_blocks == [*range(50), 60]
+    assert watch.prefix_hit([*range(50, 60), *range(61, 80)]).status == "ok"

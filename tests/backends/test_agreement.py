@@ -1,6 +1,7 @@
 """Compares each kernel with the reference, over seeded random fields, strides and ranges."""
 
 import random
+from itertools import pairwise
 from math import prod
 
 import pytest
@@ -70,6 +71,9 @@ def random_job(rng, layout):
     )
     bounds = [edge for i in range(len(cuts) - 1) if rng.random() < 0.85 for edge in cuts[i : i + 2]]
     layers = [index for index in range(len(layout.layers)) if rng.random() < 0.9]
+    if rng.random() < 0.2:
+        edges = range(0, capacity + 1, layout.block_size)
+        return Job(blocks, [edge for pair in pairwise(edges) for edge in pair], layers, True, by_block=True)
     return Job(blocks, bounds, layers, rng.random() < 0.7)
 
 

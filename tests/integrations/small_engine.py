@@ -52,6 +52,9 @@ class BlockPool:
     def key(self, block):
         return self._prefixes.get(block)
 
+    def keys(self, blocks):
+        return list(map(self.key, blocks))
+
     def idle_group(self, block):
         return 0 if block in self._prefixes and not self.users[block] else None
 
@@ -227,7 +230,7 @@ class Engine:
         decisions, decided = [], set()
         with self._boundary:
             decisions = self.guard.decisions()
-        for request_id, action, message, bad in decisions:
+        for request_id, action, message, bad, _ in decisions:
             for each in [*self.running, *self.receiving.values()]:
                 if each.request_id == request_id or (each in self.running and set(bad) & set(each.table)):
                     decided.add(each.request_id)

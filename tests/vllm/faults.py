@@ -17,7 +17,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector im
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlBaseConnector, base_worker
 from vllm.v1.worker.gpu_worker import Worker
 
+from kvguard.integrations.common.plugin import wrap
 from kvguard.integrations.vllm import attach
+from kvguard.kernels.cpu import CpuBackend
+from kvguard.pool import KVPool
 from kvguard.testing import shifted_positions
 from tests import triton_interpreter
 from tests.quiet import let_nixl_sleep
@@ -50,6 +53,17 @@ def around(owner):
         )
 
     return replace
+
+
+def _with_late_results(stock, backend, jobs, in_background):
+    """The results lag as a GPU's do, and each rank's by another time."""
+    wait, seconds = stock(backend, jobs, in_background), 0.2 * get_tp_group().rank_in_group
+    return (lambda: time.sleep(seconds) or wait()) if in_background else wait
+
+
+if os.environ.get("LATE_RESULTS"):
+    KVPool.is_async = True
+    wrap(CpuBackend, "start", _with_late_results)
 
 
 @torch.inference_mode()

@@ -41,13 +41,13 @@ def template_of(model, blocks=64, **options):
         "max_model_len": 512,
         "max_num_batched_tokens": 128,
         "max_num_seqs": 16,
+        "block_size": BLOCK,
         **options,
     }
     arguments = EngineArgs(
         model,
         skip_tokenizer_init=True,
         enforce_eager=True,
-        block_size=BLOCK,
         num_gpu_blocks_override=blocks,
         kv_cache_memory_bytes=1 << 30,
         gpu_memory_utilization=0.05,
@@ -86,13 +86,13 @@ class Engine:
             template.scheduler.kv_cache_config,
         )
         modules = config.compilation_config.static_forward_context
-        shape = next(iter(modules.values())).kv_cache
-        self.cache = torch.zeros(len(modules), *shape.shape, dtype=shape.dtype)
+        self.num_blocks, size = cache.num_blocks, config.cache_config.block_size
+        self.cache = self._new_cache(len(modules), next(iter(modules.values())).kv_cache)
         with set_current_vllm_config(config):
             self.worker = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
             self.worker.register_kv_caches(dict(zip(modules, self.cache, strict=True)))
             kind = config.scheduler_config.get_scheduler_cls()
-            self.scheduler = kind(config, cache, template.structured_output_manager, block_size=BLOCK)
+            self.scheduler = kind(config, cache, template.structured_output_manager, block_size=size)
         self.connector = self.scheduler.connector
         for each in getattr(self.connector, "_connectors", [self.connector]):
             if hasattr(own := getattr(each, "connector_scheduler", None), "side_channel_port"):
@@ -100,10 +100,7 @@ class Engine:
         self.scheduler.get_kv_connector()
         if handshake := self.worker.get_handshake_metadata():
             self.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): handshake})
-        # As [layer, block, head, token, element]. V is the second half of a head's bytes.
-        halves = self.cache.view(*self.cache.shape[:3], 2, BLOCK, -1)
-        self.values = halves[:, :, :, 1]
-        self._in_flight, self._tokens = deque(), {}
+        self._in_flight, self._tokens, self._aborted = deque(), {}, set()
         self.texts, self.finished, self.preemptions = {}, {}, 0
         self.request_ids = set()
         self.after_forward = lambda name, table: None
@@ -112,6 +109,11 @@ class Engine:
     def close(self):
         self.worker.shutdown()
         self.scheduler.shutdown()
+
+    @property
+    def values(self):
+        """As [layer, block, head, token, element]. V is the second half of a head's bytes."""
+        return self.cache.view(*self.cache.shape[:3], 2, BLOCK, -1)[:, :, :, 1]
 
     @property
     def guard(self):
@@ -128,6 +130,8 @@ class Engine:
     def abort(self, name):
         self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
         self.texts.pop(name)
+        if name in self.scheduler.requests and self.status(name) == "FINISHED_LENGTH_CAPPED":
+            self._aborted.add(name)  # its response may be held back for its seal
 
     def status(self, name):
         return self.scheduler.requests[name].status.name
@@ -145,6 +149,8 @@ class Engine:
         if self._in_flight and (len(self._in_flight) == self._depth or not scheduled):
             for batch in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
                 for output in pickle.loads(pickle.dumps(batch.outputs)):
+                    if output.request_id in self._aborted:  # as vLLM's front end does
+                        continue
                     self.texts[output.request_id] += output.new_token_ids
                     if output.finish_reason is not None:
                         self.finished[output.request_id] = output
@@ -185,6 +191,9 @@ class Engine:
                 elif steps == 0:
                     self.abort(name)
                     del live[name]
+
+    def _new_cache(self, layers, like):
+        return torch.zeros(layers, *like.shape, dtype=like.dtype)
 
     def _execute(self, step):
         worker, metadata = self.worker, pickle.loads(pickle.dumps(step.kv_connector_metadata))

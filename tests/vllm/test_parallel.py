@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.tally import Tally
 from tests.vllm.servers import Plan, attached, guarded, http, route, story, tokens_of
 
 
@@ -44,6 +45,23 @@ def test_the_sending_rank_that_had_the_nan_is_named(fleet, tally):
     found = tally.incident(check="verify")
     assert (found["blame"], found["sender"]["tp_rank"], found["head"]) == ("sender", 1, 6)
     assert tokens_of(fleet.two.complete(story(1), "again", salt="salt")) == fleet.right
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("scheduling", ["--async-scheduling", "--no-async-scheduling"])
+def test_seals_that_end_after_their_step_all_reach_the_receiver(start_fleet, ranks, scheduling):
+    arguments, late = f"--tensor-parallel-size {ranks} {scheduling}", (("LATE_RESULTS", "1"),)
+    plans = Plan(guarded("kv_producer"), arguments, variables=late), Plan(guarded("kv_consumer"))
+    with start_fleet(prefill=plans[0], decode=plans[1]) as fleet:
+        tally = Tally(fleet.collector)
+        for number in range(6):
+            right = tokens_of(fleet.decode.complete(story(number), "alone"))
+            assert tokens_of(route(fleet.prefill, fleet.decode, story(number), "healthy")) == right
+        tally.expect(6, "checks", check="verify", status="ok")
+        route(fleet.prefill, fleet.decode, story(7), "nan-at-source")
+        assert tally.incident(check="verify")["blame"] == "sender"
+        tally.none("findings", check="kept_digest", worker="prefill")
 
 
 @pytest.mark.long

@@ -17,7 +17,8 @@ from kvguard.agents.serving import ServingReceiver
 from kvguard.integrations import vllm as ours
 from kvguard.integrations.common import prefix_cache
 from kvguard.integrations.common.pools import WorkerPools
-from kvguard.integrations.vllm import compat
+from kvguard.integrations.common.prefill import PendingEntries
+from kvguard.integrations.vllm import compat, seals
 from kvguard.integrations.vllm.metadata import GuardMetadata
 from kvguard.integrations.vllm.scheduler import SchedulerGuard
 from kvguard.kernels.cpu import CpuBackend
@@ -71,7 +72,7 @@ def state_of(pair):
     found = {}
     for side, engine in (("prefill", pair.prefill), ("decode", pair.decode)):
         scheduler = engine.scheduler.kvguard.guard
-        found[f"{side} seals"] = list(scheduler._sealing)
+        found[f"{side} seals"] = list(scheduler.seals.by_serial)
         found[f"{side} worker"] = leftovers(
             engine.guard, engine.worker.kvguard.rank._due, request_ids=engine.request_ids
         )
@@ -151,12 +152,49 @@ def test_nothing_is_left_of_many_requests_of_which_a_tenth_are_aborted(start, ta
     tally.none("hook_errors")
 
 
-def test_the_seal_is_waited_for(start, gate):
-    pair, began = start(), time.time()
+@either_scheduler
+def test_a_slow_seal_holds_back_its_own_response_and_no_step(start, gate, overlap):
+    pair, began = start(overlap=overlap, kvguard={"seal_timeout": 60}), time.time()
+    prefill = pair.prefill
+    gate.clear()
+    prefill.add("slow", OTHER, 1, {"do_remote_decode": True})
+    prefill.add("local", PROMPT, 20)
+    pair.until(lambda: "local" in prefill.finished)
+    assert (prefill.status("slow"), "slow" in prefill.finished) == ("FINISHED_LENGTH_CAPPED", False)
+    gate.set()
+    pair.until(lambda: "slow" in prefill.finished)
+    params = prefill.finished["slow"].kv_transfer_params
+    (entry,) = params["kvguard"]["seals"]
+    assert (Seal.from_bytes(b64decode(entry["seal"])).status, prefill.texts["slow"]) == (
+        "ok",
+        right_text(OTHER, 1),
+    )
+    assert params["kvguard"]["lease_ends"] > began
+
+
+def test_a_request_that_goes_on_past_its_prompt_is_sealed_before_the_next_step(start, gate):
+    pair = start()
     gate.clear()
     threading.Timer(0.5, gate.set).start()
-    envelope = prefilled(pair, "a", OTHER)["kvguard"]
-    assert (len(envelope["seals"]), envelope["lease_ends"] > began) == (1, True)
+    pair.prefill.add("longer", OTHER, 3, {"do_remote_decode": True})
+    pair.prefill.step()
+    assert gate.is_set()
+
+
+def test_a_response_is_sent_with_no_seal_if_its_rank_never_answers(start, gate, monkeypatch):
+    monkeypatch.setattr(seals, "_SPARE_SECONDS", 0)
+    monkeypatch.setattr(PendingEntries, "is_ready", lambda *_: False)
+    assert prefilled(start(kvguard={"seal_timeout": 0.1}), "a", OTHER)["kvguard"]["seals"] == []
+
+
+def test_nan_under_a_slow_seal_is_one_finding(start, tally, gate):
+    pair = start("observe")
+    pair.prefill.after_forward = lambda name, table: pair.prefill.values[0, table[0]].fill_(torch.nan)
+    gate.clear()
+    threading.Timer(0.5, gate.set).start()
+    prefilled(pair, "a", OTHER)
+    tally.expect(1, "findings", check="seal")
+    tally.none("findings", check="kept_digest")
 
 
 def test_a_seal_that_comes_too_late_says_so_and_still_cleans_the_prefix_cache(start, tally, gate):

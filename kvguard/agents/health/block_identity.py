@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from typing import Literal
 
-from kvguard.agents.fingerprint import Content, PackedScales
+from kvguard.agents.fingerprint import Content
+from kvguard.agents.scales import PackedScales, by_layer
 from kvguard.agents.seal import layer_shape
 from kvguard.kernels.keys import DIGEST_VERSION
 from kvguard.layout import Layout
@@ -27,12 +28,8 @@ def format_tag(layout: Layout) -> int:
 
 
 def scales_tag(layout: Layout, scales: PackedScales) -> int:
-    own = (
-        sorted((layer.name, scales[layer.name]) for layer in layout.layers if layer.name in scales)
-        if scales
-        else ()
-    )
-    return _hash("".join(packed for _, packed in own).encode(), 3) if own else 0
+    own = "".join(by_layer(scales, sorted(layout.layer_names))) if scales else ""
+    return _hash(own.encode(), 3) if own else 0
 
 
 def geometry_tag(layout: Layout) -> int:
@@ -54,10 +51,10 @@ def models_differ(one: int, other: int) -> bool:
 
 
 def content_bits(layout: Layout, content: Content, start_token: int, num_blocks: int) -> Sequence[int]:
-    """Returns the high bits for each block of a table that begins at `start_token`."""
+    """Returns the high bits for each block of a table that begins at `start_token`, if there are any."""
     keys = _hash("".join(content.keys.values()).encode(), 8) << 128 if content.keys else 0
     if (ids := content.token_ids) is None:
-        return [keys] * num_blocks
+        return [keys] * num_blocks if keys else ()
     if layout.is_state:
         return [keys | _hash(ids.tobytes(), 8) << 64] * num_blocks
     size = layout.block_size * layout.tokens_per_row

@@ -208,8 +208,9 @@ class LoadCheck(Check[Verdict]):
                 return unless_taken_back(EMPTY, True)
             verdict = replace(self.judge.verdict(self._every), **coverage_fields(scans)) if scans else EMPTY
             if verdict.status != "corrupt":
-                for each in (each for each in self._every if each.is_whole):
-                    self.table.keep(each.pool, each.block, each.digest)
+                for pool, own in self._blocks.items():
+                    whole = [each for each in own if each.is_whole]
+                    self.table.keep(pool, [each.block for each in whole], [each.digest for each in whole])
                 self.judge.note_unknown(self._every)
         verdict = unless_blocks_lack(verdict, any(each.lacks_blocks for each in self.slots))
         return unless_not_covered(verdict, self.not_covered)

@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 
 from kvguard.agents.blame import local_finding
 from kvguard.agents.execution import Agent, Check, Jobs, Pending, Wait
-from kvguard.agents.fingerprint import Fingerprint, Scales
+from kvguard.agents.fingerprint import Fingerprint
 from kvguard.agents.health import block_identity
 from kvguard.agents.health.loads import LoadedBlock, LoadJudge, Store
 from kvguard.agents.health.stored_digests import UNKNOWN_ORIGIN, StoredDigests, open_stored_digests
 from kvguard.agents.reporter import Folder
+from kvguard.agents.scales import Scales
 from kvguard.agents.verdict import (
     EMPTY,
     Policy,

@@ -44,9 +44,9 @@ class ScanCheck(Check[Verdict]):
     def conclude(self, reports: list[list[Report]]) -> Verdict:
         self._scans = []
         for (pool, *_), (report,) in zip(self.slots, reports, strict=True):
-            findings = [each for each in report.findings if self._claims(pool, each.block)]
-            unlocated = [block for block in report.unlocated if self._claims(pool, block)]
-            self._scans.append((pool.layout.group, replace(report, findings=findings, unlocated=unlocated)))
+            report.findings = [each for each in report.findings if self._claims(pool, each.block)]
+            report.unlocated = [block for block in report.unlocated if self._claims(pool, block)]
+            self._scans.append((pool.layout.group, report))
         verdict = scan_verdict(self.type, self._kind, self._scans)
         if self._kind is not FindingKind.WARMUP_RESIDUE:
             self.is_repeat = self._table.is_repeat(self._claimed, verdict, self.request_id)
@@ -116,6 +116,8 @@ def _zeroed(verdict: Verdict) -> Verdict:
 
 def _one_finding_a_block(report: Report) -> Report:
     """Lets a block's first layer stand for the rest, with all their counts. A new pool can have millions."""
+    if not report.findings:
+        return report
     merged: dict[int, Finding] = {}
     counts: dict[int, tuple[int, int]] = {}
     for found in report.findings:

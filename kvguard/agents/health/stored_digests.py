@@ -54,7 +54,7 @@ class StoredDigests:
     def is_shared(self) -> bool:
         return bool(self._folder)
 
-    def add(self, records: Sequence[DigestRecord] | np.ndarray) -> None:
+    def add(self, records: Sequence[tuple[int, int, int]] | np.ndarray) -> None:
         if not len(records):
             return
         self._append(rows := np.array(records, "<u8"))

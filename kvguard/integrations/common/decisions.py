@@ -14,6 +14,10 @@ class Decisions:
         self._awaited: list[tuple[str, Pending[Verdict]]] = []
         self._others: deque[tuple[str, Pending[Verdict]]] = deque()
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self._made or self._awaited or self._others)
+
     def add(self, decision: Decision | None) -> None:
         if decision:
             self._made.append(decision)

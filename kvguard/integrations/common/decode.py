@@ -52,6 +52,10 @@ class DecodeSide:
         self._fetching: dict[str, tuple[Request, Future[Envelope], float]] = {}
         self._verified: dict[str, Transfer] = {}  # until its first use
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self._fetching or self._deferred.waiting)
+
     def expected(self, request: Request) -> None:
         self._requests[request.request_id] = request
         if (address := request.seal_address) and self.controls.enabled:
@@ -92,7 +96,9 @@ class DecodeSide:
 
     def poll(self) -> set[str]:
         over = set()
-        for request_id, (request, envelope, deadline) in list(self._fetching.items()):
+        for request_id, (request, envelope, deadline) in (
+            list(self._fetching.items()) if self._fetching else ()
+        ):
             if envelope.done() or monotonic() >= deadline:
                 del self._fetching[request_id]
                 answered = request._replace(envelope=envelope.result()) if envelope.done() else request

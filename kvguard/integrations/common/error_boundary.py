@@ -14,6 +14,7 @@ from kvguard.integrations.common.settings import GuardSettings
 
 Answer = TypeVar("Answer")
 
+_SECONDS_AT_ONCE = 0.001  # To count each hook's time would cost more than most hooks do.
 _last_resort: list[Reporter] = []  # its heartbeats end if it is dropped
 
 
@@ -44,7 +45,7 @@ class ErrorBoundary:
         self.reporter = Reporter(
             (CheckType.SEAL, CheckType.VERIFY), settings.engine_identity, settings.collector
         )
-        self._is_required = settings.required
+        self._is_required, self._uncounted = settings.required, 0.0
         self._side, self._errors, self._began, self._throttle = (side,), 0, 0.0, LogThrottle(burst=8)
         for metric in (HOOK_ERRORS, HOOK_SECONDS):
             self.reporter.count(metric, self._side, 0)
@@ -53,9 +54,16 @@ class ErrorBoundary:
         self._began = perf_counter()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if failed := isinstance(error, Exception) and not isinstance(error, UnguardedError):
+        if (
+            failed := error is not None
+            and isinstance(error, Exception)
+            and not isinstance(error, UnguardedError)
+        ):
             self._failed(error)
-        self.reporter.count(HOOK_SECONDS, self._side, perf_counter() - self._began)
+        self._uncounted += perf_counter() - self._began
+        if self._uncounted > _SECONDS_AT_ONCE:
+            self.reporter.count(HOOK_SECONDS, self._side, self._uncounted)
+            self._uncounted = 0
         return failed
 
     def attempt(self, check: CheckType | None, step: Callable[..., Answer], *arguments: Any) -> Answer | None:

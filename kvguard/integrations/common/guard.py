@@ -1,6 +1,7 @@
 """Declares what an engine tells each of its workers' guards, and has the guard's three forms."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -21,7 +22,7 @@ from kvguard.integrations.common.envelope import EntryJson, ticket_entry
 from kvguard.integrations.common.error_boundary import ErrorBoundary, report_unguarded
 from kvguard.integrations.common.pool_health import PoolHealth
 from kvguard.integrations.common.pools import WorkerPools
-from kvguard.integrations.common.prefill import PrefillSide, sampled
+from kvguard.integrations.common.prefill import PendingEntries, PrefillSide, sampled
 from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.request import (
     Audit,
@@ -54,6 +55,10 @@ class WorkerGuard(Protocol):
     def set_controls(self, controls: Controls) -> None:
         """The operator has changed them."""
         return
+
+    def batch(self) -> AbstractContextManager[None]:
+        """The checks that start inside it share one launch. Call no method there that waits."""
+        return nullcontext()
 
     def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
         """Blocks are reallocated. Call it before the forward pass, a transfer or a copy writes to them."""
@@ -91,9 +96,9 @@ class WorkerGuard(Protocol):
         """The step just enqueued ends these prompts. This waits, and returns entries for their envelopes."""
         return {}
 
-    def prefilled_async(self, requests: Sequence[Request]) -> Callable[[], dict[str, EntryJson]]:
+    def prefilled_async(self, requests: Sequence[Request]) -> PendingEntries:
         """Works like `prefilled`, but leaves the wait to whichever thread calls the result."""
-        return self.prefilled(requests).copy
+        return PendingEntries(self.prefilled(requests).copy)
 
     def held(self, request_id: str, tables: Tables) -> None:
         """A prefilled request has finished, and these blocks are held for transfer."""
@@ -139,6 +144,10 @@ class WorkerGuard(Protocol):
     def released(self, request_id: str, tables: Tables) -> None:
         """Any request has finished. Only a sidecar needs to know."""
         return
+
+    def is_idle(self) -> bool:
+        """Says that `poll`, `decisions` and `take_bad_blocks` have nothing until some other call."""
+        return False
 
     def poll(self) -> Completions:
         """Returns the requests whose checks are over. Call it in every step, even an idle one."""
@@ -223,6 +232,9 @@ class InProcessGuard(WorkerGuard):
         self._watch.set_policy(controls.actions)
         self._receiver.set_policy(controls.actions)
 
+    def batch(self) -> AbstractContextManager[None]:
+        return self._cache.batch()
+
     def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
         self.health.reallocated(to_compute, to_load)
         if self._controls.enabled:
@@ -247,9 +259,10 @@ class InProcessGuard(WorkerGuard):
             self._boundary.attempt(CheckType.AUDIT, self._audits.recomputed, audit_id, tables)
 
     def filled(self, fills: Sequence[Filled]) -> None:
-        clean = [each for each in fills if not self._prefill.is_corrupt(each.request_id)]
+        sealed, is_corrupt = self._prefill.sealed, self._prefill.is_corrupt
+        clean = [each for each in fills if each.request_id not in sealed or not is_corrupt(each.request_id)]
         self.health.filled(
-            clean if self._controls.enabled else [each._replace(is_read=False) for each in clean]
+            clean if self._controls.enabled else [each._replace(is_read=False) for each in clean], is_corrupt
         )
 
     def sweep(self, round: SweepRound) -> None:
@@ -258,7 +271,7 @@ class InProcessGuard(WorkerGuard):
     def prefilled(self, requests: Sequence[Request]) -> dict[str, EntryJson]:
         return self.prefilled_async(requests)()
 
-    def prefilled_async(self, requests: Sequence[Request]) -> Callable[[], dict[str, EntryJson]]:
+    def prefilled_async(self, requests: Sequence[Request]) -> PendingEntries:
         entries = self._prefill.prefilled_async(requests)
         if self._cache.fp8_pools and any(not self._controls.skips(each.shared_draw) for each in requests):
             self._boundary.attempt(None, self.health.prefilled, requests[0])
@@ -300,6 +313,11 @@ class InProcessGuard(WorkerGuard):
         self._decode.dropped(request_id)
         if self._audits:
             self._audits.dropped(request_id)
+
+    def is_idle(self) -> bool:
+        return (
+            self.health.is_idle and self._decisions.is_idle and self._prefill.is_idle and self._decode.is_idle
+        )
 
     def poll(self) -> Completions:
         return Completions(self._prefill.poll(), self._decode.poll())

@@ -2,13 +2,13 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Sequence
+from itertools import chain
 
 from kvguard.agents import Verdict
 from kvguard.agents.execution import Pending
 from kvguard.agents.health.loads import Store
-from kvguard.agents.serving import FilledBlock, ServingWatch
+from kvguard.agents.serving import FilledBlocks, ServingWatch
 from kvguard.integrations.common.cache_spec import NULL_BLOCK
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import SweepRound
@@ -36,6 +36,10 @@ class PoolHealth:
         self._unread: deque[Pending[Verdict]] = deque()
         self._null: Pending[Verdict] | None = None
         self._sample_due = 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unread
 
     def summary(self) -> str:
         if self._cache.overlaid:
@@ -96,26 +100,25 @@ class PoolHealth:
     def reallocated(self, by_group: ByGroup, to_load: Sequence[int]) -> None:
         """Groups that share their memory share their block ids. Separate pools even differ in size."""
         if not self._cache.separate_pools:
-            self.forget([*to_load, *(block for own in by_group.values() for block in own)])
+            self.forget([*to_load, *chain(*by_group.values())])
             return
         for group, number in self._groups:
             self._watch.forget(by_group.get(group, ()), group=number)
 
-    def filled(self, fills: Sequence[Filled]) -> None:
-        if unread := self._filled_blocks(each for each in fills if not each.is_read):
+    def filled(self, fills: Sequence[Filled], is_reported: Callable[[str], bool]) -> None:
+        """`is_reported` says whether a request's seal has found NaN or Inf."""
+        if unread := self._by_pool([each for each in fills if not each.is_read]):
             self._watch.filled_unread(unread)
-        if blocks := self._filled_blocks(each for each in fills if each.is_read):
-            self._unread.append(self._watch.filled_async(blocks))
+        if read := self._by_pool([each for each in fills if each.is_read]):
+            self._unread.append(self._watch.filled_async(read, is_reported))
 
-    def _filled_blocks(self, fills: Iterable[Filled]) -> list[FilledBlock]:
+    def _by_pool(self, fills: Sequence[Filled]) -> list[FilledBlocks]:
         return [
-            FilledBlock(pool, block, each.request_id, key, model)
-            for each in fills
-            for model in [stored_model_tag(self._weights, each.keys) if each.content_keys else 0]
+            FilledBlocks(pool, blocks, request_id, content, model)
             for group, pool in zip(self._cache.groups, self._cache.pools, strict=True)
-            if group == each.group
-            for block, key in zip_longest(each.blocks, each.content_keys)
-            if block != NULL_BLOCK
+            for request_id, own, blocks, content, keys, _ in fills
+            if own == group and (blocks and {*blocks} != {NULL_BLOCK})
+            for model in [stored_model_tag(self._weights, keys) if content else 0]
         ]
 
     def prefix_hit(self, hit: PrefixHit) -> Pending[Verdict]:

@@ -1,8 +1,10 @@
 """Binds one rank's KV cache as pools, and says what they leave out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from operator import methodcaller
 from typing import TypeVar
 from zlib import crc32
 
@@ -16,6 +18,7 @@ from kvguard.pool import KVPool, Part
 COVERAGES = "scanned", "digested", "not_covered"
 # A cache group may need several pools. These number them apart, alike on both sides of a transfer.
 _GROUPS, _ROWS, _VARIANTS = 1000, 1000, 1_000_000
+_call = methodcaller("__call__")
 
 Each = TypeVar("Each")
 
@@ -79,6 +82,15 @@ class WorkerPools:
         )
         self.engine_zeroes, self.separate_pools = engine_zeroes, separate_pools
 
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """The checks that start inside it share one launch in each pool. Wait for none of them there."""
+        with ExitStack() as batches:
+            for pool in self.pools:
+                if pool.is_async:  # on a CPU, the first check would only wait for the others
+                    batches.enter_context(pool.batch())
+            yield
+
     def by_pool(self, by_group: Sequence[Each]) -> list[Each]:
         return [by_group[group] for group in self.groups]
 
@@ -116,7 +128,7 @@ class WorkerPools:
         return total
 
     def scales(self) -> dict[str, LayerScales]:
-        return {name: read() for name, read in self._scales.items()}
+        return dict(zip(self._scales, map(_call, self._scales.values()), strict=True))
 
     def summary(self) -> list[str]:
         layers = [layer for pool in self.pools for layer in pool.layout.layers]

@@ -3,9 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from math import inf
+from time import monotonic
 from typing import Any
 
 from kvguard.agents import Seal, Sender
@@ -28,6 +30,29 @@ class _Sealed:
     is_final: bool  # a sliding window gives blocks back until the request finishes
 
 
+class PendingEntries:
+    """Call it, on any thread, for the entries of some requests' envelopes. It waits for their seals."""
+
+    def __init__(
+        self,
+        entries: Callable[[], dict[str, EntryJson]],
+        seals: Sequence[Pending[Seal]] = (),
+        timeout: float = 0,
+    ) -> None:
+        self._entries, self._seals, self._deadline = entries, seals, monotonic() + timeout
+
+    def __call__(self) -> dict[str, EntryJson]:
+        self.is_ready(inf)
+        return self._entries()
+
+    def is_ready(self, within_seconds: float = 0) -> bool:
+        """Says whether a call would return at once."""
+        if all(map(Pending.done, self._seals)):
+            return True
+        left = self._deadline - monotonic()
+        return not wait(self._seals, min(within_seconds, left)).not_done or left <= within_seconds
+
+
 class PrefillSide:
     """`WorkerGuard` says what each method is for."""
 
@@ -41,36 +66,39 @@ class PrefillSide:
             settings.seal_timeout,
         )
         self._identity, self.controls = settings.identity, settings.controls
-        self._requests: dict[str, _Sealed] = {}
+        self.sealed: dict[str, _Sealed] = {}
         self._unread: deque[_Sealed] = deque()  # whose seal has not been looked at
         self._changed: set[int] = set()
         self._deferred = DeferredCompletions(settings.check_timeout)
 
-    def prefilled_async(self, requests: Sequence[Request]) -> Callable[[], dict[str, EntryJson]]:
+    def prefilled_async(self, requests: Sequence[Request]) -> PendingEntries:
         requests = sampled(requests, self.controls, CheckType.SEAL, self._boundary)
-        with ExitStack() as batches:
-            for pool in self._cache.pools:
-                batches.enter_context(pool.batch())
+        with self._cache.batch() if len(requests) > 1 else nullcontext():
             started = {
                 each.request_id: self._boundary.attempt(CheckType.SEAL, self._seal, each) for each in requests
             }
-        return partial(self._entries, requests, started)
+        entries = partial(self._entries, requests, started)
+        return PendingEntries(entries, list(filter(None, started.values())), self._timeout)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._unread or self._changed or self._deferred.waiting)
 
     def is_corrupt(self, request_id: str) -> bool:
-        sealed = self._requests.get(request_id)
+        sealed = self.sealed.get(request_id)
         return bool(sealed and sealed.seal.done() and sealed.seal.result().status == "corrupt")
 
     def held(self, request_id: str, tables: Tables) -> None:
-        if sealed := self._requests.get(request_id):
+        if sealed := self.sealed.get(request_id):
             sealed.tables, sealed.is_final = tables, True
 
     def sent(self, request_id: str) -> bool:
         if not (is_deferred := self._boundary.attempt(CheckType.SOURCE_RECHECK, self._recheck, request_id)):
-            self._requests.pop(request_id, None)
+            self.sealed.pop(request_id, None)
         return bool(is_deferred)
 
     def dropped(self, request_id: str) -> None:
-        if sealed := self._requests.pop(request_id, None):
+        if sealed := self.sealed.pop(request_id, None):
             sealed.seal.withdraw()
 
     def freed_early(self, request_id: str) -> None:
@@ -80,9 +108,7 @@ class PrefillSide:
     def poll(self) -> set[str]:
         released = self._deferred.release()
         for request_id, verdict in released.items():
-            if (
-                sealed := self._requests.pop(request_id, None)
-            ) and verdict.kind is FindingKind.SOURCE_CHANGED:
+            if (sealed := self.sealed.pop(request_id, None)) and verdict.kind is FindingKind.SOURCE_CHANGED:
                 self._changed.update(*sealed.tables)
         return set(released)
 
@@ -96,10 +122,9 @@ class PrefillSide:
     def _entries(
         self, requests: Sequence[Request], started: dict[str, Pending[Seal] | None]
     ) -> dict[str, EntryJson]:
-        done, _ = wait(filter(None, started.values()), self._timeout)
         entries = {}
         for each in requests:
-            if (pending := started[each.request_id]) and pending in done:
+            if (pending := started[each.request_id]) and pending.done():
                 seal = pending.result()
             else:  # With no entry at all, a replica's seal would be taken for this rank's.
                 reason = Reason.TIMEOUT if pending else Reason.INTERNAL_ERROR
@@ -117,11 +142,11 @@ class PrefillSide:
             seal = Pending.of(self._sender.seal(*arguments, **content))
         is_final = not any(pool.layout.window or pool.layout.chunk for pool in pools)
         self._unread.append(_Sealed(seal, request.tables, is_final))
-        self._requests[request.request_id] = self._unread[-1]
+        self.sealed[request.request_id] = self._unread[-1]
         return seal
 
     def _recheck(self, request_id: str) -> bool:
-        if (sealed := self._requests.get(request_id)) is None:
+        if (sealed := self.sealed.get(request_id)) is None:
             return False
         if not self.controls.enabled:
             sealed.seal.withdraw()

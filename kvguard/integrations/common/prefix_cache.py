@@ -27,6 +27,9 @@ class PrefixCache(Protocol):
     def key(self, block: int) -> object:
         """Returns the block's key in the cache, or None. Each filling of the block gives a new object."""
 
+    def keys(self, blocks: Iterable[int]) -> list[object]:
+        """Returns the `key` of each."""
+
     def idle_group(self, block: int) -> int | None:
         """Returns the cache group of a block that is cached and that no request holds, and otherwise None."""
 
@@ -71,11 +74,11 @@ class PrefixCacheGuard:
     def next_step(self) -> None:
         self.step, self._bytes_left = self.step + 1, self._hit_bytes
 
-    def filled(self, blocks: Iterable[int], step: int | None = None) -> None:
+    def filled(self, blocks: Sequence[int], step: int | None = None) -> None:
         """The workers take these blocks' digests in this step, or took them in the one that is given."""
-        for block in blocks:
-            self._digested[block] = self._cache.key(block) or _NO_KEY_YET
-            self._filled_in[block] = step or self.step
+        digested, filled_in, step = self._digested, self._filled_in, step or self.step
+        for block, key in zip(blocks, self._cache.keys(blocks), strict=True):
+            digested[block], filled_in[block] = key or _NO_KEY_YET, step
 
     def distrust_digests(self) -> None:
         """Call it if the workers may have missed an allocation."""

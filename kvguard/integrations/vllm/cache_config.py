@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -112,7 +113,10 @@ def layer_specs(
 def _attention(config: Any, model: Any, spec: Any, module: Any, tensor: torch.Tensor) -> dict[str, Any]:
     ranks, rank = config.parallel_config.tensor_parallel_size, get_tensor_model_parallel_rank()
     shards = spec.max_tp_shards or (ranks if spec.num_kv_heads > 1 else model.get_total_num_kv_heads())
-    per_tensor = hasattr(module, "_k_scale") and module._k_scale.numel() == module._v_scale.numel() == 1
+    per_tensor = (
+        "_k_scale" in getattr(module, "_buffers", ())
+        and module._k_scale.numel() == module._v_scale.numel() == 1
+    )
     return {
         "backend": backends.listed_name(module.get_attn_backend()) if module else "",
         "cache_dtype": getattr(spec, "cache_dtype_str", None) or getattr(module, "kv_cache_dtype", "auto"),
@@ -124,7 +128,7 @@ def _attention(config: Any, model: Any, spec: Any, module: Any, tensor: torch.Te
         "shard": rank // max(1, ranks // shards),
         "kernel_blocks": spec.num_states // tensor.shape[2],
         "tokens_per_row": spec.tokens_per_state,
-        "scales": partial(_scales, module) if per_tensor else None,
+        "scales": partial(itemgetter("_k_scale", "_v_scale"), module._buffers) if per_tensor else None,
         "pages": _pages(getattr(module, "kv_cache", None), tensor),
     }
 
@@ -153,10 +157,6 @@ def _state(config: Any, spec: Any, module: Any) -> StateSpec:
         config.parallel_config.tensor_parallel_size if is_sharded else 1,
         "MambaMixer2" in lineage and module.norm.n_groups == 1,
     )
-
-
-def _scales(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return module._k_scale, module._v_scale
 
 
 def _draft_layers(config: Any, names: list[str]) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from itertools import chain, dropwhile
 
 from kvguard.integrations.common.cache_spec import CacheGroup
@@ -13,13 +12,15 @@ from kvguard.integrations.common.request import Decision, Filled, Tables
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import BadEntries
 from kvguard.integrations.vllm.content import adapter_key
-from kvguard.integrations.vllm.introspect import BlockManager, skips_lookup
+from kvguard.integrations.vllm.due_requests import DueRequests
+from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, skips_lookup
 from kvguard.integrations.vllm.metadata import GuardMetadata
 from kvguard.integrations.vllm.specs import ServerSpec
 from kvguard.integrations.vllm.tracked import TrackedRequest
 
 Tracked = Mapping[str, TrackedRequest]
 _STEPS_IN_FLIGHT = 32  # more than any pipeline has
+_NEVER = 1 << 62  # tokens
 
 
 class CachedBlocks:
@@ -41,6 +42,12 @@ class CachedBlocks:
         self._has_keys = has_stores and not why_no_digests(groups, settings)
         self._digests = self._has_keys or (self.prefix_cache.wants_digests and manager.caches_prefixes)
         self._has_stores, self._bad_entries = has_stores, BadEntries()
+        self._due = DueRequests()
+        self._filling = [  # a ring is never full
+            (number, each.block_size, each.holds == "state")
+            for number, each in enumerate(groups)
+            if each.holds != "ring"
+        ]
         # A request may lose its blocks before the verdict on its first step comes.
         self._first_steps: deque[tuple[int, str, Tables]] = deque()
 
@@ -60,35 +67,36 @@ class CachedBlocks:
             state.content_keys(self._hash_size, state.hit, state.hit + num_tokens + 1)
         )
 
-    def plan(
-        self,
-        scheduled: Mapping[str, int],
-        admitted: Sequence[TrackedRequest],
-        tracked: Tracked,
-        metadata: GuardMetadata,
-    ) -> None:
-        step = self.prefix_cache.step
-        while self._first_steps and self._first_steps[0][0] < step - _STEPS_IN_FLIGHT:
+    def plan(self, step: ScheduledStep, admitted: Sequence[TrackedRequest], metadata: GuardMetadata) -> None:
+        number = self.prefix_cache.step
+        while self._first_steps and self._first_steps[0][0] < number - _STEPS_IN_FLIGHT:
             self._first_steps.popleft()
-        self._first_steps += [(step, each.request_id, each.tables) for each in admitted if each.started_at]
+        if not step.scheduled:  # a sleeping engine can take an empty step, and its cache has no memory then
+            return
+        if admitted:
+            self._first_steps += [
+                (number, each.request_id, each.tables) for each in admitted if each.started_at
+            ]
         if self._digests:
             for state in admitted:
                 self._begin(state, metadata)
-            for request_id, count in scheduled.items():
-                state = tracked[request_id]
-                if (stop := state.request.num_computed_tokens + count) >= state.next_full:
-                    self._fill(state, stop, metadata)
+            if due := self._due.take(step.most_tokens):
+                self._fill_due(due, step.scheduled, metadata)
             for state in admitted:
                 self._check_hit(state, metadata)
             if metadata.loaded:
                 _doubt_computed_loads(metadata)
-        if scheduled:  # a sleeping engine can take an empty step, and its cache has no memory then
-            metadata.sweep = self.prefix_cache.next_round(metadata.allocated_for_load)
+        metadata.sweep = self.prefix_cache.next_round(metadata.allocated_for_load)
+
+    def finished(self, state: TrackedRequest) -> None:
+        self._due.drop(state)
+        self.spoil(state)
 
     def fill_again(self, state: TrackedRequest, start: int, stop: int, metadata: GuardMetadata) -> None:
         """The full blocks within these tokens are about to be written, and get new digests after that."""
         metadata.rewritten += chain(*state.full_blocks(start, stop).values())
         state.digested, state.next_full = start, 0
+        self._due.add(state, 0)
 
     def decided(self, decision: Decision, step: int, tracked: Tracked) -> list[Decision]:
         """Returns the decision for its own request, and for each other one that holds a bad block."""
@@ -128,15 +136,31 @@ class CachedBlocks:
     def _begin(self, state: TrackedRequest, metadata: GuardMetadata) -> None:
         start, load = state.started_at, state.load
         state.digested, state.next_full = state.hit, 0
+        self._due.add(state, 0)
         if load and load.store:  # its blocks get their digests as they are checked
             state.digested = start
-            self.prefix_cache.filled(chain(*state.full_blocks(state.hit, start).values()), load.ended_in)
+            self.prefix_cache.filled([*chain(*state.full_blocks(state.hit, start).values())], load.ended_in)
         for group, size in enumerate(state.block_sizes):
             if start % size:
                 metadata.rewritten += state.manager.blocks(
                     state.request_id, group, start // size, start // size + 1
                 )
         self.spoil(state)
+
+    def _fill_due(
+        self, due: Sequence[TrackedRequest], scheduled: Mapping[str, int], metadata: GuardMetadata
+    ) -> None:
+        try:
+            for state in due:
+                stop = state.request.num_computed_tokens + (count := scheduled.get(state.request_id, 0))
+                if count and stop >= state.next_full:
+                    self._fill(state, stop, metadata)
+                if state.is_admitted:
+                    self._due.add(state, state.next_full - stop)
+        except Exception:
+            for state in due:
+                self._due.add(state, 0)
+            raise
 
     def _fill(self, state: TrackedRequest, step_end: int, metadata: GuardMetadata) -> None:
         """A draft's KV is not final, and a store knows a block only by its hash."""
@@ -145,26 +169,30 @@ class CachedBlocks:
             stop = min(stop, request.num_tokens - self._server.redrafted)
         if self._has_keys:
             stop = min(stop, len(request.block_hashes) * self._hash_size)
-        state.digested = max(start, stop)
-        sizes = (group.block_size for group in state.groups if group.holds != "ring")
-        state.next_full = min((state.digested // size + 1) * size for size in sizes)
-        for number, blocks in state.full_blocks(start, stop).items():
-            group, read = state.groups[number], 0
-            keys = state.content_keys(group.block_size, start, stop) if self._has_keys else []
+        digested = state.digested = stop if stop > start else start
+        state.next_full = _NEVER
+        for number, size, is_state in self._filling:
+            if (full := (digested // size + 1) * size) < state.next_full:
+                state.next_full = full
+            if not (blocks := state.manager.blocks(state.request_id, number, start // size, stop // size)):
+                continue
             if state.spoiled_from is not None:
                 self.prefix_cache.found_bad(set(blocks))
                 continue
-            if group.holds == "state":
+            keys, read = state.content_keys(size, start, stop) if self._has_keys else [], 0
+            if is_state:
                 # Only a prefill that ends with a block leaves its state final. The others get their digests
                 # from the sweep or at their first hit.
-                is_final = stop == step_end <= request.num_prompt_tokens and not stop % group.block_size
+                is_final = stop == step_end <= request.num_prompt_tokens and not stop % size
                 read = len(blocks) - is_final
-            filled = partial(Filled, state.request_id, number, keys=adapter_key(request) if keys else {})
-            if blocks[read:] and (self._is_on or keys):
-                self.prefix_cache.filled(blocks[read:])
-                metadata.filled.append(filled(blocks[read:], keys[read:]))
-            if unread := keys[: len(keys) if keys and skips_lookup(request) else read]:
-                metadata.filled.append(filled(blocks[: len(unread)], unread, is_read=False))
+            named = adapter_key(request) if keys else {}
+            if (own := blocks[read:]) and (self._is_on or keys):
+                self.prefix_cache.filled(own)
+                metadata.filled.append(Filled(state.request_id, number, own, keys[read:], named))
+            if keys and (unread := keys if skips_lookup(request) else keys[:read]):
+                metadata.filled.append(
+                    Filled(state.request_id, number, blocks[: len(unread)], unread, named, False)
+                )
 
     def _check_hit(self, state: TrackedRequest, metadata: GuardMetadata) -> None:
         """What came from a store is rechecked as a prefix hit, if the request has waited since."""

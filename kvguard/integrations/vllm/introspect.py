@@ -1,6 +1,9 @@
 """Reads vLLM's configuration and scheduler state, on 0.32 and on 0.35."""
 
 import re
+from collections.abc import Iterable
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,6 +24,8 @@ from kvguard.integrations.vllm.specs import Platform, ServerSpec
 __all__ = ["VERSION"]
 
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
+_ADMITTED = attrgetter("req_id", "block_ids", "num_computed_tokens")
+_HASH = attrgetter("block_hash")
 _LOWEST_PRIORITY = 2**31 - 1
 _TRACE_PARENT = re.compile("[0-9a-f]{2}-([0-9a-f]{32})-")
 
@@ -165,19 +170,23 @@ class ScheduledStep:
         cached = output.scheduled_cached_reqs
         resumed = getattr(cached, "resumed_req_ids", ())
         # Requests that begin or resume, with their whole tables and their computed tokens.
-        self.admitted: list[tuple[str, Tables, int]] = [
-            (new.req_id, new.block_ids, new.num_computed_tokens) for new in output.scheduled_new_reqs
-        ]
+        self.admitted: list[tuple[str, Tables, int]] = list(map(_ADMITTED, output.scheduled_new_reqs))
         self.grown: list[Tables] = list(filter(None, cached.new_block_ids))
         if resumed:
             running = list(zip(cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True))
             self.admitted += [each for each in running if each[0] in resumed]
             self.grown = [tables for name, tables, _ in running if tables and name not in resumed]
-        self.copied_to = {copy.dst_block_id for copy in output.kv_cache_block_copies or ()}
+        copies = output.kv_cache_block_copies
+        self.copied_to = {copy.dst_block_id for copy in copies} if copies else set()
         self.scheduled: dict[str, int] = output.num_scheduled_tokens
         self.num_tokens: int = output.total_num_scheduled_tokens
         self.preempted: set[str] = output.preempted_req_ids or set()
         self.zeroed = set(output.new_block_ids_to_zero or ())
+
+    @property
+    def most_tokens(self) -> int:
+        """Returns the most that it gives to one request."""
+        return 1 if self.num_tokens == len(self.scheduled) else max(self.scheduled.values())
 
     def completes_prompt(self, request: Any) -> bool:
         scheduled = self.scheduled.get(request.request_id)
@@ -189,17 +198,18 @@ class BlockManager:
 
     def __init__(self, manager: Any) -> None:
         self._manager, self._blocks, self.tables = manager, manager.block_pool.blocks, manager.get_block_ids
+        self._groups = manager.coordinator.single_type_managers
         self.num_blocks, self.evict = len(self._blocks), manager.evict_blocks
         self.caches_prefixes, self.hash_size = manager.enable_caching, manager.block_pool.hash_block_size
 
     def blocks(self, request_id: str, group: int, start: int, stop: int) -> list[int]:
         """Returns some places of one table, at a cost that does not grow with the request."""
-        return [each.block_id for each in self._manager.get_blocks(request_id).blocks[group][start:stop]]
+        return [each.block_id for each in self._groups[group].req_to_blocks.get(request_id, ())[start:stop]]
 
     def prefix_hits(self, request_id: str) -> list[int]:
         """Returns for each group how many places of the table come before those that a transfer fills."""
         return [
-            next((place for place in range(len(table), 0, -1) if table[place - 1].block_hash is not None), 0)
+            next(compress(range(len(table), 0, -1), map(_HASH, reversed(table))), 0)
             for table in self._manager.get_blocks(request_id).blocks
         ]
 
@@ -219,6 +229,9 @@ class BlockManager:
 
     def key(self, block: int) -> object:
         return self._blocks[block].block_hash
+
+    def keys(self, blocks: Iterable[int]) -> list[object]:
+        return list(map(_HASH, map(self._blocks.__getitem__, blocks)))
 
     def idle_group(self, block: int) -> int | None:
         own = self._blocks[block]

@@ -49,6 +49,7 @@ class GuardMetadata:
     recomputed: dict[str, Tables | None] = field(default_factory=dict)
     running: list[Running] = field(default_factory=list)
     prefilled: dict[int, Request] = field(default_factory=dict)  # by serial: a preempted one is sealed again
+    waits_for_seals: bool = False
     filled: list[Filled] = field(default_factory=list)
 
     def add_keys(self, keys_for: Callable[[str], dict[str, str]]) -> None:
@@ -57,8 +58,9 @@ class GuardMetadata:
         def completed(each: Keyed) -> Keyed:
             return each._replace(keys={**keys_for(each.keys.get("lora", "")), **each.keys})
 
-        self.expected = list(map(completed, self.expected))
-        self.prefilled = {serial: completed(each) for serial, each in self.prefilled.items()}
+        if self.expected or self.prefilled:
+            self.expected = list(map(completed, self.expected))
+            self.prefilled = {serial: completed(each) for serial, each in self.prefilled.items()}
         self.filled = [completed(each) if each.content_keys else each for each in self.filled]
 
     def before_forward(self, guard: WorkerGuard) -> None:
@@ -83,12 +85,14 @@ class GuardMetadata:
                 guard.allocated(self.allocated, self.allocated_for_load)
         for audit in self.saved_before:
             guard.save_for_audit(audit)
-        for request_id, waited in self.first_use.items():
-            guard.first_use(request_id, waited)
-        for hit in self.prefix_hits:
-            guard.prefix_hit(hit)
-        if self.sweep:
-            guard.sweep(self.sweep)
+        if self.first_use or self.prefix_hits or self.sweep:
+            with guard.batch():
+                for request_id, waited in self.first_use.items():
+                    guard.first_use(request_id, waited)
+                for hit in self.prefix_hits:
+                    guard.prefix_hit(hit)
+                if self.sweep:
+                    guard.sweep(self.sweep)
 
     def after_forward(self, guard: WorkerGuard) -> None:
         """Starts the checks that may stop a request before it is sealed."""
@@ -106,6 +110,8 @@ class GuardMetadata:
 class GuardWorkerMetadata:
     theirs: Any = None  # the connector's own, which the scheduler's hook takes out again
     seals: list[tuple[int, EntryJson]] = field(default_factory=list)  # each with its request's serial
+    # A rank adds 1 to a serial if its seal will come in a later step, and then -1 with that seal.
+    awaited: list[tuple[int, int]] = field(default_factory=list)
     bad_blocks: set[int] = field(default_factory=set)
     decisions: list[tuple[int, Decision]] = field(default_factory=list)  # each with its step
     flagged: dict[str, bool] = field(default_factory=dict)  # requests, and whether each must end
@@ -116,6 +122,7 @@ class GuardWorkerMetadata:
         return GuardWorkerMetadata(
             theirs[0].aggregate(theirs[1]) if len(theirs) == 2 else next(iter(theirs), None),
             self.seals + other.seals,
+            self.awaited + other.awaited,
             self.bad_blocks | other.bad_blocks,
             self.decisions + other.decisions,
             self.flagged | other.flagged,

@@ -1,6 +1,8 @@
 """Runs one rank's guard through the steps that the scheduler's metadata describes. No method raises."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from math import inf
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from kvguard.integrations.common.forward import ForwardGuard
 from kvguard.integrations.common.guard import NullGuard, WorkerGuard, create_guard
 from kvguard.integrations.common.model_config import attention_keys
 from kvguard.integrations.common.pools import WorkerPools
+from kvguard.integrations.common.prefill import PendingEntries
 from kvguard.integrations.common.prefix_cache import prefix_cache_summary
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
@@ -20,6 +23,9 @@ from kvguard.integrations.vllm.content import WeightsFingerprint
 from kvguard.integrations.vllm.formats import cache_layers
 from kvguard.integrations.vllm.metadata import GuardMetadata, GuardWorkerMetadata
 from kvguard.integrations.vllm.protocols import Protocols
+
+# A seal is read beside its step's sampling, so it is about to end too. To miss it costs its response a step.
+_GRACE_SECONDS = 0.002
 
 
 class RankGuard:
@@ -33,6 +39,10 @@ class RankGuard:
         self._attention: dict[str, str] = {}
         self._due: GuardMetadata | None = None  # for after the forward pass
         self._step, self._actions = 0, dict[str, str]()  # what that step has decided of requests
+        self._is_idle = False  # until the next metadata or transfer
+        self._must_wait = False  # for seals, whose blocks the next step may have
+        self._late: dict[PendingEntries, dict[int, str]] = {}  # with their requests, by serial
+        self._newest: PendingEntries | None = None
         self.follows_drafter = False  # a worker's hook calls `after_forward` once the drafter has run
 
     def register(self, tensors: Mapping[str, torch.Tensor], cache_config: Any, connector: Any) -> None:
@@ -56,7 +66,7 @@ class RankGuard:
     def before_forward(self, metadata: GuardMetadata | None) -> None:
         if metadata:
             with self._boundary:
-                self._due, self._step = metadata, metadata.step
+                self._due, self._step, self._is_idle = metadata, metadata.step, False
                 self._boundary.attempt(None, metadata.add_keys, self._model_keys)
                 if metadata.controls and self.forward:
                     self.forward.set_controls(metadata.controls)
@@ -65,17 +75,24 @@ class RankGuard:
     def hold_transfers(self, results: Any, load_errors: set[int]) -> None:
         """Keeps each request out of vLLM's `KVConnectorTransferResults` until its checks are over."""
         sent, received, failed = results.finished_sending, results.finished_recving, results.failed_recving
+        if self._is_idle and not (sent or received or load_errors):
+            return
         with self._boundary:
+            self._is_idle = False
             if load_errors:
                 self.guard.load_errors(load_errors)
-            received -= {each for each in received if self.guard.received(each, each in failed)}
-            sent -= set(filter(self.guard.sent, sent))
+            if sent or received:
+                with self.guard.batch() if len(sent) + len(received) > 1 else nullcontext():
+                    received -= {each for each in received if self.guard.received(each, each in failed)}
+                    sent -= set(filter(self.guard.sent, sent))
             done = self.guard.poll()
             sent |= done.sent
             received |= done.received
 
     def after_forward(self, is_written: bool = True) -> GuardWorkerMetadata | None:
         """Call it again if a drafter has yet to write its layers."""
+        if self._is_idle:
+            return None
         due, results = self._due if is_written else None, GuardWorkerMetadata()
         with self._boundary:
             if due:
@@ -90,8 +107,24 @@ class RankGuard:
                 self._seal_and_digest(due, results)
             if not self._due:
                 self._actions.clear()
+            for entries in list(self._late) if self._late else ():
+                self._take_seals(entries, 0, results)
             results.bad_blocks = self.guard.take_bad_blocks()
-        return results if results.decisions or results.seals or results.bad_blocks else None
+            self._is_idle = not (self._due or self._late) and self.guard.is_idle()
+        return (
+            results if results.decisions or results.seals or results.awaited or results.bad_blocks else None
+        )
+
+    def late_seals(self) -> Callable[[], GuardWorkerMetadata | None] | None:
+        """Call the result, on any thread, once the device has finished the step that was just enqueued."""
+        entries, self._newest = self._newest, None
+
+        def results() -> GuardWorkerMetadata | None:
+            own = GuardWorkerMetadata()
+            self._boundary.attempt(None, self._take_seals, entries, _GRACE_SECONDS, own)
+            return own if own.awaited else None
+
+        return results if entries else None
 
     def sleep(self) -> None:
         with self._boundary:
@@ -109,12 +142,23 @@ class RankGuard:
             for n, each in due.prefilled.items()
             if actions.get(each.request_id, "continue") == "continue"
         }
-        entries = self.guard.prefilled(list(goes_on.values())) if goes_on else {}
-        results.seals = [
-            (n, entries[each.request_id]) for n, each in goes_on.items() if each.request_id in entries
-        ]
-        if filled := [each for each in due.filled if each.request_id not in actions]:
-            self.guard.filled(filled)
+        filled = [each for each in due.filled if each.request_id not in actions] if actions else due.filled
+        with self.guard.batch() if goes_on and filled else nullcontext():
+            entries = self.guard.prefilled_async(list(goes_on.values())) if goes_on else None
+            if entries:
+                self._late[entries] = {n: each.request_id for n, each in goes_on.items()}
+                results.awaited += ((serial, 1) for serial in goes_on)
+            if filled:
+                self.guard.filled(filled)
+        if entries:
+            self._take_seals(entries, inf if due.waits_for_seals or self._must_wait else 0, results)
+            self._newest = entries if entries in self._late else None
+
+    def _take_seals(self, entries: PendingEntries, seconds: float, results: GuardWorkerMetadata) -> None:
+        if entries.is_ready(seconds) and (requests := self._late.pop(entries, None)):
+            own = entries()
+            results.seals += ((n, own[name]) for n, name in requests.items() if name in own)
+            results.awaited += ((serial, -1) for serial in requests)
 
     def _model_keys(self, adapter: str) -> dict[str, str]:
         return (self.weights.keys(adapter) if self.weights else {}) | self._attention
@@ -136,6 +180,8 @@ class RankGuard:
         cache = WorkerPools(layers, groups, cache_config.needs_kv_cache_zeroing)
         if introspect.has_dummy_weights(config):  # whose KV is rightly too small for fp8
             cache.fp8_pools.clear()
+        # A window's first block is freed with its request, and another group's bytes there can read as NaN.
+        self._must_wait = cache.overlaid and any(each.window or each.chunk for each in groups)
         cache.quantized = config.model_config.quantization is not None
         stores = StorePlan(protocols.stores, settings.store_digest_dir, introspect.is_replica(config))
         notes = [*protocols.summary(not settings.sidecar), prefix_cache_summary(groups, settings)]

@@ -1,9 +1,7 @@
 """Turns the scheduler's decisions into each step's metadata, and the workers' results into actions."""
 
 import time
-from array import array
 from collections.abc import Sequence
-from itertools import count
 from typing import Any
 
 from kvguard.check_types import CheckType, Reason
@@ -11,7 +9,7 @@ from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import ControlFile
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.request import Decision, Request, Tables
+from kvguard.integrations.common.request import Decision, Request, Tables, packed_ids
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.side_channel import open_seal_server
 from kvguard.integrations.common.stores import Store
@@ -22,6 +20,7 @@ from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, dr
 from kvguard.integrations.vllm.metadata import GuardMetadata, GuardWorkerMetadata
 from kvguard.integrations.vllm.protocols import Peer, Protocols, has_several_prompts, side_channel_endpoint
 from kvguard.integrations.vllm.running_states import RunningStates
+from kvguard.integrations.vllm.seals import Seals
 from kvguard.integrations.vllm.specs import ServerSpec
 from kvguard.integrations.vllm.tracked import Load, TrackedRequest
 
@@ -52,14 +51,13 @@ class SchedulerGuard:
             bool(server.connector),
             any(each.holds != "tokens" for each in groups),
         )
-        self._keys, self._metadata, self._serials = keys, GuardMetadata(), count()
+        self._keys, self._metadata, self.seals = keys, GuardMetadata(), Seals(settings.seal_timeout)
         self._controls = settings.controls
         self._control_file = ControlFile(
             settings.control_file, self._controls, settings.refuse_controls, boundary.reporter
         )
         self._tracked: dict[str, TrackedRequest] = {}
         self._prefilling: dict[str, TrackedRequest] = {}
-        self._sealing: dict[int, TrackedRequest] = {}  # by serial
         self._restarts: list[Decision] = []
         address = protocols.peer.own_address() if protocols.peer else None
         self._seal_server = None
@@ -100,10 +98,9 @@ class SchedulerGuard:
         state.load = Load(stop, state.is_async, isinstance(source, Peer), store)
         if store and not state.is_async:
             state.hit -= state.hit % store.chunk
-        expected = self._expected(state, stop)
+        expected = self._expected(state, stop, has_ids=not store)
         if store:
-            keys = self._cached.content_keys(state, stop)
-            expected = expected._replace(store=store, content_keys=keys, token_ids=None)
+            expected = expected._replace(store=store, content_keys=self._cached.content_keys(state, stop))
         elif isinstance(source, Peer):
             expected = self._from_peer(expected, source, params, request.arrival_time)
         else:  # it may write over the prefix hit too
@@ -130,9 +127,15 @@ class SchedulerGuard:
 
     # After a step, and before its tokens are taken.
 
+    def has_news(self, results: GuardWorkerMetadata | None, output: Any) -> bool:
+        """Says whether `update` has anything to do."""
+        transfers = output and (output.finished_recving or output.invalid_block_ids)
+        return bool(results or transfers or self._restarts or self.seals.held_back)
+
     def update(self, results: GuardWorkerMetadata | None, output: Any) -> list[Decision]:
         """Takes vLLM's `KVConnectorOutput` too. Returns the requests that must fail or be computed again."""
         decisions, self._restarts = self._restarts, []
+        self.seals.update(results, (output and output.finished_sending) or ())
         for request_id in (output and output.finished_recving) or ():
             if (state := self._tracked.get(request_id)) and state.load:
                 state.load.ended_in = self._prefix_cache.step
@@ -142,9 +145,6 @@ class SchedulerGuard:
                 self._cached.fill_again(state, state.first_token_in(failed), state.digested, self._metadata)
         if not results:
             return decisions
-        for serial, entry in results.seals:
-            if state := self._sealing.get(serial):
-                state.seals.append(entry)
         for step, decision in results.decisions:
             if decision.by_audit and self.audits:
                 decisions += self.audits.decided(decision, self._tracked)
@@ -173,9 +173,9 @@ class SchedulerGuard:
             self.audits.finished(request_id, self._metadata)
         if not (state := self._tracked.pop(request_id, None)):
             return
-        self._cached.spoil(state)
+        self._cached.finished(state)
         is_sent = is_held and self._send_envelope(state, response)
-        if (state.load and not state.is_admitted) or (state.serial is not None and not is_sent):
+        if (state.load and not state.is_admitted) or (state.seals and not is_sent):
             self._metadata.dropped.append(request_id)
         self._drop_seal(state)
 
@@ -187,7 +187,7 @@ class SchedulerGuard:
         transfer_id = peer.transfer_id(state.request_id, params)
         if transfer_id is None and not (response and response.get("do_remote_prefill")):
             return False
-        if state.serial is None:
+        if not (own := state.seals):
             self._boundary.reporter.unverified(CheckType.SEAL, Reason.INTERNAL_ERROR)
             return False
         # A request that has gone on past its prompt no longer holds the state that was sealed.
@@ -196,9 +196,12 @@ class SchedulerGuard:
         )
         if is_intact:
             self._metadata.held[state.request_id] = state.tables
-        envelope = {"seals": state.seals if is_intact else [], "draw": state.draw}
+        envelope = {"seals": own.entries if is_intact else [], "draw": state.draw}
         if transfer_id is None and response:
             response[_KEY] = envelope | {"lease_ends": time.time() + self._lease}
+            if is_intact and own.awaited:
+                state.seals = None
+                self.seals.hold_back(own)
         elif transfer_id is not None and self._seal_server:
             self._seal_server.publish(transfer_id, state.request.prompt_token_ids, envelope)
         return is_intact
@@ -220,19 +223,19 @@ class SchedulerGuard:
             grown.append(self._admit(state, tables, computed))
         # With no connector, the workers hear of a step before vLLM has zeroed its blocks.
         unscanned = step.copied_to if self._has_connector else step.copied_to | step.zeroed
-        for group, own in enumerate(zip(*grown, strict=True)):
+        for group, own in enumerate(zip(*grown, strict=True)) if grown else ():
             if new := [b for blocks in own for b in blocks if b != NULL_BLOCK and b not in unscanned]:
                 self._metadata.allocated[group] = new
         self._metadata.allocated_for_load += unscanned
         if self._settings.checks_forward:
-            sealing = (each.request_id for each in self._sealing.values())
+            sealing = (each.request_id for each in self.seals.by_serial.values())
             self._metadata.for_peers = step.scheduled.keys() & {*self._prefilling, *sealing}
-        for request_id, state in list(self._prefilling.items()):
+        for request_id, state in list(self._prefilling.items()) if self._prefilling else ():
             if step.completes_prompt(state.request):
                 del self._prefilling[request_id]
                 self._seal(state)
-        self._cached.plan(step.scheduled, admitted, self._tracked, self._metadata)
-        if self._controls.enabled:
+        self._cached.plan(step, admitted, self._metadata)
+        if self._has_state and self._controls.enabled:
             self._metadata.running = self._states.plan(step.scheduled, admitted, self._tracked)
         if self.audits:
             self._boundary.attempt(
@@ -241,13 +244,14 @@ class SchedulerGuard:
 
     def _track(self, request: Any) -> TrackedRequest:
         if (state := self._tracked.get(request.request_id)) is None:
-            state = self._tracked[request.request_id] = TrackedRequest(request, self._manager, self._groups)
+            state = TrackedRequest(request.request_id, request, self._manager, self._groups)
+            self._tracked[request.request_id] = state
             state.skips_stores = state.is_audit = is_audit(request.request_id)
         return state
 
     def _begin_again(self, state: TrackedRequest) -> None:
         """The request has no blocks, as when it is new, was preempted or had its load fail."""
-        if state.load or state.serial is not None:
+        if state.load or state.seals:
             self._metadata.dropped.append(state.request_id)
         self._drop_seal(state)
         state.load, state.restart, state.spoiled_from, state.is_admitted = None, None, None, False
@@ -256,15 +260,14 @@ class SchedulerGuard:
         if ids := other_ids(request):
             self._metadata.other_ids[request.request_id] = ids
 
-    def _expected(self, state: TrackedRequest, stop: int) -> Request:
+    def _expected(self, state: TrackedRequest, stop: int, has_ids: bool) -> Request:
         tables, hits = state.tables, [state.hit // size for size in self._block_sizes]
         if state.is_async:  # The blocks of a synchronous load are in the prefix cache already.
             hits = self._manager.prefix_hits(state.request_id)
-        self._metadata.allocated_for_load += (
-            b for own, hit in zip(tables, hits, strict=True) for b in own[hit:]
-        )
+        for own, hit in zip(tables, hits, strict=True):
+            self._metadata.allocated_for_load += own[hit:]
         starts = [min(stop, hit * size) for hit, size in zip(hits, self._block_sizes, strict=True)]
-        return self._described(state, tables, stop)._replace(starts=starts)
+        return self._described(state, tables, stop, has_ids)._replace(starts=starts)
 
     def _from_peer(self, expected: Request, peer: Peer, params: dict[str, Any], arrival: float) -> Request:
         # The decode worker computes the last token again, so the sender need not have it.
@@ -301,21 +304,25 @@ class SchedulerGuard:
         return [own[first:] for own, first in zip(tables, firsts, strict=True)]
 
     def _seal(self, state: TrackedRequest) -> None:
-        state.serial, state.seals = next(self._serials), []
-        self._sealing[state.serial] = state
-        self._metadata.prefilled[state.serial] = self._described(
-            state, state.tables, state.request.num_prompt_tokens
+        request = state.request
+        state.seals = self.seals.begin(state.request_id)
+        self._metadata.prefilled[state.seals.serial] = self._described(
+            state, state.tables, request.num_prompt_tokens
         )
+        # A later step could write to what is being sealed, and a side channel needs it before the transfer.
+        self._metadata.waits_for_seals |= request.max_tokens > 1 or bool(self._seal_server)
 
     def _drop_seal(self, state: TrackedRequest) -> None:
-        if state.serial is not None:
-            del self._sealing[state.serial]
-            state.serial = None
+        if state.seals:
+            self.seals.drop(state.seals)
+            state.seals = None
 
-    def _described(self, state: TrackedRequest, tables: Tables, num_tokens: int) -> Request:
+    def _described(
+        self, state: TrackedRequest, tables: Tables, num_tokens: int, has_ids: bool = True
+    ) -> Request:
         request = state.request
-        ids = None if request.prompt_token_ids is None else array("q", request.prompt_token_ids)
-        if ids is not None and len(ids) < num_tokens:  # a preempted request loads what it has generated too
-            ids = array("q", request.all_token_ids)
+        if (ids := request.prompt_token_ids if has_ids else None) is not None:
+            # A preempted request loads what it has generated too.
+            ids = packed_ids(ids if len(ids) >= num_tokens else request.all_token_ids)
         keys = self._boundary.attempt(None, self._keys.of, request) or {}
         return Request(request.request_id, tables, num_tokens, ids, keys, state.draw)

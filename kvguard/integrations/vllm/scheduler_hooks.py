@@ -1,6 +1,7 @@
 """Hooks vLLM's scheduler and its connector, and fails or restarts the requests that the guard rejects."""
 
 import time
+from collections.abc import Set
 from importlib import import_module
 from typing import Any
 
@@ -24,6 +25,7 @@ class SchedulerHooks:
     def __init__(self, scheduler: Any, settings: GuardSettings) -> None:
         self._scheduler, self._boundary = scheduler, ErrorBoundary(settings, "scheduler")
         self._restarted: set[str] = set()  # since the last step was scheduled
+        self._responses: dict[str, list[tuple[int, Any]]] = {}  # that wait for a seal, each with its client
         # The workers wrap the connector's results, whether or not a guard can start here.
         wrap(scheduler, "update_from_output", self._update_from_output)
         self.guard: SchedulerGuard | None = None
@@ -120,22 +122,33 @@ class SchedulerHooks:
                 part.kv_connector_worker_meta,
                 part.kv_connector_worker_meta.theirs,
             )
-        if self.guard:
+        if self.guard and self.guard.has_news(results, part):
             with self._boundary:
                 for decision in self.guard.update(results, part):
                     ended += self._boundary.attempt(None, self._act, self.guard, decision) or ()
         outputs = original(step, output)
         for request, message in ended:
-            own = outputs.setdefault(
-                request.client_index, import_module("vllm.v1.engine").EngineCoreOutputs()
-            )
-            own.outputs.append(error_output(request, message))
+            _add_output(outputs, request.client_index, error_output(request, message))
+        if self.guard and (self.guard.seals.held_back or self._responses):
+            with self._boundary:
+                self._hold_responses(outputs, self.guard.seals.held_back.keys())
         if self.guard and (audits := self.guard.audits) and audits.take_activity():
             with self._boundary:
                 for own in outputs.values():
                     own.outputs[:] = [each for each in own.outputs if not is_audit(each.request_id)]
                 self._steer(audits)
         return outputs
+
+    def _hold_responses(self, outputs: dict[int, Any], held_back: Set[str]) -> None:
+        """vLLM goes on taking steps while it holds a request's blocks, so a later one sends the response."""
+        for request_id in self._responses.keys() - held_back:
+            for client, response in self._responses.pop(request_id):
+                _add_output(outputs, client, response)
+        for client, own in outputs.items() if held_back else ():
+            for each in own.outputs:
+                if each.request_id in held_back:
+                    self._responses.setdefault(each.request_id, []).append((client, each))
+            own.outputs[:] = [each for each in own.outputs if each.request_id not in held_back]
 
     def _act(self, guard: SchedulerGuard, decision: Decision) -> list[tuple[Any, str]]:
         """Returns the request if it has ended. Either way its tokens that are in flight are never sent."""
@@ -161,6 +174,10 @@ class SchedulerHooks:
         elif request.num_stale_output_tokens:
             request.drop_stale_output = True
         return []
+
+
+def _add_output(outputs: dict[int, Any], client: int, output: Any) -> None:
+    outputs.setdefault(client, import_module("vllm.v1.engine").EngineCoreOutputs()).outputs.append(output)
 
 
 def _unless_audit(original: Any, request: Any, *arguments: Any, **options: Any) -> None:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
-from kvguard.integrations.common.envelope import EntryJson
 from kvguard.integrations.common.request import ByGroup, Decision, Tables
 from kvguard.integrations.common.stores import Store
 from kvguard.integrations.vllm.introspect import BlockManager
+from kvguard.integrations.vllm.seals import RequestSeals
 
 _random = random.Random()  # vLLM seeds the module's own, alike in every server
 
@@ -30,8 +30,9 @@ class Load:
         return self.was_zeroed or self.ended_in is None or step > self.ended_in + 1
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class TrackedRequest:
+    request_id: str
     request: Any  # vLLM's own object
     manager: BlockManager
     groups: Sequence[CacheGroup]
@@ -47,14 +48,10 @@ class TrackedRequest:
     started_at: int = 0  # the first token that it computed
     digested: int = 0  # tokens whose full blocks the workers have been told of
     next_full: int = 0  # the tokens that it has when its next block is full
+    due_at: int = 0  # of `DueRequests`
     spoiled_from: int | None = None  # the first token of a corrupt block
     restart: Decision | None = None  # for as soon as it runs
-    serial: int | None = None  # of its seal
-    seals: list[EntryJson] = field(default_factory=list)
-
-    @property
-    def request_id(self) -> str:
-        return str(self.request.request_id)
+    seals: RequestSeals | None = None
 
     @property
     def block_sizes(self) -> list[int]:
@@ -62,7 +59,7 @@ class TrackedRequest:
 
     @property
     def tables(self) -> Tables:
-        return self.manager.tables(self.request.request_id)  # type: ignore[no-any-return]
+        return self.manager.tables(self.request_id)  # type: ignore[no-any-return]
 
     def holds(self, blocks: set[int]) -> bool:
         return not all(map(blocks.isdisjoint, self.tables))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
 
 from kvguard.check_types import CheckType
 from kvguard.engine import hooks, rms_norm
@@ -45,6 +45,9 @@ def hook_worker(worker: Any, rank: RankGuard) -> None:
         if rank.follows_drafter or not has_connector:
             wrap(worker, "execute_model", _after_step, rank)
             wrap(worker, "sample_tokens", _after_step, rank)
+        if has_connector and config.kv_transfer_config.is_kv_producer:
+            wrap(worker, "execute_model", _with_late_seals, rank)
+            wrap(worker, "sample_tokens", _with_late_seals, rank)
         wrap(worker, "sleep", _sleep, rank)
         wrap(worker, "wake_up", _wake_up, rank)
 
@@ -81,6 +84,12 @@ def _after_step(rank: RankGuard, original: Callable[[Any], Any], argument: Any) 
     output = original(argument)
     results = None if output is None else rank.after_forward()
     return _OutputWithResults(output, lambda: results) if results else output
+
+
+def _with_late_seals(rank: RankGuard, original: Callable[[Any], Any], argument: Any) -> Any:
+    output = original(argument)
+    is_output = isinstance(output, ModelRunnerOutput | AsyncModelRunnerOutput)
+    return _OutputWithResults(output, results) if is_output and (results := rank.late_seals()) else output
 
 
 def _before_step(rank: RankGuard, original: Callable[[Any], Any], step: Any) -> Any:

@@ -56,12 +56,13 @@ PLAIN_STEP = tl.constexpr(128)  # this step is only for contiguous rows in which
     BOUNDS_AT,
     NUM_BOUNDS,
     LAYERS_AT,  # for each of the pool's layers, its index among the job's, or -1
+    BY_BLOCK,  # 1 if a row's key goes by its place in its block
     RESULTS_AT,  # an index into the results
     # Pass one's results are a flag a layer and then these two tables, which are at 0 without a digest.
     BY_RANGE_AT,
     BY_LAYER_AT,
     JOB_WORDS,
-) = map(tl.constexpr, range(10))
+) = map(tl.constexpr, range(11))
 
 # Pass two's results are cells, indexed [block table entry][job's layer][field]. A cell holds the NaNs, the
 # Infs, and MAX_LOCATION less the first bad location, so zero means none. A location's low bits are its field.

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 import torch
@@ -44,9 +45,7 @@ class TritonBackend:
                 jobs, places, [*places[1:], (size,)], strict=False
             ):
                 by_range = flags + len(job.layers)
-                suspects = [
-                    layer for layer, flag in zip(job.layers, results[flags:by_range], strict=True) if flag
-                ]
+                suspects = compress(job.layers, results[flags:by_range])
                 tables = results[by_range:by_layer].tobytes(), results[by_layer:end].tobytes()
                 answers.append(FirstPass(sorted(suspects), *tables))
             return answers
@@ -108,7 +107,7 @@ class TritonBackend:
             blocks_at = len(jobs) * _JOB_WORDS + len(lists)
             bounds_at = blocks_at + len(blocks)
             lists_at = blocks_at - start // size, bounds_at, len(job.bounds), bounds_at + len(job.bounds)
-            work.extend((tiles, start // _TILE, *lists_at, *place))
+            work.extend((tiles, start // _TILE, *lists_at, job.by_block, *place))
             lists.extend(blocks)
             lists.extend(job.bounds)
             lists.extend(_layer_indices(tuple(job.layers), len(self._layout.layers)))

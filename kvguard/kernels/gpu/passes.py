@@ -78,7 +78,8 @@ def _scan_tile(
     while start < first + abi.TILE:
         live = (tokens >= start) & (tokens < stop)
         rows = row_addresses(pool, unit, work, job, block_size, tokens, live)
-        halves = 2 * tokens[:, None] + (tl.arange(0, STEP // 4) & 1)[None, :]
+        keyed = tl.where(tl.load(job + abi.BY_BLOCK) != 0, tokens % block_size.to(tl.int32), tokens)
+        halves = 2 * keyed[:, None] + (tl.arange(0, STEP // 4) & 1)[None, :]
         row_keys = tl.where(live[:, None], _odd_mix(halves.to(tl.uint32) + _ROW_KEY_START), 0)
         sums, head, begin = tl.zeros((abi.UNIT_HEADS,), tl.int64), num_heads * 0, start_byte
         prefetched = load_words(pool, unit, rows + tl.load(heads), live, begin, end, LOAD, STEP)

@@ -9,7 +9,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: demo test test-gpu test-sanitized lint fuzz campaign campaign-audit bench bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
+.PHONY: demo test test-gpu test-sanitized test-arm lint fuzz campaign campaign-audit bench bench-host bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
@@ -35,6 +35,19 @@ test-sanitized: $(VENV)/.has-dev
 		../../$(BIN)/python -S -m pytest --capture=sys \
 		tests/backends tests/agents tests/test_pool.py -k "not triton" $(ARGS)
 
+# The engine-side ops are left out: the driver serves only the two passes.
+test-arm: $(VENV)/.has-dev build/arm/driver
+	ARM_DRIVER="qemu-aarch64 build/arm/driver" $(BIN)/python -m pytest -k neon \
+		$(addprefix tests/backends/test_,agreement.py bit_patterns.py digest.py formats.py) $(ARGS)
+
+build/arm/driver: tests/arm/driver.cpp $(wildcard csrc/* csrc/*/*)
+	@command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null || { apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+		g++-aarch64-linux-gnu qemu-user >/dev/null; }
+	mkdir -p $(@D)
+	aarch64-linux-gnu-g++ -std=c++17 -O3 -Wall -Wextra -Wno-psabi -fopenmp-simd -static -pthread -Icsrc -o $@ $< \
+		$(filter-out csrc/module.cpp csrc/isa_avx%,$(wildcard csrc/*.cpp))
+
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -43,6 +56,11 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-bench
 	@$(BIN)/kvguard bench $(ARGS)
+
+bench-host: vllm sglang
+	@OMP_NUM_THREADS=1 $(BIN)/python -m tests.host.bench
+	@set -e; for model in "Llama 70B" DeepSeek; do .venv-vllm/bin/python -m tests.host.vllm_steps "$$model"; done
+	@.venv-sglang/bin/python -m tests.host.sglang_steps
 
 bench-audit: $(VENV)/.has-dev
 	@OMP_NUM_THREADS=1 $(BIN)/python -m tests.audit.bench

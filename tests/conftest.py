@@ -1,9 +1,9 @@
 import os
+import sys
 
 import pytest
 import torch
 
-from kvguard.agents.work_queue import drain_all
 from kvguard.engine.library import backend_on
 from tests import triton_interpreter
 
@@ -20,7 +20,8 @@ def _own_settings(monkeypatch):
         monkeypatch.delenv(name)
     backend_on.cache_clear()
     yield
-    assert drain_all(60), "no test's checks, evidence or log lines may reach the next"
+    if queues := sys.modules.get("kvguard.agents.work_queue"):  # `make test-gpu` may lack what it needs
+        assert queues.drain_all(60), "no test's checks, evidence or log lines may reach the next"
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """Tests that the benchmark reads what it says that it reads. Speed is left to the benchmark itself."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 from functools import reduce
 from operator import xor
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 from kvguard import bench
-from kvguard.bench import engine, measure, methods, suite
+from kvguard.bench import decoder, engine, measure, methods, suite
 from kvguard.bench.caches import LAYOUTS, Cache, Case
 
 TINY = {"layers": 3, "heads": 2, "head_size": 32, "tokens": 80, "least_pool_bytes": 0}
@@ -52,6 +54,23 @@ def test_the_whole_suite_runs_prints_and_draws(monkeypatch, capsys, tmp_path):
         for word in ("transposed-k", "times xxh3", "8 to 80", "extra KiB", "all NaN", "NVFP4")
     )
     assert "Adler-32" in (tmp_path / "plot.svg").read_text()
+
+
+def test_the_small_decoder_runs_all_of_its_checks():
+    sizes, device = decoder.Sizes(2, 128, 1, 64, 16, 1, 2), "cuda" if torch.cuda.is_available() else "cpu"
+    assert "all checks on" in bench.tables({"machine": "", "engine": {"step": decoder.run(device, 2, sizes)}})
+    (own := decoder.Decoder(sizes, device, True)).cache[0, 0, 0] = torch.nan
+    own.step()
+    own.read_results()
+    assert own.findings == 4
+
+
+def test_what_a_gpu_runs_imports_none_of_the_agents_requirements():
+    code = (
+        "import sys, pytest; sys.modules |= dict.fromkeys(['pydantic', 'zmq', 'typer', 'safetensors']);"
+        "import kvguard.bench.gpu; sys.exit(pytest.main(['tests/backends', '--collect-only', '-qq']))"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_methods_for_a_gpu_run(monkeypatch):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kvguard.bench import engine, measure
+from kvguard.bench import decoder, engine, measure
 from kvguard.bench.caches import Cache, Case
 from kvguard.kernels.dispatch import asked_isa
 
@@ -56,6 +56,9 @@ def run(
         progress(f"{device}: the engine-side ops")
         torch.set_num_threads(1)
         results["engine"] = engine.run(device, quick, 3 * rounds)
+        if device == "cuda":
+            progress(f"{device}: a small decoder's step")
+            results["engine"]["a decode step"] = decoder.run(device, rounds)
     return results
 
 

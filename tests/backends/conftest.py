@@ -1,14 +1,20 @@
 """Runs one suite on every backend. It needs nothing but torch, triton and pytest."""
 
+import os
+
 import pytest
 import torch
 
-KERNELS = ["cpu-portable", "cpu-avx2", "cpu-avx512", "triton"]
+from tests.arm import emulated
+
+KERNELS = ["cpu-portable", "cpu-avx2", "cpu-avx512", "cpu-neon", "triton"]
 
 
 def select(name, monkeypatch):
     backend, _, isa = name.partition("-")
-    if isa and isa not in pytest.importorskip("kvguard.kernels._native", reason="csrc is not built").isas():
+    if isa == "neon" and "ARM_DRIVER" in os.environ:  # as in `make test-arm`
+        monkeypatch.setattr("kvguard.kernels.cpu._native", emulated)
+    elif isa and isa not in pytest.importorskip("kvguard.kernels._native", reason="csrc is not built").isas():
         pytest.skip(f"this CPU has no {isa}")
     monkeypatch.setenv("KVGUARD_BACKEND", backend)
     monkeypatch.setenv("KVGUARD_CPU_ISA", isa)

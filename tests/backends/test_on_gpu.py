@@ -5,7 +5,6 @@ import threading
 import pytest
 import torch
 
-from kvguard import Sender, Watch
 from kvguard.check_types import CheckSkipped
 from kvguard.engine import LogitsGuard, TokenFlags, nvfp4_quant, rms_norm
 from kvguard.kernels import Job
@@ -142,9 +141,10 @@ def test_a_request_past_the_limit_is_refused_when_the_flags_are_read():
 
 
 def test_live_scales_and_the_fp8_sample_are_read_in_order_and_without_a_wait():
+    agents = pytest.importorskip("kvguard.agents", reason="the agents need kvguard's requirements")
     cache = Paged(request(format="fp8_e4m3"), [7, 3, 9], device="cuda")
     scale, zeros = torch.ones(1, device="cuda"), bits(cache.tensors["layers.0"])[:, 3]
-    sender, watch = Sender(cache.pool, kv_scales={"layers.0": scale}), Watch(cache.pool)
+    sender, watch = agents.Sender(cache.pool, kv_scales={"layers.0": scale}), agents.Watch(cache.pool)
 
     def checks():
         return sender.seal_async("r", cache.blocks, 40), watch.fp8_range_async([3])

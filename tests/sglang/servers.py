@@ -36,7 +36,7 @@ ENVIRONMENT = {
 }
 # SGLang reads these where Transformers does not.
 _YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4096, "rope_theta": 10000.0}
-_CONFIGS = {
+CONFIGS = {
     "sliding": {"hidden_act": "gelu_pytorch_tanh"},
     "mla": {"rope_parameters": _YARN, "moe_layer_freq": 1},
 }
@@ -55,7 +55,7 @@ class Plan(NamedTuple):
 
 
 class Server:
-    def __init__(self, name, plan, model, collector, folder):
+    def __init__(self, name, plan, model, collector, folder, serve):
         self.name, self.plan, self.log = name, plan, Path(folder, f"{name}.log")
         self.port, self.bootstrap_port, self.controls = (
             free_port(),
@@ -83,7 +83,7 @@ class Server:
             variables["KVGUARD_CONTROL_FILE"] = str(self.controls)
         self.log.touch()
         arguments, variables = (command + plan.arguments).split(), variables | dict(plan.variables)
-        self.process = ForkedProcess(["tests.sglang.on_cpu"], _serve, arguments, variables, self.log)
+        self.process = ForkedProcess(["tests.sglang.on_cpu"], serve, arguments, variables, self.log)
 
     def is_up(self):
         assert self.process.poll() is None, f"{self.name} has ended:\n{self.log.read_text()[-2000:]}"
@@ -162,7 +162,7 @@ class Pair(NamedTuple):
 
 
 @contextmanager
-def servers(collector, folder, **plans):
+def servers(collector, folder, serve=_serve, **plans):
     os.environ.update(ENVIRONMENT)
     for name in [name for name in os.environ if name.startswith("KVGUARD_")]:
         del os.environ[name]
@@ -171,13 +171,13 @@ def servers(collector, folder, **plans):
     def model(kind):
         if Path(kind).is_dir():
             return kind
-        save_tokenizer(path := saved(kind, Path(folder), **_CONFIGS.get(kind, {})), map(story, range(7)))
+        save_tokenizer(path := saved(kind, Path(folder), **CONFIGS.get(kind, {})), map(story, range(7)))
         return path
 
     with ExitStack() as stack:
         started = {}
         for name, plan in plans.items():
-            started[name] = Server(name, plan, model(plan.kind), collector, folder)
+            started[name] = Server(name, plan, model(plan.kind), collector, folder, serve)
             stack.callback(started[name].kill)
         for server in started.values():
             eventually(server.is_up, 900)

@@ -1,0 +1,88 @@
+"""An SGLang server whose model takes no time, and which logs what each step has cost its scheduler."""
+
+import json
+import sys
+import time
+
+import torch
+
+from kvguard.agents.execution import background
+from kvguard.integrations.common import plugin
+from tests.host.no_device import launched, no_device
+
+MARK = "so far: "
+_wrap, _now = plugin.wrap, time.thread_time_ns
+
+
+class _Hooks:
+    """SGLang's steps differ between two processes by more than kvguard costs, so its hooks are timed."""
+
+    nanoseconds = depth = calls = our_calls = 0
+
+    @classmethod
+    def wrap(cls, owner, method, wrapper, *first):
+        original = getattr(owner, method)
+
+        def timed(work, sign):
+            def run(*arguments, **options):
+                cls.depth += sign
+                cls.nanoseconds -= sign * _now()
+                try:
+                    return work(*arguments, **options)
+                finally:
+                    cls.nanoseconds += sign * _now()
+                    cls.depth -= sign
+
+            return run
+
+        theirs = timed(original, -1)
+        setattr(owner, method, timed(lambda *given, **named: wrapper(*first, theirs, *given, **named), 1))
+
+    @classmethod
+    def count(cls, frame, event, _):
+        cls.calls += cls.depth > 0 and event in ("call", "c_call") and frame.f_code.co_name != "run"
+
+    @classmethod
+    def count_ours(cls, frame, event, _):
+        cls.our_calls += event in ("call", "c_call")
+
+
+def serve(arguments):
+    from tests.sglang import on_cpu  # noqa: I001, which makes the next import possible
+    from sglang.srt.managers.scheduler import Scheduler
+
+    plugin.wrap = _Hooks.wrap
+    _wrap(Scheduler, "init_tp_model_worker", _without_model)
+    _wrap(Scheduler, "run_batch", _log_step)
+    with no_device():
+        on_cpu.serve(arguments)
+
+
+def _without_model(original, scheduler):
+    from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+
+    def forward(_, __, batch, **___):
+        return LogitsProcessorOutput(next_token_logits=torch.zeros(batch.batch_size, vocabulary))
+
+    original(scheduler)
+    vocabulary = scheduler.model_config.vocab_size
+    scheduler.tp_worker.model_runner.model.forward = forward
+
+
+def _log_step(original, scheduler, batch, *rest):
+    """A request whose id starts with `count` turns the counting of calls on."""
+    name, thread = batch.reqs[0].rid, background._thread
+    if name.startswith("count") and not sys.getprofile():
+        sys.setprofile(_Hooks.count)
+        background.submit(lambda: sys.setprofile(_Hooks.count_ours))
+    ours = time.clock_gettime_ns(time.pthread_getcpuclockid(thread.ident)) if thread else 0
+    totals = (
+        _now() / 1000,
+        _Hooks.nanoseconds / 1000,
+        ours / 1000,
+        _Hooks.calls,
+        _Hooks.our_calls,
+        launched.checks,
+    )
+    print(MARK + json.dumps([name, len(batch.reqs), *totals]), flush=True)
+    return original(scheduler, batch, *rest)

@@ -1,0 +1,34 @@
+"""Holds the calls and the launches of each check, which are the same on any machine."""
+
+import pytest
+
+from tests.host.checks import SHAPES, Checks
+from tests.host.meter import counted
+
+LLAMA = SHAPES["Llama 70B"]
+# The most calls on both threads, with a tenth to spare for other releases of Python, and the launches.
+LIMITS = {
+    Checks.new_blocks: (490, 2),
+    Checks.fill: (265, 1),
+    Checks.prefix_hit: (255, 1),
+    Checks.seal: (430, 1),
+    Checks.verify: (735, 1),
+    Checks.public_transfer: (800, 2),
+    Checks.public_prefix_hit: (500, 2),
+}
+
+
+def cost(row, checks):
+    counted(row(checks))  # the first makes the plans
+    own = counted(row(checks))
+    return own.engine + own.ours, own.launches
+
+
+@pytest.mark.parametrize("row", LIMITS, ids=lambda row: row.__name__)
+def test_a_check_keeps_within_its_calls_and_launches_at_ten_times_the_layers_and_blocks(row):
+    most_calls, launches = LIMITS[row]
+    calls, launched = cost(row, Checks(LLAMA))
+    assert (calls <= most_calls, launched) == (True, launches), calls
+    assert cost(row, Checks(LLAMA._replace(layers=800))) == (pytest.approx(calls, abs=10), launches)
+    more_calls, launched = cost(row, Checks(LLAMA, blocks=5120))  # a longer seal has a few more jobs
+    assert (more_calls < 2 * calls, launched) == (True, launches), more_calls

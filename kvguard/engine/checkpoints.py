@@ -26,6 +26,12 @@ class Checkpoint(NamedTuple):
     row: Tensor
 
 
+class LocatedCheckpoint(Checkpoint):
+    """Also has the address of its row of flags, so that an op need not ask the tensors at every call."""
+
+    address: int
+
+
 @dataclass
 class CheckpointTrace:
     """Records the order in which one TokenFlags' checkpoints ran, and which of them are unchecked."""
@@ -62,7 +68,11 @@ class CheckpointState:
 
     def __post_init__(self) -> None:
         self.trace.unchecked[self.row] = self.name
-        _STATES[self.checkpoint.row.data_ptr()] = self
+        self.flags, index = self.checkpoint
+        self.device, self.max_tokens, self.is_cuda = self.flags.device, self.flags.shape[1], self.flags.is_cuda
+        self.located = LocatedCheckpoint(self.flags, index)
+        self.located.address = self.flags.data_ptr() + self.row * self.max_tokens
+        _STATES[index.data_ptr()] = self
 
     def disable(self) -> None:
         """Stops flagging for good. A later shape would fit only by chance, and so fail the wrong request."""
@@ -91,15 +101,20 @@ def token_major(x: Tensor, state: CheckpointState | None) -> Tensor:
 
 def count_tokens(shape: tuple[int, ...], flags: Tensor, state: CheckpointState | None) -> int | None:
     """Returns how many tokens share a tensor's elements equally and in order, or None to skip flagging."""
-    tokens = _infer_tokens(shape, state) if state else shape[0]
-    if tokens and tokens > flags.shape[1]:
+    if not state:
+        tokens: int | None = shape[0]
+    else:
+        tokens = shape[0] if state.is_reached and state.tokens_from == 1 else _infer_tokens(shape, state)
+    if tokens and tokens > (state.max_tokens if state else flags.shape[1]):
         raise ValueError(f"a tensor has {tokens} tokens, but max_tokens is {flags.shape[1]}: raise that")
     if state and tokens is not None:
-        fewest = state.trace.fewest_tokens
-        if state.row in fewest:
-            state.trace.repeated.add(state.row)
-        fewest[state.row] = min(tokens, fewest.get(state.row, tokens))
-        state.is_captured = state.is_captured or (flags.is_cuda and torch.cuda.is_current_stream_capturing())
+        row, fewest = state.row, state.trace.fewest_tokens
+        if row in fewest:
+            state.trace.repeated.add(row)
+        if row not in fewest or tokens < fewest[row]:
+            fewest[row] = tokens
+        if state.is_cuda and not state.is_captured:
+            state.is_captured = torch.cuda.is_current_stream_capturing()
     return tokens
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kvguard.engine import reference
 from kvguard.engine.arguments import BIT_TESTS, FLOATS
-from kvguard.engine.checkpoints import Checkpoint
+from kvguard.engine.checkpoints import Checkpoint, LocatedCheckpoint
 from kvguard.kernels import _native
 from kvguard.kernels.cpu import chosen_isa
 
@@ -19,6 +19,8 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _flags_address(checkpoint: Checkpoint | None) -> int:
+    if type(checkpoint) is LocatedCheckpoint:
+        return checkpoint.address
     if not checkpoint:
         return 0
     rows, columns = checkpoint.flags.shape

@@ -56,8 +56,8 @@ def _as_rows(x: Tensor, tokens: int, width: int) -> Tensor:
 
 def _checkpoint(x: Tensor, flags: Tensor, index: Tensor) -> tuple[Checkpoint, CheckpointState | None]:
     state = find_state(index)
-    if state and state.checkpoint.flags is flags and x.get_device() == flags.get_device():
-        return state.checkpoint, state
+    if state and state.flags is flags and x.device == state.device:
+        return state.located, state
     arguments.check_flags(flags, x)  # they are a compiler's copy, or the caller's own
     return Checkpoint(flags, index), state
 
@@ -67,7 +67,7 @@ def _by_token(x: Tensor, flags: Tensor | None, index: Tensor | None) -> tuple[Te
     if flags is not None and index is not None:
         checkpoint, state = _checkpoint(x, flags, index)
         if tokens := count_tokens(shape, flags, state):
-            if shape.numel() // tokens % shape[-1]:
+            if tokens != shape[0] and shape.numel() // tokens % shape[-1]:
                 raise ValueError(f"the checkpoint's token_axes leave no axis of {list(shape)} for a row")
             return _as_rows(x, tokens, shape[-1]), checkpoint
     return _as_rows(x, shape[0], shape[-1]), None

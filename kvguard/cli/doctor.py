@@ -38,7 +38,7 @@ def _test_backends() -> Iterator[Diagnosis]:
         if not devices:
             yield Diagnosis("backend triton", "absent", f"torch {torch.__version__} sees no GPU")
         for device in devices:
-            if failure := self_test_failure(name, device, asked_isa()):
+            if failure := self_test_failure(name, device, asked_isa(), False):
                 yield Diagnosis(f"backend {name}", "failed", failure)
                 continue
             detail = f"passed its self-test on {device}"

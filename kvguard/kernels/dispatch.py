@@ -41,20 +41,27 @@ def asked_isa() -> str:
 def bind(layout: Layout, buffers: Sequence[torch.UntypedStorage], threads: int | None) -> Backend:
     device = buffers[0].device
     name, isa = backend_name(device), asked_isa()
-    if failure := self_test_failure(name, device, isa):
+    failure, all_shapes = self_test_failure(name, device, isa, False), False
+    if name == "triton" and not failure:
+        from kvguard.kernels.gpu import needs_all_shapes
+
+        all_shapes = needs_all_shapes(layout, buffers)
+        failure = self_test_failure(name, device, isa, all_shapes)
+    if failure:
         return _FailedBackend(name, failure)
-    return _new_backend(name, isa, threads, layout, buffers)
+    return _new_backend(name, isa, all_shapes, threads, layout, buffers)
 
 
 @cache
-def self_test_failure(name: str, device: torch.device, isa: str) -> str | None:
+def self_test_failure(name: str, device: torch.device, isa: str, all_shapes: bool) -> str | None:
     """Runs the self-test once a process, and returns its failure. Raises for a bad setting or a full GPU."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise CheckSkipped(
             Reason.GRAPH_CAPTURE, "a pool cannot be bound while a CUDA graph is being captured"
         )
     try:
-        problem = self_test(partial(_new_backend, name, isa, 1), device, 13 if name == "cpu" else 1)
+        make = partial(_new_backend, name, isa, all_shapes, 1)
+        problem = self_test(make, device, 13 if name == "cpu" else 1, all_shapes)
     except (BadSetting, torch.cuda.OutOfMemoryError):
         raise
     except Exception as error:
@@ -67,7 +74,12 @@ def self_test_failure(name: str, device: torch.device, isa: str) -> str | None:
 
 
 def _new_backend(
-    name: str, isa: str, threads: int | None, layout: Layout, buffers: Sequence[torch.UntypedStorage]
+    name: str,
+    isa: str,
+    all_shapes: bool,
+    threads: int | None,
+    layout: Layout,
+    buffers: Sequence[torch.UntypedStorage],
 ) -> Backend:
     # The imports are lazy, so that each backend works without what the other needs: csrc's build, or Triton.
     if name == "cpu":
@@ -77,7 +89,7 @@ def _new_backend(
     if name == "triton":
         from kvguard.kernels.gpu import TritonBackend
 
-        return TritonBackend(layout, buffers)
+        return TritonBackend(layout, buffers, all_shapes)
     return ReferenceBackend(layout, buffers)
 
 

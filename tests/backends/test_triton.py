@@ -19,11 +19,11 @@ without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it runs in t
 COMPILE = """
 import sys
 from triton.backends.compiler import GPUTarget
-from kvguard.kernels.gpu.streams import WARPS, compile_kernel
+from kvguard.kernels.gpu.kernel_set import kernels_for
 
 kind, arch, warp, binary = sys.argv[1:]
 target = GPUTarget(kind, int(arch) if arch.isdigit() else arch, int(warp))
-kernels = [compile_kernel(kernel, warps, target) for kernel, warps in WARPS]
+kernels = [kernel.compile(target) for kernel in kernels_for(all_shapes=arch != "100")]
 assert all(kernel.asm[binary] for kernel in kernels)
 print(kernels[0].asm.get("ptx") or kernels[0].asm["amdgcn"])
 """
@@ -66,8 +66,15 @@ def run_for_target(code, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_kernels_compile_and_pass_one_loads_16_bytes_at_a_time(target):
-    assert ("load_dwordx4" if target == "gfx942" else ".v4.b32") in run_for_target(COMPILE, target)
+def test_the_kernels_compile_and_pass_one_has_wide_loads(target):
+    """The last two are the transposed loads. A target with all the load shapes takes most of a minute."""
+    loads = {
+        "gfx942": ["load_dwordx4"],
+        "sm_100": ["cache_hint.v4.b32"],
+        "sm_90": ["cache_hint.v4.b32", "ld.global.v4.b32", "ld.global.v2.b32"],
+    }
+    code = run_for_target(COMPILE, target)
+    assert [each for each in loads[target] if each not in code] == []
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -124,7 +131,11 @@ def test_a_batch_is_one_launch_and_nobody_waits_for_it(slow):
         with cache.pool.batch():
             waits = [cache.pool.start([job], background=True) for job in jobs]
             assert not slow.launches
-        assert [kernel.fn.__name__ for kernel, *_ in slow.launches] == ["copy_in", "pass_one", "copy_out"]
+        assert [kernel.function.fn.__name__ for kernel, *_ in slow.launches] == [
+            "copy_in",
+            "pass_one",
+            "copy_out",
+        ]
     assert [wait() for wait in waits] == [[cache.pool.scan(job.blocks, 8, digest=True)] for job in jobs]
 
 

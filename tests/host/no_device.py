@@ -10,7 +10,8 @@ from unittest.mock import patch
 import torch
 
 from kvguard.kernels import dispatch
-from kvguard.kernels.gpu import backend, copy, queue
+from kvguard.kernels.gpu import backend, queue
+from kvguard.kernels.gpu.kernel_set import COPY_OUT
 from kvguard.kernels.gpu.streams import Interpreter
 
 _MAP_NORESERVE = 0x4000
@@ -22,7 +23,7 @@ launched = SimpleNamespace(
 
 class _Stream(Interpreter):
     def launch(self, kernel, programs, *arguments):
-        if kernel is copy.copy_out:
+        if kernel is COPY_OUT:
             launched.checks += 1
             ctypes.c_int64.from_address(arguments[-1]).value = 1
 

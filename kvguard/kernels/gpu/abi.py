@@ -1,8 +1,10 @@
 """Defines the offsets in the two tables of 64-bit words that the host writes and the kernels read.
 
 Every argument of a kernel is a plain 64-bit integer and everything else is in these tables. So each kernel
-is compiled once, whatever the pool or the request, and the self-test runs the very code that checks do.
+is compiled once for each set of load shapes, and the self-test runs the very code that checks do.
 """
+
+from typing import NamedTuple
 
 import triton.language as tl
 
@@ -21,6 +23,8 @@ UNIT_HEADS = tl.constexpr(8)  # the most heads that one program reads
     FIELD_HEAD,  # its first head, within its field
     RUNS_AT,  # the offset of each run of a reordered row, or 0
     RUN_SHIFT,  # a run has 1 << this bytes
+    RUN_STRIDE,  # these two are for the load shapes that need even spacing
+    HEAD_STRIDE,
     BEGIN,  # its bytes of each row
     END,
     LOADS,  # one of LOAD_SHAPES
@@ -41,12 +45,43 @@ UNIT_HEADS = tl.constexpr(8)  # the most heads that one program reads
     INF,
     INF_MASK,
     UNIT_WORDS,
-) = map(tl.constexpr, range(27))
+) = map(tl.constexpr, range(29))
 
-# Each is (bytes a load, bytes of a row a step). A field uses the first that its alignment and width allow.
-LOAD_SHAPES = ((16, 128), (16, 64), (4, 32), (2, 16), (1, 16))
+# How a field's bytes lie. Only GENERAL reads the table of runs, and only it can allow -Inf.
+(
+    GENERAL,
+    PLAIN,  # each row is contiguous
+    STRIDED,  # a row's runs of 16 bytes are evenly spaced
+    TRANSPOSED,  # a row's elements are evenly spaced, and neighbouring tokens lie side by side
+) = map(tl.constexpr, range(4))
+TOKEN_RUN = tl.constexpr(8)  # tokens of a transposed field that one load reads
 
-PLAIN_STEP = tl.constexpr(128)  # this step is only for contiguous rows in which -Inf is a finding
+
+class LoadShape(NamedTuple):
+    load: int  # bytes of a row that lie together
+    step: int  # bytes of each token that one step reads
+    heads: int = 1  # among which those are shared
+    order: int = GENERAL.value
+
+
+# These can read any field. A pool for which they are best gets kernels with no other, which compile sooner.
+BASIC_SHAPES = (
+    LoadShape(16, 128, order=PLAIN.value),
+    LoadShape(16, 64),
+    LoadShape(4, 32),
+    LoadShape(2, 16),
+    LoadShape(1, 16),
+)
+LOAD_SHAPES = (
+    *BASIC_SHAPES,
+    LoadShape(16, 128, 1, STRIDED.value),
+    LoadShape(16, 128, 2, STRIDED.value),
+    LoadShape(16, 128, 4, STRIDED.value),
+    LoadShape(4, 64, 8),
+    LoadShape(1, 32, 4),
+    LoadShape(2, 128, order=TRANSPOSED.value),
+    LoadShape(1, 128, order=TRANSPOSED.value),
+)
 
 # A launch's table starts with its jobs.
 (

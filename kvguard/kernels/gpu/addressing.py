@@ -76,20 +76,37 @@ def load_words(
     unit: tensor,
     rows: tensor,
     live: tensor,
+    heads: tensor,
+    heads_left: tensor,
     begin: tensor,
     end: tensor,
     LOAD: constexpr,
     STEP: constexpr,
+    HEADS: constexpr,
+    ORDER: constexpr,
 ) -> tensor:
-    """Loads STEP bytes of each row from `begin`, as [row, 32-bit word]. Reads nothing past the unit's end."""
+    """Loads a step's bytes from `begin` of each row, as [token, 32-bit word]. The rest of it is zeros.
+
+    `heads` points to the table entry of the step's first head. Several heads' words follow one another.
+    """
     index = tl.arange(0, STEP // 4)
-    if LOAD == 16:
-        wanted = index // 4 < (end - begin) >> 4
-        if STEP >= abi.PLAIN_STEP:
+    rows, to_head = rows + tl.load(heads), 0
+    if HEADS > 1:
+        head, index = index // (STEP // 4 // HEADS), index % (STEP // 4 // HEADS)
+        end, to_head = tl.where(head < heads_left, end, 0), head * tl.load(unit + abi.HEAD_STRIDE)
+    if ORDER == abi.TRANSPOSED:
+        words = _load_transposed(unit, rows, live, begin, end, LOAD, STEP)
+    elif LOAD == 16:
+        wanted = tl.arange(0, STEP // 4) // 4 % (STEP // 16 // HEADS) < (end - begin) >> 4
+        if ORDER == abi.PLAIN:
             rows, offsets = rows + begin, index
         else:
-            offsets = byte_offsets(pool, unit, begin + 4 * index, wanted) >> 2
-            offsets = tl.max_contiguous(tl.multiple_of(offsets, 4), 4)
+            if ORDER == abi.STRIDED:
+                run = (begin >> 4) + index // 4
+                offsets = to_head + run * tl.load(unit + abi.RUN_STRIDE) + index % 4 * 4
+            else:
+                offsets = byte_offsets(pool, unit, begin + 4 * index, wanted)
+            offsets = tl.max_contiguous(tl.multiple_of(offsets >> 2, 4), 4)
         starts = tl.multiple_of(rows.to(tl.pointer_type(tl.uint32)), 16)
         mask = live[:, None] & wanted[None, :]
         words = tl.load(starts[:, None] + offsets[None, :], mask, other=0, eviction_policy="evict_first")
@@ -97,12 +114,43 @@ def load_words(
         words = tl.zeros((abi.TILE, STEP // 4), tl.uint32)
         for byte in tl.static_range(0, 4, LOAD):
             wanted = begin + 4 * index + byte < end
-            addresses = rows[:, None] + byte_offsets(pool, unit, begin + 4 * index + byte, wanted)[None, :]
-            if LOAD == 4:
-                pointers = addresses.to(tl.pointer_type(tl.uint32))
-            elif LOAD == 2:
-                pointers = addresses.to(tl.pointer_type(tl.uint16))
-            else:
-                pointers = addresses.to(tl.pointer_type(tl.uint8))
+            offsets = to_head + byte_offsets(pool, unit, begin + 4 * index + byte, wanted)
+            pointers = _as_pointers(rows[:, None] + offsets[None, :], LOAD)
             words |= tl.load(pointers, live[:, None] & wanted[None, :], other=0).to(tl.uint32) << 8 * byte
     return words
+
+
+@triton.jit
+def _load_transposed(
+    unit: tensor, rows: tensor, live: tensor, begin: tensor, end: tensor, LOAD: constexpr, STEP: constexpr
+) -> tensor:
+    """A load is one element of a run of tokens. A thread takes 8 bytes of their rows, and joins the words.
+
+    `rows` has the first row of each token's run, and is negative for a run with no live token.
+    """
+    columns, stride = begin + 8 * tl.arange(0, STEP // 8), tl.load(unit + abi.RUN_STRIDE)
+    addresses = rows[:, None] + (columns // LOAD * stride)[None, :]
+    within = (tl.arange(0, abi.TILE) % abi.TOKEN_RUN)[:, None]
+    low, high = tl.zeros((abi.TILE, STEP // 8), tl.uint32), tl.zeros((abi.TILE, STEP // 8), tl.uint32)
+    for byte in tl.static_range(0, 8, LOAD):
+        starts = _as_pointers(addresses + byte // LOAD * stride, LOAD)
+        pointers = tl.multiple_of(starts + within, (abi.TOKEN_RUN * LOAD, LOAD))
+        pointers = tl.max_contiguous(pointers, (abi.TOKEN_RUN, 1))
+        mask = tl.max_constancy((rows > 0)[:, None] & (columns + byte < end)[None, :], (abi.TOKEN_RUN, 1))
+        part = tl.load(pointers, mask, other=0).to(tl.uint32) << 8 * (byte % 4)
+        if byte < 4:
+            low |= part
+        else:
+            high |= part
+    return tl.where(live[:, None], tl.reshape(tl.join(low, high), (abi.TILE, STEP // 4)), 0)
+
+
+@triton.jit
+def _as_pointers(addresses: tensor, WIDTH: constexpr) -> tensor:
+    if WIDTH == 4:
+        pointers = addresses.to(tl.pointer_type(tl.uint32))
+    elif WIDTH == 2:
+        pointers = addresses.to(tl.pointer_type(tl.uint16))
+    else:
+        pointers = addresses.to(tl.pointer_type(tl.uint8))
+    return pointers

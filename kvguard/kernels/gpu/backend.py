@@ -4,12 +4,12 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import compress
-from typing import Any
 
 import torch
 
 from kvguard.kernels.backend import FirstPass, Hit, Job, Located
-from kvguard.kernels.gpu import abi, passes
+from kvguard.kernels.gpu import abi
+from kvguard.kernels.gpu.kernel_set import PASS_ONE, PASS_TWO, SCRUB, ZERO, Kernel, kernels_for
 from kvguard.kernels.gpu.pool_table import build_pool_table
 from kvguard.kernels.gpu.queue import SCRATCH_WORDS, LaunchQueue, PinnedBuffer, get_queue
 from kvguard.layout import Layout
@@ -21,12 +21,15 @@ _MAX_PROGRAMS = 2**31 - 1
 class TritonBackend:
     name = "triton"
 
-    def __init__(self, layout: Layout, buffers: Sequence[torch.UntypedStorage]) -> None:
+    def __init__(self, layout: Layout, buffers: Sequence[torch.UntypedStorage], all_shapes: bool) -> None:
         self._layout, self._buffers, self._heads = layout, buffers, len(layout.heads)
         self._queue, self._scrubs = (get_queue(buffers[0].device, use) for use in ("checks", "scrubs"))
-        words, self._units = build_pool_table(layout, [buffer.data_ptr() for buffer in buffers])
+        words, self._units = build_pool_table(layout, buffers, all_shapes)
+        self._pass_one, self._scrub = PASS_ONE[all_shapes], SCRUB[all_shapes]
         with self._queue.stream.launch_scope(from_engine=True):
             self._table = torch.frombuffer(words, dtype=torch.int64).to(buffers[0].device)
+        for queue in (self._queue, self._scrubs):
+            queue.stream.load(kernels_for(all_shapes))
         self._pool = (self._table.data_ptr(), self._units, layout.block_size)
 
     def start(self, jobs: Sequence[Job], background: bool) -> Callable[[], list[FirstPass]]:
@@ -37,7 +40,7 @@ class TritonBackend:
             places.append((size, by_range * job.digest, by_layer))
             size = by_layer + self._heads * len(job.layers) * job.digest
         with self._queue.stream.launch_scope(from_engine=True):
-            pinned = self._submit(passes.pass_one, (self._heads,), jobs, places, size)
+            pinned = self._submit(self._pass_one, (self._heads,), jobs, places, size)
 
         def wait() -> list[FirstPass]:
             results, answers = self._queue.collect(pinned), []
@@ -66,14 +69,14 @@ class TritonBackend:
             some = blocks[first : first + step]
             job = Job(some, (0 if first else first_row, len(some) * size), layers, False)
             with self._queue.stream.launch_scope(from_engine=not background):
-                pinned = self._submit(passes.zero, (), [job], [(0, 0, 0)], 0)
+                pinned = self._submit(ZERO, (), [job], [(0, 0, 0)], 0)
             self._queue.collect(pinned)
 
     def scrub(self, job: Job, zero: bool) -> Callable[[], Located]:
         """Scrubs on a stream of its own, so that the engine's stream never waits behind a long check."""
         queue = self._scrubs
         with queue.stream.launch_scope(from_engine=True):
-            pinned = self._submit(passes.scrub, (int(zero),), [job], [(0, 0, 0)], 3 * len(job.blocks), queue)
+            pinned = self._submit(self._scrub, (int(zero),), [job], [(0, 0, 0)], 3 * len(job.blocks), queue)
             queue.stream.make_engine_wait()
         return lambda: Located(_decode_hits(queue.collect(pinned), self._layout.block_size))
 
@@ -87,12 +90,12 @@ class TritonBackend:
             part = job._replace(bounds=[edge for pair in clipped if pair[0] < pair[1] for edge in pair])
             places, count = [(-first * place_words, 0, 0)], (last - first) * place_words
             with self._queue.stream.launch_scope(from_engine=False):
-                pinned = self._submit(passes.pass_two, (fields, place_words), [part], places, count)
+                pinned = self._submit(PASS_TWO, (fields, place_words), [part], places, count)
             yield from _decode_hits(self._queue.collect(pinned), size)
 
     def _submit(
         self,
-        kernel: Any,
+        kernel: Kernel,
         arguments: tuple[int, ...],
         jobs: Sequence[Job],
         places: Sequence[tuple[int, int, int]],

@@ -18,9 +18,8 @@ from kvguard.kernels.gpu.addressing import (
 
 _WORD_KEY_STEP = tl.constexpr(keys.WORD_KEY_STEP)
 _ROW_KEY_START = tl.constexpr(keys.ROW_KEY_START)
-_SHAPES = tl.constexpr(len(abi.LOAD_SHAPES))
-_LOADS = tl.constexpr(tuple(load for load, _ in abi.LOAD_SHAPES))
-_STEPS = tl.constexpr(tuple(step for _, step in abi.LOAD_SHAPES))
+_LOADS, _STEPS, _HEADS, _ORDERS = map(tl.constexpr, zip(*abi.LOAD_SHAPES, strict=True))
+_NO_ROW = tl.constexpr(-(1 << 62))
 
 
 @triton.jit
@@ -36,21 +35,38 @@ def _odd_mix(x: tensor) -> tensor:
 
 
 @triton.jit
-def _any_top_bit(bits: tensor, top: tensor, STEP: constexpr) -> tensor:
-    """Tests for any `top` bit. An OR of a thread's four adjacent words fuses with the instruction before."""
-    even, odd = tl.split(tl.reshape(bits, (abi.TILE, STEP // 16, 2, 2)))
-    low, high = tl.split(even | odd)
+def _any_top_bit(bits: tensor, top: tensor, STEP: constexpr, HOLDS_PAIRS: constexpr) -> tensor:
+    """Tests for any `top` bit. An OR of a thread's adjacent words fuses with the instruction before."""
+    if HOLDS_PAIRS:
+        low, high = tl.split(tl.reshape(bits, (abi.TILE, STEP // 8, 2)))
+    else:
+        even, odd = tl.split(tl.reshape(bits, (abi.TILE, STEP // 16, 2, 2)))
+        low, high = tl.split(even | odd)
     return tl.max((low | high) & top)
 
 
 @triton.jit
-def _digest(words: tensor, row_keys: tensor, begin: tensor, end: tensor, STEP: constexpr) -> tensor:
-    """Returns docs/digest.md's sum, unweighted. Unread bytes are zero, and add nothing if a key is too."""
-    index = (begin >> 2) + tl.arange(0, STEP // 4)
+def _digest(
+    words: tensor,
+    row_keys: tensor,
+    head: tensor,
+    begin: tensor,
+    end: tensor,
+    STEP: constexpr,
+    HEADS: constexpr,
+) -> tensor:
+    """Returns docs/digest.md's unweighted sum by head. Unread bytes are zero, and add nothing if a key is."""
+    index = (begin >> 2) + tl.arange(0, STEP // 4) % (STEP // 4 // HEADS)
     word_keys = tl.where(index >> 1 << 3 < end, _odd_mix((index + 1).to(tl.uint32) * _WORD_KEY_STEP), 0)
     low, high = tl.split(tl.reshape(words + row_keys * word_keys[None, :], (abi.TILE, STEP // 8, 2)))
     low, high = low.to(tl.uint64), high.to(tl.uint64)
-    return tl.sum(low * high + (low | high << 32)).to(tl.int64)
+    terms, each_head = (low * high + (low | high << 32)).to(tl.int64), tl.arange(0, abi.UNIT_HEADS)
+    if HEADS == 1:
+        sums = tl.where(each_head == head, tl.sum(terms), 0)
+    else:
+        by_pair, heads = tl.sum(terms, 0), head + tl.arange(0, STEP // 8) // (STEP // 8 // HEADS)
+        sums = tl.sum(tl.where(each_head[:, None] == heads[None, :], by_pair[None, :], 0), 1)
+    return sums
 
 
 @triton.jit
@@ -66,6 +82,8 @@ def _scan_tile(
     layer: tensor,
     LOAD: constexpr,
     STEP: constexpr,
+    HEADS: constexpr,
+    ORDER: constexpr,
 ) -> tensor:
     tokens, each_head = first + tl.arange(0, abi.TILE), tl.arange(0, abi.UNIT_HEADS)
     start_byte, end = tl.load(unit + abi.BEGIN).to(tl.int32), tl.load(unit + abi.END).to(tl.int32)
@@ -77,27 +95,36 @@ def _scan_tile(
     start, stop = range_at(work, job, index)
     while start < first + abi.TILE:
         live = (tokens >= start) & (tokens < stop)
-        rows = row_addresses(pool, unit, work, job, block_size, tokens, live)
+        if ORDER == abi.TRANSPOSED:
+            runs = tokens // abi.TOKEN_RUN * abi.TOKEN_RUN
+            is_read = tl.maximum(runs, start) < tl.minimum(runs + abi.TOKEN_RUN, stop)
+            rows = tl.where(is_read, row_addresses(pool, unit, work, job, block_size, runs, is_read), _NO_ROW)
+        else:
+            rows = row_addresses(pool, unit, work, job, block_size, tokens, live)
         keyed = tl.where(tl.load(job + abi.BY_BLOCK) != 0, tokens % block_size.to(tl.int32), tokens)
         halves = 2 * keyed[:, None] + (tl.arange(0, STEP // 4) & 1)[None, :]
         row_keys = tl.where(live[:, None], _odd_mix(halves.to(tl.uint32) + _ROW_KEY_START), 0)
         sums, head, begin = tl.zeros((abi.UNIT_HEADS,), tl.int64), num_heads * 0, start_byte
-        prefetched = load_words(pool, unit, rows + tl.load(heads), live, begin, end, LOAD, STEP)
+        prefetched = load_words(
+            pool, unit, rows, live, heads, num_heads, begin, end, LOAD, STEP, HEADS, ORDER
+        )
         while head < num_heads:
-            words, last = prefetched, begin + STEP >= end
-            next_head, next_begin = head + last.to(tl.int32), tl.where(last, start_byte, begin + STEP)
+            words, last = prefetched, begin + STEP // HEADS >= end
+            next_head = head + HEADS * last.to(tl.int32)
+            next_begin = tl.where(last, start_byte, begin + STEP // HEADS)
             if next_head < num_heads:  # the next step's loads overlap this step's arithmetic
+                own, left = heads + 2 * next_head, num_heads - next_head
                 prefetched = load_words(
-                    pool, unit, rows + tl.load(heads + 2 * next_head), live, next_begin, end, LOAD, STEP
+                    pool, unit, rows, live, own, left, next_begin, end, LOAD, STEP, HEADS, ORDER
                 )
             # Only the magnitude of a NaN or an Inf, plus CARRY, reaches its element's top bit. FLIP turns the
             # fnuz NaN into all ones. Without ANY_SIGN the top bit must be set already.
             carried = ((words ^ flip) & magnitude) + carry
-            if STEP < abi.PLAIN_STEP:  # where -Inf is allowed, a negative element must be one further on
+            if ORDER == abi.GENERAL:  # where -Inf is allowed, a negative element must be one further on
                 carried -= (words & _u32(unit, abi.ALLOW_NEG_INF)) >> (_u32(unit, abi.BITS) - 1)
-            found |= _any_top_bit(carried & (words | any_sign), top, STEP)
+            found |= _any_top_bit(carried & (words | any_sign), top, STEP, LOAD < 16 and STEP > 32)
             if digest:
-                sums += tl.where(each_head == head, _digest(words, row_keys, begin, end, STEP), 0)
+                sums += _digest(words, row_keys, head, begin, end, STEP, HEADS)
             head, begin = next_head, next_begin
         if digest:
             # All heads are added at once, because atomics on the few cache lines of these tables queue up.
@@ -123,9 +150,12 @@ def _is_suspect(
     job: tensor,
     first: tensor,
     layer: tensor,
+    SHAPES: constexpr,
 ) -> tensor:
-    shape, found = tl.where(layer >= 0, tl.load(unit + abi.LOADS), -1), first.to(tl.uint32) * 0
-    for each in tl.static_range(_SHAPES):
+    # Only a digest needs the values that cannot be NaN, such as NVFP4's.
+    is_read = (layer >= 0) & (tl.load(unit + abi.TOP) | tl.load(job + abi.BY_RANGE_AT) != 0)
+    shape, found = tl.where(is_read, tl.load(unit + abi.LOADS), -1), first.to(tl.uint32) * 0
+    for each in tl.static_range(SHAPES):
         if shape == each:
             found = _scan_tile(
                 pool,
@@ -139,6 +169,8 @@ def _is_suspect(
                 layer,
                 _LOADS[each],
                 _STEPS[each],
+                _HEADS[each],
+                _ORDERS[each],
             )
     return found != 0
 
@@ -152,10 +184,11 @@ def pass_one(
     work_at: tensor,
     num_jobs: tensor,
     results_at: tensor,
+    SHAPES: constexpr,
 ) -> None:
     pool, work, results = table_at(pool_at), table_at(work_at), table_at(results_at)
     unit, job, first, layer = find_work(pool, num_units, work, num_jobs)
-    if _is_suspect(pool, block_size, pool_heads, work, results, unit, job, first, layer):
+    if _is_suspect(pool, block_size, pool_heads, work, results, unit, job, first, layer, SHAPES):
         tl.store(results + tl.load(job + abi.RESULTS_AT) + layer, 1)
 
 
@@ -195,7 +228,9 @@ def _count_tile(
         while begin < end:
             head = begin * 0
             while head < tl.load(unit + abi.NUM_HEADS):
-                words = load_words(pool, unit, rows + tl.load(heads + 2 * head), live, begin, end, 1, 16)
+                words = load_words(
+                    pool, unit, rows, live, heads + 2 * head, 1, begin, end, 1, 16, 1, abi.GENERAL
+                )
                 nan, inf = _count(unit, words)
                 own = (tl.load(unit + abi.FIELD_HEAD) + head) << abi.HEAD_SHIFT | tl.load(unit + abi.FIELD)
                 tl.atomic_add(cells, nan.to(tl.int64), nan > 0, sem="relaxed")
@@ -270,11 +305,12 @@ def scrub(
     work_at: tensor,
     num_jobs: tensor,
     results_at: tensor,
+    SHAPES: constexpr,
 ) -> None:
     """Runs both passes and the zeroing, with no host in between. Its results are one cell a block."""
     pool, work, results = table_at(pool_at), table_at(work_at), table_at(results_at)
     unit, job, first, layer = find_work(pool, num_units, work, num_jobs)
-    if _is_suspect(pool, block_size, num_units * 0, work, results, unit, job, first, layer):
+    if _is_suspect(pool, block_size, num_units * 0, work, results, unit, job, first, layer, SHAPES):
         _count_tile(pool, block_size, work, unit, job, first, results, 3)
         if zeroing != 0:
             tl.debug_barrier()

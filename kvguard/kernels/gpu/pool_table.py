@@ -4,7 +4,10 @@ from array import array
 from collections.abc import Sequence
 from math import gcd
 
+import torch
+
 from kvguard.kernels.gpu import abi
+from kvguard.kernels.gpu.load_shapes import load_shape, row_runs
 from kvguard.kernels.keys import as_int64, head_weights
 from kvguard.layout import Field, Layout
 
@@ -13,7 +16,9 @@ _UNIT_HEADS = abi.UNIT_HEADS.value
 _UNIT_ROW_BYTES = 2048
 
 
-def build_pool_table(layout: Layout, addresses: Sequence[int]) -> tuple["array[int]", int]:
+def build_pool_table(
+    layout: Layout, buffers: Sequence[torch.UntypedStorage], all_shapes: bool
+) -> tuple["array[int]", int]:
     """Returns the table and its number of units."""
     splits = [
         (
@@ -29,10 +34,8 @@ def build_pool_table(layout: Layout, addresses: Sequence[int]) -> tuple["array[i
     count = sum(len(heads) * len(columns) for *_, heads, columns in splits)
     units, lists = array("q"), _Lists(count * abi.UNIT_WORDS.value)
     for index, number, field, heads, columns in splits:
-        address = addresses[field.buffer] + field.offset
-        outer, run = _runs(field)
-        strides = (stride for size, stride in (*field.along("head"), *field.along("row"), *outer) if size > 1)
-        aligned = gcd(16, run, address, field.block_stride, *strides)
+        address = buffers[field.buffer].data_ptr() + field.offset
+        outer, run = row_runs(field)
         run_bytes = gcd(16, run)
         weights = map(as_int64, head_weights(layout.layers[index], field))
         heads_at = lists.add(
@@ -44,7 +47,9 @@ def build_pool_table(layout: Layout, addresses: Sequence[int]) -> tuple["array[i
             abi.ROWS_AT: lists.offsets(field.along("row")),
             abi.RUNS_AT: lists.offsets([*outer, (run // run_bytes, run_bytes)]) if outer else 0,
             abi.RUN_SHIFT: run_bytes.bit_length() - 1,
-            abi.LOADS: _load_shape(aligned, field.row_bytes, plain=not outer and not field.allow_neg_inf),
+            abi.RUN_STRIDE: outer[-1][1] if outer else 16,
+            abi.HEAD_STRIDE: max(stride * (size > 1) for size, stride in [(1, 0), *field.along("head")]),
+            abi.LOADS: abi.LOAD_SHAPES.index(load_shape(field, address, all_shapes)),
             abi.LAYER: index,
             abi.FIELD: number,
             **_bit_tests(field),
@@ -86,21 +91,6 @@ def _offsets(axes: list[tuple[int, int]]) -> list[int]:
     for size, stride in axes:
         offsets = [offset + index * stride for offset in offsets for index in range(size)]
     return offsets
-
-
-def _runs(field: Field) -> tuple[list[tuple[int, int]], int]:
-    """Returns the axes over a row's contiguous runs, and the bytes in a run."""
-    outer, run = field.along("element"), field.kind.width
-    while outer and (outer[-1][0] == 1 or outer[-1][1] == run):
-        run *= outer.pop()[0]
-    return outer, run
-
-
-def _load_shape(aligned: int, row_bytes: int, plain: bool) -> int:
-    def suits(load: int, step: int) -> bool:
-        return aligned % load == 0 and (step < abi.PLAIN_STEP.value or (plain and row_bytes > step // 2))
-
-    return next(index for index, shape in enumerate(abi.LOAD_SHAPES) if suits(*shape))
 
 
 def _bit_tests(field: Field) -> dict[object, int]:

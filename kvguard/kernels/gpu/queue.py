@@ -6,12 +6,12 @@ from array import array
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import torch
 
 from kvguard.check_types import CheckSkipped, Reason
 from kvguard.kernels.gpu import copy
+from kvguard.kernels.gpu.kernel_set import COPY_IN, COPY_OUT, Kernel
 from kvguard.kernels.gpu.streams import Interpreter, SideStream, stream_for
 
 DEADLINE_SECONDS = 30.0
@@ -46,7 +46,7 @@ class LaunchQueue:
 
     def submit(
         self,
-        kernel: Any,
+        kernel: Kernel,
         programs: int,
         arguments: tuple[int, ...],
         work: "array[int]",
@@ -64,10 +64,10 @@ class LaunchQueue:
         self._in_flight.add(pinned)
         address, launch, (*rest, jobs) = pinned.memory.data_ptr(), self.stream.launch, arguments
         chunks = max(size, results) // _CHUNK + 1
-        launch(copy.copy_in, chunks, address + 8, self._work, size, self._results, results)
+        launch(COPY_IN, chunks, address + 8, self._work, size, self._results, results)
         if programs:
             launch(kernel, programs, *rest, self._work, jobs, self._results)
-        launch(copy.copy_out, 1, self._results, results, address + 8 * (1 + size), address)
+        launch(COPY_OUT, 1, self._results, results, address + 8 * (1 + size), address)
         return pinned
 
     def collect(self, pinned: PinnedBuffer) -> memoryview:

@@ -1,8 +1,7 @@
 """Runs kernels on a GPU's side stream or in Triton's interpreter. Nothing else calls the GPU's runtime."""
 
-import inspect
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -12,37 +11,14 @@ import triton
 
 from kvguard.check_types import CheckSkipped, Reason
 from kvguard.kernels.backend import BadSetting
-from kvguard.kernels.gpu import copy, passes
-
-WARPS = (
-    (passes.pass_one, 1),
-    (passes.pass_two, 1),
-    (passes.zero, 1),
-    (passes.scrub, 1),
-    (copy.copy_in, 4),
-    (copy.copy_out, 8),
-)
-# This lets 20 programs share an SM, each with two steps' loads in flight. It is the fastest on an H100.
-_REGISTERS = 96
-
-
-def compile_kernel(kernel: Any, warps: int, target: Any = None) -> Any:
-    """Compiles without Triton's launcher, which recompiles for each new alignment or size of an argument."""
-    signature = dict.fromkeys(inspect.signature(kernel.fn).parameters, "i64")
-    return triton.compile(
-        triton.compiler.ASTSource(kernel, signature),
-        target,
-        {"num_warps": warps, "enable_fp_fusion": False, "maxnreg": _REGISTERS},
-    )
+from kvguard.kernels.gpu.kernel_set import ZERO, Kernel
 
 
 @cache
-def _load_kernels(device: torch.device) -> dict[object, Any]:
+def _loaded(kernel: Kernel, device: torch.device) -> Any:
     with torch.cuda.device(device):
-        kernels = {kernel.fn: compile_kernel(kernel, warps) for kernel, warps in WARPS}
-        for kernel in kernels.values():
-            _ = kernel.run  # loads it now, which must not happen during a capture
-    return kernels
+        _ = (compiled := kernel.compile()).run  # loads it now, which must not happen during a capture
+    return compiled
 
 
 class SideStream:
@@ -51,7 +27,10 @@ class SideStream:
         self._on_device = torch.cuda.device(device)  # made once: that costs more than to enter it
         self._stream, self._event = torch.cuda.Stream(device), torch.Event(device)
         self._handle = self._stream.cuda_stream
-        self._kernels = _load_kernels(device)
+        self._kernels: dict[Kernel, Any] = {}
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        self._kernels |= {kernel: _loaded(kernel, self._device) for kernel in kernels}
 
     @contextmanager
     def launch_scope(self, from_engine: bool) -> Iterator[None]:
@@ -67,9 +46,10 @@ class SideStream:
                     _refuse_capture()
             yield
 
-    def launch(self, kernel: Any, programs: int, *arguments: int) -> None:
+    def launch(self, kernel: Kernel, programs: int, *arguments: int) -> None:
         """Launches as torch's own compiler does, with no launch metadata and no hooks."""
-        own = self._kernels[kernel.fn]
+        own = self._kernels[kernel]
+        arguments = (*arguments, *kernel.constants.values())  # the launcher counts these, and ignores them
         own.run(programs, 1, 1, self._handle, own.function, own.packed_metadata, None, None, None, *arguments)
 
     def make_engine_wait(self) -> None:
@@ -98,14 +78,17 @@ class Interpreter:
     def __init__(self) -> None:
         self._lock = threading.RLock()  # the interpreter's state is global
 
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        """Does nothing, because nothing is compiled."""
+
     @contextmanager
     def launch_scope(self, from_engine: bool) -> Iterator[None]:
         with self._lock:
             self.from_engine = from_engine
             yield
 
-    def launch(self, kernel: Any, programs: int, *arguments: int) -> None:
-        kernel[programs,](*arguments)
+    def launch(self, kernel: Kernel, programs: int, *arguments: int) -> None:
+        kernel.function[programs,](*arguments, **kernel.constants)
 
     def make_engine_wait(self) -> None:
         """Does nothing, because an interpreted launch is over when it returns."""
@@ -120,7 +103,7 @@ _INTERPRETER = Interpreter()
 
 
 def stream_for(device: torch.device) -> SideStream | Interpreter:
-    interpreted = not isinstance(passes.pass_one, triton.JITFunction)
+    interpreted = not isinstance(ZERO.function, triton.JITFunction)
     if device.type != ("cpu" if interpreted else "cuda"):
         remedy = "unset TRITON_INTERPRET" if interpreted else "set TRITON_INTERPRET=1 before Python starts"
         raise BadSetting(

@@ -69,7 +69,8 @@ class CheckpointState:
     def __post_init__(self) -> None:
         self.trace.unchecked[self.row] = self.name
         self.flags, index = self.checkpoint
-        self.device, self.max_tokens, self.is_cuda = self.flags.device, self.flags.shape[1], self.flags.is_cuda
+        self.device, self.is_cuda = self.flags.device, self.flags.is_cuda
+        self.max_tokens = self.flags.shape[1]
         self.located = LocatedCheckpoint(self.flags, index)
         self.located.address = self.flags.data_ptr() + self.row * self.max_tokens
         _STATES[index.data_ptr()] = self

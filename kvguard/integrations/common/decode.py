@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence, Set
 from concurrent.futures import Future
+from contextlib import nullcontext
 from functools import cached_property
 from time import monotonic
 from typing import NamedTuple
@@ -74,9 +75,11 @@ class DecodeSide:
     def received(self, request_id: str, failed: bool) -> bool:
         return self._attempt(request_id, self._received, failed)
 
-    def verify_now(self, request: Request) -> None:
-        self.expected(request)
-        self.received(request.request_id, False)
+    def verify_now(self, requests: Sequence[Request]) -> None:
+        with self._cache.batch() if len(requests) > 1 else nullcontext():
+            for request in requests:
+                self.expected(request)
+                self.received(request.request_id, False)
         self._deferred.wait()
         self.poll()
 

@@ -132,10 +132,11 @@ class WorkerGuard(Protocol):
         """Its transfer is over. If this is True, neither use nor free its blocks until `poll` names it."""
         return False
 
-    def verify_now(self, request: Request) -> None:
-        """Stands for `expected` and `received` at once. It waits, and `decisions` answers."""
-        self.expected(request)
-        self.received(request.request_id, False)
+    def verify_now(self, requests: Sequence[Request]) -> None:
+        """Stands for `expected` and `received` of each. It waits once for all, and `decisions` answers."""
+        for request in requests:
+            self.expected(request)
+            self.received(request.request_id, False)
 
     def dropped(self, request_id: str) -> None:
         """An audit or a request that was prefilled or expected is aborted, or is to be computed again."""
@@ -305,8 +306,8 @@ class InProcessGuard(WorkerGuard):
     def received(self, request_id: str, failed: bool) -> bool:
         return self._decode.received(request_id, failed)
 
-    def verify_now(self, request: Request) -> None:
-        self._decode.verify_now(request)
+    def verify_now(self, requests: Sequence[Request]) -> None:
+        self._decode.verify_now(requests)
 
     def dropped(self, request_id: str) -> None:
         self._prefill.dropped(request_id)

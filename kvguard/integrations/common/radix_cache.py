@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -59,7 +60,7 @@ class RadixCacheGuard:
         reporter: Reporter,
     ) -> None:
         """`free_pages` takes a cache group and a range of its pages, and gives those that are free."""
-        self._free_pages = free_pages
+        self._free_pages, self._batch = free_pages, cache.batch
         paged = [
             (g, pool) for g, pool in zip(cache.groups, cache.pools, strict=True) if not pool.layout.is_state
         ]
@@ -124,14 +125,9 @@ class RadixCacheGuard:
 
     def computed(self, step: int) -> None:
         """Every step up to this one is over. It starts the digests that waited for that, and the sweep."""
-        while self._fills and self._fills[0][0] <= step:
-            _, request_id, reads, model = self._fills.popleft()
-            for read in reads:
-                read.change_state(PageState.FILLING, PageState.DIGESTING)
-            if self.controls.enabled:
-                self._started(self._watch.keep_async(request_id, reads, model))
-            else:
-                self._watch.pass_over(reads)
+        with self._batch() if len(self._fills) > 1 else nullcontext():
+            while self._fills and self._fills[0][0] <= step:
+                self._keep(*self._fills.popleft()[1:])
         if (now := time.monotonic()) >= self._due:
             self._due = now + _ROUND_SECONDS
             swept = [self._next_to_sweep(*each) for each in self._tables] if self.controls.enabled else []
@@ -163,7 +159,8 @@ class RadixCacheGuard:
     def rejections(self) -> list[Rejection]:
         """Waits for the checks that `hit` began. The stores' copies must have ended."""
         awaited, self._awaited = self._awaited, []
-        checks = [(prefix, each() if callable(each) else each) for prefix, each in awaited]
+        with self._batch() if len(awaited) > 1 else nullcontext():
+            checks = [(prefix, each() if callable(each) else each) for prefix, each in awaited]
         rejections, self._rejections = self._rejections, []
         if not self.controls.enforces:
             return rejections
@@ -187,6 +184,14 @@ class RadixCacheGuard:
                 reads.append(PageRead(table, pages[places], places))
         if reads:
             self._started(self._watch.compare_async(prefix.request_id, reads))
+
+    def _keep(self, request_id: str, reads: list[PageRead], model: int) -> None:
+        for read in reads:
+            read.change_state(PageState.FILLING, PageState.DIGESTING)
+        if self.controls.enabled:
+            self._started(self._watch.keep_async(request_id, reads, model))
+        else:
+            self._watch.pass_over(reads)
 
     def _within_windows(self, prefix: Prefix) -> Prefix:
         """Leaves out a window's pages that the request's next token no longer attends to."""

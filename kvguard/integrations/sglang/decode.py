@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from sglang.srt.disaggregation.decode import DecodePreallocQueue, DecodeTransferQueue
@@ -12,6 +13,7 @@ from kvguard.check_types import CheckType, Reason
 from kvguard.integrations.common.decode import strictly
 from kvguard.integrations.common.plugin import wrap
 from kvguard.integrations.common.radix_cache import Rejection
+from kvguard.integrations.common.request import Decision, Request
 from kvguard.integrations.sglang import introspect
 from kvguard.integrations.sglang.audits import Audits
 from kvguard.integrations.sglang.frames import SealFrames, envelope_from
@@ -70,7 +72,7 @@ class DecodeHooks:
         with self._boundary:
             self._rank.admit(batch.reqs)
             arrived = [req for req in batch.reqs if tracked(req).has_arrived]
-            found = [each for req in arrived for each in self._checked(req)]
+            found = self._checked(arrived) if arrived else []
             self._rejections.agree(batch.reqs, found + self._rank.rejections())
             if self._audits:
                 self._boundary.attempt(None, self._audits.arrived, arrived)
@@ -83,22 +85,28 @@ class DecodeHooks:
                 batch.filter_batch(reqs_to_exclude=rejected)
                 self._rejections.requeue(())
 
-    def _checked(self, req: Any) -> list[Rejection]:
-        if (found := self._boundary.attempt(CheckType.VERIFY, self._verify, req)) is not None:
-            return found
-        decision = strictly(self._rank.controls, req.rid, Reason.INTERNAL_ERROR)
-        return [Rejection(decision)] if decision else []
+    def _checked(self, reqs: list[Any]) -> list[Rejection]:
+        """A failure of ours leaves unverified only the requests that it touches."""
+        attempt = partial(self._boundary.attempt, CheckType.VERIFY)
+        requests = [request for req in reqs if (request := attempt(self._described, req))]
+        if (decisions := attempt(self._verify, requests)) is None:
+            requests, decisions = [], []
+        checked = {each.request_id for each in requests}
+        failed = [req.rid for req in reqs if req.rid not in checked]
+        strict = (strictly(self._rank.controls, each, Reason.INTERNAL_ERROR) for each in failed)
+        return [Rejection(each) for each in (*decisions, *strict) if each]
 
-    def _verify(self, req: Any) -> list[Rejection]:
-        own, guard = tracked(req), self._rank.guard
+    def _described(self, req: Any) -> Request:
+        own = tracked(req)
         frames, own.frames, own.has_arrived = own.frames, [], False
         own.received = pre_alloc_fill_len(req)
         request, tables = self._rank.described(req, own.received)
         starts = [req.kv.cache_protected_len] * len(tables)
-        guard.verify_now(
-            request._replace(starts=starts, envelope=envelope_from(frames), has_first_token=True)
-        )
-        return list(map(Rejection, guard.decisions()))
+        return request._replace(starts=starts, envelope=envelope_from(frames), has_first_token=True)
+
+    def _verify(self, requests: list[Request]) -> list[Decision]:
+        self._rank.guard.verify_now(requests)
+        return self._rank.guard.decisions()
 
     def _payload(self, original: Callable[[Any], dict[str, Any]], req: Any) -> dict[str, Any]:
         payload = original(req)

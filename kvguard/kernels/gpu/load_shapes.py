@@ -10,7 +10,7 @@ from kvguard.kernels.gpu.abi import LoadShape
 from kvguard.layout import Field, Layout
 from kvguard.layout.model import Role
 
-_TOKEN_RUN = abi.TOKEN_RUN.value
+_TOKEN_RUN: int = abi.TOKEN_RUN.value
 
 
 def needs_all_shapes(layout: Layout, buffers: Sequence[torch.UntypedStorage]) -> bool:

@@ -9,7 +9,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: demo test test-gpu test-sanitized test-arm lint fuzz campaign campaign-audit bench bench-host bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
+.PHONY: demo test test-gpu test-sanitized test-arm lint fuzz campaign campaign-audit campaign-suspects bench bench-host bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
@@ -80,6 +80,9 @@ campaign: $(VENV)/.has-dev
 
 campaign-audit: $(VENV)/.has-dev
 	@OMP_NUM_THREADS=1 $(BIN)/python -m tests.audit.campaign $(ARGS)
+
+campaign-suspects: $(VENV)/.has-dev
+	@$(BIN)/python -m tests.collector.fleets $(ARGS)
 
 test-deploy: $(VENV)/.has-dev $(VENV)/.has-deploy .tools/bin/helm
 	@command -v promtool >/dev/null && command -v prometheus-alertmanager >/dev/null || { apt-get update -qq && \

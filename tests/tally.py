@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from kvguard.events.publisher import HEARTBEAT_SECONDS
+from kvguard.events.settings import HEARTBEAT_SECONDS
 from tests.servers import eventually, get, samples
 
 

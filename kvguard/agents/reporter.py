@@ -90,7 +90,8 @@ class Reporter:
         self._reason_throttles = defaultdict[Reason, LogThrottle](LogThrottle)
         endpoints = collector_endpoints(settings.collector if collector is None else collector)
         keys = read_keys(settings.key_file, "agent")
-        self.publishers = [publisher_for(endpoint, self.identity, keys, self) for endpoint in endpoints]
+        origin = os.urandom(8).hex() if len(endpoints) > 1 else ""
+        self.publishers = [publisher_for(each, self.identity, keys, self, origin) for each in endpoints]
         for publisher in self.publishers:
             for check in checks:
                 publisher.declare(check, more_reasons)
@@ -119,10 +120,15 @@ class Reporter:
     ) -> None:
         """Counts a verdict. A new finding is also sent, logged, and saved with its snapshot and seals."""
         try:
-            incident = _incident(check, request_id, verdict) if verdict.status == "corrupt" else None
+            incident = _incident(check, request_id, verdict, seals) if verdict.status == "corrupt" else None
             cost = verdict.scanned_bytes, verdict.unscanned_bytes, seconds
             for publisher in self.publishers:
-                publisher.record(check, verdict.status, verdict.reason, cost, incident, is_repeat=is_repeat)
+                senders = (
+                    {each._manifest.sender.worker for each in seals} if check is CheckType.VERIFY else ()
+                )
+                sealed = seals[0]._hash if seals and check is CheckType.SEAL else ""
+                outcome = verdict.status, verdict.reason, cost, incident
+                publisher.record(check, *outcome, is_repeat=is_repeat, senders=senders, sealed=sealed)
                 if verdict.difference is not None:
                     publisher.count_audit(verdict.peer, verdict.status, verdict.difference)
             if verdict.reason in _LOGGED_REASONS:
@@ -196,9 +202,10 @@ def _log_later(line: Callable[[], object]) -> None:
             line()
 
 
-def _incident(check: CheckType, request_id: str, verdict: Verdict) -> Incident:
+def _incident(check: CheckType, request_id: str, verdict: Verdict, seals: Sequence[Seal]) -> Incident:
     places, others = verdict.findings[:MAX_LISTED], _other_ids.get(request_id, OtherIds())
     copied = "kind", "blame", "action", "sender", "store", "differs", "layer", "token", "head"
+    named = (seal for seal in seals if seal.id in verdict.seal_ids and seal.sender == verdict.sender)
     return Incident(
         check=check,
         request_id=to_label(request_id),
@@ -207,6 +214,7 @@ def _incident(check: CheckType, request_id: str, verdict: Verdict) -> Incident:
         other_request_ids=others.request_ids,
         detail=verdict.detail[:MAX_DETAIL_LENGTH],
         seal_ids=verdict.seal_ids[:MAX_LISTED],
+        seal_hash=next((seal._hash for seal in named), None),
         num_bad_blocks=len(verdict.bad_blocks),
         bad_blocks=verdict.bad_blocks[:MAX_LISTED],
         places=[Place(layer=each.layer, block=each.block, nan=each.nan, inf=each.inf) for each in places],

@@ -3,7 +3,8 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from hashlib import sha256
 from itertools import chain, islice
 from math import inf
 from operator import itemgetter
@@ -17,6 +18,7 @@ from kvguard.agents.ranges import Run, to_bounds
 from kvguard.agents.verdict import Status
 from kvguard.check_types import Reason
 from kvguard.events import Identity
+from kvguard.events.messages import SEAL_HASH_BYTES
 from kvguard.events.record import MAX_LABEL_LENGTH, Count, Label, Record, first_problem
 from kvguard.layout import KINDS, Layer, Layout
 from kvguard.layout.arguments import MAX_TOKENS
@@ -250,6 +252,15 @@ class Seal:
         return f"Seal(id={self.id!r}, worker={self.sender.worker!r}, tokens={self.num_tokens}, {self.status})"
 
     def to_bytes(self) -> bytes:
+        return self._wire
+
+    @property
+    def _hash(self) -> str:
+        """A sender confirms its seals by this, since a client could keep a real seal's id in a false one."""
+        return sha256(self._wire).digest()[:SEAL_HASH_BYTES].hex()
+
+    @cached_property
+    def _wire(self) -> bytes:
         manifest = self._manifest.model_dump_json(exclude_none=True).encode()
         rest = b"".join([manifest, *chain(*self._digests)])
         body = (
@@ -264,7 +275,7 @@ class Seal:
             raise ValueError(f"a seal is read from bytes, not from {type(data).__name__}")
         if (size := memoryview(data).nbytes) > MAX_SEAL_BYTES:
             raise ValueError(f"not a seal: {size} bytes are past the limit of {MAX_SEAL_BYTES}")
-        text, tables = _unwrapped(bytes(data))
+        text, tables = _unwrapped(wire := bytes(data))
         try:
             manifest = Manifest.model_validate_json(text)
         except ValidationError as error:
@@ -277,7 +288,8 @@ class Seal:
             at = end
         if at != len(tables):
             raise ValueError(f"the seal's manifest calls for {at} bytes of digests, but it has {len(tables)}")
-        return cls(manifest, tuple(digests))
+        vars(seal := cls(manifest, tuple(digests)))["_wire"] = wire  # a later release's may have more keys
+        return seal
 
 
 def checked_seals(seals: Iterable[Seal] | None) -> list[Seal]:

@@ -11,7 +11,8 @@ def collector(
         str, typer.Option(help="Where agents send events: their KVGUARD_COLLECTOR.")
     ] = "tcp://127.0.0.1:9741",
     http: Annotated[
-        str, typer.Option(help="HOST:PORT of the incident page, /metrics, /incidents and /healthz.")
+        str,
+        typer.Option(help="HOST:PORT of the incident page, /metrics, /suspects, /incidents and /healthz."),
     ] = "127.0.0.1:9742",
     state_dir: Annotated[
         Path | None, typer.Option(help="A folder in which incidents survive a restart.")
@@ -21,14 +22,23 @@ def collector(
     ] = 10_000,
     keep_days: Annotated[int, typer.Option(min=1, max=3650, help="How long they are kept.")] = 14,
     key_file: KeyFile = None,
+    advertise: Annotated[
+        str, typer.Option(help="The KVGUARD_COLLECTOR that the page gives, where that is not --events.")
+    ] = "",
+    peers: Annotated[
+        str,
+        typer.Option(help="The --http addresses of the other collectors of the same workers, with commas."),
+    ] = "",
 ) -> None:
     """Turn agents' events into Prometheus metrics and incidents."""
     from kvguard.collector import Collector, State
+    from kvguard.collector.peers import http_addresses
     from kvguard.events.keys import read_keys
 
     set_up_process()
     keys = read_keys(key_file, "collector")
-    service = Collector(events, http, State(state_dir, keep_incidents, keep_days), keys)
+    state = State(state_dir, keep_incidents, keep_days, peers=http_addresses(peers))
+    service = Collector(events, http, state, keys, advertised=advertise)
     stop_on_signals(service.stop)
     print(f"events on {service.events}, metrics on {service.http}/metrics", flush=True)
     service.run()

@@ -5,6 +5,12 @@ import typer
 
 from kvguard.cli.serving import KeyFile
 
+_NOT_PROVEN = (
+    "That page proves only the way from here to your pager. It does not prove that any server is guarded, "
+    "that workers reach the collector, or that their transfers are verified. See on the collector's page "
+    "that every worker is reporting, and that its intact transfers rise."
+)
+
 
 def drill(
     collector: Annotated[
@@ -33,3 +39,4 @@ def drill(
         publisher.record("drill", "corrupt", incident=incident)
         publisher.close()
         print(f"Sent {name} to {endpoint}. KVGuardDrill should page you within a minute.")
+    print(_NOT_PROVEN)

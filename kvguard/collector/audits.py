@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from kvguard.collector.suspects import Suspect
 from kvguard.collector.totals import Totals, sum_series
 from kvguard.events import Identity
 from kvguard.events.metrics import AUDIT_DIFFERENCE, SELF, SUM, UNKNOWN_PEER
@@ -39,6 +40,7 @@ class Audits(NamedTuple):
 class RecentAudits:
     def __init__(self) -> None:
         self._periods: dict[int, Counter[tuple[Identity, str, str]]] = {}  # by auditor, peer and status
+        self.latest: dict[str, float] = {}  # the time of each worker's latest finding, at either end
 
     def add(self, agent: Identity, before: Totals, after: Totals, now: float) -> None:
         """Takes two successive totals of one process. A series that fell was dropped and has begun again."""
@@ -49,10 +51,13 @@ class RecentAudits:
             (peer, status, bucket), last = labels, earlier.get(labels, 0)
             if bucket != SUM and status != "unverified" and value != last and len(counts) < MAX_COUNTS:
                 counts[agent, peer, status] += int(value - last if value > last else value)
+                if status == "corrupt":
+                    self.latest[agent.worker] = self.latest[peer] = now
 
     def by_pair(self, now: float) -> dict[tuple[str, str], Audits]:
         """Returns them by auditing worker and peer. Ranks audit the same requests, so the worst counts."""
         self._current(now)
+        self.latest = {name: at for name, at in self.latest.items() if now - at < PERIODS * PERIOD_SECONDS}
         counts, pairs = sum(self._periods.values(), Counter()), dict[tuple[str, str], Audits]()
         for agent, peer, _ in counts:
             findings, pair = counts[agent, peer, "corrupt"], (agent.worker, peer)
@@ -80,6 +85,25 @@ def outliers(by_pair: Mapping[tuple[str, str], Audits]) -> set[str]:
         for worker, own in between.items()
     }
     return named | {worker for worker, own in between.items() if _is_outlier(own, totals, clean)}
+
+
+def outlier_suspects(
+    by_pair: Mapping[tuple[str, str], Audits], models: Mapping[str, str], quiet: Mapping[str, int]
+) -> list[Suspect]:
+    """`models` has the workers that publish here, since any other name could have come from a client."""
+    found, everyone = [], Audits.sum([Audits(), *by_pair.values()])
+    seconds = PERIODS * PERIOD_SECONDS
+    for worker in sorted(outliers(by_pair) & models.keys()):
+        own = Audits.sum(audits for pair, audits in by_pair.items() if worker in pair)
+        others = everyone.findings - own.findings, everyone.total - own.total
+        reason = (
+            f"{worker} computes other KV than the workers that it is compared with. In the last "
+            f"{seconds // 60} minutes, {own.findings:,} of its {own.total:,} audits failed, against "
+            f"{others[0]:,} of {others[1]:,} elsewhere."
+        )
+        counts = own.findings, own.total, *others, seconds, quiet.get(worker, 0)
+        found.append(Suspect("worker", worker, worker, "", [worker], models[worker], *counts, reason))
+    return found
 
 
 def _is_outlier(

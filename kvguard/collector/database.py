@@ -2,8 +2,12 @@
 
 import json
 import sqlite3
+import time
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from kvguard.collector.fleet import Fleet, ProcessTotals
 from kvguard.collector.totals import count_series, pack_series
@@ -11,6 +15,7 @@ from kvguard.events import Identity
 from kvguard.events.metrics import FROM_AGENTS
 
 VERSION = 1
+FILE_NAME = "collector.sqlite"
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE incidents (
@@ -30,59 +35,129 @@ CREATE TABLE boots (
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+# A release that lacks this table still opens the file. Its rows are made again from the events.
+_KINDS = """
+CREATE TABLE IF NOT EXISTS kinds (
+    number INTEGER PRIMARY KEY REFERENCES incidents ON DELETE CASCADE, kind TEXT NOT NULL, alike TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS kinds_alike ON kinds (alike);
+"""
+_NO_SERIES = zlib.compress(b"{}")
+_STILL_RUNNING = -1  # in the place of a sequence
+
+
+class DamagedState(Exception):
+    """A page or a row of the file cannot be read."""
+
+
+def is_damage(error: Exception) -> bool:
+    """SQLite's other errors, such as a full disk, are of subclasses."""
+    return type(error) in (sqlite3.DatabaseError, DamagedState) or "Could not decode to UTF-8" in str(error)
+
+
+@contextmanager
+def reading_row() -> Iterator[None]:
+    try:
+        yield
+    except (zlib.error, ValueError, TypeError, AttributeError) as error:
+        raise DamagedState(f"a row cannot be read ({type(error).__name__})") from None
 
 
 def open_database(folder: Path | None) -> sqlite3.Connection:
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
-    path = folder / "collector.sqlite" if folder else ":memory:"
+    path, database = folder / FILE_NAME if folder else ":memory:", None
     try:
         database = sqlite3.connect(path, timeout=1, check_same_thread=False)
         for pragma in ("locking_mode = EXCLUSIVE", "journal_mode = WAL", "synchronous = NORMAL"):
             database.execute(f"PRAGMA {pragma}")
         database.execute("PRAGMA foreign_keys = ON")
         (version,) = database.execute("PRAGMA user_version").fetchone()
-        if not version:
-            database.executescript(_SCHEMA)
-    except sqlite3.Error as error:
+        if version > VERSION:
+            raise ValueError(
+                f"{str(path)!r} is in format version {version}, not {VERSION}: upgrade kvguard here"
+            )
+        if (problem := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise DamagedState(problem)
+        database.executescript(_KINDS if version else _SCHEMA + _KINDS)
+    except Exception as error:
+        if database:
+            database.close()
+        if is_damage(error) or not isinstance(error, sqlite3.Error):
+            raise
         cause = "another collector is using it" if "locked" in str(error) else error
         raise OSError(f"cannot open {str(path)!r}: {cause}") from None
-    if version > VERSION:
-        database.close()
-        raise ValueError(f"{str(path)!r} is in format version {version}, not {VERSION}: upgrade kvguard here")
     return database
 
 
+def set_aside(folder: Path) -> Path:
+    """Renames a damaged file, with its write-ahead log if it has one."""
+    aside = folder / f"{FILE_NAME}.damaged-{time.time_ns() // 1_000_000}"
+    with suppress(FileNotFoundError):
+        (folder / f"{FILE_NAME}-wal").rename(f"{aside}-wal")
+    return (folder / FILE_NAME).rename(aside)
+
+
+def readable_rows(path: Path, table: str, columns: str) -> Iterator[tuple[Any, ...]]:
+    """Yields what can still be read of a damaged file's table. A bad page costs only the rows on it."""
+    with suppress(sqlite3.Error):
+        database = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
+        try:
+            # An index still has the row numbers where the table's first or last page is bad.
+            numbered = "incidents INDEXED BY incidents_at" if table == "events" else table
+            for (number,) in database.execute(f"SELECT rowid FROM {numbered}"):
+                with suppress(sqlite3.Error):
+                    yield from database.execute(f"SELECT {columns} FROM {table} WHERE rowid = ?", (number,))
+        finally:
+            database.close()
+
+
+def restore_process(fleet: Fleet, row: tuple[Any, ...], now: float) -> tuple[Identity, str]:
+    """Takes a row of `boots`, and returns its key."""
+    agent, boot, sequence, closing, packed = row
+    with reading_row():
+        identity, series = Identity.model_validate_json(agent), json.loads(zlib.decompress(packed))
+        totals = {
+            metric: pack_series(metric, ((tuple(labels), value) for labels, value in own))
+            for metric in FROM_AGENTS
+            if (own := series.get(metric.name))
+        }
+        process = ProcessTotals(int(sequence), now, bool(closing), totals, count_series(totals))
+    fleet.restore(identity, boot, process, now)
+    return identity, boot
+
+
 class TotalsStore:
-    """Stores the last totals of processes that have ended, or a restarted collector's counts would drop."""
+    """Stores the last totals of processes that have ended, or a restarted collector's counts would drop.
+
+    A running process has a row with no series, so that it is still listed if it ends with the collector.
+    """
 
     def __init__(self, database: sqlite3.Connection, fleet: Fleet, now: float) -> None:
         self._database, self._fleet = database, fleet
-        self._saved: dict[tuple[Identity, str], int] = {}
-        for agent, boot, sequence, closing, packed in database.execute("SELECT * FROM boots"):
-            identity, series = Identity.model_validate_json(agent), json.loads(zlib.decompress(packed))
-            totals = {
-                metric: pack_series(metric, ((tuple(labels), value) for labels, value in own))
-                for metric in FROM_AGENTS
-                if (own := series.get(metric.name))
-            }
-            process = ProcessTotals(sequence, now, bool(closing), totals, count_series(totals))
-            fleet.restore(identity, boot, process, now)
-            self._saved[identity, boot] = sequence
+        rows = database.execute("SELECT * FROM boots")
+        self._saved: dict[tuple[Identity, str], int] = {
+            restore_process(fleet, row, now): row[2] for row in rows
+        }
 
     def save(self, now: float) -> None:
-        ended = {(identity, boot): process for identity, boot, process in self._fleet.ended(now)}
-        for identity, boot in self._saved.keys() - ended.keys():
+        rows = {(identity, boot): process for identity, boot, process in self._fleet.processes()}
+        sequences = {key: _STILL_RUNNING if own.is_up(now) else own.sequence for key, own in rows.items()}
+        for identity, boot in self._saved.keys() - rows.keys():
             key = identity.model_dump_json(), boot
             self._database.execute("DELETE FROM boots WHERE agent = ? AND boot = ?", key)
-        for (identity, boot), process in ended.items():
-            if self._saved.get((identity, boot)) != process.sequence:
-                series = {
-                    metric.name: list(zip(shared.labels, values, strict=True))
-                    for metric, (shared, values) in process.totals.items()
-                }
-                packed = zlib.compress(json.dumps(series).encode(), 1)
-                row = identity.model_dump_json(), boot, process.sequence, process.closing, packed
-                self._database.execute("REPLACE INTO boots VALUES (?, ?, ?, ?, ?)", row)
+        for (identity, boot), sequence in sequences.items() - self._saved.items():
+            process = rows[identity, boot]
+            packed = _NO_SERIES if sequence == _STILL_RUNNING else _packed(process)
+            row = identity.model_dump_json(), boot, sequence, process.closing, packed
+            self._database.execute("REPLACE INTO boots VALUES (?, ?, ?, ?, ?)", row)
         self._database.commit()
-        self._saved = {key: process.sequence for key, process in ended.items()}
+        self._saved = sequences
+
+
+def _packed(process: ProcessTotals) -> bytes:
+    series = {
+        metric.name: list(zip(shared.labels, values, strict=True))
+        for metric, (shared, values) in process.totals.items()
+    }
+    return zlib.compress(json.dumps(series).encode(), 1)

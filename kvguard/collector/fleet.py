@@ -1,22 +1,25 @@
 """Keeps the latest totals of every agent. It has no socket and no clock: the caller says what time it is."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvguard.collector.totals import Totals, count_series, merge_totals, parse_totals
+from kvguard.collector.totals import Totals, count_series, merge_totals
 from kvguard.events import FindingEvent, Heartbeat, Identity
-from kvguard.events.rate import Refused
+from kvguard.events.messages import About
+from kvguard.events.rate import LogThrottle, Refused
 
 SILENT_SECONDS = 10
 FORGET_SECONDS = 3600
 MAX_PROCESSES = 20_000
-MAX_SERIES = 2_000_000
+MAX_SERIES = 4_000_000
 MAX_SERIES_PER_PROCESS = 8192
 _GUARANTEED_SERIES = 2048  # a known process may grow this far, however full the collector is
 _MAX_SILENT_PROCESSES = 8  # per agent. They are not merged, since one that was only cut off may come back.
 RETIRED = ""  # the boot id under which the processes that ended long ago are summed
 
+_MAX_REPEATS = 16  # per agent
 _NEVER = float("-inf")
 
 
@@ -28,6 +31,11 @@ class ProcessTotals(NamedTuple):
     closing: bool
     totals: Totals
     size: int
+    about: About = About()
+    origin: str = ""
+
+    def is_up(self, now: float) -> bool:
+        return not self.closing and now - self.last_seen <= SILENT_SECONDS
 
 
 @dataclass
@@ -37,6 +45,7 @@ class _AgentEntry:
     last_seen: float
     processes: dict[str, ProcessTotals] = field(default_factory=dict)
     is_shown: bool = False  # restored totals alone would be a drop, which Prometheus takes for a reset
+    repeats: list[str] = field(default_factory=list)  # boots that bring another's counts by a second address
 
 
 class AgentState(NamedTuple):
@@ -44,45 +53,80 @@ class AgentState(NamedTuple):
     up: bool | None  # None after a clean exit
     parts: list[Totals]
     running: list[Totals]  # those of the processes that are up
+    about: About  # of its latest process
 
 
 class Fleet:
     def __init__(self) -> None:
         self._agents: dict[Identity, _AgentEntry] = {}
         self._num_processes = self._num_series = 0
+        self._throttle = LogThrottle()
 
-    def record_heartbeat(self, heartbeat: Heartbeat, now: float) -> tuple[Totals, Totals] | None:
-        """Returns the process's totals before and after, if it has been heard before."""
-        totals, agent = parse_totals(heartbeat), self._agents.get(heartbeat.agent) or _AgentEntry(now)
-        last, size = agent.processes.get(heartbeat.boot), count_series(totals)
-        if last and heartbeat.sequence <= last.sequence:
-            return None
-        if not last and self._num_processes >= MAX_PROCESSES:
+    @property
+    def size(self) -> int:
+        return self._num_processes
+
+    def is_news(self, heartbeat: Heartbeat) -> bool:
+        """Says that a heartbeat is neither old, nor a copy that came by this collector's other name."""
+        if not (agent := self._agents.get(heartbeat.agent)):
+            return True
+        if (last := agent.processes.get(heartbeat.boot)) and last.last_seen != _NEVER:
+            return heartbeat.sequence > last.sequence
+        origins = (each.origin for each in agent.processes.values())
+        if heartbeat.boot not in agent.repeats and heartbeat.origin and heartbeat.origin in origins:
+            agent.repeats = [*agent.repeats[-_MAX_REPEATS:], heartbeat.boot]
+            line = "%r lists this collector twice in KVGUARD_COLLECTOR. It is counted once."
+            self._throttle.log(logging.WARNING, line, heartbeat.agent.worker)
+        return heartbeat.boot not in agent.repeats and (not last or heartbeat.sequence > last.sequence)
+
+    def record_heartbeat(self, heartbeat: Heartbeat, totals: Totals, now: float) -> Totals | None:
+        """Returns the process's totals before, if this run of the collector has heard it."""
+        agent = self._agents.get(heartbeat.agent) or _AgentEntry(now)
+        if not (last := agent.processes.get(heartbeat.boot)) and self._num_processes >= MAX_PROCESSES:
             raise Refused("too_many_agents", f"this collector already holds {MAX_PROCESSES} agent processes")
-        if size > MAX_SERIES_PER_PROCESS:
-            raise Refused("too_many_series", f"it has {size} series, past {MAX_SERIES_PER_PROCESS}")
-        if self._num_series + size > MAX_SERIES and (not last or size > max(last.size, _GUARANTEED_SERIES)):
-            raise Refused("too_many_series", f"this collector already holds {self._num_series} series")
-        process = ProcessTotals(heartbeat.sequence, now, heartbeat.closing, totals, size)
-        self._store(agent, heartbeat.boot, process)
+        own = totals, self._allowed_size(totals, last), heartbeat.about, heartbeat.origin
+        self._store(agent, heartbeat.boot, ProcessTotals(heartbeat.sequence, now, heartbeat.closing, *own))
         self._agents[heartbeat.agent], agent.last_seen, agent.is_shown = agent, now, True
-        return (last.totals, totals) if last else None
+        return last.totals if last and last.last_seen != _NEVER else None
 
-    def mark_alive(self, event: FindingEvent, now: float) -> None:
-        """Takes a finding as a sign of life, since in a storm a heartbeat can wait long behind findings."""
-        if (agent := self._agents.get(event.agent)) and (process := agent.processes.get(event.boot)):
+    def renew(self, heartbeat: Heartbeat, now: float) -> bool:
+        """Takes a heartbeat without its totals, if its process is up. `replace_totals` brings those."""
+        agent = self._agents.get(heartbeat.agent)
+        if not agent or not (last := agent.processes.get(heartbeat.boot)) or not last.is_up(now):
+            return False
+        agent.processes[heartbeat.boot] = ProcessTotals(heartbeat.sequence, now, *last[2:])
+        agent.last_seen = now
+        return True
+
+    def replace_totals(self, identity: Identity, boot: str, totals: Totals) -> Totals:
+        """Returns those before."""
+        last = (agent := self._agents[identity]).processes[boot]
+        self._store(agent, boot, last._replace(totals=totals, size=self._allowed_size(totals, last)))
+        return last.totals
+
+    def mark_silent(self, identity: Identity, boot: str, now: float) -> None:
+        """Takes back what `renew` allowed, once its totals have been refused."""
+        processes = self._agents[identity].processes
+        processes[boot] = processes[boot]._replace(last_seen=now - SILENT_SECONDS - 1)
+
+    def mark_alive(self, event: FindingEvent, now: float) -> bool:
+        """Takes a finding as a sign of life, since in a storm a heartbeat can wait long behind findings.
+
+        It returns False for a copy that came by this collector's other name.
+        """
+        agent = self._agents.get(event.agent)
+        if agent and (process := agent.processes.get(event.boot)) and process.last_seen != _NEVER:
             agent.processes[event.boot], agent.last_seen = process._replace(last_seen=now), now
+        return not agent or event.boot not in agent.repeats
 
     def restore(self, identity: Identity, boot: str, process: ProcessTotals, now: float) -> None:
-        agent = self._agents.setdefault(identity, _AgentEntry(now))
-        self._store(agent, boot, process._replace(last_seen=_NEVER))
+        if boot not in (agent := self._agents.setdefault(identity, _AgentEntry(now))).processes:
+            self._store(agent, boot, process._replace(last_seen=_NEVER))
 
-    def ended(self, now: float) -> Iterator[tuple[Identity, str, ProcessTotals]]:
-        """Yields the processes that are not up, whose totals no agent will tell a restarted collector."""
+    def processes(self) -> Iterator[tuple[Identity, str, ProcessTotals]]:
         for identity, agent in self._agents.items():
             for boot, process in agent.processes.items():
-                if not _is_up(process, now):
-                    yield identity, boot, process
+                yield identity, boot, process
 
     def expire(self, now: float) -> None:
         for identity, agent in list(self._agents.items()):
@@ -98,13 +142,22 @@ class Fleet:
                     self._store(agent, RETIRED, retired)
 
     def states(self, now: float) -> Iterator[AgentState]:
+        """An agent that is known only from the state file has no totals, and is down unless it had left."""
         for identity, agent in self._agents.items():
-            if agent.is_shown:
-                processes = agent.processes.values()
-                running = [process.totals for process in processes if _is_up(process, now)]
-                left = not running and max(processes, key=lambda process: process.last_seen).closing
-                parts = [process.totals for process in processes]
-                yield AgentState(identity, None if left else bool(running), parts, running)
+            processes = agent.processes.values()
+            running = [process.totals for process in processes if process.is_up(now)]
+            latest = max(processes, key=lambda process: (process.last_seen, not process.closing))
+            left = not running and latest.closing
+            if agent.is_shown or not left:
+                parts = [process.totals for process in processes] if agent.is_shown else []
+                yield AgentState(identity, None if left else bool(running), parts, running, latest.about)
+
+    def _allowed_size(self, totals: Totals, last: ProcessTotals | None) -> int:
+        if (size := count_series(totals)) > MAX_SERIES_PER_PROCESS:
+            raise Refused("too_many_series", f"it has {size} series, past {MAX_SERIES_PER_PROCESS}")
+        if self._num_series + size > MAX_SERIES and (not last or size > max(last.size, _GUARANTEED_SERIES)):
+            raise Refused("too_many_series", f"this collector already holds {self._num_series} series")
+        return size
 
     def _store(self, agent: _AgentEntry, boot: str, process: ProcessTotals) -> None:
         last, agent.processes[boot] = agent.processes.get(boot), process
@@ -116,7 +169,3 @@ class Fleet:
         self._num_processes -= 1
         self._num_series -= process.size
         return process
-
-
-def _is_up(process: ProcessTotals, now: float) -> bool:
-    return not process.closing and now - process.last_seen <= SILENT_SECONDS

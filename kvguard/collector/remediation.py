@@ -1,11 +1,22 @@
 """Tells an operator what to do about an incident."""
 
+FOR_SUSPECT = {
+    "sender": "Take it out of rotation. If its incidents have the blame sender, look at its GPU, and if "
+    "transit, at its NIC.",
+    "receiver": "Take it out of rotation, and look at its NIC and at its GPU's memory errors.",
+    "link": "So far only these two fail together. Look at the switch ports and cables between their nodes, "
+    "and move one of the pods meanwhile.",
+    "node": "Cordon the node and take its workers out of rotation. Then look at its NICs and PCIe errors.",
+    "store": "Look at the store's disks and memory and at how it makes its keys, and then clear it.",
+    "version": "Stop the rollout, and go back to the version that the other workers have.",
+    "worker": "Take it out of rotation, and compare its GPU, kernels, weights and settings with the others'.",
+}
 _BY_BLAME = {
     "sender": "The cache was bad before it left the sender, so leave the network alone. If many incidents "
     "have this sender, drain it and look at its GPU. If they follow one prompt across senders, the model "
     "overflows: switch on token_flags to see in which layer.",
-    "transit": "The cache was clean when sealed and differs on arrival. If one link leads the list, look at "
-    "its NICs and cables. If one receiver does, drain it. If none stands out, suspect the engine's transfer "
+    "transit": "The cache was clean when sealed and differs on arrival. If the page names a suspect, begin "
+    "there. If it names none although there are many such incidents, suspect the engine's transfer "
     "code, and save evidence on both sides for kvguard diff.",
     "receiver": "The cache arrived intact and was overwritten later. Look in the receiver's log for a "
     "transfer that was aborted or timed out, whose blocks went to this request.",

@@ -1,64 +1,114 @@
 """Runs the collector's two sockets, one for events and one for HTTP."""
 
+import re
+import socket
 import threading
 import time
 from contextlib import ExitStack, closing
 
 import zmq
+from starlette.requests import Request
 
-from kvguard.collector.exposition import CONTENT_TYPE
+from kvguard.collector import peers
+from kvguard.collector.exposition import exposition
 from kvguard.collector.state import State
-from kvguard.collector.web import TEXT, Routes, WebServer
+from kvguard.collector.web import HTML, JSON, TEXT, Answer, Handlers, Routes, WebServer, handlers_for
 from kvguard.events.keys import Keys
 from kvguard.events.messages import MAX_MESSAGE_BYTES
 from kvguard.events.settings import host_and_port, zmq_endpoint
 from kvguard.events.sockets import Listener
 
 MESSAGES_PER_SECOND = 100  # per connection
-_PRUNE_EVERY_SECONDS = 0.5
+_COMMIT_EVERY_SECONDS = 0.5
+_GATHER_MESSAGES_SECONDS = 0.005  # A wait for the sockets costs as much as several messages.
 
 
 class Collector:
     """Listens from the moment that it is made. Port 0 takes a free port: see `events` and `http`."""
 
     def __init__(
-        self, events: str, http: str, state: State, keys: Keys | None = None, more: Routes | None = None
+        self,
+        events: str,
+        http: str,
+        state: State,
+        keys: Keys | None = None,
+        more: Routes | None = None,
+        advertised: str = "",
     ) -> None:
-        endpoint, (host, port) = zmq_endpoint(events), host_and_port(http.removeprefix("http://"))
+        endpoint, (host, port) = zmq_endpoint(events), host_and_port(http.removeprefix("http://").rstrip("/"))
         self._state, self._stopping = state, False
-        routes: Routes = {
-            "/": ("text/html; charset=utf-8", state.page),
-            "/metrics": (CONTENT_TYPE, state.metrics),
-            "/incidents": ("application/json", state.incidents),
-            "/healthz": (TEXT, lambda _: ["ok\n"]),
-            **(more or {}),
-        }
         with ExitStack() as stack:
             stack.callback(state.close)
             limits = {"max_bytes": MAX_MESSAGE_BYTES, "per_second": MESSAGES_PER_SECOND, "queue": 4}
             listener = Listener(zmq.PULL, endpoint, "events", state.refusals, keys=keys, **limits)
             self._listener = stack.enter_context(closing(listener))
             try:
-                self._web = stack.enter_context(WebServer(host, port, routes))
+                self._web = stack.enter_context(
+                    closing(WebServer(host, port, _handlers(state, listener, advertised, more)))
+                )
             except OSError as error:
-                raise OSError(f"cannot serve HTTP on {host}:{port}: {error.strerror}") from None
+                cause = str(error.strerror).partition(" (while")[0]
+                raise OSError(f"cannot serve HTTP on {host}:{port}: {cause}") from None
             self._parts = stack.pop_all()
-        self.events, self.http = listener.endpoint, f"http://{host}:{self._web.server_address[1]}"
+        self.events, self.http = listener.endpoint, f"http://{host}:{self._web.port}"
 
     def run(self) -> None:
         """Serves until `stop`. HTTP ends with the event loop, so /healthz answers for both."""
+        suspects = self._state.suspects
         with self._parts:
-            threading.Thread(target=self._web.serve_forever, args=(0.1,), daemon=True).start()
-            self._parts.callback(self._web.shutdown)
-            pruned_at = time.monotonic()
+            (serving := threading.Thread(target=self._web.run, daemon=True)).start()
+            self._parts.callback(serving.join)
+            self._parts.callback(self._web.stop)
+            self._parts.callback((stop := threading.Event()).set)
+            for address in suspects.peers:
+                arguments = address, suspects.query_for_peers, suspects.take, stop
+                threading.Thread(target=peers.poll, args=arguments, daemon=True).start()
+            committed_at = time.monotonic()
             while not self._stopping:
-                zmq.select(self._listener.sockets, [], [], 0.1)
-                for _, data in self._listener.messages():
-                    self._state.ingest(data)
-                if time.monotonic() - pruned_at > _PRUNE_EVERY_SECONDS:
-                    self._state.prune_and_commit()
-                    pruned_at = time.monotonic()
+                self._take_messages()
+                if time.monotonic() - committed_at > _COMMIT_EVERY_SECONDS:
+                    self._state.prune_and_commit(is_periodic=True)
+                    committed_at = time.monotonic()
 
     def stop(self) -> None:
         """Makes `run` return. A signal handler or another thread may call it."""
         self._stopping = True
+
+    def _take_messages(self) -> None:
+        zmq.select(self._listener.sockets, [], [], 0.1)
+        taken = 0
+        for _, data in self._listener.messages():
+            self._state.ingest(data)
+            taken += 1
+        if taken < 4:  # more than that shows that messages are waiting already
+            time.sleep(_GATHER_MESSAGES_SECONDS)
+
+
+def _reachable(endpoint: str) -> str:
+    """A socket that listens on every address is reached by this machine's name."""
+    return re.sub(r"//(0\.0\.0\.0|\[::\]):", f"//{socket.gethostname()}:", endpoint)
+
+
+def _handlers(state: State, listener: Listener, advertised: str, more: Routes | None) -> Handlers:
+    address = advertised or _reachable(listener.endpoint)
+
+    def page(request: Request) -> Answer:
+        return HTML, state.page(request.url.query, address)
+
+    def metrics(request: Request) -> Answer:
+        return exposition(state.scrape(), request.headers.get("accept", ""))
+
+    def incident(request: Request) -> Answer:
+        name = request.path_params["name"]
+        if "text/html" in request.headers.get("accept", "") and request.query_params.get("format") != "json":
+            return HTML, state.incident_page(name)
+        return JSON, state.incident(name)
+
+    routes: Routes = {
+        "/incidents": (JSON, state.incidents),
+        "/suspects": (JSON, state.suspect_list),
+        "/peer": (JSON, state.summary),
+        "/healthz": (TEXT, lambda _: ["ok\n"]),
+        **(more or {}),
+    }
+    return {"/": page, "/metrics": metrics, **handlers_for(routes), "/incidents/{name:path}": incident}

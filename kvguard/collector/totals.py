@@ -2,14 +2,24 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from weakref import WeakValueDictionary
 
-from kvguard.events import Heartbeat
+import msgspec
+from pydantic import TypeAdapter, ValidationError
+
+from kvguard.events import FindingEvent, Heartbeat, decode
+from kvguard.events.messages import Series
 from kvguard.events.metrics import FROM_AGENTS, SUM, Metric
+from kvguard.events.record import first_problem
 
 Labels = tuple[str, ...]
 
 _CHARACTERS_PER_SERIES = 64  # a series with longer labels counts as several
+_MAX_COMMON_BYTES = 16 << 10
+_METRICS = {metric.name: metric for metric in FROM_AGENTS}
+_OBJECT, _NO_SERIES = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.Raw(b"{}")
+_SERIES: TypeAdapter[Series] = TypeAdapter(Series)
 
 
 class SeriesLabels:
@@ -32,10 +42,43 @@ Totals = dict[Metric, PackedSeries]
 _shared_labels: WeakValueDictionary[tuple[str, tuple[Labels, ...]], SeriesLabels] = WeakValueDictionary()
 
 
-def parse_totals(heartbeat: Heartbeat) -> Totals:
+def split_message(data: bytes) -> tuple[Heartbeat | FindingEvent, bytes]:
+    """Returns a message, and apart from it a heartbeat's series as JSON, which take far longer to parse."""
+    try:
+        fields = _OBJECT.decode(data)
+    except (msgspec.DecodeError, RecursionError):
+        fields = {}
+    if "series" not in fields:
+        return decode(data), b""
+    series, fields["series"] = bytes(fields["series"]), _NO_SERIES
+    return decode(msgspec.json.encode(fields)), series
+
+
+def parse_totals(series: bytes) -> Totals:
     """Returns a heartbeat's totals, without the metrics that only a newer agent knows."""
-    own = ((metric, heartbeat.series.get(metric.name)) for metric in FROM_AGENTS)
-    return {metric: pack_series(metric, series) for metric, series in own if series}
+    try:
+        fields = _OBJECT.decode(series)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"series: {error}") from None
+    totals = {}
+    for metric in FROM_AGENTS:
+        if text := bytes(fields.get(metric.name, b"")):
+            parse = _parse_common if len(text) < _MAX_COMMON_BYTES else _parse_series
+            if packed := parse(metric.name, text):
+                totals[metric] = packed
+    return totals
+
+
+def _parse_series(name: str, text: bytes) -> PackedSeries | None:
+    try:
+        series = _SERIES.validate_json(text)
+    except ValidationError as error:
+        raise ValueError(f"{name}.{first_problem(error)}") from None
+    return pack_series(_METRICS[name], series) if series else None
+
+
+# Half of a rank's series count what has never happened, and so are the same text from every rank.
+_parse_common = lru_cache(maxsize=256)(_parse_series)
 
 
 def count_series(totals: Totals) -> int:

@@ -1,92 +1,97 @@
-"""Serves HTTP. Each route's answer is sent as it is made."""
+"""Serves HTTP with uvicorn. Each route's answer is sent as it is made, from a worker thread."""
 
 import socket
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
-from socketserver import ThreadingTCPServer
-from typing import Any
 
+import uvicorn
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
+from starlette.routing import Route
+
+Answer = tuple[str, Iterable[str | bytes]]  # a content type, and the body
+Handlers = Mapping[str, Callable[[Request], Answer]]  # by path
 Routes = Mapping[str, tuple[str, Callable[[str], Iterable[str]]]]  # path: content type, body for a query
 
-TEXT = "text/plain; charset=utf-8"
-MAX_CONNECTIONS = 64
+TEXT, HTML, JSON = "text/plain; charset=utf-8", "text/html; charset=utf-8", "application/json"
 _CHUNK_BYTES = 1 << 20
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; base-uri 'none'"
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; base-uri 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+}
 
 
 class Unavailable(Exception):
     """A route raises this to answer with status 503."""
 
 
-class WebServer(ThreadingTCPServer):
-    allow_reuse_address = True
-    daemon_threads = True
-    request_queue_size = 128
-
-    def __init__(self, host: str, port: int, routes: Routes) -> None:
-        self.routes, self._connections = routes, set[socket.socket]()
-        self.address_family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
-        super().__init__((host.strip("[]*"), port), _Handler)
-
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        self._connections.add(request)
-        return len(self._connections) <= MAX_CONNECTIONS
-
-    def close_request(self, request: Any) -> None:
-        self._connections.discard(request)
-        super().close_request(request)
+class NotFound(LookupError):
+    """A route raises this to answer with status 404."""
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: WebServer
-    timeout = 10
-    protocol_version = "HTTP/1.1"  # for chunks, which show a reader when an answer was cut short
+def handlers_for(routes: Routes) -> Handlers:
+    def handler(content_type: str, body: Callable[[str], Iterable[str]]) -> Callable[[Request], Answer]:
+        return lambda request: (content_type, body(request.url.query))
 
-    def handle(self) -> None:
-        with suppress(ConnectionError):
-            self.handle_one_request()
+    return {path: handler(*own) for path, own in routes.items()}
 
-    def do_GET(self) -> None:
-        status, content_type, parts = self._answer()
-        self.send_response(status)
-        self.send_header("Content-Type", content_type)
-        self.send_header("Content-Security-Policy", _POLICY)
-        self.send_header("X-Content-Type-Options", "nosniff")
-        self.send_header("Connection", "close")
-        if chunked := self.request_version == "HTTP/1.1":
-            self.send_header("Transfer-Encoding", "chunked")
-        self.end_headers()
-        for chunk in _chunks(parts) if self.command != "HEAD" else ():
-            self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk) if chunked else chunk)
 
-    do_HEAD = do_GET
+class WebServer:
+    """Listens from the moment that it is made. The host `*` takes both IPv4 and IPv6."""
 
-    def log_message(self, format: str, *args: Any) -> None:
-        """Logs nothing, since a line for every scrape and probe would bury the ones that matter."""
+    def __init__(self, host: str, port: int, handlers: Handlers) -> None:
+        is_dual = host == "*" and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if is_dual or host.startswith("[") else socket.AF_INET
+        self._socket = socket.create_server((host.strip("[]*"), port), family=family, dualstack_ipv6=is_dual)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self.port: int = self._socket.getsockname()[1]
+        paths = ", ".join(path for path in handlers if "{" not in path)
+        application = Starlette(
+            routes=[Route(path, _endpoint(handler)) for path, handler in handlers.items()],
+            middleware=[Middleware(GZipMiddleware, compresslevel=1)],
+            exception_handlers={404: lambda *_: PlainTextResponse(f"not found: try {paths}\n", 404)},
+        )
+        # A line for every scrape and probe would bury the ones that matter.
+        quiet = {"log_config": None, "log_level": "error", "access_log": False, "server_header": False}
+        own = {"loop": "asyncio", "ws": "none", "lifespan": "off", "timeout_graceful_shutdown": 1}
+        self._server = uvicorn.Server(uvicorn.Config(application, **quiet, **own))  # type: ignore[arg-type]
 
-    def _answer(self) -> tuple[HTTPStatus, str, Iterable[str]]:
-        path, _, query = self.path.partition("?")
-        if path not in self.server.routes:
-            return HTTPStatus.NOT_FOUND, TEXT, [f"not found: try {', '.join(self.server.routes)}\n"]
-        content_type, body = self.server.routes[path]
+    def run(self) -> None:
+        self._server.run([self._socket])
+
+    def stop(self) -> None:
+        self._server.should_exit = True
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def _endpoint(handler: Callable[[Request], Answer]) -> Callable[[Request], Response]:
+    def answer(request: Request) -> Response:
         try:
-            parts = iter(body(query))
-            return HTTPStatus.OK, content_type, chain([next(parts)], parts)
-        except ValueError as error:
-            return HTTPStatus.BAD_REQUEST, TEXT, [f"{error}\n"]
-        except Unavailable as error:
-            return HTTPStatus.SERVICE_UNAVAILABLE, TEXT, [f"{error}\n"]
+            content_type, body = handler(request)
+            first = next(parts := iter(body), "")  # with which a route that is a generator may raise
+        except (ValueError, NotFound, Unavailable) as error:
+            status = 400 if isinstance(error, ValueError) else 404 if isinstance(error, NotFound) else 503
+            return PlainTextResponse(f"{error}\n", status, _HEADERS)
+        return StreamingResponse(
+            _chunks(chain([first], parts)), 200, {**_HEADERS, "Content-Type": content_type}
+        )
+
+    return answer
 
 
-def _chunks(parts: Iterable[str]) -> Iterable[bytes]:
-    """Yields chunks and then an empty one. They are large because each write must wait to regain the GIL."""
+def _chunks(parts: Iterable[str | bytes]) -> Iterator[bytes]:
+    """Joins small parts, since each chunk passes from one thread to another."""
     chunk = bytearray()
     for part in parts:
-        chunk += part.encode()
+        chunk += part.encode() if isinstance(part, str) else part
         if len(chunk) >= _CHUNK_BYTES:
             yield bytes(chunk)
             chunk.clear()
-    yield from (bytes(chunk), b"") if chunk else (b"",)
+    yield bytes(chunk)

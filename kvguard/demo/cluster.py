@@ -9,8 +9,7 @@ from typing import Any
 
 from kvguard.demo.process import DemoProcess
 from kvguard.demo.scenarios import FAULTS, PROMPT, Fault
-from kvguard.events.publisher import HEARTBEAT_SECONDS
-from kvguard.events.settings import collector_endpoints
+from kvguard.events.settings import HEARTBEAT_SECONDS, collector_endpoints
 
 _SHOWN_METRICS = ("checks", "findings", "link_findings", "scanned_bytes")
 ENVIRONMENT = {

@@ -12,10 +12,13 @@ MAX_MESSAGE_BYTES = 1 << 20
 MAX_SERIES = 1024  # of one metric, from one agent
 MAX_LISTED = 256  # blocks, places or seals in one event
 MAX_DETAIL_LENGTH = 2048
+MAX_SEAL_HASHES, SEAL_HASH_BYTES = 4096, 8  # in one heartbeat
 
 Amount = Annotated[float, Field(ge=0, le=1e30)]
 _Labels = Annotated[tuple[Label, ...], Field(fail_fast=True)]
 Series = Annotated[list[tuple[_Labels, Amount]], Field(max_length=MAX_SERIES, fail_fast=True)]
+_HASH_PATTERN = f"[0-9a-f]{{{2 * SEAL_HASH_BYTES}}}"
+SealHash = Annotated[str, Field(pattern=f"^{_HASH_PATTERN}$")]
 
 
 class Place(Record):
@@ -40,6 +43,7 @@ class Incident(Record):
     sender: Identity | None = None
     store: Label | None = None
     seal_ids: Annotated[list[Label], Field(max_length=MAX_LISTED)]
+    seal_hash: SealHash | None = None  # of the seal that names `sender`
     differs: Label | None = None
     layer: Label | None = None
     token: Count | None = None
@@ -57,12 +61,37 @@ class _Event(Record):
     agent: Identity
 
 
+class About(Record):
+    """These describe a process. Unlike its identity, they may change from one boot to the next."""
+
+    version: Label = ""  # kvguard's
+    release: Label = ""  # the engine's, or what the operator calls this rollout
+    node: Label = ""
+
+    @property
+    def versions(self) -> str:
+        return ", ".join(filter(None, (self.release, self.version and f"kvguard {self.version}")))
+
+
+class Recent(Record):
+    """This is what an agent did since its last heartbeat. A lost one leaves only less to go by."""
+
+    # Each row has a check, its sender or store, how many were made, and how many of them accuse a worker.
+    checks: Annotated[list[tuple[Label, Label, Count, Count]], Field(max_length=MAX_SERIES, fail_fast=True)]
+    sealed: Annotated[
+        str, Field(pattern=f"^({_HASH_PATTERN})*$", max_length=2 * SEAL_HASH_BYTES * MAX_SEAL_HASHES)
+    ] = ""
+
+
 class Heartbeat(_Event):
     """A heartbeat has the totals since the boot, so that a lost message loses no count."""
 
     type: Literal["heartbeat"] = "heartbeat"
     series: Annotated[dict[Label, Series], Field(max_length=MAX_LISTED)]
     closing: bool = False
+    about: About = About()
+    recent: Recent | None = None
+    origin: Label = ""  # shared by the boots that send the same counts to several addresses
 
 
 class FindingEvent(_Event):

@@ -123,6 +123,22 @@ AGENT_UP = Metric(
 AUDIT_OUTLIER = Metric(
     "kvguard_audit_outlier", "gauge", (), "1 while the audits show that a worker disagrees with all others."
 )
+AGENT_INFO = Metric(
+    "kvguard_agent_info", "gauge", ("version", "release", "node"), "1, with what an agent runs and where."
+)
+SUSPECT = Metric(
+    "kvguard_suspect",
+    "gauge",
+    ("model_name", "kind", "name", "sender", "worker"),
+    "The recent findings that point at a suspect, while it is one.",
+)
+REMOVED = Metric(
+    "kvguard_collector_removed_incidents_total",
+    "counter",
+    ("reason",),
+    "Incidents that the collector had stored, and no longer lists.",
+)
+PEER_UP = Metric("kvguard_collector_peer_up", "gauge", ("peer",), "1 while another collector answers.")
 REFUSED = Metric(
     "kvguard_collector_refused_messages_total", "counter", ("reason",), "Messages that the collector refused."
 )
@@ -151,4 +167,6 @@ FROM_AGENTS = (
     SHARE,
     BAD_CONTROL_FILE,
 )
-METRICS = (*FROM_AGENTS, AGENT_UP, AUDIT_OUTLIER, REFUSED)
+OF_AGENTS = (*FROM_AGENTS, AGENT_UP, AGENT_INFO, AUDIT_OUTLIER)  # these have an agent's labels too
+OF_COLLECTOR = (SUSPECT, REFUSED, REMOVED, PEER_UP)
+METRICS = (*OF_AGENTS, *OF_COLLECTOR)

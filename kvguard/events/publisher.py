@@ -2,32 +2,40 @@
 
 import logging
 import os
+import sys
 import threading
 import time
 import uuid
 from collections import deque
+from collections.abc import Collection
+from functools import cache
+from importlib.metadata import version
 from itertools import count
 from multiprocessing.util import Finalize
 from typing import Any
 from weakref import WeakSet
 
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 from kvguard.check_types import CheckType, Reason
 from kvguard.events.counters import Counters
 from kvguard.events.identity import Identity
 from kvguard.events.keys import Keys
-from kvguard.events.messages import SCHEMA_VERSION, FindingEvent, Heartbeat, Incident
+from kvguard.events.messages import SCHEMA_VERSION, About, FindingEvent, Heartbeat, Incident
 from kvguard.events.metrics import DROPPED_EVENTS, Metric
 from kvguard.events.rate import TokenBucket
-from kvguard.events.sockets import BAD_HANDSHAKE, Socket, connect
+from kvguard.events.recent import WEIGHED_CHECKS, RecentCounts
+from kvguard.events.record import to_label
+from kvguard.events.settings import HEARTBEAT_SECONDS, Settings
+from kvguard.events.sockets import BAD_HANDSHAKE, NO_ANSWER_FIX, Socket, connect
 
-HEARTBEAT_SECONDS = 1.0
 MAX_QUEUED_FINDINGS = 1024
 FLUSH_SECONDS = 0.5
 # In a storm of findings, these keep the thread from competing for the GIL, and the collector from drowning.
 FINDINGS_PER_SECOND, FINDINGS_AT_ONCE = 5, 128
 _PAUSE_SECONDS = 0.1
+UNREACHABLE_SECONDS = 5.0  # after which that is logged. A collector's restart takes less.
 # A publisher ends this long after its last user has gone. With findings still to send, it waits longer.
 _UNUSED_SECONDS, _UNUSED_WITH_FINDINGS_SECONDS = 1.0, 60.0
 # Messages inside ZeroMQ are lost uncounted if the collector dies, so few are let in.
@@ -37,9 +45,10 @@ _log = logging.getLogger("kvguard")
 
 
 class Publisher:
-    def __init__(self, endpoint: str, identity: Identity, keys: Keys | None) -> None:
-        self._endpoint, self._keys = endpoint, keys
-        self._identity = identity
+    def __init__(self, endpoint: str, identity: Identity, keys: Keys | None, origin: str = "") -> None:
+        """Publishers that are given the same counts share an `origin`, so a collector takes only one."""
+        self._endpoint, self._keys, self._identity, self._origin = endpoint, keys, identity, origin
+        self._settings = Settings.from_environment()
         self._checks: set[tuple[CheckType, tuple[Reason, ...]]] = set()
         self.users: WeakSet[object] = WeakSet()
         self._reset()
@@ -59,10 +68,19 @@ class Publisher:
         incident: Incident | None = None,
         count: int = 1,
         is_repeat: bool = False,
+        senders: Collection[str] = (),
+        sealed: str = "",
     ) -> None:
-        """Counts checks that have ended. `cost` is the scanned bytes, the unscanned bytes and the seconds."""
+        """Counts checks that have ended. `cost` is the scanned bytes, the unscanned bytes and the seconds.
+
+        A verify gives the `senders` that its seals name, and a seal gives its hash as `sealed`.
+        """
         with self._lock:
             self._counters.count_checks(check, status, reason, count)
+            if check in WEIGHED_CHECKS and (incident or (cost and (cost[0] or cost[1]))):
+                self._recent.count(check, senders, incident)
+            if sealed:
+                self._recent.sealed(sealed)
             if cost:
                 self._counters.count_cost(check, *cost)
             if incident:
@@ -92,7 +110,7 @@ class Publisher:
         with _registry_lock:
             self._unregister()
         if self._thread:
-            self._thread.join(2 * FLUSH_SECONDS)
+            self._thread.join(3 * FLUSH_SECONDS)
 
     def _unregister(self) -> None:
         if _publishers.get((self._endpoint, self._identity)) is self:
@@ -116,8 +134,10 @@ class Publisher:
         self._lock, self._wake, self._closing = threading.Lock(), threading.Event(), threading.Event()
         self._findings: deque[tuple[float, Incident]] = deque(maxlen=MAX_QUEUED_FINDINGS)
         self._thread: threading.Thread | None = None
-        self._bucket, self._beat = TokenBucket(FINDINGS_PER_SECOND, FINDINGS_AT_ONCE), -HEARTBEAT_SECONDS
-        self._counters, self._used = Counters(), time.monotonic()
+        self._bucket, self._beat_due = TokenBucket(FINDINGS_PER_SECOND, FINDINGS_AT_ONCE), 0.0
+        self._counters, self._recent, self._used = Counters(), RecentCounts(), time.monotonic()
+        self._stuck_since: float | None = None
+        self._is_unreachable = False
         for declared in self._checks:
             self._counters.declare(*declared)
 
@@ -143,7 +163,7 @@ class Publisher:
         with (
             zmq.Context() as context,
             context.socket(zmq.PUSH) as socket,
-            socket.get_monitor_socket(BAD_HANDSHAKE) as bad_handshakes,
+            socket.get_monitor_socket(BAD_HANDSHAKE | zmq.EVENT_HANDSHAKE_SUCCEEDED) as handshakes,
         ):
             # IMMEDIATE: with no collector there is nowhere to queue, so findings wait here, counted.
             socket.immediate, socket.sndhwm, socket.sndbuf = True, _SOCKET_QUEUE, 32 << 10
@@ -152,53 +172,110 @@ class Publisher:
                 connect(socket, self._endpoint, self._keys)
                 while not self._closing.is_set():
                     self._wake.clear()
-                    if self._send(socket, time.monotonic() + _PAUSE_SECONDS, closing=False):
+                    while handshakes.poll(0):
+                        if recv_monitor_message(handshakes)["event"] & BAD_HANDSHAKE:
+                            self._note_reach(False)
+                            return False
+                        self._beat_due = 0  # a collector that has just started waits for all totals
+                    if self._note_reach(self._send(socket, time.monotonic() + _PAUSE_SECONDS)):
                         self._closing.wait(_PAUSE_SECONDS)
                         if not self._closing.is_set():
-                            self._wake.wait(self._beat + HEARTBEAT_SECONDS - time.monotonic())
-                    elif bad_handshakes.poll(0):
-                        return False
+                            self._wake.wait(min(self._beat_due - time.monotonic(), HEARTBEAT_SECONDS))
                     self._close_if_unused()
-                self._send(socket, time.monotonic() + FLUSH_SECONDS, closing=True)
+                self._flush(socket)
                 return True
             finally:
                 socket.disable_monitor()
 
-    def _send(self, socket: Socket, deadline: float, closing: bool) -> bool:
+    def _note_reach(self, is_reached: bool) -> bool:
+        """Logs once for each outage. What was checked during it is then too old to name a suspect by."""
+        if is_reached:
+            if self._is_unreachable:
+                _log.info("kvguard: the collector at %s is reached", self._endpoint)
+            self._stuck_since, self._is_unreachable = None, False
+        elif self._stuck_since is None:
+            self._stuck_since = time.monotonic()
+        elif time.monotonic() - self._stuck_since > UNREACHABLE_SECONDS:
+            if not self._is_unreachable:
+                line = "kvguard: the collector at %s cannot be reached, so findings page nobody: %s"
+                _log.warning(line, self._endpoint, NO_ANSWER_FIX)
+            with self._lock:
+                self._recent, self._is_unreachable = RecentCounts(), True
+        return is_reached
+
+    def _send(self, socket: Socket, deadline: float) -> bool:
         """Sends the counts, which matter most, and then the newest findings. Returns False if it is stuck."""
-
-        def sent(message: Heartbeat | FindingEvent) -> bool:
-            try:
-                socket.send(message.model_dump_json().encode(), zmq.NOBLOCK)
-            except zmq.Again:
-                return False
-            return True
-
-        def ready() -> bool:
-            left = deadline - time.monotonic()
-            return left > 0 and bool(socket.poll(round(left * 1000), zmq.POLLOUT))
-
-        if not ready():
+        if not _is_ready(socket, deadline):
             return False
-        if closing or time.monotonic() >= self._beat + HEARTBEAT_SECONDS:
-            with self._lock:
-                series = self._counters.series()
-            if not sent(Heartbeat(**self._header(time.time()), series=series, closing=closing)):
-                return False
-            self._beat = time.monotonic()
-        while self._findings and (closing or self._bucket.take()):
-            if not ready():
-                return False
-            with self._lock:
-                when, incident = self._findings.pop()
-            if not sent(FindingEvent(**self._header(when), incident=incident)):
-                with self._lock:
-                    self._counters.add(DROPPED_EVENTS, ())
+        if time.monotonic() >= self._beat_due and not self._send_heartbeat(socket):
+            return False
+        while self._findings and self._bucket.take() and _is_ready(socket, deadline):
+            self._send_finding(socket)
         return True
+
+    def _flush(self, socket: Socket) -> None:
+        """The last heartbeat follows the findings, and counts those for which there was no time."""
+        deadline = time.monotonic() + FLUSH_SECONDS
+        if self._findings and _is_ready(socket, deadline):
+            self._send_heartbeat(socket)
+        while self._findings and _is_ready(socket, deadline):
+            self._send_finding(socket)
+        with self._lock:
+            self._counters.add(DROPPED_EVENTS, (), unsent := len(self._findings))
+            self._findings.clear()
+        is_told = _is_ready(socket, time.monotonic() + FLUSH_SECONDS) and self._send_heartbeat(socket, True)
+        if unsent and not is_told:
+            _log.warning("kvguard: %d findings never reached the collector at %s", unsent, self._endpoint)
+
+    def _send_heartbeat(self, socket: Socket, closing: bool = False) -> bool:
+        with self._lock:
+            series, recent, self._recent = self._counters.series(), self._recent, RecentCounts()
+        release = self._settings.release or _engine_release()
+        heartbeat = Heartbeat(
+            **self._header(time.time()),
+            series=series,
+            closing=closing,
+            about=About(version=_own_version(), release=release, node=self._settings.node),
+            recent=recent.as_message(),
+            origin=self._origin and f"{self._origin}-{os.getpid()}",  # a forked child has counts of its own
+        )
+        if is_sent := _is_sent(socket, heartbeat):
+            self._beat_due = time.monotonic() + self._settings.heartbeat_seconds
+        return is_sent
+
+    def _send_finding(self, socket: Socket) -> None:
+        with self._lock:
+            when, incident = self._findings.pop()
+        if not _is_sent(socket, FindingEvent(**self._header(when), incident=incident)):
+            with self._lock:
+                self._counters.add(DROPPED_EVENTS, ())
 
     def _header(self, when: float) -> dict[str, Any]:
         own = {"boot": self._boot, "sequence": next(self._sequence), "agent": self._identity}
         return {"version": SCHEMA_VERSION, "time": when, **own}
+
+
+@cache
+def _own_version() -> str:
+    return version("kvguard")
+
+
+def _engine_release() -> str:
+    loaded = ((name, getattr(sys.modules.get(name), "__version__", "")) for name in ("vllm", "sglang"))
+    return to_label(", ".join(f"{name} {release}" for name, release in loaded if release))
+
+
+def _is_ready(socket: Socket, deadline: float) -> bool:
+    left = deadline - time.monotonic()
+    return left > 0 and bool(socket.poll(round(left * 1000), zmq.POLLOUT))
+
+
+def _is_sent(socket: Socket, message: Heartbeat | FindingEvent) -> bool:
+    try:
+        socket.send(message.model_dump_json().encode(), zmq.NOBLOCK)
+    except zmq.Again:
+        return False
+    return True
 
 
 _publishers: dict[tuple[str, Identity], Publisher] = {}
@@ -206,7 +283,7 @@ _registry_lock = threading.Lock()
 
 
 def publisher_for(
-    endpoint: str, identity: Identity, keys: Keys | None = None, user: object = None
+    endpoint: str, identity: Identity, keys: Keys | None = None, user: object = None, origin: str = ""
 ) -> Publisher:
     """Returns the one publisher, with its socket and thread, that a process's agents share.
 
@@ -214,7 +291,7 @@ def publisher_for(
     """
     with _registry_lock:
         if (endpoint, identity) not in _publishers:
-            _publishers[endpoint, identity] = Publisher(endpoint, identity, keys)
+            _publishers[endpoint, identity] = Publisher(endpoint, identity, keys, origin)
         (publisher := _publishers[endpoint, identity]).users.add(user or publisher)
         publisher._used = time.monotonic()
         return publisher

@@ -63,8 +63,8 @@ class Refusals:
         self.counts = dict.fromkeys(reasons, 0)
         self._lines = {reason: LogThrottle() for reason in self.counts}
 
-    def add(self, error: ValueError) -> None:
+    def add(self, error: ValueError, count: int = 1) -> None:
         reason = error.reason if isinstance(error, Refused) else "malformed"
-        self.counts[reason] += 1
+        self.counts[reason] += count
         told = reason, self.counts[reason], str(error)[:512]
         self._lines[reason].log(logging.WARNING, "refused a message (%s, %d so far): %r", *told)

@@ -1,21 +1,28 @@
 """Reads the agents' KVGUARD_* variables."""
 
 import re
-from typing import TypeVar
+from contextlib import suppress
+from ipaddress import IPv6Address
+from typing import Annotated, TypeVar
 
-from pydantic import ByteSize, ValidationError, field_validator
+from pydantic import ByteSize, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from kvguard.events.identity import Identity
-from kvguard.events.record import first_problem
+from kvguard.events.record import Label, first_problem
 
+HEARTBEAT_SECONDS = 1.0
 _HOST_AND_PORT = re.compile(r"(?P<host>[\w*][\w.-]*|\[[\w:.%]+\]):(?P<port>\d{1,5})", re.ASCII)
 
 _Settings = TypeVar("_Settings", bound="Settings")
 
 
 def host_and_port(address: str) -> tuple[str, int]:
-    match = _HOST_AND_PORT.fullmatch(address.strip())
+    """An IPv6 address may lack its brackets, since `$(POD_IP):9744` cannot have them for one family only."""
+    host, _, port = address.strip().rpartition(":")
+    with suppress(ValueError):
+        host = f"[{IPv6Address(host)}]"
+    match = _HOST_AND_PORT.fullmatch(f"{host}:{port}")
     if not match or int(match["port"]) > 65535:
         raise ValueError(f"{address!r} is not HOST:PORT")
     return match["host"], int(match["port"])
@@ -46,6 +53,10 @@ class Settings(BaseSettings, Identity):
 
     collector: str = ""
     key_file: str = ""
+    node: Label = ""
+    release: Label = ""
+    # A collector takes an agent for silent after ten seconds, and one heartbeat may be lost.
+    heartbeat_seconds: Annotated[float, Field(ge=HEARTBEAT_SECONDS, le=4)] = HEARTBEAT_SECONDS
     policy: str = "observe"
     on_unverified: str = "continue"
     evidence_dir: str = ""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from socket import AF_INET, getaddrinfo
 from typing import TYPE_CHECKING
 
 import zmq
@@ -26,8 +27,9 @@ REASONS = ("malformed", "newer_schema", "too_large", "too_fast", "bad_handshake"
 
 def connect(socket: Socket, endpoint: str, keys: Keys | None = None, server: Holder = "collector") -> None:
     """Connects a socket. ZeroMQ reconnects it by itself, but after a bad handshake a new one is needed."""
-    socket.ipv6, socket.maxmsgsize = "[" in endpoint, MAX_FRAME_BYTES
+    socket.maxmsgsize = MAX_FRAME_BYTES
     if endpoint.startswith("tcp:"):
+        socket.ipv6 = _needs_ipv6(endpoint)
         # A peer whose machine vanished closes no connection.
         socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 10, 2
         socket.tcp_maxrt = 20_000
@@ -35,6 +37,15 @@ def connect(socket: Socket, endpoint: str, keys: Keys | None = None, server: Hol
             socket.curve_secretkey, socket.curve_publickey = bytes.fromhex(keys.secret), keys.public("agent")
             socket.curve_serverkey = keys.public(server)
     socket.connect(endpoint)
+
+
+def _needs_ipv6(endpoint: str) -> bool:
+    """With IPv6 on, ZeroMQ tries only a name's IPv6 address. So it is on only where there is no other."""
+    try:
+        getaddrinfo(endpoint.removeprefix("tcp://").rpartition(":")[0], None, AF_INET)
+    except (OSError, UnicodeError):
+        return True
+    return False
 
 
 def answers(endpoint: str, keys: Keys | None) -> bool:
@@ -65,7 +76,8 @@ class Listener:
         self._context = zmq.Context()  # its own, because a context has one authenticator
         self._context.linger, self._keys = 0, keys
         self.socket = socket = self._context.socket(kind)
-        socket.maxmsgsize, socket.ipv6, socket.backlog = MAX_FRAME_BYTES, "[" in endpoint, 1024
+        socket.maxmsgsize, socket.backlog = MAX_FRAME_BYTES, 1024
+        socket.ipv6 = "[" in endpoint or "//*:" in endpoint  # `*` takes both families
         socket.rcvhwm, socket.sndhwm = queue, queue  # for each connection
         socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 60
         if kind == zmq.ROUTER:

@@ -1,6 +1,7 @@
 """Runs one collector against many agents that each have a socket of their own: `make bench-collector`."""
 
 import argparse
+import gzip
 import json
 import random
 import re
@@ -8,6 +9,7 @@ import resource
 import threading
 import time
 from http.client import HTTPConnection
+from itertools import product
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -18,108 +20,140 @@ import zmq
 from kvguard.check_types import CheckType
 from kvguard.events.counters import Counters
 from kvguard.events.keys import read_keys, write_keys
-from kvguard.events.metrics import CHECKS, FINDINGS
+from kvguard.events.metrics import CHECKS, FINDINGS, HOOK_SECONDS, TRANSFERRED_BYTES
 from kvguard.events.sockets import connect
 from tests.collector.messages import finding
 from tests.servers import collector_at, get
 
-SCRAPE_EVERY, RESTARTS, FINDINGS_A_SECOND = 15, 100, 200
+SCRAPE_EVERY, RESTARTS, PEERS, MODEL = 15, 100, 4, "org/model-70b"
+_MADE = "verify", "recheck", "recycle", "pool", "kept_digest", "audit_token"
 _OK, _FOUND = ("verify", "ok"), ("verify", "non_finite", "transit")
 
 
 def template():
-    """Returns a heartbeat of a rank that makes every kind of check."""
-    counters, rng = Counters(), random.Random(0)
+    """Returns a heartbeat of a decode rank that can make every check, and makes six kinds all the time."""
+    counters = Counters()
     for check in CheckType:
         counters.declare(check)
+    for check, seconds in product(_MADE, (0.0002, 0.002, 0.02)):
+        counters.count_checks(check, "ok", None, check != "verify")
+        counters.count_cost(check, 1, 0, seconds)
+    for peer, difference in product(range(PEERS), (0.002, 0.008)):
+        counters.count_audit(f"prefill-{peer}-7d9f8b6c5-x2x4z", "ok", difference)
+    for metric, labels in ((HOOK_SECONDS, ("worker",)), (TRANSFERRED_BYTES, ("scanned",))):
+        counters.add(metric, labels)
+    names = {(CHECKS.name, _OK): "OK", (FINDINGS.name, _FOUND): "FOUND"}
     series = {
-        name: [(labels, "BEATS" if rng.random() < 0.3 else 0.0) for labels, _ in own]
+        name: [(labels, names.get((name, labels), "BEATS" if value else 0.0)) for labels, value in own]
         for name, own in counters.series().items()
     }
-    series[CHECKS.name] = [(own, "OK" if own == _OK else 0.0) for own, _ in series[CHECKS.name]]
-    series[FINDINGS.name] = [(own, "FOUND" if own == _FOUND else 0.0) for own, _ in series[FINDINGS.name]]
-    text = json.dumps({"type": "heartbeat", "version": 1, "time": 0, "series": series}, separators=",:")
-    return re.sub('"(OK|FOUND|BEATS)"', r"%(\1)d.0", text[:-1]), sum(map(len, series.values()))
+    about = {"version": "0.1.0", "release": "vllm 0.35.0", "node": ""}
+    own = {"type": "heartbeat", "version": 1, "time": 0, "series": series, "about": about}
+    text = json.dumps(own, separators=",:")[:-1]
+    return re.sub('"(OK|FOUND|BEATS)"', r"%(\1)d.0", text), sum(map(len, series.values()))
 
 
 class Agent:
     def __init__(self, context, number, *address):
         self.worker, self.socket = f"decode-{number // 8}-7d9f8b6c5-x2x4z", context.socket(zmq.PUSH)
-        self.agent = json.dumps({"model_name": "org/model-70b", "worker": self.worker, "tp_rank": number % 8})
+        self.rank, self.sealed = number % 8, []
+        self.agent = json.dumps({"model_name": MODEL, "worker": self.worker, "tp_rank": self.rank})
         connect(self.socket, *address)
         self.boot()
 
     def boot(self):
         self.name, self.counts = random.randbytes(16).hex(), {"OK": 0, "FOUND": 0, "BEATS": 0}
 
-    def beat(self, text):
+    def beat(self, text, senders, has_finding):
+        """Each agent also stands for a sender, with two seals for each of its senders."""
         self.counts["BEATS"] += 1
-        rest = f',"boot":"{self.name}","sequence":{self.counts["BEATS"]},"agent":{self.agent}}}'
-        self.socket.send((text % self.counts + rest).encode())
+        checks = [["verify", each.worker, 2, int(has_finding and each is senders[0])] for each in senders]
+        recent = json.dumps(
+            {"checks": checks, "sealed": "".join(self.sealed) + random.randbytes(16 * len(senders)).hex()}
+        )
+        rest = f'"boot":"{self.name}","sequence":{self.counts["BEATS"]},"agent":{self.agent}'
+        self.socket.send(f'{text % self.counts},{rest},"recent":{recent}}}'.encode())
+        self.sealed.clear()
+
+    def find(self, name, sender, places):
+        sender.sealed.append(seal_hash := random.randbytes(8).hex())
+        own = json.loads(finding(name, sender.worker, places=places, seal_hash=seal_hash))
+        self.socket.send(json.dumps(own | {"agent": json.loads(self.agent)}).encode())
 
 
 def scrape(collector):
+    """Asks as Prometheus does."""
     connection, began = HTTPConnection(collector.http.removeprefix("http://")), time.perf_counter()
-    connection.request("GET", "/metrics")
-    body = connection.getresponse().read()
-    return time.perf_counter() - began, body
+    headers = {"Accept": "application/openmetrics-text;version=1.0.0", "Accept-Encoding": "gzip"}
+    connection.request("GET", "/metrics", headers=headers)
+    packed = connection.getresponse().read()
+    return time.perf_counter() - began, gzip.decompress(packed), len(packed)
 
 
 def total(body, name):
     return sum(map(float, re.findall(rb"\nkvguard_%b{.*} (.*)" % name.encode(), body)))
 
 
-def run(collector, agents, seconds):
+def run(collector, agents, seconds, findings, interval):
     (text, series), sent, scrapes, done = template(), {"OK": 0, "FOUND": 0}, [], threading.Event()
     places = [{"layer": f"model.layers.{n // 8}", "block": n % 8, "nan": 9, "inf": 0} for n in range(32)]
 
     def watch():
         while not done.wait(SCRAPE_EVERY):
-            took, body = scrape(collector)
+            took, body, _ = scrape(collector)
             scrapes.append((took, total(body[body.rindex(b"# TYPE kvguard_agent_up") :], "agent_up")))
 
     (watcher := threading.Thread(target=watch)).start()
     process, began = psutil.Process(collector.process.pid), time.monotonic()
-    for second in range(seconds):
-        finders = set(random.sample(agents, min(FINDINGS_A_SECOND, len(agents))))
+    for second in range(0, seconds, interval):
+        finders = set(random.sample(agents, min(findings * interval, len(agents))))
         for place, agent in enumerate(agents):
-            time.sleep(max(0, began + second + place / len(agents) - time.monotonic()))
-            if second == seconds // 2 and place < RESTARTS:
+            time.sleep(max(0, began + second + interval * place / len(agents) - time.monotonic()))
+            if second == seconds // interval // 2 * interval and place < RESTARTS:
                 agent.boot()
             for name, more in (("OK", random.randrange(50)), ("FOUND", agent in finders)):
                 agent.counts[name] += more
                 sent[name] += more
+            senders = random.choices(agents, k=4 * interval)
             if agent in finders:
-                agent.socket.send(finding(f"request-{second}-{place}", worker=agent.worker, places=places))
-            agent.beat(text)
+                agent.find(f"request-{second}-{place}", senders[0], places)
+            agent.beat(text, senders, agent in finders)
     took, busy = time.monotonic() - began, sum(process.cpu_times()[:2])
     done.set()
     watcher.join()
     time.sleep(2)
-    body, began = scrape(collector)[1], time.perf_counter()
+    (_, body, packed), began = scrape(collector), time.perf_counter()
     get(collector.http)
     page = time.perf_counter() - began
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+    verified = sum(map(float, re.findall(rb'\nkvguard_checks_total{check="verify".*} (.*)', body)))
     times = [each for each, _ in scrapes]
-    print(f"{len(agents):,} agents of {series} series for {took:.0f} s\n\n| | |\n|---|---|")
+    print(
+        f"{len(agents):,} agents of {series} series, heard every {interval} s for {took:.0f} s\n\n| | |\n|---|---|"
+    )
     for name, value in {
-        "Checks counted, of those made": f"{total(body, 'checks_total'):,.0f} of {sent['OK']:,}",
+        "Checks counted, of those made": f"{verified:,.0f} of {sent['OK']:,}",
         "Findings counted, of those made": f"{total(body, 'findings_total'):,.0f} of {sent['FOUND']:,}",
+        "Suspects, of which there should be none": len(
+            json.loads(get(f"{collector.http}/suspects"))["suspects"]
+        ),
         "Messages refused": f"{total(body, 'collector_refused_messages_total'):,.0f}",
         "Fewest agents up at a scrape": f"{min(up for _, up in scrapes):,.0f}",
         "A scrape: median and longest": f"{median(times):.2f} s and {max(times):.2f} s",
-        "Its size": f"{body.count(b'} '):,} series, {len(body) >> 20} MiB",
+        "Its size": f"{body.count(b'} '):,} series, {len(body) >> 20} MiB, {packed >> 10:,} KiB packed",
         "The incident page": f"{page:.2f} s",
         "Peak resident memory": f"{peak >> 10} MiB",
-        "Processor time": f"{busy / took:.0%} of a core",
+        "CPU time": f"{busy / took:.0%} of a core",
     }.items():
         print(f"| {name} | {value} |")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("make bench-collector ARGS=...", description=__doc__)
-    parser.add_argument("--agents", type=int, default=1000)
+    parser.add_argument("--agents", type=int, default=5000)
     parser.add_argument("--seconds", type=int, default=300)
+    parser.add_argument("--findings", type=int, default=20, help="a second, spread evenly")
+    parser.add_argument("--heartbeat-seconds", type=int, default=4)
     asked = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     (context := zmq.Context()).max_sockets = asked.agents + 8
@@ -130,6 +164,10 @@ if __name__ == "__main__":
         ) as collector:
             address = collector.events, read_keys(agent_key, "agent")
             run(
-                collector, [Agent(context, number, *address) for number in range(asked.agents)], asked.seconds
+                collector,
+                [Agent(context, number, *address) for number in range(asked.agents)],
+                asked.seconds,
+                asked.findings,
+                asked.heartbeat_seconds,
             )
             context.destroy(0)

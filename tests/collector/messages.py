@@ -35,13 +35,16 @@ def heartbeat(count, boot="a", sequence=None, worker="w", **more):
 
 
 class ClockedState:
-    def __init__(self, folder=None):
+    def __init__(self, folder=None, **options):
         self.now = -GATHER_SECONDS
-        self.state = State(folder, clock=lambda: self.now)
+        self.state = State(folder, clock=lambda: self.now, **options)
         self.now = 0
 
     def beat(self, *arguments, **options):
         self.state.ingest(heartbeat(*arguments, **options))
+
+    def suspects(self):
+        return json.loads("".join(self.state.suspect_list()))["suspects"]
 
     def values(self, name="kvguard_checks_total", **labels):
         return [sample.value for sample in samples("".join(self.state.metrics()), name, **labels)]

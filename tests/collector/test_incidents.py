@@ -1,9 +1,11 @@
 """Tests incidents: filters, pages, storms and the state directory."""
 
 import json
+import os
 import shutil
 import sqlite3
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -118,22 +120,138 @@ def test_a_state_directory_that_cannot_be_used_is_left_as_it_is(tmp_path):
     with pytest.raises(OSError, match="another collector is using it"):
         State(tmp_path)
     state.close()
-    (database := sqlite3.connect(path := tmp_path / "collector.sqlite")).execute("PRAGMA user_version = 2")
+    (database := sqlite3.connect(tmp_path / "collector.sqlite")).execute("PRAGMA user_version = 2")
     database.close()
     with pytest.raises(ValueError, match="format version 2"):
         State(tmp_path)
-    path.write_text(text := "some notes of mine\n" * 100)
-    with pytest.raises(OSError, match="not a database"):
-        State(tmp_path)
-    assert path.read_text() == text
 
 
-def test_a_full_disk_loses_incidents_and_no_count(tmp_path):
+def test_a_full_disk_loses_no_count_and_counts_each_incident_that_it_loses(tmp_path):
     clocked = ClockedState(tmp_path)
-    clocked.state._database.execute("PRAGMA max_page_count = 1")
-    for number in range(200):
+    (database := clocked.state._storage.database).execute("PRAGMA max_page_count = 40")
+    for number in range(600):
         clocked.state.ingest(finding(str(number)))
+        if number % 70 == 0:
+            clocked.state.prune_and_commit()
     clocked.beat(3)
     clocked.state.prune_and_commit()
     assert clocked.values() == [3]
-    assert clocked.values("kvguard_collector_refused_messages_total", reason="not_stored") > [0]
+    (lost,) = clocked.values("kvguard_collector_refused_messages_total", reason="not_stored")
+    assert 0 < lost == 600 - listed(clocked.state)["total"] < 600
+    database.execute("PRAGMA max_page_count = 100000")
+    clocked.state.ingest(finding("later"))
+    assert names(clocked.state, "limit=1") == ["later"]
+
+
+def stored(folder, count=300):
+    clocked = ClockedState(folder)
+    for number in range(count):
+        clocked.state.ingest(finding(str(number), detail=os.urandom(200).hex()))
+    clocked.beat(5, boot="left", closing=True)
+    clocked.state.close()
+    return folder / "collector.sqlite"
+
+
+def changed(path, statement):
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute(statement)
+
+
+@pytest.mark.parametrize(
+    ("statement", "kept", "count"),
+    [
+        ("UPDATE events SET event = x'0102' WHERE number = 295", 299, 6),
+        ("UPDATE events SET event = 7 WHERE number = 295", 299, 6),
+        ("DELETE FROM events WHERE number = 295", 299, 6),
+        ("UPDATE boots SET series = x'00'", 300, 1),
+        ("UPDATE boots SET agent = '['", 300, 1),
+    ],
+)
+def test_a_file_with_a_damaged_row_is_named_and_set_aside_and_the_rest_is_kept(
+    tmp_path, caplog, statement, kept, count
+):
+    changed(path := stored(tmp_path), statement)
+    clocked = ClockedState(tmp_path)
+    assert "The state file was damaged" in "".join(clocked.state.page("each=1"))
+    assert len(names(clocked.state, "limit=1000")) == kept
+    (aside,) = tmp_path.glob("collector.sqlite.damaged-*[0-9]")
+    assert (str(path) in caplog.text, str(aside) in caplog.text) == (True, True)
+    clocked.beat(1)
+    assert clocked.values() == [count]
+
+
+def test_any_damaged_page_leaves_a_collector_that_works_and_the_file_as_it_was(tmp_path):
+    whole, kept = stored(tmp_path / "whole").read_bytes(), []
+    for start in range(0, len(whole), 4096):
+        (folder := tmp_path / str(start)).mkdir()
+        (folder / "collector.sqlite").write_bytes(data := whole[:start] + b"U" * 4096 + whole[start + 4096 :])
+        with closing(State(folder)) as state:
+            state.ingest(finding("new"))
+            kept.append(len(names(state, "limit=1000")) - 1)
+        (aside,) = folder.glob("collector.sqlite.damaged-*[0-9]")
+        assert aside.read_bytes() == data
+    assert sum(count >= 280 for count in kept) > 0.9 * len(kept), kept
+
+
+def test_a_storm_does_not_push_the_rare_incidents_out(tmp_path):
+    clocked = ClockedState(keep=300)
+    clocked.state.ingest(finding("other kind", kind="digest_mismatch"))
+    clocked.state.ingest(finding("other sender", sender="q"))
+    for number in range(3000):
+        clocked.state.ingest(finding(str(number), worker=f"d{number % 7}"))
+    clocked.state.prune_and_commit()
+    kept = names(clocked.state, "limit=1000")
+    assert (len(kept), kept[0], kept[-2:]) == (300, "2999", ["other sender", "other kind"])
+    assert clocked.values("kvguard_collector_removed_incidents_total", reason="too_many") == [2702]
+    for number in range(3000):  # every link fails
+        clocked.state.ingest(finding(str(number), sender=f"p{number}"))
+    clocked.state.prune_and_commit()
+    assert names(clocked.state, "kind=digest_mismatch") == ["other kind"]
+
+
+def test_incidents_are_found_by_time_and_by_any_part_of_an_id_in_any_case():
+    state, now = State(), time.time()
+    for name, age in (("cmpl-ABC-0", 500), ("b", 100), ("c", 5)):
+        state.ingest(finding(name, at=now - age))
+    moment = time.strftime("%Y-%m-%d+%H:%M:%S", time.gmtime(now - 50))
+    for query, expected in [
+        ("since=2m", ["c", "b"]),
+        ("since=1H&until=60s", ["b", "cmpl-ABC-0"]),
+        (f"since={moment}", ["c"]),
+        (f"until={moment}+UTC&request_id=abc", ["cmpl-ABC-0"]),
+    ]:
+        assert names(state, query) == expected, query
+    with pytest.raises(ValueError, match="since: give a time ago"):
+        listed(state, "since=yesterday")
+
+
+def test_a_worker_that_is_down_stays_listed_across_a_restart(tmp_path):
+    first = ClockedState(tmp_path)
+    first.beat(1, worker="was down")
+    first.now += fleet.SILENT_SECONDS + 1
+    for worker in ("went down meanwhile", "up"):
+        first.beat(1, worker=worker)
+    first.beat(1, worker="left", closing=True)
+    first.state.close()
+    (second := ClockedState(tmp_path)).beat(2, worker="up")
+    states = {each.identity.worker: each.up for each in second.state.scrape().states}
+    assert states == {"was down": False, "went down meanwhile": False, "up": True}
+    assert (second.values(), "".join(second.state.page()).count(">not reporting")) == ([2], 2)
+
+
+def test_a_collector_with_two_names_counts_once_whichever_is_heard_first_after_a_restart(tmp_path):
+    for boots in ("ab", "ba"):
+        clocked = ClockedState(tmp_path)
+        for boot in boots:
+            clocked.beat(20, boot=boot, origin="same")
+        assert clocked.values() == [20]
+        clocked.state.close()
+
+
+def test_a_damaged_file_that_cannot_be_replaced_leaves_incidents_in_memory(tmp_path, monkeypatch, caplog):
+    changed(stored(tmp_path, 3), "UPDATE events SET event = 7")
+    state = State(tmp_path)
+    monkeypatch.setattr(Path, "rename", lambda *_: open("/dev/full/none"))  # noqa: SIM115
+    assert names(state) == []
+    state.ingest(finding("later"))
+    assert (names(state), "kept only in memory" in caplog.text) == (["later"], True)

@@ -2,7 +2,11 @@
 
 import json
 import os
+import sys
+import time
 from contextlib import closing, contextmanager
+from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 import zmq
@@ -15,7 +19,7 @@ from kvguard.events.keys import read_keys, write_keys
 from kvguard.events.sockets import connect
 from tests.agents.transfers import pair
 from tests.collector.messages import finding, heartbeat
-from tests.servers import collector_at, eventually, free_port, turning_away
+from tests.servers import collector_at, eventually, free_port, get, turning_away
 
 
 @contextmanager
@@ -115,3 +119,70 @@ def test_a_publisher_that_is_not_shared_lasts_until_it_is_closed(collector):
         own._close_if_unused()
         assert not own._closing.is_set()
         eventually(lambda: collector.total("kvguard_checks_total"))
+
+
+def test_a_collector_that_is_listed_under_two_names_counts_everything_once(collector):
+    both = f"{collector.events},{collector.events.replace('127.0.0.1', 'localhost')}"
+    watch = Watch(pair(layers=1)[0].pool, collector=both)
+    for number in range(3):
+        watch.recycled([0], str(number))
+    for each in watch._reporter.publishers:
+        each.close()
+    with agent(collector) as last:
+        last.send(heartbeat(1, worker="last"))
+        eventually(lambda: collector.total("kvguard_checks_total", worker="last"))
+    eventually(lambda: collector.total("kvguard_agent_up") == 1 and len(collector.incidents()) >= 3)
+    assert (collector.total("kvguard_findings_total"), len(collector.incidents())) == (3, 3)
+
+
+@pytest.mark.parametrize("cause", ["a wrong port", "a missing key"])
+def test_an_agent_logs_once_that_it_cannot_reach_its_collector(tmp_path, caplog, monkeypatch, cause):
+    monkeypatch.setattr(publisher, "UNREACHABLE_SECONDS", 0.2)
+    with collector_at("tcp://127.0.0.1:0", "--key-file", write_keys(tmp_path)[0]) as collector:
+        events = collector.events if cause == "a missing key" else f"tcp://127.0.0.1:{free_port()}"
+        with closing(publisher.Publisher(events, Identity(), None)) as own:
+            own.record("verify", "ok")
+            eventually(lambda: caplog.records)
+            time.sleep(1.5)
+    (line,) = (each for each in caplog.messages if events in each)
+    assert f"the collector at {events} cannot be reached" in line
+
+
+@pytest.mark.parametrize("flush_seconds", [0.5, 0.003])
+def test_at_exit_every_finding_is_listed_or_counted_as_dropped(collector, monkeypatch, caplog, flush_seconds):
+    caplog.set_level("ERROR", "kvguard")
+    is_ready = publisher._is_ready
+    watch = Watch(pair(layers=1)[0].pool)
+    for number in range(2000):
+        watch.recycled([0], str(number))
+    (own,) = watch._reporter.publishers
+    eventually(collector.incidents)
+    early = 0.5 - flush_seconds  # by which the findings' time is cut
+    monkeypatch.setattr(publisher, "_is_ready", lambda s, end: is_ready(s, end - early * bool(own._findings)))
+    own.close()
+
+    def told():
+        listed = json.loads(get(f"{collector.http}/incidents?limit=1"))["total"]
+        return listed + collector.total("kvguard_events_dropped_total")
+
+    eventually(lambda: told() == 2000)
+    assert collector.total("kvguard_findings_total") == 2000
+
+
+def test_an_agent_with_slow_heartbeats_sends_its_totals_as_soon_as_it_has_connected_again():
+    events = f"tcp://127.0.0.1:{free_port()}"
+    with closing(publisher.Publisher(events, Identity(), None)) as own:
+        own._settings = own._settings.model_copy(update={"heartbeat_seconds": 3600})
+        for count in (1, 2):
+            own.record("verify", "ok")
+            with collector_at(events) as collector:
+                eventually(lambda count=count: collector.total("kvguard_checks_total") == count)
+
+
+def test_a_workers_version_release_and_node_show(collector, monkeypatch):
+    monkeypatch.setenv("KVGUARD_NODE", "gpu-7")
+    monkeypatch.setitem(sys.modules, "sglang", SimpleNamespace(__version__="1.0.1"))
+    _kept = Watch(pair(layers=1)[0].pool)
+    about = {"version": version("kvguard"), "release": "sglang 1.0.1", "node": "gpu-7"}
+    eventually(lambda: collector.total("kvguard_agent_info", **about))
+    assert f"sglang 1.0.1, kvguard {about['version']}" in get(collector.http)

@@ -69,7 +69,7 @@ def test_a_worker_is_named_in_the_metrics_and_on_the_page_until_its_audits_are_o
         == [1]
     )
     assert clocked.values("kvguard_audit_difference_bucket", peer="<bad>", le="1.0") == [60]
-    assert "&lt;bad&gt;</bdi></a> computes other KV" in "".join(clocked.state.page(""))
+    assert "&lt;bad&gt; computes other KV" in "".join(clocked.state.page(""))
     clocked.now = PERIODS * PERIOD_SECONDS
     beat(3, 60)
     assert clocked.values("kvguard_audit_outlier") == []

@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+from prometheus_client import parser as text_parser
+from prometheus_client.openmetrics import parser as openmetrics_parser
 
-from kvguard.collector import fleet
+from kvguard.collector import exposition, fleet, state
 from kvguard.events.metrics import METRICS
 from tests.collector.messages import FINDING, MESSAGES, ClockedState
 
@@ -114,6 +116,47 @@ def test_findings_are_a_sign_of_life(clocked):
     clocked.now = fleet.SILENT_SECONDS + 1
     clocked.state.ingest(json.dumps(FINDING).encode())
     assert clocked.values("kvguard_agent_up") == [1]
+
+
+def test_a_large_fleets_series_are_parsed_late_and_no_count_is_lost(tmp_path, monkeypatch):
+    monkeypatch.setattr(state, "MAX_PARSED_AT_ONCE", 0)
+    clocked = ClockedState(tmp_path)
+    for count in (1, 2, 9, 7):
+        clocked.beat(count)
+    assert clocked.values() == [9]
+    clocked.beat(10, series={"kvguard_checks_total": [[["verify"], 1]]})
+    assert clocked.values("kvguard_collector_refused_messages_total", reason="malformed") == [1]
+    assert clocked.values("kvguard_agent_up") == [0]
+    clocked.beat(11, sequence=11)
+    clocked.beat(11, sequence=12)
+    clocked.now += fleet.SILENT_SECONDS + 1
+    clocked.state.prune_and_commit(is_periodic=True)
+    clocked.state._storage.close()  # as if it were killed
+    (second := ClockedState(tmp_path)).beat(1, boot="b")
+    assert second.values() == [12]
+
+
+def test_a_large_fleets_scrape_has_the_same_totals_without_zeros_and_buckets(clocked, monkeypatch):
+    for message in MESSAGES:
+        clocked.state.ingest(message)
+    full = set("".join(clocked.state.metrics()).splitlines())
+    monkeypatch.setattr(state, "MAX_AGENTS_IN_FULL", 0)
+    compact = set("".join(clocked.state.metrics()).splitlines())
+    assert compact < full
+    assert all(
+        line.endswith(" 0.0") or ("_bucket{" in line and "+Inf" not in line) for line in full - compact
+    )
+
+
+@pytest.mark.parametrize("accept", ["", "application/openmetrics-text; version=1.0.0"])
+def test_a_scrape_that_is_written_in_parts_is_one_valid_answer(clocked, monkeypatch, accept):
+    for message in MESSAGES:
+        clocked.state.ingest(message)
+    whole = b"".join(exposition.exposition(clocked.state.scrape(), accept)[1])
+    monkeypatch.setattr(exposition, "_SAMPLES_AT_ONCE", 2)
+    assert b"".join(exposition.exposition(clocked.state.scrape(), accept)[1]) == whole
+    parser = openmetrics_parser if accept else text_parser
+    assert len(list(parser.text_string_to_metric_families(whole.decode()))) == len(METRICS)
 
 
 def test_the_docs_list_every_metric_with_its_labels():

@@ -23,7 +23,7 @@ def test_the_collectors_install_steps_give_a_working_collector_with_no_torch(tmp
     run("/bin/sh", "-c", steps.replace("/source", str(ROOT)), **bare)
     assert not re.search("torch|nixl|numpy", run("pip", "freeze", **bare))
     arguments = json.loads(re.search(r"^CMD (.*)", dockerfile, re.M)[1].replace("/state", "state"))
-    command = ["kvguard", *(re.sub(r"0\.0\.0\.0:\d+", "127.0.0.1:0", each) for each in arguments)]
+    command = ["kvguard", *(re.sub(r"\*:\d+", "127.0.0.1:0", each) for each in arguments)]
     with running(command, stdout=subprocess.PIPE, **bare) as process:
         collector = RunningCollector(process)
         name = run("kvguard", "drill", "--collector", collector.events, **bare).split()[1]

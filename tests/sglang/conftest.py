@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import tests.sglang.absent  # noqa: F401
-from kvguard.events.publisher import HEARTBEAT_SECONDS
+from kvguard.events.settings import HEARTBEAT_SECONDS
 from tests.servers import collector_at
 from tests.sglang.servers import ENVIRONMENT, servers
 from tests.tally import Tally

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvguard.events.publisher import HEARTBEAT_SECONDS
+from kvguard.events.settings import HEARTBEAT_SECONDS
 from tests.servers import collector_at, get, samples
 from tests.tally import Tally
 from tests.vllm.install import WHEELS, folder_of, install_release

@@ -1,0 +1,46 @@
+"""Keeps each worker's intact, corrupt and unchecked transfers and loads, by the minute, for the page."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kvguard.check_types import CheckType
+from kvguard.collector.totals import Totals, sum_series
+from kvguard.events import Identity
+from kvguard.events.metrics import CHECKS
+
+MINUTES = 30
+STATUSES = "ok", "corrupt", "unverified"
+_CHECKS = CheckType.VERIFY, CheckType.STORE_LOAD
+
+
+class Minute(NamedTuple):
+    ago: int
+    intact: int
+    corrupt: int
+    unchecked: int
+
+
+class History:
+    def __init__(self) -> None:
+        self._minutes: dict[int, dict[tuple[str, str], list[int]]] = {}  # and then by model and worker
+
+    def add(self, agent: Identity, before: Totals, after: Totals, now: float) -> None:
+        """Takes two successive totals of one process."""
+        earlier, later = sum_series(CHECKS, [before]), sum_series(CHECKS, [after])
+        for place, status in enumerate(STATUSES):
+            rise = sum(later.get((check, status), 0) - earlier.get((check, status), 0) for check in _CHECKS)
+            if rise > 0:
+                minute = self._minutes.get(int(now // 60)) or self._begin(int(now // 60))
+                minute.setdefault((agent.model_name, agent.worker), [0, 0, 0])[place] += int(rise)
+
+    def minutes(self, is_wanted: Callable[[str, str], bool], now: float) -> list[Minute]:
+        """Returns the oldest first."""
+        found = []
+        for ago in reversed(range(MINUTES)):
+            own = [row for key, row in self._minutes.get(int(now // 60) - ago, {}).items() if is_wanted(*key)]
+            found.append(Minute(ago, *map(sum, zip([0, 0, 0], *own, strict=True))))
+        return found
+
+    def _begin(self, number: int) -> dict[tuple[str, str], list[int]]:
+        self._minutes = {each: own for each, own in self._minutes.items() if each > number - MINUTES}
+        return self._minutes.setdefault(number, {})

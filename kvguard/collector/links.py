@@ -1,0 +1,199 @@
+"""Counts recent checks and findings by link."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import dataclass, field
+from sys import intern
+from typing import NamedTuple
+
+from kvguard.check_types import CheckType
+from kvguard.collector.confirmations import Accusation, Confirmations, NamedSeal
+from kvguard.collector.periods import Periods
+from kvguard.collector.suspects import Link, Place
+from kvguard.events import FindingEvent, Heartbeat, Identity
+from kvguard.events.recent import weighed_peer
+
+WINDOWS = {60: 4, 600: 4}  # seconds, and the periods into which each is cut
+SLOT_SECONDS = 15  # within which the fleet's share of findings is taken to be steady
+MAX_LINKS = 250_000  # in one slot or period
+
+_Finder = tuple[str, Identity, str]  # a check, the agent that made it, and its peer
+_Checker = tuple[str, str, str]  # a check, a model and a worker
+_ByPeer = defaultdict[_Checker, Counter[str]]
+
+
+@dataclass
+class _Counts:
+    checks: _ByPeer = field(default_factory=lambda: defaultdict(Counter))
+    expected: _ByPeer = field(default_factory=lambda: defaultdict(Counter))  # findings, if all failed alike
+    num_links: int = 0
+    reported: Counter[_Finder] = field(default_factory=Counter)
+    confirmed: Counter[_Finder] = field(default_factory=Counter)
+    refuted: Counter[_Finder] = field(default_factory=Counter)
+    latest: dict[tuple[str, str, str, str], float] = field(default_factory=dict)  # time of a link's finding
+
+
+@dataclass
+class _Slot:
+    """Holds the latest checks, until it is known how many of the fleet's were corrupt meanwhile."""
+
+    began: float
+    checks: _ByPeer = field(default_factory=lambda: defaultdict(Counter))
+    num_links: int = 0
+    findings: Counter[tuple[str, str]] = field(default_factory=Counter)  # by check and model
+
+    def add_to(self, counts: _Counts) -> _Counts:
+        totals = Counter[tuple[str, str]]()
+        for key, by_peer in self.checks.items():
+            totals[key[:2]] += by_peer.total()
+        for key, by_peer in self.checks.items():
+            own = counts.checks[key]
+            counts.num_links -= len(own)
+            if counts.num_links + len(own) >= MAX_LINKS:
+                by_peer = Counter({peer: count for peer, count in by_peer.items() if peer in own})
+            own.update(by_peer)
+            counts.num_links += len(own)
+            if share := self.findings[key[:2]] / (totals[key[:2]] or 1):
+                counts.expected[key].update({peer: share * count for peer, count in by_peer.items()})
+        return counts
+
+
+class _Worker(NamedTuple):
+    place: Place
+    last_seen: float
+
+
+class RecentLinks:
+    """It has no lock and no clock."""
+
+    def __init__(self) -> None:
+        self._windows = {seconds: Periods(_Counts, seconds, count) for seconds, count in WINDOWS.items()}
+        self._slot: _Slot | None = None
+        self.confirmations = Confirmations()
+        self._workers: dict[str, _Worker] = {}  # those of a release that confirms its seals
+        # All ranks check the same requests, so the lowest one's checks stand for all.
+        self._counting: dict[tuple[str, int], tuple[tuple[int, int], float]] = {}
+
+    @property
+    def places(self) -> dict[str, Place]:
+        return {name: own.place for name, own in self._workers.items()}
+
+    def add_heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
+        if not (recent := heartbeat.recent):
+            return
+        agent, about = heartbeat.agent, heartbeat.about
+        self._workers[agent.worker] = _Worker(Place(about.node, about.versions), now)
+        if recent.sealed:
+            self.confirmations.sealed(agent.worker, recent.sealed, now)
+        if recent.checks:
+            self._add_checks(agent, recent.checks, now)
+
+    def add_finding(self, event: FindingEvent, now: float) -> None:
+        incident = event.incident
+        if incident.check == CheckType.VERIFY and incident.seal_hash and (sender := weighed_peer(incident)):
+            self.confirmations.accused(Accusation(now, event.agent, (sender, incident.seal_hash)))
+
+    def settle(self, now: float, sealed_elsewhere: Set[NamedSeal]) -> None:
+        """Counts the findings that are now confirmed or refuted, and forgets what is old."""
+        self._close_slot(now)
+        for each, is_confirmed in self.confirmations.settled(now, sealed_elsewhere):
+            finder = CheckType.VERIFY, each.agent, each.seal[0]
+            for counts in (window.at(each.time) for window in self._windows.values()):
+                (counts.confirmed if is_confirmed else counts.refuted)[finder] += 1
+        for window in self._windows.values():
+            window.until(now)
+
+    def forget_workers(self, now: float) -> None:
+        oldest = now - max(WINDOWS)
+        self._workers = {name: own for name, own in self._workers.items() if own.last_seen > oldest}
+        self._counting = {key: own for key, own in self._counting.items() if own[1] > oldest}
+
+    def has_findings(self, now: float) -> bool:
+        return any(each.reported for each in self._windows[max(WINDOWS)].until(now))
+
+    def unconfirmed(self, now: float) -> int:
+        """Returns how many findings of the longer window no sender has answered for."""
+        return sum(_by_worker(each.refuted for each in self._windows[max(WINDOWS)].until(now)).values())
+
+    def links(self, now: float) -> dict[int, list[Link]]:
+        latest = [self._slot.add_to(_Counts())] if self._slot else []
+        return {
+            seconds: list(_links([*own.until(now), *latest], now)) for seconds, own in self._windows.items()
+        }
+
+    def _add_checks(self, agent: Identity, rows: Iterable[tuple[str, str, int, int]], now: float) -> None:
+        self._close_slot(now)
+        slot = self._slot = self._slot or _Slot(now)
+        counts_checks = self._is_lowest_rank(agent, now)
+        for check, peer, checks, findings in rows:
+            if not (counts_checks or findings):
+                continue
+            by_peer = slot.checks[check, agent.model_name, agent.worker]
+            if (is_new := peer not in by_peer) and slot.num_links >= MAX_LINKS:
+                continue
+            slot.num_links += is_new
+            by_peer[intern(peer)] += checks if counts_checks else 0
+            if findings:
+                slot.findings[check, agent.model_name] += findings
+                for counts in (window.at(slot.began) for window in self._windows.values()):
+                    counts.reported[check, agent, peer] += findings
+                    counts.latest[check, agent.model_name, agent.worker, peer] = now
+
+    def _close_slot(self, now: float) -> None:
+        if self._slot and now - self._slot.began >= SLOT_SECONDS:
+            for window in self._windows.values():
+                self._slot.add_to(window.at(self._slot.began))
+            self._slot = None
+
+    def _is_lowest_rank(self, agent: Identity, now: float) -> bool:
+        key, rank = (agent.worker, agent.dp_rank), (agent.pp_rank, agent.tp_rank)
+        lowest, last_seen = self._counting.get(key, (rank, now))
+        if is_lowest := rank <= lowest or now - last_seen > SLOT_SECONDS:
+            self._counting[key] = rank, now
+        return is_lowest
+
+
+def _by_worker(periods: Iterable[Counter[_Finder]]) -> Counter[tuple[str, str, str, str]]:
+    """Ranks find the same requests, so the worst of them counts. Data-parallel engines add up."""
+    total, worst = Counter[_Finder](), dict[tuple[str, str, str, str, int], int]()
+    for each in periods:
+        total.update(each)
+    for (check, agent, peer), count in total.items():
+        key = check, agent.model_name, agent.worker, peer, agent.dp_rank
+        worst[key] = max(count, worst.get(key, 0))
+    summed = Counter[tuple[str, str, str, str]]()
+    for key, count in worst.items():
+        summed[key[:4]] += count
+    return summed
+
+
+def _joined(tables: Iterable[_ByPeer]) -> tuple[_ByPeer, Counter[tuple[str, str]]]:
+    """Returns their sum, and its total for each check and model."""
+    joined, totals = _ByPeer(Counter), Counter[tuple[str, str]]()
+    for table in tables:
+        for key, by_peer in table.items():
+            joined[key].update(by_peer)
+            totals[key[:2]] += by_peer.total()
+    return joined, totals
+
+
+def _links(periods: list[_Counts], now: float) -> Iterator[Link]:
+    reported, confirmed, refuted = (
+        _by_worker(getattr(each, name) for each in periods) for name in ("reported", "confirmed", "refuted")
+    )
+    checks, all_checks = _joined(each.checks for each in periods)
+    expected, all_expected = _joined(each.expected for each in periods)
+    for key, by_peer in checks.items():
+        (check, model, worker), shares = key, expected[key]
+        # Scaled to add up to the checks, they can stand beside those of another collector.
+        scale = all_checks[key[:2]] / total if (total := all_expected[key[:2]]) else 0
+        for peer, count in by_peer.items():
+            sure = findings = reported.get(own := (*key, peer), 0)
+            quiet = now - max(each.latest.get(own, float("-inf")) for each in periods) if findings else 0
+            if findings and check == CheckType.VERIFY:
+                sure = min(confirmed[own], findings)
+                findings = max(sure, findings - refuted[own])
+            if count := max(count, findings):
+                ends = (worker, "") if check == CheckType.SEAL else (peer, worker)
+                exposed = max(round(shares.get(peer, 0) * scale), findings) if scale else count
+                yield Link(check, model, *ends, count, findings, sure, exposed, int(quiet))

@@ -1,0 +1,84 @@
+"""Puts this collector's recent counts and its peers' together, and keeps the list of suspects."""
+
+import threading
+from collections.abc import Callable, Sequence
+from math import ceil
+from typing import NamedTuple
+
+from kvguard.collector.links import RecentLinks
+from kvguard.collector.peers import STALE_SECONDS, Summary, merged
+from kvguard.collector.suspects import Suspect, name_suspects
+
+_LINKS_A_SECOND = 4000  # An answer from more links than this is kept for as many seconds, up to 20.
+_MAX_KEPT_SECONDS = 20
+
+
+class _Heard(NamedTuple):
+    time: float
+    summary: Summary
+
+
+class Suspects:
+    """`lock` guards `links`. The search runs outside it, so that events are taken meanwhile."""
+
+    def __init__(self, peers: Sequence[str], lock: threading.Lock, clock: Callable[[], float]) -> None:
+        self.links, self.peers, self._lock, self._clock = RecentLinks(), peers, lock, clock
+        self._named_at = 0.0
+        self._heard: dict[str, _Heard] = {}
+        self._searching, self._named, self._named_until = threading.Lock(), list[Suspect](), float("-inf")
+
+    def named(self) -> list[Suspect]:
+        with self._searching:
+            if (now := self._clock()) < self._named_until:
+                age = ceil(now - self._named_at)
+                return [each._replace(quiet_seconds=each.quiet_seconds + age) for each in self._named]
+            with self._lock:
+                self.settle(now)
+                summaries = [self._summary(now, self._has_findings(now)), *self._summaries(now)]
+            places = {name: place for each in summaries for name, place in each.places.items()}
+            windows = merged((each.windows for each in summaries), places)
+            self._named, self._named_at = name_suspects(windows, places), now
+            seconds = sum(map(len, windows.values())) // _LINKS_A_SECOND
+            self._named_until = now + min(seconds, _MAX_KEPT_SECONDS) if seconds else float("-inf")
+            return self._named
+
+    def settle(self, now: float) -> None:
+        """Call it with the lock."""
+        self.links.settle(now, {seal for each in self._summaries(now) for seal in each.sealed})
+
+    def summary(self, with_links: bool) -> Summary:
+        with self._lock:
+            self.settle(now := self._clock())
+            return self._summary(now, with_links)
+
+    def query_for_peers(self) -> str:
+        """A healthy fleet's links are not worth sending."""
+        with self._lock:
+            return "links" if self._has_findings(self._clock()) else ""
+
+    def take(self, peer: str, summary: Summary) -> None:
+        with self._lock:
+            self._heard[peer] = _Heard(self._clock(), summary)
+
+    def peers_up(self) -> dict[str, bool]:
+        heard, oldest = self._heard, self._clock() - STALE_SECONDS
+        return {peer: peer in heard and heard[peer].time > oldest for peer in self.peers}
+
+    def _summaries(self, now: float) -> list[Summary]:
+        return [each.summary for each in self._heard.values() if now - each.time < STALE_SECONDS]
+
+    def _has_findings(self, now: float) -> bool:
+        return self.links.has_findings(now) or any(each.has_findings for each in self._summaries(now))
+
+    def _summary(self, now: float, with_links: bool) -> Summary:
+        links, asked = self.links, (seal for each in self._summaries(now) for seal in each.asked)
+        sealed = [seal for seal in asked if links.confirmations.has_sealed(seal, now)]
+        windows = links.links(now) if with_links else {}
+        return Summary(
+            1,
+            links.places,
+            links.has_findings(now),
+            [each.seal for each in links.confirmations.waiting],
+            sealed,
+            windows,
+        )

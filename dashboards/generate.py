@@ -15,6 +15,7 @@ from kvguard.events.metrics import Metric
 
 SOURCE = DataSourceRef("prometheus", "${datasource}")
 VARIABLES = {"model": "model_name", "role": "role", "worker": "worker"}
+RANK = "worker, dp_rank, pp_rank, tp_rank"
 REAL, VERIFY = 'check!="drill"', 'check="verify"'
 
 
@@ -93,13 +94,31 @@ def headline() -> list[Any]:
             "Agents up", m.AGENT_UP, "short", f"sum({series(m.AGENT_UP)})", (None, "red"), (1, "green")
         ),
         stat_panel(
-            "Agents silent",
+            "Agents not reporting",
             "Silent for 10 seconds to an hour, with no goodbye. Scaled-down workers can be among them.",
             "short",
             f"sum(1 - {series(m.AGENT_UP)})",
             (None, "green"),
             (1, "yellow"),
         ),
+    ]
+
+
+def suspects() -> Any:
+    named = (
+        f'max by (model_name, kind, name) (max_over_time({m.SUSPECT.name}{{model_name=~"$model"}}[$__range]))'
+    )
+    own = {"excludeByName": {"Time": True}, "renameByName": {"Value": "requests hit"}}
+    return table_panel("Suspects", m.SUSPECT, f"sort_desc({named})", "organize", **own).span(24).height(5)
+
+
+def rollout() -> list[Any]:
+    policy = f"max by (worker, policy) ({series(m.POLICY)} == 1)"
+    return [
+        table_panel(
+            "Versions", m.AGENT_INFO, f"count by (worker, release, version, node) ({series(m.AGENT_INFO)})"
+        ),
+        table_panel("Policies", m.POLICY, policy),
     ]
 
 
@@ -122,9 +141,10 @@ def audits() -> list[Any]:
 
 
 def fleet() -> dict[str, Sequence[Any]]:
-    hooks = f"topk(10, {rate(m.HOOK_SECONDS, 'worker, tp_rank, side')})"
+    hooks = f"topk(10, {rate(m.HOOK_SECONDS, RANK + ', side')})"
     policies = f"{series(m.POLICY)} * ignoring (policy) group_left {series(m.ENABLED)}"
     return {
+        "Who is the suspect?": [suspects()],
         "Is anything wrong?": headline(),
         "Whose fault?": [
             rate_panel("Findings by blame", m.FINDINGS, "blame", REAL),
@@ -152,11 +172,10 @@ def fleet() -> dict[str, Sequence[Any]]:
                 "policy",
             ),
         ],
+        "What runs where?": rollout(),
         "What does it cost?": [
             rate_panel("Bytes scanned", m.SCANNED_BYTES, "check", REAL, unit="Bps"),
-            graph_panel(
-                "Time in hooks: the top ten", m.HOOK_SECONDS, "percentunit", hooks, "worker, tp_rank, side"
-            ),
+            graph_panel("Time in hooks: the top ten", m.HOOK_SECONDS, "percentunit", hooks, f"{RANK}, side"),
         ],
         "kvguard itself": [
             rate_panel("Events dropped", m.DROPPED_EVENTS, "model_name"),
@@ -175,12 +194,13 @@ def worker() -> dict[str, Sequence[Any]]:
     pool, engine = 'check=~"recycle|pool|kept_digest"', 'check=~"forward|logits"'
     return {
         "Is anything wrong?": headline(),
+        "What it runs": rollout(),
         "Checks": [
             rate_panel("Checks", m.CHECKS, "check, status", REAL),
             graph_panel("Unverified", m.UNVERIFIED, "ops", rate(m.UNVERIFIED, "reason"), "reason"),
         ],
         "Findings": [
-            findings("By kind", "check, kind, blame, tp_rank", REAL),
+            findings("By kind", "check, kind, blame, dp_rank, pp_rank, tp_rank", REAL),
             table_panel(
                 "By first bad layer", m.LAYER_FINDINGS, f"{increase_in_range(m.LAYER_FINDINGS, 'layer')} > 0"
             ),

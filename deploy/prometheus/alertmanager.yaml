@@ -22,6 +22,9 @@ inhibit_rules:
   - source_matchers: [alertname = KVGuardSelfTestFailed]
     target_matchers: [alertname = KVGuardTransfersUnverified]
     equal: [model_name]
+  - source_matchers: [alertname = KVGuardNothingVerified]
+    target_matchers: [alertname =~ "KVGuardTransfersUnverified|KVGuardCacheNotCovered|KVGuardLowCoverage"]
+    equal: [model_name]
 
 receivers:
   - name: pager

@@ -14,6 +14,7 @@ groups:
         annotations:
           summary: "{{ $labels.worker }} found NaN or Inf in a transfer or a load (blame: {{ $labels.blame }})"
           runbook_url: docs/runbook.md#kvguardnanintransfer
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
       - alert: KVGuardDigestMismatch
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -24,6 +25,7 @@ groups:
         annotations:
           summary: "{{ $labels.worker }} holds KV that has changed since it was digested (blame: {{ $labels.blame }})"
           runbook_url: docs/runbook.md#kvguarddigestmismatch
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
       - alert: KVGuardConfigMismatch
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -34,6 +36,7 @@ groups:
         annotations:
           summary: "{{ $labels.worker }} has KV of another model, format, scale or request"
           runbook_url: docs/runbook.md#kvguardconfigmismatch
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
       - alert: KVGuardRecomputeMismatch
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -44,6 +47,7 @@ groups:
         annotations:
           summary: "{{ $labels.worker }} computed some KV again, and got other values"
           runbook_url: docs/runbook.md#kvguardrecomputemismatch
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
       - alert: KVGuardSharedTransfer
         expr: |
           time() - max by (model_name) (
@@ -54,6 +58,7 @@ groups:
         annotations:
           summary: "The router of {{ $labels.model_name }} used one transfer for several prompts"
           runbook_url: docs/runbook.md#kvguardsharedtransfer
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}&blame=router"
       - alert: KVGuardNaNInEngine
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -64,6 +69,7 @@ groups:
         annotations:
           summary: "{{ $labels.worker }} computed bad values ({{ $labels.kind }})"
           runbook_url: docs/runbook.md#kvguardnaninengine
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
       - alert: KVGuardPoisonedNullBlock
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -74,6 +80,7 @@ groups:
         annotations:
           summary: "The null block of {{ $labels.worker }} has NaN or Inf"
           runbook_url: docs/runbook.md#kvguardpoisonednullblock
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
       - alert: KVGuardDirtyBlocks
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -84,6 +91,7 @@ groups:
         annotations:
           summary: "{{ $labels.worker }} found NaN or Inf in slots that no token holds"
           runbook_url: docs/runbook.md#kvguarddirtyblocks
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
       - alert: KVGuardDrill
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -94,8 +102,9 @@ groups:
         annotations:
           summary: "This is a drill from {{ $labels.worker }}. Nothing is wrong."
           runbook_url: docs/runbook.md#kvguarddrill
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
 
-  - name: kvguard-culprits
+  - name: kvguard-links
     interval: 30s
     rules:
       - record: link:kvguard_findings:sum
@@ -107,38 +116,65 @@ groups:
           link:kvguard_findings:sum
           - (max_over_time(link:kvguard_findings:sum[1h] offset 15m) or 0 * link:kvguard_findings:sum) > 0
           and on (model_name, worker) time() - kvguard_last_finding_timestamp_seconds{check="verify"} < 900
+
+  # The collector names these. Several collectors may name the same, and max makes that one alert.
+  - name: kvguard-suspects
+    interval: 10s
+    rules:
       - alert: KVGuardBadSender
         expr: |
-          sum by (model_name, sender) (link:kvguard_findings:recent) >= 5
-          and sum by (model_name, sender) (link:kvguard_findings:recent)
-            > on (model_name) group_left 2 / 3 * sum by (model_name) (link:kvguard_findings:recent)
-          and count by (model_name, sender) (link:kvguard_findings:recent) > 1
+          max by (model_name, sender, worker) (max_over_time(kvguard_suspect{kind="sender"}[2m]))
         labels:
-          severity: warning
+          severity: critical
         annotations:
-          summary: "{{ $labels.sender }} sent most of the bad transfers, to several receivers"
+          summary: "{{ $labels.sender }} sends corrupt KV, with {{ $value | humanize }} requests hit"
           runbook_url: docs/runbook.md#kvguardbadsender
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
       - alert: KVGuardBadReceiver
         expr: |
-          sum by (model_name, worker) (link:kvguard_findings:recent) >= 5
-          and sum by (model_name, worker) (link:kvguard_findings:recent)
-            > on (model_name) group_left 2 / 3 * sum by (model_name) (link:kvguard_findings:recent)
-          and count by (model_name, worker) (link:kvguard_findings:recent) > 1
+          max by (model_name, worker) (max_over_time(kvguard_suspect{kind="receiver"}[2m]))
         labels:
-          severity: warning
+          severity: critical
         annotations:
-          summary: "{{ $labels.worker }} received most of the bad transfers, from several senders"
+          summary: "KV is corrupted on its way into {{ $labels.worker }}, with {{ $value | humanize }} requests hit"
           runbook_url: docs/runbook.md#kvguardbadreceiver
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
       - alert: KVGuardBadLink
         expr: |
-          sum by (model_name, sender, worker) (link:kvguard_findings:recent) >= 5
-          and sum by (model_name, sender, worker) (link:kvguard_findings:recent)
-            > on (model_name) group_left 2 / 3 * sum by (model_name) (link:kvguard_findings:recent)
+          max by (model_name, sender, worker) (max_over_time(kvguard_suspect{kind="link"}[2m]))
         labels:
-          severity: warning
+          severity: critical
         annotations:
-          summary: "Most of the bad transfers went from {{ $labels.sender }} to {{ $labels.worker }}"
+          summary: "KV is corrupted between {{ $labels.sender }} and {{ $labels.worker }}, with {{ $value | humanize }} requests hit"
           runbook_url: docs/runbook.md#kvguardbadlink
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
+      - alert: KVGuardBadNode
+        expr: |
+          max by (model_name, name) (max_over_time(kvguard_suspect{kind="node"}[2m]))
+        labels:
+          severity: critical
+        annotations:
+          summary: "KV is corrupted on the node {{ $labels.name }}, with {{ $value | humanize }} requests hit"
+          runbook_url: docs/runbook.md#kvguardbadnode
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
+      - alert: KVGuardBadStore
+        expr: |
+          max by (model_name, name) (max_over_time(kvguard_suspect{kind="store"}[2m]))
+        labels:
+          severity: critical
+        annotations:
+          summary: "The store {{ $labels.name }} gives back corrupt KV, with {{ $value | humanize }} requests hit"
+          runbook_url: docs/runbook.md#kvguardbadstore
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
+      - alert: KVGuardBadVersion
+        expr: |
+          max by (model_name, name) (max_over_time(kvguard_suspect{kind="version"}[2m]))
+        labels:
+          severity: critical
+        annotations:
+          summary: "KV is corrupted on the workers that run {{ $labels.name }}, with {{ $value | humanize }} requests hit"
+          runbook_url: docs/runbook.md#kvguardbadversion
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
       - alert: KVGuardWorkerComputesWrongly
         expr: |
           max by (model_name, role, worker) (max_over_time(kvguard_audit_outlier[2m])) == 1
@@ -147,6 +183,7 @@ groups:
         annotations:
           summary: "{{ $labels.worker }} computes other KV than the workers that it is compared with"
           runbook_url: docs/runbook.md#kvguardworkercomputeswrongly
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
 
   - name: kvguard-health
     interval: 30s
@@ -161,6 +198,7 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the transfers of {{ $labels.model_name }} are unverified"
           runbook_url: docs/runbook.md#kvguardtransfersunverified
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
       - alert: KVGuardCacheNotCovered
         expr: |
           sum by (model_name) (rate(kvguard_unverified_total{check="verify", reason="not_covered"}[15m])) > 0
@@ -170,6 +208,7 @@ groups:
         annotations:
           summary: "Some of the cache of {{ $labels.model_name }} is not covered, so its transfers cannot be ok"
           runbook_url: docs/runbook.md#kvguardcachenotcovered
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
       - alert: KVGuardServerUnguarded
         expr: |
           max by (model_name, role, worker) (kvguard_unguarded) == 1
@@ -179,6 +218,86 @@ groups:
         annotations:
           summary: "{{ $labels.worker }} is serving, and kvguard could not guard it"
           runbook_url: docs/runbook.md#kvguardserverunguarded
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
+      - alert: KVGuardNoAgents
+        expr: |
+          count(kvguard_collector_refused_messages_total)
+          unless count(kvguard_agent_up{role!="drill"} == 1)
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "No agent reports to any collector, so nothing is known to be checked"
+          runbook_url: docs/runbook.md#kvguardnoagents
+          page_url: "http://localhost:9742/"
+      # This needs the engines' own metrics, with the label `pod` that the Prometheus Operator adds.
+      - record: worker:engine_pods:count
+        expr: |
+          count by (namespace, worker) (
+            label_replace({__name__=~"vllm:num_requests_running|sglang:num_running_reqs", pod!=""}, "worker", "$1", "pod", "(.*)")
+          )
+      # Only a namespace in which some servers are guarded is taken to want that for all.
+      - alert: KVGuardServerNotReporting
+        expr: |
+          (worker:engine_pods:count unless on (worker) kvguard_agent_up)
+          and on (namespace) (worker:engine_pods:count and on (worker) kvguard_agent_up)
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.worker }} is serving, and no agent of it reports"
+          runbook_url: docs/runbook.md#kvguardservernotreporting
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
+      - alert: KVGuardNothingVerified
+        expr: |
+          sum by (model_name) (rate(kvguard_checks_total{check=~"seal|verify"}[5m]))
+          - (
+            sum by (model_name) (rate(kvguard_unverified_total{check=~"seal|verify", reason=~"empty|turned_off|not_sampled"}[5m]))
+            or 0 * sum by (model_name) (rate(kvguard_checks_total{check=~"seal|verify"}[5m]))
+          ) > 0.001
+          unless sum by (model_name) (rate(kvguard_checks_total{check="verify", status!="unverified"}[5m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.model_name }} has transfers, and none of them is verified"
+          runbook_url: docs/runbook.md#kvguardnothingverified
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
+      - alert: KVGuardLowCoverage
+        expr: |
+          sum by (model_name) (rate(kvguard_transferred_bytes_total{coverage="not_covered"}[5m]))
+          / sum by (model_name) (rate(kvguard_transferred_bytes_total[5m]))
+          > 1 - min by (model_name) (kvguard_checked_share) / 2
+          unless min by (model_name) (kvguard_enabled) == 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the bytes that {{ $labels.model_name }} receives are not checked"
+          runbook_url: docs/runbook.md#kvguardlowcoverage
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
+      - alert: KVGuardChecksOff
+        expr: |
+          count by (model_name) (
+            count by (model_name, worker) (kvguard_enabled == 0 or kvguard_checked_share == 0)
+          )
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "The checks of {{ $value }} workers of {{ $labels.model_name }} have been switched off for an hour"
+          runbook_url: docs/runbook.md#kvguardchecksoff
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
+      - alert: KVGuardPeerUnreachable
+        expr: |
+          max by (job, peer) (kvguard_collector_peer_up == 0)
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A collector cannot read the one at {{ $labels.peer }}, and may miss a suspect"
+          runbook_url: docs/runbook.md#kvguardpeerunreachable
+          page_url: "http://localhost:9742/"
       - alert: KVGuardControlFileRefused
         expr: |
           count by (model_name) (kvguard_control_file_invalid == 1)
@@ -188,6 +307,7 @@ groups:
         annotations:
           summary: "Servers of {{ $labels.model_name }} refuse their control file, and keep their last settings"
           runbook_url: docs/runbook.md#kvguardcontrolfilerefused
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
       # An engine that is scaled down often says no goodbye, so silence alone proves nothing.
       - alert: KVGuardAgentSilent
         expr: |
@@ -203,6 +323,7 @@ groups:
         annotations:
           summary: "An agent of {{ $labels.worker }} is silent, though the worker is still there"
           runbook_url: docs/runbook.md#kvguardagentsilent
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
       - alert: KVGuardCollectorAbsent
         expr: |
           up{job=~".*kvguard.*"} == 0 or absent(kvguard_collector_refused_messages_total)
@@ -212,6 +333,7 @@ groups:
         annotations:
           summary: "A kvguard collector cannot be scraped, so its findings page nobody"
           runbook_url: docs/runbook.md#kvguardcollectorabsent
+          page_url: "http://localhost:9742/"
       - alert: KVGuardEventsDropped
         expr: |
           count by (model_name, role, worker) (
@@ -226,6 +348,7 @@ groups:
         annotations:
           summary: "{{ $labels.worker }} dropped finding events. They are counted, but not listed."
           runbook_url: docs/runbook.md#kvguardeventsdropped
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
       - alert: KVGuardMessagesRefused
         expr: |
           sum by (job, reason) (increase(kvguard_collector_refused_messages_total[5m])) > 0
@@ -235,6 +358,7 @@ groups:
         annotations:
           summary: "A collector keeps refusing messages ({{ $labels.reason }})"
           runbook_url: docs/runbook.md#kvguardmessagesrefused
+          page_url: "http://localhost:9742/"
       - alert: KVGuardSelfTestFailed
         expr: |
           count by (model_name, role, worker) (
@@ -249,3 +373,4 @@ groups:
         annotations:
           summary: "{{ $labels.worker }} gave wrong answers in its self-test, and checks nothing"
           runbook_url: docs/runbook.md#kvguardselftestfailed
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"

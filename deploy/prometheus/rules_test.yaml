@@ -5,6 +5,7 @@ tests:
   - name: KVGuardNaNInTransfer fires for a new worker's first finding, and ends
     interval: 1m
     input_series:
+      - &agent {series: 'kvguard_agent_up{worker="healthy"}', values: 1x200}
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", role="decode", worker="d0", check="verify", kind="non_finite", blame="sender"}'
@@ -24,6 +25,7 @@ tests:
   - name: KVGuardDigestMismatch fires for a new worker's first finding, and ends
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", role="decode", worker="d0", check="verify", kind="digest_mismatch", blame="transit"}'
@@ -43,6 +45,7 @@ tests:
   - name: KVGuardConfigMismatch fires for a new worker's first finding, and ends
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", role="decode", worker="d0", check="verify", kind="config_mismatch", blame="config"}'
@@ -62,6 +65,7 @@ tests:
   - name: KVGuardNaNInEngine fires for a new worker's first finding, and ends
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", role="decode", worker="d0", check="forward", kind="non_finite", blame="worker"}'
@@ -81,6 +85,7 @@ tests:
   - name: KVGuardPoisonedNullBlock fires for a new worker's first finding, and ends
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", role="decode", worker="d0", check="pool", kind="poisoned_null_block", blame="worker"}'
@@ -100,6 +105,7 @@ tests:
   - name: KVGuardDirtyBlocks fires for a new worker's first finding, and ends
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", role="decode", worker="d0", check="recycle", kind="stale_block", blame="worker"}'
@@ -119,6 +125,7 @@ tests:
   - name: KVGuardDrill fires for a new worker's first finding, and ends
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", role="decode", worker="d0", check="drill", kind="drill", blame="none"}'
@@ -135,110 +142,142 @@ tests:
         eval_time: 31m
         exp_samples: []
 
-  - name: KVGuardBadSender fires when most faults have one sender, and ends
+  - name: KVGuardBadSender fires while two collectors name it, and ends
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
-      - series: 'kvguard_link_findings_total{model_name="m", worker="d0", sender="p0", blame="transit"}'
-        values: _x20 4x70
-      - series: 'kvguard_link_findings_total{model_name="m", worker="d1", sender="p0", blame="transit"}'
-        values: _x20 4x70
-      - series: 'kvguard_link_findings_total{model_name="m", worker="d0", sender="p1", blame="transit"}'
-        values: _x20 1x70
-      - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", worker="d0", check="verify", kind="digest_mismatch", blame="transit"}'
-        values: 0x19 1190x70
-      - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", worker="d1", check="verify", kind="digest_mismatch", blame="transit"}'
-        values: 0x19 1190x70
+      - series: 'kvguard_suspect{instance="a", model_name="m", kind="sender", name="x", sender="p0", worker="w"}'
+        values: _x20 9+5x10 stale
+      - series: 'kvguard_suspect{instance="b", model_name="m", kind="sender", name="x", sender="p0", worker="w"}'
+        values: _x20 9+5x10 stale
     promql_expr_test:
       - expr: *firing
         eval_time: 19m
         exp_samples: []
       - expr: *firing
-        eval_time: 21m
+        eval_time: 20m
         exp_samples:
           - {labels: '{alertname="KVGuardBadSender"}', value: 1}
-          - {labels: '{alertname="KVGuardDigestMismatch"}', value: 1}
       - expr: *firing
-        eval_time: 40m
+        eval_time: 34m
         exp_samples: []
 
-  - name: KVGuardBadReceiver fires when most faults have one receiver, and ends
+  - name: KVGuardBadReceiver fires while two collectors name it, and ends
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
-      - series: 'kvguard_link_findings_total{model_name="m", worker="d0", sender="p0", blame="transit"}'
-        values: _x20 4x70
-      - series: 'kvguard_link_findings_total{model_name="m", worker="d0", sender="p1", blame="transit"}'
-        values: _x20 4x70
-      - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", worker="d0", check="verify", kind="digest_mismatch", blame="transit"}'
-        values: 0x19 1190x70
+      - series: 'kvguard_suspect{instance="a", model_name="m", kind="receiver", name="x", sender="p0", worker="w"}'
+        values: _x20 9+5x10 stale
+      - series: 'kvguard_suspect{instance="b", model_name="m", kind="receiver", name="x", sender="p0", worker="w"}'
+        values: _x20 9+5x10 stale
     promql_expr_test:
       - expr: *firing
         eval_time: 19m
         exp_samples: []
       - expr: *firing
-        eval_time: 21m
+        eval_time: 20m
         exp_samples:
           - {labels: '{alertname="KVGuardBadReceiver"}', value: 1}
-          - {labels: '{alertname="KVGuardDigestMismatch"}', value: 1}
       - expr: *firing
-        eval_time: 40m
+        eval_time: 34m
         exp_samples: []
 
-  - name: KVGuardBadLink fires when most faults have one link, and ends
+  - name: KVGuardBadLink fires while two collectors name it, and ends
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
-      - series: 'kvguard_link_findings_total{model_name="m", worker="d0", sender="p0", blame="transit"}'
-        values: _x20 6x70
-      - series: 'kvguard_link_findings_total{model_name="m", worker="d1", sender="p1", blame="transit"}'
-        values: _x20 1x70
-      - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", worker="d0", check="verify", kind="digest_mismatch", blame="transit"}'
-        values: 0x19 1190x70
-      - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", worker="d1", check="verify", kind="digest_mismatch", blame="transit"}'
-        values: 0x19 1190x70
+      - series: 'kvguard_suspect{instance="a", model_name="m", kind="link", name="x", sender="p0", worker="w"}'
+        values: _x20 9+5x10 stale
+      - series: 'kvguard_suspect{instance="b", model_name="m", kind="link", name="x", sender="p0", worker="w"}'
+        values: _x20 9+5x10 stale
     promql_expr_test:
       - expr: *firing
         eval_time: 19m
         exp_samples: []
       - expr: *firing
-        eval_time: 21m
+        eval_time: 20m
         exp_samples:
           - {labels: '{alertname="KVGuardBadLink"}', value: 1}
-          - {labels: '{alertname="KVGuardDigestMismatch"}', value: 1}
       - expr: *firing
-        eval_time: 40m
+        eval_time: 34m
         exp_samples: []
 
-  - name: Faults that are spread out name no culprit
+  - name: KVGuardBadNode fires while two collectors name it, and ends
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
-      - series: 'kvguard_link_findings_total{model_name="m", worker="d0", sender="p0", blame="transit"}'
-        values: _x20 9x70
-      - series: 'kvguard_link_findings_total{model_name="m", worker="d1", sender="p0", blame="transit"}'
-        values: _x20 9x70
-      - series: 'kvguard_link_findings_total{model_name="m", worker="d0", sender="p1", blame="transit"}'
-        values: _x20 9x70
-      - series: 'kvguard_link_findings_total{model_name="m", worker="d1", sender="p1", blame="transit"}'
-        values: _x20 9x70
-      - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", worker="d0", check="verify", kind="digest_mismatch", blame="transit"}'
-        values: 0x19 1190x70
-      - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", worker="d1", check="verify", kind="digest_mismatch", blame="transit"}'
-        values: 0x19 1190x70
+      - series: 'kvguard_suspect{instance="a", model_name="m", kind="node", name="x", sender="p0", worker="w"}'
+        values: _x20 9+5x10 stale
+      - series: 'kvguard_suspect{instance="b", model_name="m", kind="node", name="x", sender="p0", worker="w"}'
+        values: _x20 9+5x10 stale
     promql_expr_test:
       - expr: *firing
-        eval_time: 21m
+        eval_time: 19m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 20m
         exp_samples:
-          - {labels: '{alertname="KVGuardDigestMismatch"}', value: 1}
+          - {labels: '{alertname="KVGuardBadNode"}', value: 1}
+      - expr: *firing
+        eval_time: 34m
+        exp_samples: []
+
+  - name: KVGuardBadStore fires while two collectors name it, and ends
+    interval: 1m
+    input_series:
+      - *agent
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_suspect{instance="a", model_name="m", kind="store", name="x", sender="p0", worker="w"}'
+        values: _x20 9+5x10 stale
+      - series: 'kvguard_suspect{instance="b", model_name="m", kind="store", name="x", sender="p0", worker="w"}'
+        values: _x20 9+5x10 stale
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 19m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KVGuardBadStore"}', value: 1}
+      - expr: *firing
+        eval_time: 34m
+        exp_samples: []
+
+  - name: KVGuardBadVersion fires while two collectors name it, and ends
+    interval: 1m
+    input_series:
+      - *agent
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_suspect{instance="a", model_name="m", kind="version", name="x", sender="p0", worker="w"}'
+        values: _x20 9+5x10 stale
+      - series: 'kvguard_suspect{instance="b", model_name="m", kind="version", name="x", sender="p0", worker="w"}'
+        values: _x20 9+5x10 stale
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 19m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KVGuardBadVersion"}', value: 1}
+      - expr: *firing
+        eval_time: 34m
+        exp_samples: []
 
   - name: KVGuardTransfersUnverified fires when it lasts
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_checks_total{model_name="m", check="verify", status="ok"}'
@@ -259,6 +298,7 @@ tests:
   - name: A cache that is not covered, or a short outage of a sidecar, is not too many unverified
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_checks_total{model_name="m", check="verify", status="unverified"}'
@@ -272,14 +312,17 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="KVGuardCacheNotCovered"}', value: 1}
+          - {labels: '{alertname="KVGuardNothingVerified"}', value: 1}
       - expr: *firing
         eval_time: 25m
         exp_samples:
           - {labels: '{alertname="KVGuardCacheNotCovered"}', value: 1}
+          - {labels: '{alertname="KVGuardNothingVerified"}', value: 1}
 
   - name: KVGuardAgentSilent fires while the pod is ready
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_agent_up{model_name="m", worker="d0", tp_rank="0"}'
@@ -298,6 +341,7 @@ tests:
   - name: KVGuardAgentSilent fires for a sidecar whose engine is heard
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_agent_up{model_name="m", worker="d0", tp_rank="0"}'
@@ -313,6 +357,7 @@ tests:
   - name: KVGuardCollectorAbsent fires when it is gone
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x5 stale
     promql_expr_test:
@@ -327,6 +372,7 @@ tests:
   - name: KVGuardCollectorAbsent fires when one of several is down
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'up{job="kvguard", instance="b"}'
@@ -343,6 +389,7 @@ tests:
   - name: KVGuardEventsDropped fires, and ends
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_events_dropped_total{model_name="m", role="decode", worker="d0"}'
@@ -362,6 +409,7 @@ tests:
   - name: KVGuardMessagesRefused fires when it lasts
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0 0 0 7x19 8+5x30
     promql_expr_test:
@@ -376,6 +424,7 @@ tests:
   - name: KVGuardSelfTestFailed fires for a new worker, and ends
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_unverified_total{model_name="m", role="decode", worker="d0", check="verify", reason="self_test_failed"}'
@@ -395,6 +444,7 @@ tests:
   - name: A collector's restart fires nothing, though old findings' counters drop
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x40 stale _ 0x30
       - series: 'up{job="kvguard"}'
@@ -429,6 +479,7 @@ tests:
   - name: A worker's restart fires nothing, even with NaN left by its warm-up
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_agent_up{model_name="m", worker="d0", tp_rank="0"}'
@@ -459,6 +510,7 @@ tests:
   - name: A rolling update and a scale-down fire nothing, though no agent says goodbye
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_agent_up{model_name="m", worker="old", tp_rank="0"}'
@@ -493,6 +545,7 @@ tests:
   - name: KVGuardSharedTransfer fires alone, and ends
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", role="decode", worker="d0", check="verify", kind="shared_transfer", blame="router"}'
@@ -512,6 +565,7 @@ tests:
   - name: KVGuardCacheNotCovered fires after fifteen minutes, and ends with such transfers
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_unverified_total{model_name="m", worker="d0", check="verify", reason="not_covered"}'
@@ -531,6 +585,7 @@ tests:
   - name: KVGuardServerUnguarded fires after five minutes, and ends with the server
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_unguarded{model_name="m", worker="d0"}'
@@ -550,6 +605,7 @@ tests:
   - name: KVGuardControlFileRefused fires after five minutes, and ends with the fix
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_control_file_invalid{model_name="m", worker="d0"}'
@@ -569,6 +625,7 @@ tests:
   - name: KVGuardRecomputeMismatch fires for a first finding, and ends
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", role="decode", worker="d0", check="audit", kind="recompute_mismatch", blame="unknown"}'
@@ -588,6 +645,7 @@ tests:
   - name: KVGuardWorkerComputesWrongly fires while the collector names a worker
     interval: 1m
     input_series:
+      - *agent
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_audit_outlier{model_name="m", role="prefill", worker="p0"}'
@@ -602,4 +660,140 @@ tests:
           - {labels: '{alertname="KVGuardWorkerComputesWrongly"}', value: 1}
       - expr: *firing
         eval_time: 34m
+        exp_samples: []
+
+  - name: KVGuardNoAgents fires although a drill pages
+    interval: 1m
+    input_series:
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_agent_up{role="drill", worker="laptop"}'
+        values: 1x30
+      - series: 'kvguard_agent_up{worker="d0"}'
+        values: _x20 1x10
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 9m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="KVGuardNoAgents"}', value: 1}
+      - expr: *firing
+        eval_time: 22m
+        exp_samples: []
+
+  - name: KVGuardServerNotReporting fires for the one server that has no agent
+    interval: 1m
+    input_series:
+      - *agent
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'vllm:num_requests_running{pod="healthy"}'
+        values: 3x60
+      - series: 'sglang:num_running_reqs{namespace="unguarded", pod="other"}'
+        values: 3x60
+      - series: 'vllm:num_requests_running{pod="d1"}'
+        values: _x20 3x40
+      - series: 'kvguard_agent_up{worker="d1"}'
+        values: _x40 1x20
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 19m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 36m
+        exp_samples:
+          - {labels: '{alertname="KVGuardServerNotReporting"}', value: 1}
+      - expr: *firing
+        eval_time: 42m
+        exp_samples: []
+
+  - name: KVGuardNothingVerified fires when only the senders are guarded
+    interval: 1m
+    input_series:
+      - *agent
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_checks_total{model_name="m", worker="p0", check="seal", status="ok"}'
+        values: 0+60x60
+      - series: 'kvguard_checks_total{model_name="m", worker="d0", check="verify", status="ok"}'
+        values: _x30 0+60x30
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 14m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 18m
+        exp_samples:
+          - {labels: '{alertname="KVGuardNothingVerified"}', value: 1}
+      - expr: *firing
+        eval_time: 34m
+        exp_samples: []
+
+  - name: KVGuardLowCoverage fires for what is not covered, and not for what is left out on purpose
+    interval: 1m
+    input_series:
+      - *agent
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_transferred_bytes_total{model_name="m", coverage="not_covered"}'
+        values: 0+90x60
+      - series: 'kvguard_transferred_bytes_total{model_name="m", coverage="scanned"}'
+        values: 0+10x60
+      - series: 'kvguard_checked_share{model_name="m"}'
+        values: 0.1x20 1x40
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 38m
+        exp_samples:
+          - {labels: '{alertname="KVGuardLowCoverage"}', value: 1}
+
+  - name: KVGuardChecksOff fires after an hour, and alone
+    interval: 1m
+    input_series:
+      - *agent
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_enabled{model_name="m", worker="d0"}'
+        values: 0x70 1x10
+      - series: 'kvguard_checked_share{model_name="m", worker="d0"}'
+        values: 1x80
+      - series: 'kvguard_checks_total{model_name="m", worker="d0", check="verify", status="unverified"}'
+        values: 0+60x70
+      - series: 'kvguard_unverified_total{model_name="m", worker="d0", check="verify", reason="turned_off"}'
+        values: 0+60x70
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 59m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 62m
+        exp_samples:
+          - {labels: '{alertname="KVGuardChecksOff"}', value: 1}
+      - expr: *firing
+        eval_time: 73m
+        exp_samples: []
+
+  - name: KVGuardPeerUnreachable fires when it lasts
+    interval: 1m
+    input_series:
+      - *agent
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_collector_peer_up{job="kvguard", peer="b"}'
+        values: 1x9 0x20 1x9
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 19m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 22m
+        exp_samples:
+          - {labels: '{alertname="KVGuardPeerUnreachable"}', value: 1}
+      - expr: *firing
+        eval_time: 33m
         exp_samples: []

@@ -22,6 +22,7 @@ spec:
             - {name: KVGUARD_ATTACH, value: "true"}
             - {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
             - {name: KVGUARD_WORKER, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: KVGUARD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           readinessProbe: {httpGet: {path: /health, port: 30000}, timeoutSeconds: 10}
           resources: {limits: {nvidia.com/gpu: 1}}
 ---
@@ -55,6 +56,7 @@ spec:
             - {name: KVGUARD_ATTACH, value: "true"}
             - {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
             - {name: KVGUARD_WORKER, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: KVGUARD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           readinessProbe: {httpGet: {path: /health, port: 30000}, timeoutSeconds: 10}
           resources: {limits: {nvidia.com/gpu: 1}}
 ---

@@ -13,11 +13,12 @@ from kvguard.cli.diff import diff
 from kvguard.cli.doctor import doctor
 from kvguard.cli.drill import drill
 from kvguard.cli.keys import keys
+from kvguard.cli.quarantine import quarantine, release
 from kvguard.cli.scan import scan
 from kvguard.cli.sidecar import sidecar
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, scan, diff, collector, sidecar, keys, drill, doctor, bench):
+for command in (demo, scan, diff, collector, sidecar, keys, drill, quarantine, release, doctor, bench):
     app.command()(command)
 
 

@@ -1,5 +1,6 @@
 """Wraps a NIXL agent, which registers memory, reads into it from another process's, and sleeps when idle."""
 
+import os
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -30,15 +31,19 @@ def plugins() -> list[str]:
     return sorted(_bare_agent().get_plugin_list())
 
 
-def _ucx_agent() -> Any:
+def _agent_with_backend() -> Any:
     nixl, agent = _nixl(), _bare_agent()
-    if "UCX" not in agent.get_plugin_list():
-        raise RuntimeError("NIXL has no UCX plugin here: reinstall nixl, or set NIXL_PLUGIN_DIR")
+    backend = os.environ.get("KVGUARD_NIXL_BACKEND", "").strip().upper() or "UCX"
+    if backend not in (known := agent.get_plugin_list()):
+        raise RuntimeError(
+            f"NIXL has no {backend} plugin here, only {', '.join(sorted(known))}: reinstall nixl, or set "
+            "NIXL_PLUGIN_DIR or KVGUARD_NIXL_BACKEND"
+        )
     # The Python wrapper fixes that sleep at 0, so its thread would take a whole core from the engine.
     config = nixl.nixlAgentConfig()
     config.useProgThread, config.pthrDelay = True, _SLEEP_MICROSECONDS
     agent.agent = nixl.nixlAgent(agent.name, config)
-    agent.create_backend("UCX")
+    agent.create_backend(backend)
     return agent
 
 
@@ -51,7 +56,7 @@ class NixlAgent:
 
     def __init__(self, buffers: Sequence[Any]) -> None:
         self._buffers = buffers  # torch storages. NIXL keeps addresses, not references.
-        self._agent = _ucx_agent()
+        self._agent = _agent_with_backend()
         locations: dict[tuple[Memory, int], set[tuple[int, int]]] = {}
         for buffer in buffers:
             locations.setdefault(memory_location(buffer), set()).add((buffer.data_ptr(), buffer.nbytes()))

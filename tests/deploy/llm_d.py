@@ -1,4 +1,6 @@
-"""Prefill and decode pods in the two shapes of llm-d's guides, cut down to what the Components meet."""
+"""Prefill and decode pods in the shapes of llm-d's guides, cut down to what the Components meet."""
+
+EXPORTER = {"name": "exporter", "image": "exporter"}
 
 
 def pod(role):
@@ -33,7 +35,21 @@ def disaggregated_set():
     return {**kind, "metadata": {"name": "pd"}, "spec": {"roles": roles}}
 
 
+def wide_ep():
+    """Their server is called `vllm`, and has an exporter after it."""
+    whole = disaggregated_set() | {"metadata": {"name": "wide"}}
+    kind = {"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet"}
+    metadata = {"name": "lws", "labels": {"llm-d.ai/role": "prefill"}}
+    one = {**kind, "metadata": metadata, "spec": disaggregated_set()["spec"]["roles"][0]["spec"]}
+    for containers in (each["spec"]["containers"] for each in (*pods_of(whole), *pods_of(one))):
+        containers[0]["name"] = "vllm"
+        containers.append(EXPORTER)
+    return [whole, one]
+
+
 def pods_of(resource):
+    if resource["kind"] == "LeaderWorkerSet":
+        return [resource["spec"]["leaderWorkerTemplate"]["workerTemplate"]]
     if resource["kind"] == "Deployment":
         return [resource["spec"]["template"]]
     return [role["spec"]["leaderWorkerTemplate"]["workerTemplate"] for role in resource["spec"]["roles"]]

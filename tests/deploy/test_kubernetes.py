@@ -1,13 +1,8 @@
-"""The chart and the Components, against a real kube-apiserver.
-
-Custom resources get a schema that takes anything, unless CRDS names a folder of their makers' definitions.
-"""
+"""The chart and the Components, against a real kube-apiserver."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
 from functools import partial
 
 import pytest
@@ -18,67 +13,13 @@ from kvguard.cli import app
 from kvguard.integrations.common.controls import Controls, parse_controls
 from tests.deploy import llm_d
 from tests.deploy.files import CHART, DASHBOARDS, ROOT, RULES, run
-from tests.servers import eventually, free_port, running
 
-CUSTOM = [
-    *(("monitoring.coreos.com", kind) for kind in ("PrometheusRule", "PodMonitor", "ServiceMonitor")),
-    ("disaggregatedset.x-k8s.io", "DisaggregatedSet"),
-]
 EVERYTHING = (
     "collector.keySecret=kvguard-keys,collector.persistence.enabled=true,collector.persistence.storageClass=fast,"
-    "collector.keepIncidents=1000000,monitoring.labels.release=stack,monitoring.runbookUrl=/wiki/runbook"
+    "collector.keepIncidents=1000000,monitoring.labels.release=stack,monitoring.runbookUrl=/wiki/runbook,"
+    "monitoring.pageUrl=https://kv.example/,collector.peers={b:9742,c:9742},networkPolicy.nodeNetworks={10.1.0.0/16}"
 )
 VALUES = ["", EVERYTHING, "collector.enabled=false", "monitoring.enabled=false,collector.user=null"]
-
-
-def definition(group, kind):
-    names = {"kind": kind, "plural": f"{kind.lower()}s"}
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    versions = [{"name": "v1", "served": True, "storage": True, "schema": schema}]
-    own = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
-    spec = {"group": group, "names": names, "scope": "Namespaced", "versions": versions}
-    return {**own, "metadata": {"name": f"{names['plural']}.{group}"}, "spec": spec}
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    """The environment in which kubectl and helm reach it."""
-    folder, (clients, peers, port) = tmp_path_factory.mktemp("cluster"), (free_port() for _ in range(3))
-    run("openssl", "genrsa", "-out", folder / "accounts.key", 2048)
-    (folder / "tokens").write_text(f"{(token := os.urandom(16).hex())},test,1,system:masters\n")
-    store, peer = (f"http://127.0.0.1:{each}" for each in (clients, peers))
-    etcd = (
-        f"etcd --listen-client-urls {store} --advertise-client-urls {store} --listen-peer-urls {peer} "
-        f"--initial-advertise-peer-urls {peer} --initial-cluster default={peer}"
-    )
-    server = (
-        f"kube-apiserver --etcd-servers {store} --bind-address 127.0.0.1 --advertise-address 127.0.0.1 "
-        f"--secure-port {port} --cert-dir . --token-auth-file tokens --endpoint-reconciler-type none "
-        "--service-account-key-file accounts.key --service-account-signing-key-file accounts.key "
-        "--service-account-issuer test --service-cluster-ip-range 10.96.0.0/24"
-    )
-    own = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(folder / "apiserver.crt")}
-    config = {"clusters": [{"name": "a", "cluster": own}], "users": [{"name": "a", "user": {"token": token}}]}
-    config |= {"contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}], "current-context": "a"}
-    (folder / "config").write_text(json.dumps({"apiVersion": "v1", "kind": "Config", **config}))
-    environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "KUBECONFIG": str(folder / "config")}
-    with (folder / "log").open("w") as log:
-        start = partial(running, cwd=folder, stdout=log, stderr=log, env=environment)
-        with start(etcd.split()), start(server.split()):
-            ready = partial(
-                subprocess.run, ["kubectl", "get", "--raw", "/readyz"], env=environment, capture_output=True
-            )
-            eventually(lambda: ready().returncode == 0, 180)
-            kubectl = partial(run, "kubectl", env=environment)
-            kubectl(
-                "apply", "--server-side", "-f", "-", text=yaml.dump_all(definition(*each) for each in CUSTOM)
-            )
-            if real := os.environ.get("CRDS"):
-                kubectl("apply", "--server-side", "-f", real)
-            kubectl("wait", "--for=condition=Established", "crd", "--all")
-            kubectl("create", "namespace", "strict")
-            kubectl("label", "namespace", "strict", "pod-security.kubernetes.io/warn=restricted")
-            yield environment
 
 
 def accept(cluster, resources, namespace):
@@ -132,9 +73,18 @@ def test_the_packed_chart_installs_and_upgrades(cluster, tmp_path):
     assert "KVGUARD_COLLECTOR=tcp://kvguard.default:9741" in helm()
     helm("--set", EVERYTHING)
     stored = json.loads(run("kubectl", "get", "prometheusrule", "kvguard", "-o", "json", env=cluster))
-    assert json.dumps(stored["spec"], sort_keys=True).replace(
-        "/wiki/runbook", "docs/runbook.md"
-    ) == json.dumps(RULES, sort_keys=True)
+    shipped = json.dumps(RULES, sort_keys=True).replace("docs/runbook.md", "/wiki/runbook")
+    shipped = shipped.replace("http://localhost:9742", "https://kv.example")
+    assert json.dumps(stored["spec"], sort_keys=True) == shipped
+
+
+def test_workers_on_the_hosts_network_and_other_collectors_are_let_through():
+    (policy,) = (each["spec"] for each in of_kind(chart(EVERYTHING), "NetworkPolicy"))
+    assert {"from": [{"ipBlock": {"cidr": "10.1.0.0/16"}}], "ports": [{"port": "events"}]} in policy[
+        "ingress"
+    ]
+    assert {"port": 9742} in policy["egress"][0]["ports"]
+    assert "egress" not in of_kind(chart(), "NetworkPolicy")[0]["spec"]
 
 
 def test_the_chart_ships_the_dashboards_and_scrapes_nothing_twice():
@@ -188,26 +138,30 @@ def built(folder, resources, components):
         ["connector"],
         ["connector", "sidecar"],
         ["connector", "controls", "keys"],
-        ["connector", "sidecar", "keys", "sidecar-keys"],
+        ["connector", "sidecar", "sidecar-rdma", "keys", "sidecar-keys"],
     ],
     ids="+".join,
 )
 def test_the_components_add_the_same_to_either_shape_and_take_nothing_away(cluster, tmp_path, components):
     before = [*map(llm_d.deployment, ("prefill", "decode", "encode")), llm_d.disaggregated_set()]
+    before += llm_d.wide_ep()
     after = built(tmp_path, before, components)
     accept(cluster, after.values(), "default")
     assert after.pop("encode") == before[2]
-    pods = [pod for name in ("prefill", "decode", "pd") for pod in llm_d.pods_of(after[name])]
+    pods = [pod for name in ("prefill", "decode", "pd", "wide", "lws") for pod in llm_d.pods_of(after[name])]
+    for containers in (pod["spec"]["containers"] for pod in pods[4:]):
+        assert (containers[0]["name"], containers.pop()) == ("vllm", llm_d.EXPORTER)
+        containers[0]["name"] = "modelserver"
     for spec in (pod["spec"] for pod in pods):
         for listed in (
             spec["volumes"],
             *(each.get(key, []) for each in spec["containers"] for key in ("env", "volumeMounts")),
         ):
             listed.sort(key=str)
-    assert pods[:2] == pods[2:]
+    assert pods == [*pods[:2] * 3, pods[0]]
     server, *others = pods[0]["spec"]["containers"]
     names = {each["name"].removeprefix("KVGUARD_") for each in server["env"]}
-    assert (server["args"], names >= {"OWN", "ATTACH", "COLLECTOR"}) == (
+    assert (server["args"], names >= {"OWN", "ATTACH", "COLLECTOR", "NODE"}) == (
         llm_d.pod("")["spec"]["containers"][0]["args"],
         True,
     )
@@ -216,6 +170,10 @@ def test_the_components_add_the_same_to_either_shape_and_take_nothing_away(clust
     for container in (server, *others):
         assert ("agent.key" in str(container["env"])) == ("keys" in components)
     for sidecar in others:
+        can_lock = sidecar["securityContext"]["capabilities"].get("add") == ["IPC_LOCK"]
+        assert (
+            can_lock == (sidecar["securityContext"].get("runAsUser") == 0) == ("sidecar-rdma" in components)
+        )
         (monitor,) = (each["spec"] for each in of_kind(chart(), "PodMonitor"))
         assert monitor["selector"]["matchLabels"].items() <= pods[0]["metadata"]["labels"].items()
         assert monitor["podMetricsEndpoints"][0]["port"] in [port["name"] for port in sidecar["ports"]]

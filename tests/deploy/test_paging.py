@@ -13,17 +13,19 @@ from urllib.parse import urlencode
 import pytest
 import torch
 
-from kvguard import Identity, Receiver, Seal, TokenFlags, Watch
+from kvguard import Identity, Receiver, Seal, Sender, TokenFlags, Watch
 from kvguard.agents.forward import ForwardChecker
 from kvguard.check_types import CheckType
 from kvguard.events import publisher
-from kvguard.events.metrics import TRANSFERRED_BYTES
+from kvguard.events.metrics import SELF, TRANSFERRED_BYTES
 from kvguard.integrations.common.controls import ControlFile
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.transport import Transport
+from tests.agents.transfers import pair
 from tests.caches import DIMS, Paged, request
-from tests.deploy.files import DASHBOARDS, PANELS, PROMETHEUS, ROOT
+from tests.deploy.files import DASHBOARDS, PANELS, PROMETHEUS, ROOT, run
+from tests.deploy.pods import Namespace
 from tests.servers import KVGUARD, LOOPBACK, collector_at, eventually, free_port, get, running
 from tests.test_transport import PEER
 
@@ -48,6 +50,7 @@ class Stack(ExitStack):
             name: f"127.0.0.1:{free_port()}"
             for name in ("events", "collector:9742", "alertmanager:9093", "own")
         }
+        at["localhost:9742"] = at["collector:9742"]
         at["127.0.0.1:5001"] = f"127.0.0.1:{self.webhook.server_port}"
         for name in ("prometheus.yaml", "alertmanager.yaml", "rules.yaml"):
             text = (PROMETHEUS / name).read_text()
@@ -101,9 +104,9 @@ class Decoder:
         receiver = self._receivers[worker] = Receiver(self._cache.pool, **self.labels(worker))
         return receiver.verify("r", [1, 2, 5], 40, self._seals * sealed).status
 
-    def labels(self, worker):
+    def labels(self, worker, role="decode"):
         return {
-            "identity": Identity(model_name="org/m", role="decode", worker=worker),
+            "identity": Identity(model_name="org/m", role=role, worker=worker),
             "collector": self._events,
         }
 
@@ -119,6 +122,8 @@ class Decoder:
         self._boundary = ErrorBoundary(settings, "worker")
         ControlFile("", settings.controls, settings.refuse_controls, self._boundary.reporter)
         self._boundary.reporter.count(TRANSFERRED_BYTES, ("scanned",), 1)
+        for _ in range(3):
+            self._boundary.reporter.publishers[0].count_audit(SELF, "corrupt", 0.5)
         with self._boundary:
             raise RuntimeError("a hook fails")
 
@@ -155,7 +160,7 @@ def test_healthy_traffic_and_a_collectors_restart_fire_nothing(stack):
 def test_a_new_workers_first_nan_and_a_drill_each_page_within_a_minute(stack):
     began = time.monotonic()
     assert stack.decoder.transfer("new", nan=True) == "corrupt"
-    subprocess.run([*KVGUARD, "drill", "--collector", stack.events], check=True)
+    assert "does not prove that any server is guarded" in run(*KVGUARD, "drill", "--collector", stack.events)
     stack.decoder.every_other_fault("other")
     (alert,) = eventually(lambda: stack.paged("KVGuardNaNInTransfer"), began + MINUTE - time.monotonic())
     print(f"paged after {time.monotonic() - began:.0f} s")
@@ -164,6 +169,36 @@ def test_a_new_workers_first_nan_and_a_drill_each_page_within_a_minute(stack):
     assert (drill["labels"]["role"], stack.collector.incidents("blame=none")[0]["check"]) == (
         "drill",
         "drill",
+    )
+
+
+def test_a_bad_sender_is_named_in_a_page_whose_link_opens_and_is_taken_out_of_rotation(stack, cluster):
+    space = Namespace(cluster, "paging", [f"prefill-{n}" for n in range(4)])
+    source, target = pair(layers=1)
+    senders, receivers = (
+        [kind(cache.pool, **stack.decoder.labels(f"{role}-{n}", role)) for n in range(count)]
+        for kind, cache, role, count in ((Sender, source, "prefill", 4), (Receiver, target, "decode", 2))
+    )
+    intact, began = target.pool.buffers[0].clone(), time.monotonic()
+    with space.quarantining(stack.collector.http):
+        for number in range(1600):  # one in twenty of prefill-2's transfers has a flipped bit
+            seal = Seal.from_bytes(senders[number % 4].seal(str(number), source.blocks, 40).to_bytes())
+            if number % 80 == 2:
+                target.flip(layer=0, token=5)
+            receivers[number // 4 % 7 % 2].verify(f"request-{number}", target.blocks, 40, [seal])
+            target.pool.buffers[0].copy_(intact)
+        (alert,) = eventually(lambda: stack.paged("KVGuardBadSender"), began + MINUTE - time.monotonic())
+        assert eventually(lambda: len(left := space.in_service()) < 4 and left) == [
+            "prefill-0",
+            "prefill-1",
+            "prefill-3",
+        ]
+    print(f"paged and out of rotation after {time.monotonic() - began:.0f} s")
+    assert alert["annotations"]["summary"].startswith("prefill-2 sends corrupt KV, with ")
+    page = get(alert["annotations"]["page_url"])
+    assert ("20 of 400 transfers from prefill-2" in page, 'name="worker" value="prefill-2"' in page) == (
+        True,
+        True,
     )
 
 
@@ -184,8 +219,12 @@ def test_every_panel_has_data_and_its_counts_are_right(stack):
 
     stack.decoder.transfer("new", nan=True)
     stack.decoder.every_other_fault("other")
-    (findings, *_), (matrix,) = PANELS, (each for each in PANELS if each["title"] == "Sender by receiver")
-    eventually(lambda: result(findings, "new") == result(matrix) == [2])
+    findings, matrix = (
+        next(p for p in PANELS if p["title"] == each) for each in ("Findings", "Sender by receiver")
+    )
+    eventually(lambda: result(findings, "new") == result(matrix, "new") == [2])
+    with suppress(AssertionError):  # the audits' heartbeat may have missed that scrape
+        eventually(lambda: all(map(result, PANELS)), 40)
     assert [panel["title"] for panel in PANELS if not result(panel)] == []
     for variable in DASHBOARDS["fleet"]["templating"]["list"][1:]:
         selector, label = variable["query"].removeprefix("label_values(")[:-1].rsplit(", ", 1)

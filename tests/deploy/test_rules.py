@@ -32,6 +32,7 @@ def test_every_alert_has_a_severity_and_its_entry_in_the_runbook():
     assert entries.keys() == ALERTS.keys()
     for name, rule in ALERTS.items():
         assert rule["annotations"]["runbook_url"] == f"docs/runbook.md#{name.lower()}"
+        assert rule["annotations"]["page_url"].startswith("http://localhost:9742/")
         assert all(
             word in entries[name] for word in (rule["labels"]["severity"].title(), "**Confirm", "**Do")
         )
@@ -61,7 +62,7 @@ def test_no_rule_or_panel_names_a_metric_a_label_or_a_value_that_does_not_exist(
         rule["record"]: set() for group in RULES["groups"] for rule in group["rules"] if "record" in rule
     }
     blames = {blame for findings in POSSIBLE_FINDINGS.values() for _, blame in findings}
-    words = {"drill", "unverified", *CheckType, *FindingKind, *Reason, *blames}
+    words = {"drill", "unverified", "link", "node", "version", *CheckType, *FindingKind, *Reason, *blames}
     for expression in EXPRESSIONS:
         for name, matchers in re.findall(r"([\w:]*kvguard_[\w:]+)(?:{(.*?)})?", expression):
             assert name in known, expression

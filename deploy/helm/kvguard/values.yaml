@@ -10,7 +10,9 @@ collector:
   keySecret: ""
   # Without it, incidents survive the container's restart but not the pod's.
   persistence: {enabled: false, size: 1Gi, storageClass: ""}
-  # A thousand agents take most of a core.
+  # The other collectors of the same workers, such as [kvguard-b:9742]. Each must list all the others.
+  peers: []
+  # Five thousand agents take about half a core.
   resources:
     requests: {cpu: 250m, memory: 256Mi}
     limits: {memory: 512Mi}
@@ -35,6 +37,17 @@ monitoring:
   interval: 15s
   # Where your people can open docs/runbook.md.
   runbookUrl: docs/runbook.md
+  # Where they can open the collector's page. The default suits `kubectl port-forward`.
+  pageUrl: http://localhost:9742
+
+# Takes suspects out of rotation. Read docs/suspects.md first.
+quarantine:
+  enabled: false
+  dryRun: true
+  # The key of a label that your Service or InferencePool selects.
+  label: llm-d.ai/inference-serving
+  # The most of a pool that may be out.
+  maxShare: 0.25
 
 dashboards:
   enabled: true
@@ -45,6 +58,8 @@ networkPolicy:
   # Who may send events, and who may read metrics and incidents. Each is a list of NetworkPolicy peers.
   agents:
     - podSelector: {}
+  # A worker with hostNetwork has its node's address, which no podSelector matches. Such as [10.0.0.0/16].
+  nodeNetworks: []
   readers:
     - podSelector: {}
     - namespaceSelector: {}

@@ -16,10 +16,10 @@ patches:
                   - {name: KVGUARD_ATTACH, value: "true"}
                   - {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
                   - {name: KVGUARD_WORKER, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
-  # By place, because a merge would replace the roles unless llm-d's schema for them is loaded.
+                  - {name: KVGUARD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+  # By place, because a merge would replace the lists of a custom resource. The server is the first container.
   - target: {kind: DisaggregatedSet}
     patch: |-
-      - {op: test, path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/name, value: modelserver}
       - op: add
         path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
         value: {name: KVGUARD_ATTACH, value: "true"}
@@ -29,7 +29,9 @@ patches:
       - op: add
         path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
         value: {name: KVGUARD_WORKER, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
-      - {op: test, path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/name, value: modelserver}
+      - op: add
+        path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
       - op: add
         path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
         value: {name: KVGUARD_ATTACH, value: "true"}
@@ -39,3 +41,20 @@ patches:
       - op: add
         path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
         value: {name: KVGUARD_WORKER, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+      - op: add
+        path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+  - target: {kind: LeaderWorkerSet, labelSelector: "llm-d.ai/role in (prefill, decode)"}
+    patch: |-
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_ATTACH, value: "true"}
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_WORKER, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}

@@ -16,10 +16,9 @@ patches:
               - name: modelserver
                 env: [{name: KVGUARD_CONTROL_FILE, value: /kvguard-controls/controls}]
                 volumeMounts: [{name: kvguard-controls, mountPath: /kvguard-controls, readOnly: true}]
-  # By place, because a merge would replace the roles unless llm-d's schema for them is loaded.
+  # By place, because a merge would replace the lists of a custom resource. The server is the first container.
   - target: {kind: DisaggregatedSet}
     patch: |-
-      - {op: test, path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/name, value: modelserver}
       - op: add
         path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
         value: {name: KVGUARD_CONTROL_FILE, value: /kvguard-controls/controls}
@@ -29,7 +28,6 @@ patches:
       - op: add
         path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/volumes/-
         value: {name: kvguard-controls, configMap: {name: kvguard-controls, optional: true}}
-      - {op: test, path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/name, value: modelserver}
       - op: add
         path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
         value: {name: KVGUARD_CONTROL_FILE, value: /kvguard-controls/controls}
@@ -38,4 +36,15 @@ patches:
         value: {name: kvguard-controls, mountPath: /kvguard-controls, readOnly: true}
       - op: add
         path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/volumes/-
+        value: {name: kvguard-controls, configMap: {name: kvguard-controls, optional: true}}
+  - target: {kind: LeaderWorkerSet, labelSelector: "llm-d.ai/role in (prefill, decode)"}
+    patch: |-
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_CONTROL_FILE, value: /kvguard-controls/controls}
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/volumeMounts/-
+        value: {name: kvguard-controls, mountPath: /kvguard-controls, readOnly: true}
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/volumes/-
         value: {name: kvguard-controls, configMap: {name: kvguard-controls, optional: true}}

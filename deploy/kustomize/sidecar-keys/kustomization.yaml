@@ -15,7 +15,7 @@ patches:
               - name: kvguard
                 env: [{name: KVGUARD_KEY_FILE, value: /kvguard/agent.key}]
                 volumeMounts: [{name: kvguard-key, mountPath: /kvguard, readOnly: true}]
-  # By place, because a merge would replace the roles unless llm-d's schema for them is loaded.
+  # By place, because a merge would replace the lists of a custom resource. The server is the first container.
   - target: {kind: DisaggregatedSet}
     patch: |-
       - {op: test, path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/name, value: kvguard}
@@ -31,4 +31,13 @@ patches:
         value: {name: KVGUARD_KEY_FILE, value: /kvguard/agent.key}
       - op: add
         path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/volumeMounts
+        value: [{name: kvguard-key, mountPath: /kvguard, readOnly: true}]
+  - target: {kind: LeaderWorkerSet, labelSelector: "llm-d.ai/role in (prefill, decode)"}
+    patch: |-
+      - {op: test, path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/name, value: kvguard}
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/env/-
+        value: {name: KVGUARD_KEY_FILE, value: /kvguard/agent.key}
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/volumeMounts
         value: [{name: kvguard-key, mountPath: /kvguard, readOnly: true}]

@@ -21,6 +21,7 @@ patches:
                 args: [sidecar, "--seals=tcp://$(POD_IP):9744", "--http=$(POD_IP):9745"]
                 env:
                   - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+                  - {name: KVGUARD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
                   - {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
                 ports:
                   - {name: kvguard-seals, containerPort: 9744}
@@ -40,10 +41,9 @@ patches:
                   readOnlyRootFilesystem: true
                   capabilities: {drop: [ALL]}
                   seccompProfile: {type: RuntimeDefault}
-  # By place, because a merge would replace the roles unless llm-d's schema for them is loaded.
+  # By place, because a merge would replace the lists of a custom resource. The server is the first container.
   - target: {kind: DisaggregatedSet}
     patch: |-
-      - {op: test, path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/name, value: modelserver}
       - op: add
         path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/metadata/labels/kvguard~1sidecar
         value: "true"
@@ -51,13 +51,14 @@ patches:
         path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
         value: {name: KVGUARD_SIDECAR, value: "true"}
       - op: add
-        path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/-
+        path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/1
         value: &container
           name: kvguard
           image: kvguard-sidecar:0.1.0
           args: [sidecar, "--seals=tcp://$(POD_IP):9744", "--http=$(POD_IP):9745"]
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: KVGUARD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
           ports:
             - {name: kvguard-seals, containerPort: 9744}
@@ -77,7 +78,6 @@ patches:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
-      - {op: test, path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/name, value: modelserver}
       - op: add
         path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/metadata/labels/kvguard~1sidecar
         value: "true"
@@ -85,5 +85,41 @@ patches:
         path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
         value: {name: KVGUARD_SIDECAR, value: "true"}
       - op: add
-        path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/-
+        path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/1
         value: *container
+  - target: {kind: LeaderWorkerSet, labelSelector: "llm-d.ai/role in (prefill, decode)"}
+    patch: |-
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/metadata/labels/kvguard~1sidecar
+        value: "true"
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
+        value: {name: KVGUARD_SIDECAR, value: "true"}
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/1
+        value:
+          name: kvguard
+          image: kvguard-sidecar:0.1.0
+          args: [sidecar, "--seals=tcp://$(POD_IP):9744", "--http=$(POD_IP):9745"]
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: KVGUARD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
+          ports:
+            - {name: kvguard-seals, containerPort: 9744}
+            - {name: kvguard-http, containerPort: 9745}
+          # No readiness probe: it would take the model server out of service too.
+          livenessProbe:
+            httpGet: {path: /healthz, port: kvguard-http}
+            initialDelaySeconds: 30
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests: {cpu: 500m, memory: 1Gi}
+            limits: {memory: 2Gi}
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}

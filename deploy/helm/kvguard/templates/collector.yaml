@@ -31,8 +31,12 @@ spec:
           imagePullPolicy: {{ .image.pullPolicy }}
           args:
             - collector
-            - --events=tcp://0.0.0.0:9741
-            - --http=0.0.0.0:9742
+            - --events=tcp://*:9741
+            - --http=*:9742
+            - --advertise=tcp://{{ include "kvguard.name" $ }}.{{ $.Release.Namespace }}:9741
+            {{- with .peers }}
+            - {{ printf "--peers=%s" (join "," .) | quote }}
+            {{- end }}
             - --state-dir=/state
             - --keep-incidents={{ int64 .keepIncidents }}
             - --keep-days={{ int64 .keepDays }}

@@ -3,7 +3,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 {{ include "kvguard.metadata" (list $ "" .labels) }}
-spec: {{- $.Files.Get "files/rules.yaml" | replace "docs/runbook.md" .runbookUrl | nindent 2 }}
+spec: {{- $.Files.Get "files/rules.yaml" | replace "docs/runbook.md" .runbookUrl | replace "http://localhost:9742" (.pageUrl | default "http://localhost:9742" | trimSuffix "/") | nindent 2 }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

@@ -1,0 +1,1 @@
+"""Takes suspects out of rotation in Kubernetes. It needs the `quarantine` extra."""

@@ -129,7 +129,8 @@ def run(collector, agents, seconds, findings, interval):
     verified = sum(map(float, re.findall(rb'\nkvguard_checks_total{check="verify".*} (.*)', body)))
     times = [each for each, _ in scrapes]
     print(
-        f"{len(agents):,} agents of {series} series, heard every {interval} s for {took:.0f} s\n\n| | |\n|---|---|"
+        f"{len(agents):,} agents of {series} series, heard every {interval} s for {took:.0f} s\n\n"
+        "| | |\n|---|---|"
     )
     for name, value in {
         "Checks counted, of those made": f"{verified:,.0f} of {sent['OK']:,}",

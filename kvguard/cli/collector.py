@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -36,6 +37,8 @@ def collector(
     from kvguard.events.keys import read_keys
 
     set_up_process()
+    # At the default, each scrape of a large fleet would walk over all that is kept of it several times.
+    gc.set_threshold(100_000)
     keys = read_keys(key_file, "collector")
     state = State(state_dir, keep_incidents, keep_days, peers=http_addresses(peers))
     service = Collector(events, http, state, keys, advertised=advertise)

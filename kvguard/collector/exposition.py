@@ -13,7 +13,7 @@ from kvguard.collector.fleet import AgentState
 from kvguard.collector.totals import Labels, sum_series
 from kvguard.events.metrics import AGENT_INFO, AGENT_UP, AUDIT_OUTLIER, DROPPED_EVENTS, METRICS, SUM, Metric
 
-# With more agents than this, a scrape has no series that is still zero, and no bucket but `+Inf`.
+# With more agents than this, a scrape has no series that is still zero, and no histogram.
 MAX_AGENTS_IN_FULL = 1024
 _SAMPLES_AT_ONCE = 10_000
 _OPENMETRICS_END = b"# EOF\n"
@@ -47,7 +47,7 @@ def _encoded(scrape: Scrape, encode: Callable[[Collector], bytes]) -> Iterator[b
     identities = [{name: str(value) for name, value in state.identity} for state in scrape.states]
     for metric in METRICS:
         if metric in scrape.own:
-            samples = _samples(metric, {}, scrape.own[metric], False)
+            samples = _samples(metric, {}, scrape.own[metric])
         else:
             pairs = zip(scrape.states, identities, strict=True)
             samples = chain.from_iterable(_agents_samples(metric, *each, scrape) for each in pairs)
@@ -68,17 +68,17 @@ def _agents_samples(
         values = {(about.version, about.release, about.node): 1} if about.version and state.up else {}
     elif metric is AUDIT_OUTLIER:
         values = {(): 1} if state.identity.worker in scrape.outliers else {}
+    elif scrape.is_compact and metric.type == "histogram":
+        values = {}
     else:
         values = sum_series(metric, state.running if metric.is_state else state.parts)
         # The dashboards list their workers by the count of dropped events.
         if scrape.is_compact and not metric.is_state and metric is not DROPPED_EVENTS:
             values = {labels: value for labels, value in values.items() if value}
-    return _samples(metric, identity, values, scrape.is_compact) if values else ()
+    return _samples(metric, identity, values) if values else ()
 
 
-def _samples(
-    metric: Metric, identity: dict[str, str], values: Mapping[Labels, float], is_compact: bool
-) -> Iterator[Sample]:
+def _samples(metric: Metric, identity: dict[str, str], values: Mapping[Labels, float]) -> Iterator[Sample]:
     name, buckets = metric.name, metric.buckets
     if metric.type != "histogram":
         for labels, value in values.items():
@@ -87,9 +87,7 @@ def _samples(
     for labels in dict.fromkeys(each[:-1] for each in values):
         own = dict(zip(metric.labels, labels, strict=True), **identity)
         counts = list(accumulate(values.get((*labels, bucket), 0) for bucket in buckets))
-        for bucket, count in islice(
-            zip(buckets, counts, strict=True), len(metric.bounds) if is_compact else 0, None
-        ):
+        for bucket, count in zip(buckets, counts, strict=True):
             yield Sample(f"{name}_bucket", {**own, "le": bucket}, count)
         yield Sample(f"{name}_count", own, counts[-1])
         yield Sample(f"{name}_sum", own, values.get((*labels, SUM), 0))

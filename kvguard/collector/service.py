@@ -20,7 +20,8 @@ from kvguard.events.sockets import Listener
 
 MESSAGES_PER_SECOND = 100  # per connection
 _COMMIT_EVERY_SECONDS = 0.5
-_GATHER_MESSAGES_SECONDS = 0.005  # A wait for the sockets costs as much as several messages.
+# A wait for the sockets costs as much as several messages, so those of a large fleet are left to gather.
+_GATHER_SECONDS, _AT_ONCE = 0.02, 256
 
 
 class Collector:
@@ -77,11 +78,11 @@ class Collector:
     def _take_messages(self) -> None:
         zmq.select(self._listener.sockets, [], [], 0.1)
         taken = 0
-        for _, data in self._listener.messages():
+        for _, data in self._listener.messages(_AT_ONCE):
             self._state.ingest(data)
             taken += 1
-        if taken < 4:  # more than that shows that messages are waiting already
-            time.sleep(_GATHER_MESSAGES_SECONDS)
+        if taken < _AT_ONCE and self._state.is_large:
+            time.sleep(_GATHER_SECONDS)
 
 
 def _reachable(endpoint: str) -> str:

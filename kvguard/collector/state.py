@@ -57,6 +57,10 @@ class State:
         self._unparsed_bytes, self._is_compact = 0, False
         self._parsed_at = self._pruned_at = self._began
 
+    @property
+    def is_large(self) -> bool:
+        return self._fleet.size > MAX_PARSED_AT_ONCE
+
     def ingest(self, data: bytes) -> None:
         try:
             message, series = split_message(data)
@@ -141,7 +145,7 @@ class State:
         if not self._fleet.is_news(heartbeat):
             return
         key, fleet = (heartbeat.agent, heartbeat.boot), self._fleet
-        may_wait = fleet.size > MAX_PARSED_AT_ONCE and self._unparsed_bytes < _MAX_UNPARSED_BYTES
+        may_wait = self.is_large and self._unparsed_bytes < _MAX_UNPARSED_BYTES
         if may_wait and not heartbeat.closing and fleet.renew(heartbeat, now):
             self._unparsed_bytes += len(series) - len(self._unparsed.get(key, b""))
             self._unparsed[key] = series

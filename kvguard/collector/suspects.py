@@ -7,6 +7,7 @@ own, than if all fail alike. So what counts is its share of the findings against
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import comb, log
+from operator import attrgetter
 from typing import NamedTuple
 
 from kvguard.check_types import CheckType
@@ -85,12 +86,14 @@ class _Sum:
         self.checks = self.findings = self.confirmed = self.exposed = 0
         self.links: set[Link] = set()
 
-    def add(self, link: Link) -> None:
-        self.checks += link.checks
-        self.findings += link.findings
-        self.confirmed += link.confirmed
-        self.exposed += link.exposed
-        self.links.add(link)
+    def extend(self, links: Iterable[Link]) -> None:
+        """A link between two workers of one node counts once for it."""
+        new = [link for link in links if link not in self.links] if self.links else list(links)
+        self.links.update(new)
+        self.checks += sum([link.checks for link in new])
+        self.exposed += sum([link.exposed for link in new])
+        for link in filter(attrgetter("findings"), new):
+            self.findings, self.confirmed = self.findings + link.findings, self.confirmed + link.confirmed
 
     def remove(self, link: Link) -> None:
         self.checks -= link.checks
@@ -130,20 +133,29 @@ class _Search:
     """Takes the best explanation, sets its links aside, and looks again at the rest."""
 
     def __init__(self, links: Sequence[Link], places: Mapping[str, Place]) -> None:
-        self._places, self._all = places, _Sum()
-        failed = [link for link in links if link.findings]
-        self._sums = {key: _Sum() for link in failed for key in self._keys(link)}
-        if sum(link.confirmed for link in failed) < MIN_FINDINGS:
-            self._sums.clear()
+        self._places, self._all, self._sums = places, _Sum(), dict[_Key, _Sum]()
+        if sum([link.confirmed for link in links]) < MIN_FINDINGS:
             return
-        everything = defaultdict[str, set[_Key]](set)
+        self._all.extend(links)
+        by_end = {
+            "sender": defaultdict[str, list[Link]](list),
+            "receiver": defaultdict[str, list[Link]](list),
+        }
         for link in links:
-            self._all.add(link)
-            for key in self._keys(link):
-                everything[key.kind].add(key)
-                if own := self._sums.get(key):
-                    own.add(link)
-        self._counts = {kind: len(keys) for kind, keys in everything.items()}
+            by_end["sender"][link.sender].append(link)
+            by_end["receiver"][link.receiver].append(link)
+        self._sums = {key: _Sum() for link in links if link.findings for key in self._keys(link)}
+        everything = defaultdict[str, set[_Key]](set)
+        for side, by_worker in by_end.items():
+            for worker, own in by_worker.items():
+                for key in self._worker_keys(side, worker):
+                    everything[key.kind].add(key)
+                    if key in self._sums:
+                        self._sums[key].extend(own)
+        for link in links:
+            if link.findings and (key := _Key("link", link.sender, link.receiver)) in self._sums:
+                self._sums[key].extend([link])
+        self._counts = {kind: len(keys) for kind, keys in everything.items()} | {"link": len(links)}
         self._penalties = {kind: log(count) for kind, count in self._counts.items()}
 
     def run(self, seconds: int) -> Iterator[tuple[Suspect, set[Link]]]:
@@ -201,13 +213,13 @@ class _Search:
 
     def _keys(self, link: Link) -> set[_Key]:
         keys = {_Key("link", link.sender, link.receiver)} if link.sender and link.receiver else set()
-        for side, worker in (("sender", link.sender), ("receiver", link.receiver)):
-            if worker:
-                keys.add(_Key(side, worker))
-                for kind, name in zip(Place._fields, self._places.get(worker, ()), strict=False):
-                    if name:
-                        keys.update((_Key(kind, name), _Key(kind, name, side)))
-        return keys
+        return keys | self._worker_keys("sender", link.sender) | self._worker_keys("receiver", link.receiver)
+
+    def _worker_keys(self, side: str, worker: str) -> set[_Key]:
+        if not worker:
+            return set()
+        places = zip(Place._fields, self._places.get(worker, ()), strict=False)
+        return {_Key(side, worker), *(_Key(*each, own) for each in places if each[1] for own in ("", side))}
 
     def _rest(self, own: _Sum) -> _Rest:
         every = self._all
@@ -240,7 +252,7 @@ class _Search:
         for link in own.links:
             for worker in {getattr(link, key.side)} if key.side else {link.sender, link.receiver}:
                 if getattr(self._places.get(worker, Place()), key.kind) == key.name:
-                    members[worker].add(link)
+                    members[worker].extend([link])
         failing = (
             name
             for name, each in members.items()

@@ -3,15 +3,15 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Annotated
 from weakref import WeakValueDictionary
 
 import msgspec
-from pydantic import TypeAdapter, ValidationError
 
 from kvguard.events import FindingEvent, Heartbeat, decode
-from kvguard.events.messages import Series
+from kvguard.events.messages import MAX_AMOUNT, MAX_SERIES
 from kvguard.events.metrics import FROM_AGENTS, SUM, Metric
-from kvguard.events.record import first_problem
+from kvguard.events.record import MAX_LABEL_LENGTH
 
 Labels = tuple[str, ...]
 
@@ -19,7 +19,12 @@ _CHARACTERS_PER_SERIES = 64  # a series with longer labels counts as several
 _MAX_COMMON_BYTES = 16 << 10
 _METRICS = {metric.name: metric for metric in FROM_AGENTS}
 _OBJECT, _NO_SERIES = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.Raw(b"{}")
-_SERIES: TypeAdapter[Series] = TypeAdapter(Series)
+# This is `Series` of the messages again, for a parser that is several times as fast.
+_Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_LENGTH)]
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=MAX_AMOUNT)]
+_SERIES = msgspec.json.Decoder(
+    Annotated[list[tuple[tuple[_Label, ...], _Amount]], msgspec.Meta(max_length=MAX_SERIES)]
+)
 
 
 class SeriesLabels:
@@ -71,9 +76,9 @@ def parse_totals(series: bytes) -> Totals:
 
 def _parse_series(name: str, text: bytes) -> PackedSeries | None:
     try:
-        series = _SERIES.validate_json(text)
-    except ValidationError as error:
-        raise ValueError(f"{name}.{first_problem(error)}") from None
+        series = _SERIES.decode(text)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"{name}: {error}") from None
     return pack_series(_METRICS[name], series) if series else None
 
 

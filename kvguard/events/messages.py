@@ -12,9 +12,10 @@ MAX_MESSAGE_BYTES = 1 << 20
 MAX_SERIES = 1024  # of one metric, from one agent
 MAX_LISTED = 256  # blocks, places or seals in one event
 MAX_DETAIL_LENGTH = 2048
+MAX_AMOUNT = 1e30
 MAX_SEAL_HASHES, SEAL_HASH_BYTES = 4096, 8  # in one heartbeat
 
-Amount = Annotated[float, Field(ge=0, le=1e30)]
+Amount = Annotated[float, Field(ge=0, le=MAX_AMOUNT)]
 _Labels = Annotated[tuple[Label, ...], Field(fail_fast=True)]
 Series = Annotated[list[tuple[_Labels, Amount]], Field(max_length=MAX_SERIES, fail_fast=True)]
 _HASH_PATTERN = f"[0-9a-f]{{{2 * SEAL_HASH_BYTES}}}"

@@ -25,7 +25,7 @@ from kvguard.events.sockets import connect
 from tests.collector.messages import finding
 from tests.servers import collector_at, get
 
-SCRAPE_EVERY, RESTARTS, PEERS, MODEL = 15, 100, 4, "org/model-70b"
+SCRAPE_EVERY, RESTARTS, PEERS, SEALS, MODEL = 15, 100, 4, 32, "org/model-70b"
 _MADE = "verify", "recheck", "recycle", "pool", "kept_digest", "audit_token"
 _OK, _FOUND = ("verify", "ok"), ("verify", "non_finite", "transit")
 
@@ -65,12 +65,11 @@ class Agent:
         self.name, self.counts = random.randbytes(16).hex(), {"OK": 0, "FOUND": 0, "BEATS": 0}
 
     def beat(self, text, senders, has_finding):
-        """Each agent also stands for a sender, with two seals for each of its senders."""
+        """An agent with no senders is one itself."""
         self.counts["BEATS"] += 1
         checks = [["verify", each.worker, 2, int(has_finding and each is senders[0])] for each in senders]
-        recent = json.dumps(
-            {"checks": checks, "sealed": "".join(self.sealed) + random.randbytes(16 * len(senders)).hex()}
-        )
+        sealed = "" if senders else "".join(self.sealed) + random.randbytes(8 * SEALS).hex()
+        recent = json.dumps({"checks": checks, "sealed": sealed})
         rest = f'"boot":"{self.name}","sequence":{self.counts["BEATS"]},"agent":{self.agent}'
         self.socket.send(f'{text % self.counts},{rest},"recent":{recent}}}'.encode())
         self.sealed.clear()
@@ -98,6 +97,8 @@ def run(collector, agents, seconds, findings, interval):
     (text, series), sent, scrapes, done = template(), {"OK": 0, "FOUND": 0}, [], threading.Event()
     places = [{"layer": f"model.layers.{n // 8}", "block": n % 8, "nan": 9, "inf": 0} for n in range(32)]
 
+    receivers = agents[(half := len(agents) // 16 * 8) :]
+
     def watch():
         while not done.wait(SCRAPE_EVERY):
             took, body, _ = scrape(collector)
@@ -106,7 +107,7 @@ def run(collector, agents, seconds, findings, interval):
     (watcher := threading.Thread(target=watch)).start()
     process, began = psutil.Process(collector.process.pid), time.monotonic()
     for second in range(0, seconds, interval):
-        finders = set(random.sample(agents, min(findings * interval, len(agents))))
+        finders = set(random.sample(receivers, min(findings * interval, len(receivers))))
         for place, agent in enumerate(agents):
             time.sleep(max(0, began + second + interval * place / len(agents) - time.monotonic()))
             if second == seconds // interval // 2 * interval and place < RESTARTS:
@@ -114,7 +115,7 @@ def run(collector, agents, seconds, findings, interval):
             for name, more in (("OK", random.randrange(50)), ("FOUND", agent in finders)):
                 agent.counts[name] += more
                 sent[name] += more
-            senders = random.choices(agents, k=4 * interval)
+            senders = random.choices(agents[:half], k=4 * interval) if place >= half else []
             if agent in finders:
                 agent.find(f"request-{second}-{place}", senders[0], places)
             agent.beat(text, senders, agent in finders)

@@ -136,16 +136,14 @@ def test_a_large_fleets_series_are_parsed_late_and_no_count_is_lost(tmp_path, mo
     assert second.values() == [12]
 
 
-def test_a_large_fleets_scrape_has_the_same_totals_without_zeros_and_buckets(clocked, monkeypatch):
+def test_a_large_fleets_scrape_has_the_same_totals_without_zeros_and_histograms(clocked, monkeypatch):
     for message in MESSAGES:
         clocked.state.ingest(message)
     full = set("".join(clocked.state.metrics()).splitlines())
     monkeypatch.setattr(state, "MAX_AGENTS_IN_FULL", 0)
     compact = set("".join(clocked.state.metrics()).splitlines())
     assert compact < full
-    assert all(
-        line.endswith(" 0.0") or ("_bucket{" in line and "+Inf" not in line) for line in full - compact
-    )
+    assert all(line.endswith(" 0.0") or "duration_seconds" in line for line in full - compact)
 
 
 @pytest.mark.parametrize("accept", ["", "application/openmetrics-text; version=1.0.0"])

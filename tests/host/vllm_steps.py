@@ -41,7 +41,8 @@ class Engine(rig.Engine):
         wrap(self.worker.connector_worker.nixl_wrapper, "make_prepped_xfer", _first_descriptor)
 
     def _new_cache(self, layers, like):
-        return untouched((layers, self.num_blocks, *like.shape[1:]), like.dtype)
+        """An MLA layer keeps its cache without the axis of heads, which a connector is given."""
+        return untouched((layers, self.num_blocks, 1, *like.shape[-2:]), like.dtype)
 
     def _forward(self, name, count):
         request = self.scheduler.requests[name]
@@ -122,7 +123,9 @@ def template_for(model, folder):
 def main(model):
     with TemporaryDirectory() as folder, collector_at() as collector:
         template = template_for(model, Path(folder))
-        connectors = stock, lambda role: guarded(role, kvguard={"collector": collector.events})
+        # The sweep comes once a second, and so would count for more in a slower run.
+        settings = {"collector": collector.events, "required": True, "sweep_bytes_per_second": 0}
+        connectors = stock, lambda role: guarded(role, kvguard=settings)
         print_head(f"What kvguard adds in vLLM, {model}")
         for running in (256, 2560):
             for name, is_staggered in (("with nothing to check", False), ("with new blocks", True)):

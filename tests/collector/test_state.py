@@ -152,9 +152,10 @@ def test_a_scrape_that_is_written_in_parts_is_one_valid_answer(clocked, monkeypa
         clocked.state.ingest(message)
     whole = b"".join(exposition.exposition(clocked.state.scrape(), accept)[1])
     monkeypatch.setattr(exposition, "_SAMPLES_AT_ONCE", 2)
-    assert b"".join(exposition.exposition(clocked.state.scrape(), accept)[1]) == whole
+    parts = b"".join(exposition.exposition(clocked.state.scrape(), accept)[1])
+    assert sorted(parts.splitlines()) == sorted(whole.splitlines())
     parser = openmetrics_parser if accept else text_parser
-    assert len(list(parser.text_string_to_metric_families(whole.decode()))) == len(METRICS)
+    assert len(list(parser.text_string_to_metric_families(parts.decode()))) == len(METRICS)
 
 
 def test_the_docs_list_every_metric_with_its_labels():

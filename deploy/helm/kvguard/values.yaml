@@ -12,10 +12,10 @@ collector:
   persistence: {enabled: false, size: 1Gi, storageClass: ""}
   # The other collectors of the same workers, such as [kvguard-b:9742]. Each must list all the others.
   peers: []
-  # Five thousand agents take about half a core.
+  # Five thousand agents take about half a core and 600 MiB.
   resources:
     requests: {cpu: 250m, memory: 256Mi}
-    limits: {memory: 512Mi}
+    limits: {memory: 1Gi}
   # Null on OpenShift, which chooses the user itself.
   user: 65532
   nodeSelector: {}

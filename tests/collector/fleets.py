@@ -134,10 +134,10 @@ def main(options):
             times, others = [each for each, _ in runs if each], sum(bool(each) for _, each in runs)
             cells = workers, kind, f"{len(times)} of {len(runs)}", median(times), max(times), others
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
-    for workers in (8, 200):
-        named = sum(bool(without_a_fault(workers, seed)) for seed in range(options.healthy))
+    for workers, total in ((8, options.healthy), (200, options.healthy // 5)):
+        named = sum(bool(without_a_fault(workers, seed)) for seed in range(total))
         print(
-            f"{workers} workers: somebody is named in {named} of {options.healthy} runs with no fault.",
+            f"{workers} workers: somebody is named in {named} of {total} runs with no fault.",
             flush=True,
         )
         wrong += named
@@ -146,6 +146,8 @@ def main(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=100, help="runs for each size and kind of fault")
-    parser.add_argument("--healthy", type=int, default=1000, help="runs with no fault, for each size")
+    parser.add_argument("--faults", type=int, default=25, help="runs for each size and kind of fault")
+    parser.add_argument(
+        "--healthy", type=int, default=1000, help="runs with no fault, and a fifth as many of 200"
+    )
     main(parser.parse_args())

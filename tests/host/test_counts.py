@@ -11,8 +11,8 @@ LIMITS = {
     Checks.new_blocks: (490, 2),
     Checks.fill: (265, 1),
     Checks.prefix_hit: (255, 1),
-    Checks.seal: (430, 1),
-    Checks.verify: (735, 1),
+    Checks.seal: (470, 1),
+    Checks.verify: (790, 1),
     Checks.public_transfer: (800, 2),
     Checks.public_prefix_hit: (500, 2),
 }

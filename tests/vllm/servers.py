@@ -106,6 +106,8 @@ class Server:
         if plan.transfer:
             arguments += "--kv-transfer-config", json.dumps({**plan.transfer, "kv_buffer_device": "cpu"})
         self.peer_port, self.plan = peer_port, plan
+        # On a CPU with AVX-512 BF16, an engine in this process has chosen a layout that NIXL refuses.
+        os.environ.pop("VLLM_SSM_CONV_STATE_LAYOUT", None)
         variables = {**environment(version), **own, **dict(plan.variables)}
         if not plan.compiled:
             self.log.touch()

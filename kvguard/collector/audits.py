@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from kvguard.collector.periods import Periods
 from kvguard.collector.suspects import Suspect
 from kvguard.collector.totals import Totals, sum_series
 from kvguard.events import Identity
@@ -39,14 +40,15 @@ class Audits(NamedTuple):
 
 class RecentAudits:
     def __init__(self) -> None:
-        self._periods: dict[int, Counter[tuple[Identity, str, str]]] = {}  # by auditor, peer and status
+        # Each period's counts are by auditor, peer and status.
+        self._periods = Periods(Counter[tuple[Identity, str, str]], PERIODS * PERIOD_SECONDS, PERIODS)
         self.latest: dict[str, float] = {}  # the time of each worker's latest finding, at either end
 
     def add(self, agent: Identity, before: Totals, after: Totals, now: float) -> None:
         """Takes two successive totals of one process. A series that fell was dropped and has begun again."""
         if before.get(AUDIT_DIFFERENCE) == after.get(AUDIT_DIFFERENCE):
             return
-        counts, earlier = self._current(now), sum_series(AUDIT_DIFFERENCE, [before])
+        counts, earlier = self._periods.at(now), sum_series(AUDIT_DIFFERENCE, [before])
         for labels, value in sum_series(AUDIT_DIFFERENCE, [after]).items():
             (peer, status, bucket), last = labels, earlier.get(labels, 0)
             if bucket != SUM and status != "unverified" and value != last and len(counts) < MAX_COUNTS:
@@ -56,19 +58,13 @@ class RecentAudits:
 
     def by_pair(self, now: float) -> dict[tuple[str, str], Audits]:
         """Returns them by auditing worker and peer. Ranks audit the same requests, so the worst counts."""
-        self._current(now)
         self.latest = {name: at for name, at in self.latest.items() if now - at < PERIODS * PERIOD_SECONDS}
-        counts, pairs = sum(self._periods.values(), Counter()), dict[tuple[str, str], Audits]()
+        counts, pairs = sum(self._periods.until(now), Counter()), dict[tuple[str, str], Audits]()
         for agent, peer, _ in counts:
             findings, pair = counts[agent, peer, "corrupt"], (agent.worker, peer)
             own = Audits(counts[agent, peer, "ok"] + findings, findings)
             pairs[pair] = max(own, pairs.get(pair, own), key=lambda each: (each.findings, each.total))
         return pairs
-
-    def _current(self, now: float) -> Counter[tuple[Identity, str, str]]:
-        number = int(now // PERIOD_SECONDS)
-        self._periods = {each: own for each, own in self._periods.items() if each > number - PERIODS}
-        return self._periods.setdefault(number, Counter())
 
 
 def outliers(by_pair: Mapping[tuple[str, str], Audits]) -> set[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvguard.check_types import CheckType
+from kvguard.collector.periods import Periods
 from kvguard.collector.totals import Totals, sum_series
 from kvguard.events import Identity
 from kvguard.events.metrics import CHECKS
@@ -22,7 +23,7 @@ class Minute(NamedTuple):
 
 class History:
     def __init__(self) -> None:
-        self._minutes: dict[int, dict[tuple[str, str], list[int]]] = {}  # and then by model and worker
+        self._minutes = Periods(dict[tuple[str, str], list[int]], 60 * MINUTES, MINUTES)  # by model, worker
 
     def add(self, agent: Identity, before: Totals, after: Totals, now: float) -> None:
         """Takes two successive totals of one process."""
@@ -30,17 +31,13 @@ class History:
         for place, status in enumerate(STATUSES):
             rise = sum(later.get((check, status), 0) - earlier.get((check, status), 0) for check in _CHECKS)
             if rise > 0:
-                minute = self._minutes.get(int(now // 60)) or self._begin(int(now // 60))
+                minute = self._minutes.at(now)
                 minute.setdefault((agent.model_name, agent.worker), [0, 0, 0])[place] += int(rise)
 
     def minutes(self, is_wanted: Callable[[str, str], bool], now: float) -> list[Minute]:
         """Returns the oldest first."""
         found = []
         for ago in reversed(range(MINUTES)):
-            own = [row for key, row in self._minutes.get(int(now // 60) - ago, {}).items() if is_wanted(*key)]
+            own = [row for key, row in self._minutes.at(now - 60 * ago).items() if is_wanted(*key)]
             found.append(Minute(ago, *map(sum, zip([0, 0, 0], *own, strict=True))))
         return found
-
-    def _begin(self, number: int) -> dict[tuple[str, str], list[int]]:
-        self._minutes = {each: own for each, own in self._minutes.items() if each > number - MINUTES}
-        return self._minutes.setdefault(number, {})

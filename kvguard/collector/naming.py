@@ -39,7 +39,7 @@ class Suspects:
             windows = merged((each.windows for each in summaries), places)
             self._named, self._named_at = name_suspects(windows, places), now
             seconds = sum(map(len, windows.values())) // _LINKS_A_SECOND
-            self._named_until = now + min(seconds, _MAX_KEPT_SECONDS) if seconds else float("-inf")
+            self._named_until = now + min(seconds, _MAX_KEPT_SECONDS)
             return self._named
 
     def settle(self, now: float) -> None:

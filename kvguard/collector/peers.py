@@ -14,13 +14,14 @@ import msgspec
 
 from kvguard.check_types import CheckType
 from kvguard.collector.suspects import Link, Place
+from kvguard.events.messages import HASH_PATTERN
 from kvguard.events.rate import LogThrottle
 from kvguard.events.settings import host_and_port
 
 POLL_SECONDS, STALE_SECONDS = 2.0, 60
 MAX_ANSWER_BYTES = 128 << 20
 
-_Seal = tuple[str, Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]]  # a sender, and the seal's hash
+_Seal = tuple[str, Annotated[str, msgspec.Meta(pattern=f"^{HASH_PATTERN}$")]]  # a sender, and the seal's hash
 
 
 class Summary(msgspec.Struct):
@@ -38,9 +39,9 @@ def http_addresses(text: str) -> list[str]:
     return list(dict.fromkeys("http://{}:{}".format(*host_and_port(each)) for each in listed if each))
 
 
-def http_get(url: str, most: int = MAX_ANSWER_BYTES) -> bytes:
+def http_get(url: str) -> bytes:
     with build_opener(ProxyHandler({})).open(url, timeout=10) as response:
-        return bytes(response.read(most))
+        return bytes(response.read(MAX_ANSWER_BYTES))
 
 
 def poll(

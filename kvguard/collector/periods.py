@@ -12,6 +12,7 @@ class Periods(Generic[Period]):
 
     def at(self, time: float) -> Period:
         if (number := int(time // self._length)) not in self._periods:
+            self.until(time)
             self._periods[number] = self._kind()
         return self._periods[number]
 

@@ -18,8 +18,8 @@ MAX_SEAL_HASHES, SEAL_HASH_BYTES = 4096, 8  # in one heartbeat
 Amount = Annotated[float, Field(ge=0, le=MAX_AMOUNT)]
 _Labels = Annotated[tuple[Label, ...], Field(fail_fast=True)]
 Series = Annotated[list[tuple[_Labels, Amount]], Field(max_length=MAX_SERIES, fail_fast=True)]
-_HASH_PATTERN = f"[0-9a-f]{{{2 * SEAL_HASH_BYTES}}}"
-SealHash = Annotated[str, Field(pattern=f"^{_HASH_PATTERN}$")]
+HASH_PATTERN = f"[0-9a-f]{{{2 * SEAL_HASH_BYTES}}}"
+SealHash = Annotated[str, Field(pattern=f"^{HASH_PATTERN}$")]
 
 
 class Place(Record):
@@ -80,7 +80,7 @@ class Recent(Record):
     # Each row has a check, its sender or store, how many were made, and how many of them accuse a worker.
     checks: Annotated[list[tuple[Label, Label, Count, Count]], Field(max_length=MAX_SERIES, fail_fast=True)]
     sealed: Annotated[
-        str, Field(pattern=f"^({_HASH_PATTERN})*$", max_length=2 * SEAL_HASH_BYTES * MAX_SEAL_HASHES)
+        str, Field(pattern=f"^({HASH_PATTERN})*$", max_length=2 * SEAL_HASH_BYTES * MAX_SEAL_HASHES)
     ] = ""
 
 

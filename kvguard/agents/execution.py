@@ -27,6 +27,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import partial
+from math import inf
 from pathlib import Path
 from time import monotonic, perf_counter
 from typing import Any, Generic, TypeVar
@@ -268,10 +269,11 @@ class DeferredCompletions:
     def add(self, request_id: str, *checks: Pending[Verdict]) -> None:
         self.waiting[request_id] = checks, monotonic() + self._seconds
 
-    def wait(self) -> None:
-        """Returns when `release` would give every request."""
+    def wait(self, seconds: float = inf) -> None:
+        """Returns when `release` would give every request, or after so many seconds."""
+        latest = monotonic() + seconds
         for checks, deadline in self.waiting.values():
-            wait(checks, deadline - monotonic())
+            wait(checks, min(deadline, latest) - monotonic())
 
     def withdraw(self, request_id: str) -> None:
         for check in self.waiting.pop(request_id, ((), 0))[0]:

@@ -109,7 +109,7 @@ def report(name, times, calls):
 
 
 def template_for(model, folder):
-    """It has the block size that vLLM has on a GPU."""
+    """It has the block size and the prefix cache that vLLM has on a GPU."""
     backend = resolve_name("vllm.v1.attention.backends.cpu_attn:CPUAttentionBackend")
     backend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [BLOCK])
     kind, sizes = MODELS[model]
@@ -117,7 +117,9 @@ def template_for(model, folder):
         kind, folder, num_hidden_layers=SHAPES[model].layers, max_position_embeddings=2 * PROMPT, **sizes
     )
     limits = {"max_model_len": PROMPT + BLOCK, "max_num_batched_tokens": 2 * PROMPT, "max_num_seqs": 2560}
-    return rig.template_of(path, 2 + PROMPT // BLOCK, block_size=BLOCK, dtype="bfloat16", **limits)
+    template = rig.template_of(path, 2 + PROMPT // BLOCK, block_size=BLOCK, dtype="bfloat16", **limits)
+    template.vllm_config.cache_config.enable_prefix_caching = True  # which vLLM turns off for MLA on a CPU
+    return template
 
 
 def main(model):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from importlib import import_module
-from itertools import pairwise
+from itertools import cycle, pairwise, permutations
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -34,7 +34,7 @@ from tests.vllm.servers import (
 )
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CLIENTS, REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 4, 8, 256, 16
+CLIENTS, PROMPT_TOKENS, NEW_TOKENS = 4, 256, 16
 STEM_TOKENS = 384
 SIDES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
@@ -56,29 +56,33 @@ def turn(fleet, pair, prompts):
 
 
 def speed(version, rounds, folder):
+    """A second unmodified pair shows how far two pairs differ when nothing else does."""
+    kinds = {"stock": stock, "guarded": guarded, "control": stock}
     plans = {
-        f"{kind.__name__}-{side}": Plan(kind(role, "recompute"), "--dtype bfloat16", MODEL)
-        for kind in (stock, guarded)
+        f"{pair}-{side}": Plan(kind(role, "recompute"), "--dtype bfloat16", MODEL)
+        for pair, kind in kinds.items()
         for side, role in SIDES.items()
     }
-    rng, turns = random.Random(0), {"stock": [], "guarded": []}
+    rng, turns = random.Random(0), {pair: [] for pair in kinds}
     with collector_at() as collector, servers(version, collector.events, folder, **plans) as fleet:
-        for number in range(-1, rounds):  # the first warms up
-            prompts = [rng.choices(range(100, 40_000), k=PROMPT_TOKENS) for _ in range(REQUESTS)]
+        for number, order in zip(range(-1, rounds), cycle(permutations(kinds))):  # the first warms up
+            prompts = [rng.choices(range(100, 40_000), k=PROMPT_TOKENS) for _ in range(CLIENTS)]
             if number == 0:
-                tally, clocks = (
-                    Tally(collector),
-                    {side: fleet[f"guarded-{side}"].call("step_clock") for side in SIDES},
-                )
-            for pair in sorted(turns, reverse=bool(number % 2)):
+                tally, clocks = Tally(collector), {name: fleet[name].call("step_clock") for name in plans}
+            for pair in order:
                 turns[pair].append(turn(fleet, pair, prompts))
         tally.none("findings")
-        tally.expect(rounds * REQUESTS, "checks", check="verify", status="ok")
-        print("| | stock | guarded | guarded / stock |\n|---|---|---|---|")
-        for index, name in enumerate(("Tokens a second", "Time to first token, ms")):
-            theirs, ours = ([each[index] for each in own[1:]] for own in turns.values())
-            ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-            print(f"| {name} | {spread(theirs, 1)} | {spread(ours, 1)} | {spread(ratios, 3)} |")
+        tally.expect(rounds * CLIENTS, "checks", check="verify", status="ok")
+        print(
+            "| Pair | tokens a second | / stock | 95% interval | first token, ms | decode steps a round |"
+        )
+        print("|---" * 6 + "|")
+        for pair, (_, *own) in turns.items():
+            ratios = [ours[0] / theirs[0] for ours, theirs in zip(own, turns["stock"][1:], strict=True)]
+            steps = fleet[f"{pair}-decode"].call("step_clock")["steps"] - clocks[f"{pair}-decode"]["steps"]
+            rates, waits = zip(*own, strict=True)
+            cells = spread(rates, 1), f"{median(ratios):.3f}", interval(ratios), spread(waits, 0)
+            print(f"| {pair} | {' | '.join(cells)} | {steps / rounds:.1f} |")
         print(
             "\n| | a step, ms | scheduler's hooks, µs | worker's hooks, µs | share |",
             "|---" * 5 + "|",
@@ -86,7 +90,7 @@ def speed(version, rounds, folder):
         )
         for side in SIDES:
             now = fleet[f"guarded-{side}"].call("step_clock")
-            seconds, steps = (now[name] - clocks[side][name] for name in ("seconds", "steps"))
+            seconds, steps = (now[name] - clocks[f"guarded-{side}"][name] for name in ("seconds", "steps"))
             hooks = [tally.count("hook_seconds", role=side, side=each) for each in ("scheduler", "worker")]
             cells = [f"{1e3 * seconds / steps:.0f}", *(f"{1e6 * each / steps:.0f}" for each in hooks)]
             print(f"| {side} | {' | '.join(cells)} | {sum(hooks) / seconds:.2%} |")
@@ -180,7 +184,7 @@ if __name__ == "__main__":
     asked = parser.parse_args()
     with TemporaryDirectory() as folder:
         if asked.only in (None, "speed"):
-            speed(asked.vllm, asked.rounds, folder)
+            speed(asked.vllm, 6 * asked.rounds, folder)
         if asked.only in (None, "reuse"):
             reuse(asked.vllm, 6 * asked.rounds, folder)
         if asked.only in (None, "audit"):

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Sequence, Set
 from concurrent.futures import Future
-from contextlib import nullcontext
 from functools import cached_property
 from time import monotonic
 from typing import NamedTuple
@@ -24,6 +23,10 @@ from kvguard.integrations.common.pools import COVERAGES, WorkerPools
 from kvguard.integrations.common.request import Decision, Request
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.side_channel import SealClient
+
+# A check of host memory takes its time from the model's cores anyway. To wait a little for it is cheaper
+# than to hold its request for one more step, which on a CPU takes many times as long.
+_HOST_WAIT_SECONDS = 0.01
 
 
 class Transfer(NamedTuple):
@@ -47,6 +50,7 @@ class DecodeSide:
         self._receiver, self._cache, self._health, self._boundary = receiver, cache, health, boundary
         self._decisions, self._key_file, self.controls = decisions, settings.key_file, settings.controls
         self._deferred = DeferredCompletions(settings.check_timeout)
+        self._has_new_host_checks = False
         # By request.
         self._requests: dict[str, Request | None] = {}  # None once dropped
         self._failed: set[str] = set()
@@ -76,7 +80,7 @@ class DecodeSide:
         return self._attempt(request_id, self._received, failed)
 
     def verify_now(self, requests: Sequence[Request]) -> None:
-        with self._cache.batch() if len(requests) > 1 else nullcontext():
+        with self._cache.batch(len(requests)):
             for request in requests:
                 self.expected(request)
                 self.received(request.request_id, False)
@@ -108,6 +112,9 @@ class DecodeSide:
                 is_dropped = self._requests.pop(request_id, request) is None
                 if is_dropped or not self._attempt(request_id, lambda _, own: self._hold(own), answered):
                     over.add(request_id)
+        if self._has_new_host_checks:
+            self._has_new_host_checks = False
+            self._deferred.wait(_HOST_WAIT_SECONDS)
         for request_id, verdict in self._deferred.release().items():
             self._decisions.add(Decision.of(request_id, verdict))
             over.add(request_id)
@@ -151,6 +158,7 @@ class DecodeSide:
         request_id, tables = request.request_id, self._cache.tables(request.tables, request.num_tokens)
         tail = self._boundary.attempt(None, self._health.tail, request_id, tables, request.num_tokens)
         self._deferred.add(request_id, transfer.check, *filter(None, [tail]))
+        self._has_new_host_checks = not self._cache.pools[0].is_async
         if not request.store:  # whose blocks now have digests, and are rechecked as a prefix hit
             self._verified[request_id] = transfer
         return True

@@ -56,7 +56,7 @@ class WorkerGuard(Protocol):
         """The operator has changed them."""
         return
 
-    def batch(self) -> AbstractContextManager[None]:
+    def batch(self, checks: int) -> AbstractContextManager[None]:
         """The checks that start inside it share one launch. Call no method there that waits."""
         return nullcontext()
 
@@ -233,8 +233,8 @@ class InProcessGuard(WorkerGuard):
         self._watch.set_policy(controls.actions)
         self._receiver.set_policy(controls.actions)
 
-    def batch(self) -> AbstractContextManager[None]:
-        return self._cache.batch()
+    def batch(self, checks: int) -> AbstractContextManager[None]:
+        return self._cache.batch(checks)
 
     def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
         self.health.reallocated(to_compute, to_load)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from operator import methodcaller
 from typing import TypeVar
@@ -82,9 +82,12 @@ class WorkerPools:
         )
         self.engine_zeroes, self.separate_pools = engine_zeroes, separate_pools
 
-    @contextmanager
-    def batch(self) -> Iterator[None]:
+    def batch(self, checks: int) -> AbstractContextManager[None]:
         """The checks that start inside it share one launch in each pool. Wait for none of them there."""
+        return self._batch() if checks > 1 else nullcontext()
+
+    @contextmanager
+    def _batch(self) -> Iterator[None]:
         with ExitStack() as batches:
             for pool in self.pools:
                 if pool.is_async:  # on a CPU, the first check would only wait for the others

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from math import inf
@@ -73,7 +72,7 @@ class PrefillSide:
 
     def prefilled_async(self, requests: Sequence[Request]) -> PendingEntries:
         requests = sampled(requests, self.controls, CheckType.SEAL, self._boundary)
-        with self._cache.batch() if len(requests) > 1 else nullcontext():
+        with self._cache.batch(len(requests)):
             started = {
                 each.request_id: self._boundary.attempt(CheckType.SEAL, self._seal, each) for each in requests
             }

@@ -4,7 +4,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
-from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -125,7 +124,7 @@ class RadixCacheGuard:
 
     def computed(self, step: int) -> None:
         """Every step up to this one is over. It starts the digests that waited for that, and the sweep."""
-        with self._batch() if len(self._fills) > 1 else nullcontext():
+        with self._batch(len(self._fills)):
             while self._fills and self._fills[0][0] <= step:
                 self._keep(*self._fills.popleft()[1:])
         if (now := time.monotonic()) >= self._due:
@@ -159,7 +158,7 @@ class RadixCacheGuard:
     def rejections(self) -> list[Rejection]:
         """Waits for the checks that `hit` began. The stores' copies must have ended."""
         awaited, self._awaited = self._awaited, []
-        with self._batch() if len(awaited) > 1 else nullcontext():
+        with self._batch(len(awaited)):
             checks = [(prefix, each() if callable(each) else each) for prefix, each in awaited]
         rejections, self._rejections = self._rejections, []
         if not self.controls.enforces:

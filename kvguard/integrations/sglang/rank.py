@@ -1,7 +1,6 @@
 """Binds one rank's cache to kvguard's checks, and tells them what happens to its pages."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -83,7 +82,7 @@ class RankGuard:
                 hitters += [req] if own.hit else []
         if hitters and self._radix:
             self._radix.next_step()
-            with self.guard.batch() if len(hitters) > 1 else nullcontext():
+            with self.guard.batch(len(hitters)):
                 for req in hitters:
                     self.boundary.attempt(CheckType.KEPT_DIGEST, self._hit, self._radix, req)
         return bool(hitters)

@@ -86,7 +86,8 @@ class GuardMetadata:
         for audit in self.saved_before:
             guard.save_for_audit(audit)
         if self.first_use or self.prefix_hits or self.sweep:
-            with guard.batch():
+            sweep_checks = 3 if self.sweep else 0
+            with guard.batch(len(self.first_use) + len(self.prefix_hits) + sweep_checks):
                 for request_id, waited in self.first_use.items():
                     guard.first_use(request_id, waited)
                 for hit in self.prefix_hits:

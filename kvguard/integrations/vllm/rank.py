@@ -1,7 +1,6 @@
 """Runs one rank's guard through the steps that the scheduler's metadata describes. No method raises."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from math import inf
 from typing import Any
 
@@ -82,7 +81,7 @@ class RankGuard:
             if load_errors:
                 self.guard.load_errors(load_errors)
             if sent or received:
-                with self.guard.batch() if len(sent) + len(received) > 1 else nullcontext():
+                with self.guard.batch(len(sent) + len(received)):
                     received -= {each for each in received if self.guard.received(each, each in failed)}
                     sent -= set(filter(self.guard.sent, sent))
             done = self.guard.poll()
@@ -143,7 +142,7 @@ class RankGuard:
             if actions.get(each.request_id, "continue") == "continue"
         }
         filled = [each for each in due.filled if each.request_id not in actions] if actions else due.filled
-        with self.guard.batch() if goes_on and filled else nullcontext():
+        with self.guard.batch(bool(goes_on) + bool(filled)):
             entries = self.guard.prefilled_async(list(goes_on.values())) if goes_on else None
             if entries:
                 self._late[entries] = {n: each.request_id for n, each in goes_on.items()}

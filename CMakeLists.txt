@@ -1,7 +1,7 @@
-cmake_minimum_required(VERSION 3.18...3.30)
+cmake_minimum_required(VERSION 3.26...3.30)
 project(kvguard LANGUAGES CXX)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
@@ -17,7 +17,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 list(TRANSFORM sources PREPEND csrc/)
 
-nanobind_add_module(_native NOMINSIZE ${sources})
+# With nanobind's backend in a package of its own, one build serves every Python from 3.10.
+nanobind_add_module(_native NOMINSIZE BACKEND_MODULE nanobind_backend ${sources})
 target_compile_features(_native PRIVATE cxx_std_17)
 # Wide vectors never cross a translation unit by value, so the ABI warning does not apply.
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-psabi)

@@ -9,12 +9,25 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: demo test test-gpu test-sanitized test-arm lint fuzz campaign campaign-audit campaign-suspects bench bench-host bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
+.PHONY: wheel test-wheel docs demo test test-gpu test-sanitized test-arm lint fuzz campaign campaign-audit campaign-suspects bench bench-host bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
 
-test: $(VENV)/.has-dev
+# auditwheel checks the wheel, adds libgomp to it, and names the oldest glibc on which it runs.
+wheel: | $(BIN)/pip
+	@$(PIP) auditwheel patchelf
+	rm -rf build/wheel dist
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir build/wheel .
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+
+test-wheel: wheel vllm sglang
+	$(BIN)/python -m pytest tests/wheel $(ARGS)
+
+docs: $(VENV)/.has-dev
+	$(BIN)/python -m tests.reference
+
+test: $(VENV)/.has-dev $(VENV)/.has-mlx
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
 # Installs and builds nothing: $(PYTHON) must have torch, triton and pytest.
@@ -128,6 +141,11 @@ bench-sglang: sglang
 	@echo "import site; site.addsitedir('$$(realpath $(VENV)/lib/python*/site-packages)')" \
 		> "$$(realpath .venv-$*/lib/python*/site-packages)/kvguard.pth"
 	@.venv-$*/bin/python -m tests.$*.install >&2
+	@touch $@
+
+# For a test of its prompt cache, which needs none of its other requirements.
+$(VENV)/.has-mlx: | $(BIN)/pip
+	@$(PIP) --no-deps mlx mlx-cpu mlx-lm || echo "The tests of mlx-lm's cache will be skipped." >&2
 	@touch $@
 
 $(VENV)/.has-libraries: | $(BIN)/pip

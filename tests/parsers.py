@@ -16,6 +16,8 @@ from safetensors.torch import load_file, save_file
 from kvguard import KVPool, Receiver, Seal
 from kvguard.agents.seal import Manifest
 from kvguard.collector import State
+from kvguard.dumps.dump import Dump, Options
+from kvguard.dumps.scan import scan_rows
 from kvguard.evidence import Evidence
 from kvguard.layout.staging import StagingPlanner
 from kvguard.sidecar import notices
@@ -150,7 +152,7 @@ def evidence(data):
     with NamedTemporaryFile() as file:
         save_file(load_file(_EVIDENCE), file.name, {"kvguard_evidence": data.decode()})
         opened = Evidence.open(Path(file.name))
-    opened.scan()
+        scan_rows(Dump(Path(file.name), Options(), Path()).rows(), int)
     list(map(Seal.from_bytes, opened.seals))
 
 

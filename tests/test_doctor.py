@@ -2,6 +2,8 @@ import os
 import re
 import subprocess
 
+import pytest
+
 from tests.servers import KVGUARD
 
 
@@ -26,3 +28,24 @@ def test_each_failure_names_its_fix(collector):
     assert (code, rows["collector"][0], rows["backends"][0], rows["NIXL"][0]) == (1, "failed", "failed", "ok")
     assert "not its --http one" in rows["collector"][1]
     assert "runs only" in rows["backends"][1]
+
+
+def test_with_no_engine_nothing_is_called_protected():
+    code, rows = doctor(KVGUARD_ATTACH="true")
+    assert (code, rows["protected"][0], "environment of vLLM" in rows["engine"][1]) == (0, "no", True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "fix"),
+    [
+        ({"KVGUARD_POLICY": "fial"}, "did you mean fail?"),
+        ({"KVGUARD_POLCY": "fail"}, "did you mean KVGUARD_POLICY?"),
+        ({"KVGUARD_EVIDENCE_DIR": f"{__file__}/evidence"}, "a folder that can be written"),
+        ({"KVGUARD_CONTROL_FILE": __file__}, "would be refused"),
+    ],
+)
+def test_a_bad_setting_fails_with_its_fix(command, monkeypatch, settings, fix):
+    for name, value in (settings | {"COLUMNS": "300", "NIXL_LOG_LEVEL": "ERROR"}).items():
+        monkeypatch.setenv(name, value)
+    code, out, _ = command("doctor")
+    assert (code, fix in out, "fix what failed: settings" in out) == (1, True, True)

@@ -5,7 +5,8 @@ import json
 import pytest
 from transformers import AutoConfig
 
-from kvguard.cli.model_coverage import coverage, read_config
+from kvguard.cli.model_coverage import coverage
+from kvguard.model_config import read_config
 
 FAMILIES = {
     "llama": {"attention"},

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from kvguard.check_types import FindingKind, Reason
 from kvguard.events import Identity, Settings
 from kvguard.pool import Finding, Report, RequestSlots
+from kvguard.variables import did_you_mean
 
 Status = Literal["ok", "corrupt", "unverified"]
 Blame = Literal["sender", "transit", "receiver", "config", "worker", "store", "router", "unknown"]
@@ -72,14 +73,13 @@ class Policy(NamedTuple):
             policy = settings.policy if policy is None else policy
             on_unverified = settings.on_unverified if on_unverified is None else on_unverified
         if (action := _ACTIONS.get(str(policy).strip().lower())) is None:
-            raise ValueError(f"unknown policy {policy!r}: use one of {', '.join(_ACTIONS)}")
+            raise ValueError(f"unknown policy {policy!r}: {did_you_mean(str(policy).lower(), _ACTIONS)}")
         strict = next(
             (each for each in _ACTIONS.values() if each == str(on_unverified).strip().lower()), None
         )
         if strict is None:
-            raise ValueError(
-                f"unknown on_unverified {on_unverified!r}: use one of {', '.join(_ACTIONS.values())}"
-            )
+            fix = did_you_mean(str(on_unverified).lower(), _ACTIONS.values())
+            raise ValueError(f"unknown on_unverified {on_unverified!r}: {fix}")
         return cls(action, strict)
 
     def apply(self, verdict: Verdict, slots: Sequence[RequestSlots]) -> Verdict:

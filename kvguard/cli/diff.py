@@ -1,51 +1,114 @@
 import json
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kvguard.cli import dump_options as shared
+from kvguard.cli.layer_map import as_text, check_map_file, save_map
 from kvguard.cli.terminal import console, plain, plural
+
+if TYPE_CHECKING:
+    from kvguard.dumps.diff import Change, Difference, Place
+
+_MAX_CHANGES = 12
+_DIFFERS = "differs by more than rounding"
 
 
 def diff(
-    a: Annotated[Path, typer.Argument(help="Evidence from the sender.")],
-    b: Annotated[Path, typer.Argument(help="Evidence of the same request from the receiver.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the differences as JSON.")] = False,
+    a: Annotated[Path, typer.Argument(help="Saved KV or evidence: the sender's, or the good one.")],
+    b: Annotated[Path, typer.Argument(help="The same from the receiver, or the one in doubt.")],
+    dims: shared.Dims = None,
+    format: shared.FormatName = None,
+    tokens: shared.Tokens = None,
+    layers: shared.Layers = "*",
+    model: shared.Model = None,
+    blocks_a: Annotated[str | None, typer.Option(help="A's block table, such as 7,3,10-15.")] = None,
+    blocks_b: Annotated[str | None, typer.Option(help="B's block table.")] = None,
+    dims_b: Annotated[str | None, typer.Option(help="B's axes, where they are not A's.")] = None,
+    map_file: shared.MapFile = None,
+    as_json: shared.AsJson = False,
 ) -> None:
-    """Say how B's blocks differ from A's. Exits with 0 if alike, 1 if not, 2 if it cannot compare."""
-    from kvguard.cli.dump import open_evidence
-    from kvguard.evidence.diff import diff_evidence
+    """Say where and how B's KV differs from A's. Exits with 0 if alike, 1 if not, 2 if it cannot compare."""
+    from kvguard.dumps.diff import diff_dumps
+    from kvguard.dumps.dump import Dump, Options
 
-    sides = []
-    for file in (a, b):
-        if (evidence := open_evidence(file)) is None:
-            raise ValueError(f"{str(file)!r} is not evidence: an agent's save_evidence writes that")
-        sides.append(evidence)
-    found = diff_evidence(*sides)
-    if not found.rows and not found.format_mismatches:
-        raise ValueError("the two files have no token of any layer and head in common")
+    check_map_file(map_file)
+    options = Options(dims, format, blocks_a, tokens, layers, model)
+    with TemporaryDirectory() as scratch:
+        ours = Dump(a, options, Path(scratch))
+        theirs = Dump(b, options._replace(blocks=blocks_b, dims=dims_b or dims), Path(scratch))
+        with shared.progress_bar(ours.num_bytes) as advance:
+            found = diff_dumps(ours, theirs, advance)
     if as_json:
         changes = [
             {name: sorted(v) if isinstance(v, set | dict) else v for name, v in vars(each).items()}
             for each in found.changes
         ]
-        print(json.dumps({"rows": found.rows, "unlike": found.format_mismatches, "changes": changes}))
+        report = {name: getattr(found, name) for name in ("rows", "unlike", "notes", "largest", "relative")}
+        assumed = {"a": shared.assumptions(ours), "b": shared.assumptions(theirs)}
+        first = found.first and asdict(found.first)
+        print(json.dumps({**report, "changes": changes, "first": first, "assumed": assumed}))
     else:
-        out = console()
-        for sentence in found.format_mismatches[:3]:
-            out.print(plain(sentence, "yellow"))
-        changed = sum(each.rows for each in found.changes)
-        out.print(f"{changed:,} of the {found.rows:,} rows that both have differ")
-        for each in found.changes[:12]:
-            bits = f", {each.bits} {plural('bit', each.bits)} in all" if each.how == "bits flipped" else ""
-            out.print(plain(f"{each.how}: {each.rows:,} {plural('row', each.rows)}{bits}", "bold red"))
-            where = f"tokens {_format_range(each.tokens)}, heads {_format_range(each.heads)}"
-            what = f"parts {_format_names(each.parts)}, layers {_format_names(each.layers)}"
-            out.print(plain(f"  {where}, {what}"))
-        if len(found.changes) > 12:
-            out.print(f"and {len(found.changes) - 12} rarer ways, which --json lists")
-    raise typer.Exit(1 if found.changes or found.format_mismatches else 0)
+        notes = [
+            f"{side}: {note}" for side, own in (("A", ours), ("B", theirs)) for note in shared.notes_on(own)
+        ]
+        _show(found, notes)
+    if map_file:
+        save_map(found.map, map_file, _DIFFERS)
+    raise typer.Exit(1 if found.changes or found.unlike else 0)
+
+
+def _show(found: "Difference", notes: list[str]) -> None:
+    out = console()
+    for note in [*notes, *found.notes]:
+        out.print(plain(note, "dim"), soft_wrap=True)
+    for sentence in found.unlike[:5]:
+        out.print(plain(sentence, "yellow"), soft_wrap=True)
+    changed = sum(each.rows for each in found.changes)
+    out.print(
+        f"{changed:,} of the {found.rows:,} rows that both have differ. A row is one token of one head."
+    )
+    if found.first:
+        out.print(plain(f"first: {_format_place(found.first)}"), soft_wrap=True)
+    if found.largest:
+        out.print(f"by {found.largest:.4g} at most, and by {found.relative:.3g} of A's length in all")
+    for each in found.changes[:_MAX_CHANGES]:
+        bits = f", {each.bits} {plural('bit', each.bits)} in all" if each.how == "bits flipped" else ""
+        style = "bold" if each.how == "only rounding" else "bold red"
+        out.print(plain(f"{each.how}: {each.rows:,} {plural('row', each.rows)}{bits}", style))
+        where = f"layers {_format_names(each.layers)}" if each.parts else f"in {_format_names(each.layers)}"
+        if each.parts:
+            rows = f"tokens {_format_range(each.tokens)}, heads {_format_range(each.heads)}"
+            where = f"{rows}, parts {_format_names(each.parts)}, {where}"
+        out.print(plain(f"  {where}"), soft_wrap=True)
+    if len(found.changes) > _MAX_CHANGES:
+        out.print(f"and {len(found.changes) - _MAX_CHANGES} rarer ways, which --json lists")
+    if swaps := list(_swapped_heads(found.changes)):
+        out.print(f"swapped heads: {shared.some_names(swaps)}", style="bold red")
+    if any(marks.any() for marks in found.map.layers.values()):
+        out.print("", as_text(found.map, out.width, _DIFFERS), sep="\n", end="")
+
+
+def _swapped_heads(changes: "list[Change]") -> Iterator[str]:
+    matches = ((re.fullmatch(r"another head's: that of head (\S+)", own.how), own.heads) for own in changes)
+    moves = {(head, head + int(match[1])) for match, heads in matches if match for head in heads}
+    return (f"{one} and {other}" for one, other in sorted(moves) if one < other and (other, one) in moves)
+
+
+def _format_place(place: "Place") -> str:
+    where = ", ".join(filter(None, [place.sequence, place.layer]))
+    if place.token is not None:
+        where += f", token {place.token}, head {place.head} of {place.part}"
+    values = (
+        f"{side} has {value}" + (f" at {index}" if index is not None else "")
+        for side, value, index in zip("AB", place.values, place.index, strict=True)
+    )
+    return f"{where}: {', and '.join(values)}"
 
 
 def _format_range(numbers: Collection[int]) -> str:
@@ -53,4 +116,4 @@ def _format_range(numbers: Collection[int]) -> str:
 
 
 def _format_names(names: Collection[str]) -> str:
-    return " ".join(list(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return shared.some_names(list(names))

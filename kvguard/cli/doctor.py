@@ -1,27 +1,35 @@
-"""Tests what kvguard depends on, for `kvguard doctor`."""
+"""Says whether a server would be guarded in this environment, for `kvguard doctor`."""
 
+import logging
 import os
-from collections.abc import Iterator
-from importlib.metadata import entry_points, version
+from collections.abc import Iterator, Sequence
+from importlib.metadata import entry_points
 from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import Annotated, Literal, NamedTuple
 
 import typer
 from rich.table import Table
 
-from kvguard.cli.model_coverage import Coverage, coverage, read_config
+from kvguard.cli.model_coverage import Coverage, coverage
 from kvguard.cli.terminal import console, plain
 from kvguard.events import Settings
 from kvguard.events.keys import read_keys
 from kvguard.events.settings import collector_endpoints
 from kvguard.events.sockets import NO_ANSWER_FIX, answers
+from kvguard.integrations.common.plugin import is_switched_on
+from kvguard.model_config import read_config
+from kvguard.variables import misspelt_variables
 
-_COLOURS = {"ok": "green", "scanned": "green", "failed": "red", "not covered": "red"}
+_COLOURS = dict.fromkeys(("ok", "scanned", "yes"), "green") | dict.fromkeys(
+    ("failed", "not covered", "no"), "red"
+)
 
 
 class Diagnosis(NamedTuple):
     subject: str
-    state: Literal["ok", "absent", "failed"]  # absent is no failure, since it may not be wanted
+    state: Literal["ok", "absent", "failed", "yes", "no"]  # absent is no failure, since it may not be wanted
     detail: str
 
 
@@ -66,9 +74,38 @@ def _test_nixl() -> Iterator[Diagnosis]:
     yield Diagnosis("NIXL", "failed" if fix else "ok", f"plugins {', '.join(found)}{fix}")
 
 
+def _test_settings() -> Iterator[Diagnosis]:
+    from kvguard.integrations.common.controls import read_controls
+    from kvguard.integrations.common.settings import GuardSettings
+
+    yield from (Diagnosis("settings", "failed", sentence) for sentence in misspelt_variables())
+    is_switched_on("KVGUARD_ATTACH")  # raises for a bad value
+    (settings := GuardSettings.from_environment()).refuse_contradictions()
+    try:
+        settings.refuse_controls(controls := read_controls(settings.control_file, settings.controls))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"the control file {settings.control_file!r} would be refused: {error}") from None
+    for name in ("evidence_dir", "store_digest_dir"):
+        if (folder := getattr(settings, name)) and not _can_write_in(Path(folder).absolute()):
+            yield Diagnosis(
+                "settings", "failed", f"KVGUARD_{name.upper()} needs a folder that can be written"
+            )
+    if controls.enabled and controls.share:
+        yield Diagnosis("settings", "ok", str(controls))
+    else:
+        source = " here or in the control file" if settings.control_file else ""
+        fix = f"unset KVGUARD_{'SHARE' if controls.enabled else 'ENABLED'}{source}"
+        yield Diagnosis("settings", "absent", f"{controls}: {fix}")
+
+
+def _can_write_in(folder: Path) -> bool:
+    nearest = next(each for each in (folder, *folder.parents) if each.exists())
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
+
+
 def _test_collector() -> Iterator[Diagnosis]:
     if not (settings := Settings.from_environment()).collector:
-        detail = "agents publish nothing until KVGUARD_COLLECTOR=tcp://HOST:PORT is set"
+        detail = "findings go only to the log until KVGUARD_COLLECTOR=tcp://HOST:PORT is set"
         yield Diagnosis("collector", "absent", detail)
         return
     for endpoint in collector_endpoints(settings.collector):
@@ -78,33 +115,72 @@ def _test_collector() -> Iterator[Diagnosis]:
             yield Diagnosis("collector", "failed", f"no answer at {endpoint}: {NO_ANSWER_FIX}")
 
 
+def _test_vllm() -> Iterator[Diagnosis]:
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    from kvguard.integrations.vllm.compat import KNOWN, check_vllm
+
+    check_vllm()
+    yield _release("vLLM", resolve_name("vllm:__version__"), KNOWN)
+    yield _plugin("vLLM", "vllm.general_plugins", "VLLM_PLUGINS", "VLLM_PLUGINS" in os.environ)
+
+
 def _test_sglang() -> Iterator[Diagnosis]:
-    if not find_spec("sglang"):
-        return
-    from kvguard.integrations.common.plugin import is_switched_on
-    from kvguard.integrations.sglang.compat import check_sglang, read_settings
+    from kvguard.integrations.sglang.compat import KNOWN, check_sglang, read_settings
 
     check_sglang()
-    yield Diagnosis("SGLang", "ok", f"{version('sglang')} has everything that kvguard hooks")
-    allowed = {name.strip() for name in os.environ.get("SGLANG_PLUGINS", "").split(",")} - {""}
-    if not entry_points(group="sglang.srt.plugins", name="kvguard"):
-        yield Diagnosis("SGLang's plugin", "failed", "it is not registered: install kvguard again with pip")
-    elif allowed and "kvguard" not in allowed:
-        yield Diagnosis("SGLang's plugin", "failed", "SGLANG_PLUGINS leaves it out: add kvguard to that list")
-    elif not is_switched_on("KVGUARD_ATTACH"):
-        yield Diagnosis("SGLang's plugin", "absent", "it is idle until KVGUARD_ATTACH=true is set")
-    else:
-        yield Diagnosis("SGLang's plugin", "ok", f"it will attach, with {read_settings().controls}")
+    yield _release("SGLang", resolve_name("sglang:__version__"), [KNOWN])
+    read_settings()  # raises for those that only vLLM can have
+    is_listed = bool(os.environ.get("SGLANG_PLUGINS", "").strip(", "))
+    yield _plugin("SGLang", "sglang.srt.plugins", "SGLANG_PLUGINS", is_listed)
 
 
-def _diagnose() -> Iterator[Diagnosis]:
-    tests = {"backends": _test_backends(), "NIXL": _test_nixl(), "collector": _test_collector()}
-    tests["SGLang's plugin"] = _test_sglang()
-    for subject, results in tests.items():
+def _release(engine: str, release: str, known: Sequence[str]) -> Diagnosis:
+    detail = f"{release} has everything that kvguard hooks"
+    if ".".join(release.split(".")[:2]) not in known:
+        detail += f", but only {', '.join(known)} has been tested: begin with the policy observe"
+    return Diagnosis(engine, "ok", detail)
+
+
+def _plugin(engine: str, group: str, variable: str, is_listed: bool) -> Diagnosis:
+    """`is_listed` says that the engine loads only the plugins that `variable` names."""
+    subject = f"{engine}'s plugin"
+    if not entry_points(group=group, name="kvguard"):
+        return Diagnosis(subject, "failed", "it is not registered: install kvguard again with pip")
+    if is_listed and "kvguard" not in os.environ[variable].replace(" ", "").split(","):
+        return Diagnosis(subject, "failed", f"{variable} leaves it out: add kvguard to that list")
+    if not is_switched_on("KVGUARD_ATTACH"):
+        return Diagnosis(subject, "absent", "it is idle until KVGUARD_ATTACH=true is set")
+    return Diagnosis(subject, "ok", "it will attach")
+
+
+def _diagnose() -> list[Diagnosis]:
+    logging.getLogger("kvguard").setLevel(logging.ERROR)  # the table says what its warnings would
+    engines = {"vLLM": _test_vllm, "SGLang": _test_sglang}
+    tests = {name: test for name, test in engines.items() if find_spec(name.lower())}
+    fix = "install kvguard in the environment of vLLM or SGLang, and run this there"
+    results = [] if tests else [Diagnosis("engine", "absent", f"neither is installed here: {fix}")]
+    tests |= {"settings": _test_settings, "backends": _test_backends, "NIXL": _test_nixl}
+    for subject, test in (tests | {"collector": _test_collector}).items():
         try:
-            yield from results
+            for result in test():
+                results.append(result)
         except Exception as error:
-            yield Diagnosis(subject, "failed", str(error))
+            if all(each.detail != str(error) for each in results):  # one bad setting fails several tests
+                results.append(Diagnosis(subject, "failed", str(error)))
+    return [*results, _conclusion(results)]
+
+
+def _conclusion(results: list[Diagnosis]) -> Diagnosis:
+    attached = [each.subject for each in results if each.subject.endswith("plugin") and each.state == "ok"]
+    if failed := [each.subject for each in results if each.state == "failed"]:
+        return Diagnosis("protected", "no", f"fix what failed: {', '.join(dict.fromkeys(failed))}")
+    if not attached or any(each[:2] == ("settings", "absent") for each in results):
+        subjects = ("engine", "plugin", "settings")
+        why = next(each for each in results if each.state == "absent" and each.subject.endswith(subjects))
+        return Diagnosis("protected", "no", f"{why.subject}: {why.detail}")
+    engines = " or ".join(each.removesuffix("'s plugin") for each in attached)
+    detail = f"a server of {engines} that starts in this environment is guarded. Its log says what is covered"
+    return Diagnosis("protected", "yes", detail)
 
 
 def doctor(
@@ -113,7 +189,7 @@ def doctor(
         typer.Option(metavar="NAME_OR_FOLDER", help="Only say what would be covered of this model's cache."),
     ] = None,
 ) -> None:
-    """Test the backends, NIXL, the way to the collector, and any SGLang. Exits with 1 on a failure."""
+    """Say whether a server that starts here would be guarded, and what to fix. Exits with 1 on a failure."""
     results = list[Diagnosis | Coverage](_diagnose() if model is None else coverage(read_config(model)))
     table = Table(box=None, show_header=False, pad_edge=False)
     for subject, state, detail in results:

@@ -1,14 +1,10 @@
 """Says from a model's configuration alone what kvguard would cover of its cache in vLLM."""
 
-import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
-MAX_CONFIG_BYTES = 16 << 20
-
-Config = Mapping[str, Any]
+from kvguard.model_config import Config, text_config
 
 
 class Coverage(NamedTuple):
@@ -61,24 +57,8 @@ _OWN_CACHES = {
 }
 
 
-def read_config(model: str) -> Config:
-    """Takes a folder, its config.json, or a name on the Hugging Face Hub."""
-    if not (path := Path(model).expanduser()).exists():
-        path = _downloaded(model)
-    if (path := path / "config.json" if path.is_dir() else path).stat().st_size > MAX_CONFIG_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_CONFIG_BYTES} bytes, and so is no model's config.json")
-    try:
-        config = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
-    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
-        raise ValueError(f"{path} is no model's configuration, since it has no model_type")
-    return config
-
-
 def coverage(config: Config) -> list[Coverage]:
-    inner = (config.get(name) for name in ("text_config", "llm_config", "language_config"))
-    text = next((each for each in inner if isinstance(each, dict)), config)
+    text = text_config(config)
     layers = Counter(_layers(text))
     rows = [
         each._replace(cache=f"{each.cache}, {count} layers") if count > 1 else each
@@ -120,15 +100,3 @@ def _other_caches(config: Config) -> Iterator[Coverage]:
         _CROSS: config.get("is_encoder_decoder") or config.get("cross_attention_layers"),
     }
     return (each for each, is_present in present.items() if is_present)
-
-
-def _downloaded(name: str) -> Path:
-    try:
-        from huggingface_hub import hf_hub_download
-
-        return Path(hf_hub_download(name, "config.json"))
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ValueError(
-            f"{name!r} is no folder, and could not be read from the Hugging Face Hub: {cause}"
-        ) from None

@@ -16,7 +16,7 @@ from kvguard.check_types import CheckType
 from kvguard.collector.suspects import Link, Place
 from kvguard.events.messages import HASH_PATTERN
 from kvguard.events.rate import LogThrottle
-from kvguard.events.settings import host_and_port
+from kvguard.events.settings import http_host_and_port
 
 POLL_SECONDS, STALE_SECONDS = 2.0, 60
 MAX_ANSWER_BYTES = 128 << 20
@@ -35,8 +35,8 @@ class Summary(msgspec.Struct):
 
 def http_addresses(text: str) -> list[str]:
     """Parses a comma-separated list of collectors' --http addresses."""
-    listed = (each.strip().removeprefix("http://").rstrip("/") for each in text.split(","))
-    return list(dict.fromkeys("http://{}:{}".format(*host_and_port(each)) for each in listed if each))
+    listed = filter(str.strip, text.split(","))
+    return list(dict.fromkeys("http://{}:{}".format(*http_host_and_port(each)) for each in listed))
 
 
 def http_get(url: str) -> bytes:

@@ -15,7 +15,7 @@ from kvguard.collector.state import State
 from kvguard.collector.web import HTML, JSON, TEXT, Answer, Handlers, Routes, WebServer, handlers_for
 from kvguard.events.keys import Keys
 from kvguard.events.messages import MAX_MESSAGE_BYTES
-from kvguard.events.settings import host_and_port, zmq_endpoint
+from kvguard.events.settings import http_host_and_port, zmq_endpoint
 from kvguard.events.sockets import Listener
 
 MESSAGES_PER_SECOND = 100  # per connection
@@ -36,7 +36,7 @@ class Collector:
         more: Routes | None = None,
         advertised: str = "",
     ) -> None:
-        endpoint, (host, port) = zmq_endpoint(events), host_and_port(http.removeprefix("http://").rstrip("/"))
+        endpoint, (host, port) = zmq_endpoint(events), http_host_and_port(http)
         self._state, self._stopping = state, False
         with ExitStack() as stack:
             stack.callback(state.close)

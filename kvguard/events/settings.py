@@ -10,22 +10,37 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from kvguard.events.identity import Identity
 from kvguard.events.record import Label, first_problem
+from kvguard.events.sizes import Size
+from kvguard.variables import warn_of_misspelt_variables
 
 HEARTBEAT_SECONDS = 1.0
+COLLECTOR_PORT = 9741
 _HOST_AND_PORT = re.compile(r"(?P<host>[\w*][\w.-]*|\[[\w:.%]+\]):(?P<port>\d{1,5})", re.ASCII)
+_BARE_HOST = re.compile(r"(?:tcp://)?((?!\d+/?$)[\w.-]+|\[[\w:.%]+\])/?", re.ASCII | re.IGNORECASE)
 
 _Settings = TypeVar("_Settings", bound="Settings")
 
 
 def host_and_port(address: str) -> tuple[str, int]:
-    """An IPv6 address may lack its brackets, since `$(POD_IP):9744` cannot have them for one family only."""
-    host, _, port = address.strip().rpartition(":")
+    """An IPv6 address may lack its brackets, since `$(POD_IP):9744` cannot have them for one family only.
+
+    With no host, as in ":9742", it means every interface.
+    """
+    host, colon, port = address.strip().rstrip("/").rpartition(":")
+    host = host or ("*" if colon else "")
     with suppress(ValueError):
         host = f"[{IPv6Address(host)}]"
     match = _HOST_AND_PORT.fullmatch(f"{host}:{port}")
     if not match or int(match["port"]) > 65535:
         raise ValueError(f"{address!r} is not HOST:PORT")
     return match["host"], int(match["port"])
+
+
+def http_host_and_port(address: str) -> tuple[str, int]:
+    scheme, _, rest = address.strip().rpartition("://")
+    if scheme.lower() not in ("http", ""):
+        raise ValueError(f"{address!r} is neither HOST:PORT nor http://HOST:PORT")
+    return host_and_port(rest)
 
 
 def zmq_endpoint(address: str) -> str:
@@ -37,13 +52,15 @@ def zmq_endpoint(address: str) -> str:
     return "tcp://{}:{}".format(*host_and_port(rest))
 
 
-def collector_endpoints(addresses: str) -> list[str]:
-    """Parses a comma-separated list of the addresses to which agents connect."""
-    listed = [each.strip() for each in addresses.split(",") if each.strip()]
-    for address in listed:
-        if address.endswith(":0") or "*" in address:
+def collector_endpoints(addresses: str, port: int = COLLECTOR_PORT) -> list[str]:
+    """Parses a comma-separated list of the addresses to which agents connect. A bare host gets `port`."""
+    endpoints = []
+    for address in filter(None, map(str.strip, addresses.split(","))):
+        host = _BARE_HOST.fullmatch(address)
+        endpoints.append(endpoint := zmq_endpoint(f"{host[1]}:{port}" if host else address))
+        if endpoint.endswith(":0") or "*" in endpoint:
             raise ValueError(f"{address!r} is an address to listen on: give the collector's host and port")
-    return list(dict.fromkeys(map(zmq_endpoint, listed)))
+    return list(dict.fromkeys(endpoints))
 
 
 class Settings(BaseSettings, Identity):
@@ -60,7 +77,7 @@ class Settings(BaseSettings, Identity):
     policy: str = "observe"
     on_unverified: str = "continue"
     evidence_dir: str = ""
-    evidence_max_bytes: ByteSize = ByteSize(1 << 30)
+    evidence_max_bytes: Size = ByteSize(1 << 30)
 
     @field_validator("collector")
     @classmethod
@@ -69,6 +86,7 @@ class Settings(BaseSettings, Identity):
 
     @classmethod
     def from_environment(cls: type[_Settings]) -> _Settings:
+        warn_of_misspelt_variables()
         try:
             return cls()
         except ValidationError as error:

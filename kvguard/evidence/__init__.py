@@ -1,4 +1,4 @@
-"""Saves bad blocks to disk, and compares the sender's copy with the receiver's."""
+"""Saves bad blocks to disk, and opens them again."""
 
 from kvguard.evidence.file import Evidence
 from kvguard.evidence.store import Snapshot, Store

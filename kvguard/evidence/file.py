@@ -1,7 +1,7 @@
 """Defines an evidence file as docs/formats.md does. Rows are in logical order, so that any two compare."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -15,11 +15,11 @@ from safetensors.torch import save
 from kvguard.events import Identity, Incident
 from kvguard.events.record import Count, Label, Record, first_problem
 from kvguard.kernels.views import FieldBytes
-from kvguard.layout import Axis, Field, Layer, Layout, kind_named
-from kvguard.pool import Finding, KVPool, Report, RequestSlots
+from kvguard.layout import kind_named
+from kvguard.pool import RequestSlots
 
 VERSION = 1
-_KEY = "kvguard_evidence"
+KEY = "kvguard_evidence"
 
 Row = Annotated[int, Limits(ge=0, le=2**31)]
 
@@ -73,13 +73,13 @@ class Evidence:
     tensors: dict[str, torch.Tensor]
 
     def to_bytes(self) -> bytes:
-        return save(self.tensors, {_KEY: self.header.model_dump_json()})
+        return save(self.tensors, {KEY: self.header.model_dump_json()})
 
     @classmethod
     def open(cls, file: Path) -> "Evidence | None":
         """Returns the evidence in a file, or None for any other safetensors file."""
         with safe_open(file, framework="pt") as opened:
-            if (text := (opened.metadata() or {}).get(_KEY)) is None:
+            if (text := (opened.metadata() or {}).get(KEY)) is None:
                 return None
             names = opened.keys()
             tensors = {name: opened.get_tensor(name) for name in names}
@@ -106,13 +106,6 @@ class Evidence:
                         raise ValueError(f"part {part.name!r} of layer {layer!r} is missing")
                     yield Rows(group, layer, part, values)
 
-    def scan(self) -> list[tuple[SavedGroup, Report]]:
-        """Scans each group. Findings name the blocks and tokens that the worker had."""
-        return [
-            (group, _scan(group, [each for each in self.rows() if each.group is group]))
-            for group in self.header.groups
-        ]
-
     def _check(self) -> None:
         for group in self.header.groups:
             spans = group.spans
@@ -127,31 +120,6 @@ class Evidence:
             shaped = values.dtype == torch.uint8 and values.ndim == 3 and len(values) == count
             if not shaped or not values.numel() or values.shape[2] % width:
                 raise ValueError(f"part {part.name!r} of layer {layer!r} has the wrong shape")
-
-
-def _scan(group: SavedGroup, rows: list[Rows]) -> Report:
-    """Scans saved rows as a pool whose every block is one row."""
-    fields: dict[str, list[Field]] = {layer: [] for layer in group.layers}
-    for buffer, (_, layer, part, values) in enumerate(rows):
-        (_, heads, size), kind = values.shape, kind_named(part.format)
-        axes = (Axis("head", heads, size), Axis("row", 1, 0), Axis("element", size // kind.width, kind.width))
-        offset = int(values.storage_offset())
-        fields[layer].append(
-            Field(part.name, kind, buffer, offset, heads * size, axes, part.first_head, part.allow_neg_inf)
-        )
-    places = [(span.block, row) for span in group.spans for row in range(span.start, span.stop)]
-    layout = Layout(tuple(Layer(name, tuple(own)) for name, own in fields.items()), len(places))
-    pool = KVPool(layout, [each.values.untyped_storage() for each in rows])
-    report = pool.scan(range(len(places)))
-    merged: dict[tuple[str, int], Finding] = {}
-    for found in report.findings:
-        block, row = places[found.block]
-        empty = replace(found, block=block, nan=0, inf=0, token=row * group.tokens_per_row)
-        first = merged.get((found.layer, block), empty)
-        parts = tuple(dict.fromkeys(first.parts + found.parts))
-        nan, inf = first.nan + found.nan, first.inf + found.inf
-        merged[found.layer, block] = replace(first, nan=nan, inf=inf, parts=parts)
-    return replace(report, findings=list(merged.values()))
 
 
 def find_spans(slots: RequestSlots, by_group: dict[int, list[int]] | None) -> Iterator[Span]:

@@ -27,7 +27,7 @@ from kvguard.events.settings import collector_endpoints
 from kvguard.events.sockets import Socket, connect
 from kvguard.layout.arguments import block_table, switch
 from kvguard.sidecar.notices import VERSION, Hello, PoolSpec, Welcome
-from kvguard.sidecar.options import Options
+from kvguard.sidecar.options import NOTICES_PORT, Options
 from kvguard.transport.agent import NixlAgent, memory_location
 
 MAX_QUEUED_NOTICES = 1024
@@ -52,7 +52,7 @@ class SidecarClient:
         pools, self._several = checked_pools(pool), isinstance(pool, list | tuple)
         if any(each.layout.is_state for each in pools):
             raise ValueError("decoding overwrites a state before a sidecar reads it: name it in not_covered")
-        if len(endpoints := collector_endpoints(endpoint)) != 1:
+        if len(endpoints := collector_endpoints(endpoint, NOTICES_PORT)) != 1:
             raise ValueError(f"{endpoint!r} is not the address of one sidecar")
         self._fingerprint = Fingerprint(pools, model, kv_scales)
         # The sidecar reads this after the blocks, to learn which notices it must see before it trusts them.

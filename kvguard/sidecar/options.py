@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 
-from pydantic import ByteSize, TypeAdapter
+from kvguard.events.sizes import parse_size
+
+NOTICES_PORT = 9743
 
 
 @dataclass
 class Options:
-    notices: str = "tcp://127.0.0.1:9743"
+    notices: str = f"tcp://127.0.0.1:{NOTICES_PORT}"
     seals: str = "tcp://127.0.0.1:9744"
     http: str = "127.0.0.1:9745"
     collector: str = ""
@@ -29,12 +31,12 @@ class Options:
             raise ValueError(f"--peers: {error}") from None
 
     def size(self, name: str, least: int) -> int:
+        flag, text = name.replace("_", "-"), getattr(self, name)
         try:
-            size = int(TypeAdapter(ByteSize).validate_python(text := getattr(self, name)))
-        except ValueError:
-            size = 0
+            size = parse_size(text)
+        except ValueError as error:
+            raise ValueError(f"--{flag}: {error}") from None
         if not least <= size <= 1 << 40:
-            flag = name.replace("_", "-")
             raise ValueError(
                 f"--{flag} needs a size from {least} bytes to 1TiB, such as 256MiB, not {text!r}"
             )

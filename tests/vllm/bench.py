@@ -73,9 +73,7 @@ def speed(version, rounds, folder):
                 turns[pair].append(turn(fleet, pair, prompts))
         tally.none("findings")
         tally.expect(rounds * CLIENTS, "checks", check="verify", status="ok")
-        print(
-            "| Pair | tokens a second | / stock | 95% interval | first token, ms | decode steps a round |"
-        )
+        print("| Pair | tokens a second | / stock | 95% interval | first token, ms | decode steps a round |")
         print("|---" * 6 + "|")
         for pair, (_, *own) in turns.items():
             ratios = [ours[0] / theirs[0] for ours, theirs in zip(own, turns["stock"][1:], strict=True)]

@@ -5,7 +5,6 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable
-from difflib import get_close_matches
 from pathlib import Path
 from time import sleep
 from typing import Annotated
@@ -17,6 +16,7 @@ from kvguard.agents.verdict import Policy
 from kvguard.check_types import Reason
 from kvguard.events import metrics
 from kvguard.events.record import Record, first_problem
+from kvguard.variables import did_you_mean
 
 POLL_SECONDS = 1.0
 MAX_FILE_BYTES = 1 << 16
@@ -73,14 +73,22 @@ def parse_controls(text: str, defaults: Controls) -> Controls:
     given = {name: value.strip("\"'").lower() for name, value in parser["controls"].items()}
     names = list(Controls.model_fields)
     if unknown := next((name for name in given if name not in names), None):
-        fix = " or ".join(get_close_matches(unknown, names, 1) or names)
-        raise ValueError(f"{unknown!r} cannot be set here: did you mean {fix}?")
+        raise ValueError(f"{unknown!r} cannot be set here: {did_you_mean(unknown, names)}")
     try:
         controls = Controls.model_validate(dict(defaults) | {name: v for name, v in given.items() if v})
     except ValidationError as error:
         raise ValueError(first_problem(error)) from None
     _ = controls.actions  # raises for an unknown policy
     return controls
+
+
+def read_controls(path: str, defaults: Controls) -> Controls:
+    if not path or not Path(path).exists():
+        return defaults
+    with Path(path).open(encoding="utf-8-sig") as file:
+        if len(text := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
+            raise ValueError(f"it is longer than {MAX_FILE_BYTES} characters")
+    return parse_controls(text, defaults)
 
 
 class ControlFile:
@@ -118,12 +126,7 @@ class ControlFile:
             self._reporter.set(metrics.POLICY, (name,), name == controls.policy.lower())
 
     def _parsed(self) -> Controls:
-        if not self._path or not Path(self._path).exists():
-            return self._at_start
-        with Path(self._path).open(encoding="utf-8-sig") as file:
-            if len(text := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
-                raise ValueError(f"it is longer than {MAX_FILE_BYTES} characters")
-        self._refuse(controls := parse_controls(text, self._at_start))
+        self._refuse(controls := read_controls(self._path, self._at_start))
         return controls
 
 

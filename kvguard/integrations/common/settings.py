@@ -8,6 +8,7 @@ from kvguard.events import Identity, Settings
 from kvguard.events.keys import read_keys
 from kvguard.events.record import Label, to_label
 from kvguard.events.settings import collector_endpoints
+from kvguard.events.sizes import Size
 from kvguard.integrations.common.controls import Controls, Share
 
 
@@ -19,8 +20,8 @@ class GuardSettings(Settings):
     weights: Label = ""
     seal_timeout: Annotated[float, Field(ge=0, le=60)] = 10
     check_timeout: Annotated[float, Field(gt=0, le=600)] = 10
-    sweep_bytes_per_second: ByteSize = ByteSize(64 << 20)
-    prefix_hit_bytes_per_step: ByteSize = ByteSize(64 << 20)
+    sweep_bytes_per_second: Size = ByteSize(64 << 20)
+    prefix_hit_bytes_per_step: Size = ByteSize(64 << 20)
     store_digest_dir: str = ""
     store_digests: Annotated[int, Field(ge=1024, le=1 << 26)] = 1 << 20
     lossy_store: bool = False

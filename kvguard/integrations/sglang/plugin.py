@@ -6,12 +6,14 @@ from pkgutil import resolve_name
 from typing import Any
 
 from kvguard.integrations.common.plugin import is_switched_on, missing_names
+from kvguard.variables import warn_of_misspelt_variables
 
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 _REGISTRY = "sglang.srt.plugins.hook_registry"
 
 
 def register() -> None:
+    warn_of_misspelt_variables()
     try:
         if is_switched_on("KVGUARD_ATTACH"):
             _hook_scheduler()

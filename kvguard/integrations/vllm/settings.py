@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from kvguard.events.record import first_problem
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm.specs import ServerSpec
+from kvguard.variables import did_you_mean
 
 KEY = "kvguard"
 _ENVIRONMENT_ONLY = {"evidence_max_bytes", "key_file", "tp_rank", "pp_rank", "dp_rank"}
@@ -27,7 +28,8 @@ def read_settings(server: ServerSpec, ranks: dict[str, int]) -> GuardSettings:
         found = ", ".join(map(repr, stray))
         raise ValueError(f"kvguard's settings go in one object, as in {example}: check {found}")
     if unknown := given.keys() - names:
-        raise ValueError(f"kvguard has no setting {min(unknown)!r}: it has {', '.join(sorted(names))}")
+        fix = did_you_mean(min(unknown).lower().removeprefix("kvguard_"), sorted(names))
+        raise ValueError(f"kvguard has no setting {min(unknown)!r}: {fix}")
     try:
         settings = GuardSettings(**given)
     except ValidationError as error:

@@ -30,7 +30,7 @@ def test_a_clean_dump_exits_with_0(scan, dump):
 
 def test_findings_exit_with_1_and_are_placed(scan, dump):
     code, out, _ = scan(dump(value=torch.nan), "--dims", DIMS)
-    assert (code, out.splitlines()[1].split()) == (1, ["layers.10", "4", "1", "0", "9", "1", "V"])
+    assert (code, out.splitlines()[1].split()[:7]) == (1, ["layers.10", "4", "1", "0", "9", "1", "V"])
     code, out, _ = scan(dump(value=torch.inf), "--dims", DIMS, "--json")
     assert (code, [(each["block"], each["inf"]) for each in json.loads(out)["findings"]]) == (1, [(4, 1)])
 
@@ -62,11 +62,6 @@ def test_the_map_shows_layers_by_blocks_and_folds_to_the_terminals_width(scan, d
     assert "layer " + "." * 71 + "#" in lines
 
 
-def test_a_dump_needs_dims(scan, dump):
-    code, _, err = scan(dump())
-    assert (code, "needs --dims" in err) == (2, True)
-
-
 def test_a_layers_name_stays_text(scan, dump):
     assert "[red]\\x1b[2J" in scan(dump(value=torch.nan, name="[red]\x1b[2J"), "--dims", DIMS)[1]
 
@@ -74,7 +69,7 @@ def test_a_layers_name_stays_text(scan, dump):
 @pytest.mark.parametrize(
     ("dtype", "options", "cause"),
     [
-        (torch.uint8, [], "pass format="),
+        (torch.uint8, [], "say which with --format"),
         (torch.uint8, ["--format", "opaque"], "nothing was scanned"),
         (torch.float16, ["--dims", "block token dim"], "has 5 axes"),
         (torch.float16, ["--blocks", "0-99999999999"], "out of range"),

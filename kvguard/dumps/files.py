@@ -1,0 +1,123 @@
+"""Finds the files of a dump, and tells their formats from their first bytes."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from kvguard.dumps import libraries, stores
+from kvguard.dumps.tensor import SavedTensor
+
+MAX_FILES = 100_000
+KNOWN = "torch.save, .npy, .npz and safetensors files, LMCache's and HiCache's, and folders of them"
+
+_SUFFIXES = ".pt", ".pth", ".bin", ".npy", ".npz", ".safetensors", ".pkl", ".data"
+_LEGACY_TORCH = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
+
+
+class ForeignFileError(ValueError):
+    """The file is of no format that holds tensors. A folder may have such files beside its dumps."""
+
+
+def files_in(folder: Path) -> list[Path]:
+    files = []
+    for file in folder.rglob("*"):
+        if not file.is_dir() and not any(each.startswith(".") for each in file.relative_to(folder).parts):
+            files.append(file)
+        if len(files) > MAX_FILES:
+            raise ValueError(f"{str(folder)!r} has more than {MAX_FILES:,} files: name some of them")
+    return sorted(files, key=lambda file: natural_order(str(file)))
+
+
+def natural_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
+
+
+def tensors_in(
+    file: Path, scratch: Path, find_model: stores.FindModel, item_size: int | None
+) -> tuple[list[SavedTensor], dict[str, str]]:
+    """Returns a file's tensors, and its metadata if it is safetensors."""
+    problem = f"cannot read {str(file)!r}"
+    if not file.is_file():
+        raise ValueError(f"{problem}: {'it is not a file' if file.exists() else 'no such file'}")
+    try:
+        tensors, metadata = _read_headers(file, scratch, find_model, item_size)
+        for each in tensors:
+            end = sum((size - 1) * stride for size, stride in zip(each.shape, each.strides, strict=True))
+            if all(each.shape) and each.start + (end + 1) * each.item_size > each.file.stat().st_size:
+                raise ValueError(f"it is cut short, within {each.name!r}")
+    except (SafetensorError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"{problem}: it is cut short or damaged ({cause})") from None
+    except ValueError as error:
+        kind = ForeignFileError if isinstance(error, ForeignFileError) else ValueError
+        raise kind(f"{problem}: {error}") from None
+    return tensors, metadata
+
+
+def named_in_folder(tensors: list[SavedTensor], relative: Path) -> Iterator[SavedTensor]:
+    """A subfolder is one request, as vLLM's example connector has it, and a store's file is one chunk."""
+    sequence, stem = str(relative.parent).removeprefix("."), relative.stem
+    for each in tensors:
+        if stores.is_store_file(relative):
+            yield replace(each, name=str(relative), sequence=str(relative))
+        elif len(tensors) == 1:
+            yield replace(each, name=stem, layer=each.part and stem, sequence=sequence)
+        else:
+            layer = each.layer and (stem if each.layer == stem else f"{stem}.{each.layer}")
+            yield replace(each, name=f"{stem}.{each.name}", layer=layer, sequence=sequence)
+
+
+def _read_headers(
+    file: Path, scratch: Path, find_model: stores.FindModel, item_size: int | None
+) -> tuple[list[SavedTensor], dict[str, str]]:
+    with file.open("rb") as raw:
+        first = raw.read(10)
+    suffix = file.suffix.lower()
+    if not first:
+        raise (ValueError if suffix in _SUFFIXES else ForeignFileError)("it is empty, or was cut short")
+    if stores.is_store_file(file):
+        return [stores.store_tensor(file, find_model, item_size)], {}
+    if first.startswith(b"PK\x03\x04"):
+        with zipfile.ZipFile(file) as archive:
+            if any(name.endswith("data.pkl") for name in archive.namelist()):
+                return _torch_tensors(file, archive), {}
+            if all(name.endswith(".npy") for name in archive.namelist()):
+                return list(libraries.npz_tensors(archive, scratch)), {}
+        raise ValueError("it is a zip archive, and neither torch's nor numpy's: unpack it first")
+    if first.startswith(b"\x93NUMPY"):
+        return [libraries.npy_tensor(file, file.stem)], {}
+    if (first[8:9] == b"{" and first[4:8] == bytes(4)) or suffix == ".safetensors":
+        tensors, metadata = libraries.safetensors_tensors(file)
+        return [_of_example_connector(each) for each in tensors], metadata
+    if first.startswith(_LEGACY_TORCH):
+        raise ValueError(
+            "it is in the format of torch 1.5 and before: load it, and save it with the defaults"
+        )
+    if first.startswith((b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")):
+        raise ValueError("it is compressed: unpack it first")
+    if suffix in (".pkl", ".pickle") or re.match(rb"\x80[\x04\x05]\x95", first):
+        raise ValueError("it is a plain pickle, which can only be read by running it: use torch.save")
+    if item_size and suffix not in (".pt", ".pth", ".npy", ".npz"):
+        return [stores.bare_tensor(file, f"uint{8 * item_size}")], {}
+    kind = ValueError if suffix in _SUFFIXES else ForeignFileError
+    raise kind(f"it is of no known format. kvguard reads {KNOWN}. For bare values, give --format")
+
+
+def _torch_tensors(file: Path, archive: zipfile.ZipFile) -> list[SavedTensor]:
+    if any(each.compress_type for each in archive.infolist() if "/data/" in each.filename):
+        raise ValueError("it has been zipped again since torch.save wrote it: load it, and save it again")
+    return list(libraries.torch_tensors(file))
+
+
+def _of_example_connector(tensor: SavedTensor) -> SavedTensor:
+    """vLLM's example connector saves one layer's [token, head, K and V], or MLA's [token, dim]."""
+    if tensor.name != "kv_cache" or not tensor.file.stem.endswith("attn") or len(tensor.shape) != 3:
+        return tensor
+    is_older = tensor.shape[0] == 2  # it saves whole blocks, so that is no number of tokens
+    dims, format = ("kv token dim", None) if is_older else ("token head dim", "kv_rows")
+    return replace(tensor, name=tensor.file.stem, dims=dims, format=format)

@@ -1,0 +1,69 @@
+"""Finds the sizes of a model's KV, for a store's file that names the model and records no shape."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from kvguard.model_config import Config, read_config, text_config
+
+
+class ModelShape(NamedTuple):
+    name: str
+    layers: int
+    parts: int  # 2 for K and V, and 1 for MLA
+    heads: int
+    head_size: int
+    is_plain: bool  # all its layers have that one kind of cache
+
+
+def shape_of_model(model: str, name: str = "") -> ModelShape:
+    config = text_config(read_config(model))
+    layers = _size(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    query_heads = _size(config, "num_attention_heads", "n_head", "n_heads")
+    if not layers or not query_heads:
+        raise ValueError(f"the configuration of {model!r} gives no number of layers or of attention heads")
+    types = config.get("layer_types") or config.get("layers_block_type") or ()
+    is_plain = len(set(map(str, types))) <= 1
+    if rank := _size(config, "kv_lora_rank"):
+        return ModelShape(name or model, layers, 1, 1, rank + _size(config, "qk_rope_head_dim"), is_plain)
+    heads = 1 if config.get("multi_query") else _size(config, "num_key_value_heads") or query_heads
+    size = _size(config, "head_dim") or _size(config, "hidden_size", "n_embd", "d_model") // query_heads
+    is_plain &= _size(config, "v_head_dim") in (0, size) and size > 0
+    return ModelShape(name or model, layers, 2, heads, max(size, 1), is_plain)
+
+
+def find_on_this_machine(written: str) -> ModelShape | None:
+    """A store writes each "/" of a model's name or path as "-". Nothing is downloaded for a file's name."""
+    for name, folder in _candidates(written.replace("-SEP-", "-")):
+        with suppress(ValueError, OSError):
+            return shape_of_model(str(folder), name)
+    return None
+
+
+def _candidates(written: str) -> Iterator[tuple[str, Path]]:
+    start = Path("/") if written.startswith("-") else Path()
+    yield from ((str(folder), folder) for folder in _folders(start, written.strip("-").split("-")))
+    with suppress(ImportError):  # without it, no model has been downloaded
+        from huggingface_hub import try_to_load_from_cache
+
+        pieces = written.split("-")
+        for cut in range(len(pieces)):
+            name = f"{'-'.join(pieces[:cut])}/{'-'.join(pieces[cut:])}".removeprefix("/")
+            with suppress(ValueError):
+                if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+                    yield name, Path(config)
+
+
+def _folders(parent: Path, pieces: list[str]) -> Iterator[Path]:
+    if not pieces:
+        yield parent
+    for cut in range(1, len(pieces) + 1):
+        name = "-".join(pieces[:cut])
+        with suppress(OSError):
+            if name and (parent / name).is_dir():
+                yield from _folders(parent / name, pieces[cut:])
+
+
+def _size(config: Config, *names: str) -> int:
+    return next((each for each in map(config.get, names) if isinstance(each, int) and each > 0), 0)

@@ -1,0 +1,51 @@
+"""Names and shapes that the stores' own tests, in tests/vllm and tests/sglang, do not reach."""
+
+import pytest
+import torch
+
+from tests.dumps.writers import CONFIG, by_token, kv
+
+
+@pytest.fixture
+def model(tmp_path):
+    CONFIG.save_pretrained(folder := tmp_path / "my-models" / "tiny-llama")
+    return folder
+
+
+def write(file, own):
+    own.contiguous().view(torch.uint8).numpy().tofile(file)
+    return file
+
+
+def chunk():
+    """Returns [kv, layer, token, head, dim]. As in a trained model, each channel has its own mean."""
+    own = by_token(kv())
+    own = (own + own[:, :, :1]).transpose(0, 1)
+    own[1, 2, 37, 1, 5] = torch.nan
+    return own
+
+
+def places(found):
+    return [(each["layer"], each["token"], each["head"]) for each in found[1]["findings"]]
+
+
+@pytest.mark.parametrize("is_page_first", [False, True])
+def test_hicaches_layout_is_told_from_the_values(report, tmp_path, model, is_page_first):
+    name = f"{'ab' * 32}_{str(model).replace('/', '-')}-dtype_bfloat16_0_1.bin"
+    file = write(tmp_path / name, chunk().transpose(1, 2) if is_page_first else chunk())
+    assert places(report("scan", file)) == [("layers.2", 37, 1)]
+    other = "kv layer token head dim" if is_page_first else "kv token layer head dim"
+    assert places(report("scan", file, "--dims", other)) != [("layers.2", 37, 1)]
+
+
+def test_a_model_that_is_not_here_gives_the_index_and_the_option(command, report, tmp_path, model):
+    file = write(tmp_path / "nobody-none@2@1@-3f@bfloat16.pt", chunk()[..., 1:, :])
+    code, out, _ = command("scan", file)
+    assert (code, "--model" in out, f"[{((4 + 2) * 48 + 37) * 16 + 5}]" in out) == (1, True, True)
+    assert places(report("scan", file, "--model", model)) == [("layers.2", 37, 0)]
+
+
+def test_a_cut_chunk_is_refused(command, tmp_path, model):
+    file = write(tmp_path / "tiny@1@0@3f@bfloat16.pt", chunk().flatten()[:-8])
+    code, _, err = command("scan", file, "--model", model)
+    assert (code, "cut short" in err) == (2, True)

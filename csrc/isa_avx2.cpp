@@ -60,4 +60,4 @@ inline void sum_each(const Lanes* sums, void* out) {
 #include "pass_one.h"
 #include "plain_read.h"
 
-const kvguard::Isa kvguard::kAvx2 = {"avx2", pass_one, drain, plain_read, kEngineLoops};
+const kvguard::Isa kvguard::kAvx2 = {"avx2", 4, pass_one, drain, plain_read, kEngineLoops};

@@ -55,4 +55,4 @@ inline void sum_each(const Lanes* sums, void* out) {
 #include "pass_one.h"
 #include "plain_read.h"
 
-const kvguard::Isa kvguard::kAvx512 = {"avx512", pass_one, drain, plain_read, kEngineLoops};
+const kvguard::Isa kvguard::kAvx512 = {"avx512", 8, pass_one, drain, plain_read, kEngineLoops};

@@ -54,4 +54,4 @@ inline void sum_each(const Lanes* sums, void* out) {
 #include "pass_one.h"
 #include "plain_read.h"
 
-const kvguard::Isa kvguard::kNeon = {"neon", pass_one, drain, plain_read, kEngineLoops};
+const kvguard::Isa kvguard::kNeon = {"neon", 4, pass_one, drain, plain_read, kEngineLoops};

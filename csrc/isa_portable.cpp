@@ -54,4 +54,4 @@ inline void sum_each(const Lanes* sums, void* out) {
 #include "pass_one.h"
 #include "plain_read.h"
 
-const kvguard::Isa kvguard::kPortable = {"portable", pass_one, drain, plain_read, kEngineLoops};
+const kvguard::Isa kvguard::kPortable = {"portable", 4, pass_one, drain, plain_read, kEngineLoops};

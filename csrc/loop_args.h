@@ -88,6 +88,7 @@ struct ReadArgs {
 
 struct Isa {
     const char* name;
+    int most_streams;
     bool (*scan)(const SliceArgs&);                                   // true if it met a NaN or an Inf
     void (*drain)(Sums&, int streams, uint64_t (&totals)[kStreams]);  // also zeroes the sums
     uint64_t (*read)(const ReadArgs&);

@@ -59,14 +59,12 @@ bool run_segment(const SliceArgs& slice, const Segment& segment) {
     switch (segment.pattern) {
         case Pattern::kRun: return run_steps<S, Tester, Pattern::kRun>(slice, segment);
         case Pattern::kRow:
-            if (S == kStreams && bytes == 64)
-                return run_steps<kStreams, Tester, Pattern::kRow, 64>(slice, segment);
-            if (S == kStreams && bytes == 128)
-                return run_steps<kStreams, Tester, Pattern::kRow, 128>(slice, segment);
+            if (S == 4 && bytes == 64) return run_steps<4, Tester, Pattern::kRow, 64>(slice, segment);
+            if (S == 4 && bytes == 128) return run_steps<4, Tester, Pattern::kRow, 128>(slice, segment);
             return run_steps<S, Tester, Pattern::kRow>(slice, segment);
         case Pattern::kShort:
-            if (S == kStreams && bytes == 16)
-                return run_steps<kStreams, Tester, Pattern::kShort, 16>(slice, segment);
+            if constexpr (S > 1)
+                if (bytes == 16) return run_steps<S, Tester, Pattern::kShort, 16>(slice, segment);
             return run_steps<S, Tester, Pattern::kShort>(slice, segment);
         case Pattern::kFour: return run_steps<S, Tester, Pattern::kFour>(slice, segment);
         case Pattern::kInterleaved: return run_steps<S, Tester, Pattern::kInterleaved>(slice, segment);

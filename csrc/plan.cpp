@@ -28,6 +28,13 @@ bool same_geometry(const LayerSpec& a, const LayerSpec& b) {
     return true;
 }
 
+// Eight layers spread the fixed work of a short row better, where the registers can hold their sums.
+// Otherwise four are faster.
+int streams_for(const Geometry& geometry, const Isa& isa) {
+    const auto is_short = [](const FieldLoop& loop) { return loop.row_bytes < kLineBytes; };
+    return std::any_of(geometry.loops.begin(), geometry.loops.end(), is_short) ? isa.most_streams : 4;
+}
+
 }  // namespace
 
 Plan::Plan(std::vector<LayerSpec> layers, int64_t num_blocks, const Isa& isa)
@@ -87,7 +94,7 @@ FirstPass Plan::scan(const Job& job, bool digest, int max_threads) const {
                                   [&](const LayerBatch& b) { return b.geometry == geometry; });
         if (batch == filling.end()) batch = filling.insert(batch, {geometry, 0, {}});
         batch->members[batch->streams++] = place;
-        if (batch->streams == kStreams) batches.push_back(*batch), batch->streams = 0;
+        if (batch->streams == streams_for(*geometry, isa_)) batches.push_back(*batch), batch->streams = 0;
     }
     for (LayerBatch& rest : filling) {
         while (rest.streams) {

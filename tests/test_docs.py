@@ -1,4 +1,5 @@
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -7,19 +8,40 @@ from kvguard.check_types import POSSIBLE_FINDINGS, POSSIBLE_REASONS, SIDECAR_REA
 from kvguard.collector import state
 from kvguard.layout import KINDS
 from kvguard.layout.formats import FORMATS
+from tests.reference import PAGES, regenerated
 
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_readmes_example_gives_its_verdict():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    exec(code, names := {})
+def blocks_of(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_example_of_another_engine_gives_its_verdict():
+    exec(*blocks_of("docs/add-an-engine.md", "python"), names := {})
     assert names["verdict"].action == "recompute"
+
+
+def test_the_examples_of_dumps_print_what_the_page_shows(command, monkeypatch, tmp_path):
+    page = "docs/debug-a-dump.md"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "100")
+    exec(*blocks_of(page, "python"), {})
+    for block in blocks_of(page, "(?:console|sh)"):
+        typed, *shown = block.removeprefix("$ ").splitlines()
+        code, out, _ = command(*shlex.split(typed)[1:])
+        assert (code, set(shown) - set(map(str.rstrip, out.splitlines()))) == (1, set())
+    assert (tmp_path / "map.png").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_generated_tables_are_current(page):
+    assert regenerated(page.read_text()) == page.read_text(), "run `make docs`"
 
 
 @pytest.mark.parametrize("page", ["audit", "engine", "test-kit"])
 def test_a_pages_examples_hold(page):
-    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL))
+    code = "".join(blocks_of(f"docs/{page}.md", "python"))
     assert code.count("\nassert") >= 3
     exec(code, {})
 
@@ -51,4 +73,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
-            assert anchor in [each.lower().replace(" ", "-") for each in headings], (page.name, anchor)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (
+                page.name,
+                anchor,
+            )

@@ -1,6 +1,5 @@
 """Says whether a server would be guarded in this environment, for `kvguard doctor`."""
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from importlib.metadata import entry_points
@@ -154,7 +153,6 @@ def _plugin(engine: str, group: str, variable: str, is_listed: bool) -> Diagnosi
 
 
 def _diagnose() -> list[Diagnosis]:
-    logging.getLogger("kvguard").setLevel(logging.ERROR)  # the table says what its warnings would
     engines = {"vLLM": _test_vllm, "SGLang": _test_sglang}
     tests = {name: test for name, test in engines.items() if find_spec(name.lower())}
     fix = "install kvguard in the environment of vLLM or SGLang, and run this there"

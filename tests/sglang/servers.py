@@ -56,7 +56,7 @@ class Plan(NamedTuple):
 
 class Server:
     def __init__(self, name, plan, model, collector, folder, serve):
-        self.name, self.plan, self.log = name, plan, Path(folder, f"{name}.log")
+        self.name, self.plan, self.model, self.log = name, plan, model, Path(folder, f"{name}.log")
         self.port, self.bootstrap_port, self.controls = (
             free_port(),
             free_port(),

@@ -1,5 +1,10 @@
 """HiCache's host tier and its file storage, on one server and on a prefill server."""
 
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 from tests.servers import eventually
@@ -98,3 +103,14 @@ def test_another_servers_intact_files_are_ok(fleet, tally):
     stored(fleet, prompt := new_prompt(20 * PAGE + 3))
     assert tokens_of(fleet.pair.generate(prompt)) == tokens_of(fleet.stock.generate(prompt))
     tally.expect(1, "checks", check="store_load", status="ok", worker="prefill")
+
+
+def test_its_files_are_scanned_with_no_option(fleet, command, tmp_path):
+    model = json.loads(Path(fleet.files.model, "config.json").read_text())
+    _, bad = (Path(shutil.copy(file, tmp_path)) for file in stored(fleet, new_prompt(2 * PAGE + 1)))
+    assert command("scan", tmp_path)[0] == 0
+    values = np.fromfile(bad, np.float32).reshape(2, model["num_hidden_layers"], PAGE, -1)
+    values[1, 1, 11, 0] = np.nan
+    values.tofile(bad)
+    (found,) = json.loads(command("scan", tmp_path, "--json")[1])["findings"]
+    assert (found["sequence"], found["layer"], found["token"]) == (bad.name, "layers.1", 11)

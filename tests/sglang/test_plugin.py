@@ -62,7 +62,7 @@ def test_no_exception_of_ours_leaves_a_hook_or_parts_the_ranks(start_fleet):
     ("variables", "code", "words"),
     [
         ({}, 0, "absent +it is idle until KVGUARD_ATTACH=true"),
-        ({"KVGUARD_ATTACH": "true", "KVGUARD_POLICY": "fail"}, 0, "ok +it will attach, with policy fail"),
+        ({"KVGUARD_ATTACH": "true", "KVGUARD_POLICY": "fail"}, 0, "(?s)policy fail.*protected +yes"),
         ({"KVGUARD_ATTACH": "true", "SGLANG_PLUGINS": "other"}, 1, "failed +SGLANG_PLUGINS leaves it out"),
         ({"KVGUARD_ATTACH": "true", "KVGUARD_SIDECAR": "true"}, 1, "failed +a sidecar cannot check"),
     ],

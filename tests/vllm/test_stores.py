@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from shutil import copytree
 from socket import create_connection
 
 import pytest
@@ -56,11 +57,12 @@ def lmcache(version, folder):
     if version == "0.35":
         yield {}
         return
-    port = free_port()
+    port, files = free_port(), {"type": "fs", "base_path": str(folder / "lmcache-files")}
     command = (
         f"{Path(sys.executable).with_name('lmcache')} server --host 127.0.0.1 --port {port} "
         f"--http-host 127.0.0.1 --http-port {free_port()} --disable-observability "
-        "--supported-transfer-mode auto --chunk-size 32 --l1-size-gb 0.2 --eviction-policy LRU"
+        "--supported-transfer-mode auto --chunk-size 32 --l1-size-gb 0.2 --eviction-policy LRU "
+        f"--l2-adapter {json.dumps(files, separators=(',', ':'))}"
     )
     address = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port}
     own = attached(KVGUARD_STORE_DIGEST_DIR=str(folder / "lmcache"), SPOIL_LOADS_OF="LMCacheMPConnector")
@@ -204,3 +206,24 @@ def test_a_restarted_server_checks_what_is_on_disk(fleet, start_fleet, folder, n
         tally.expect(1, "checks", check="store_load", status="ok")
         for number, value in enumerate(FAULTS, 1):
             is_caught_once(fleet, Tally(again.collector), again.restarted, story(number), value, store)
+
+
+def test_the_example_connectors_folder_is_scanned_with_no_option(fleet, folder, command, tmp_path):
+    until_loaded(fleet, fleet.example, story(0))
+    files = min((folder / "example").glob("*/*.safetensors"), key=lambda file: file.stat().st_mtime).parent
+    assert command("scan", copytree(files, tmp_path / "kv" / files.name).parent)[0] == 0
+    (path,) = (tmp_path / "kv").glob("*/*.3.*")
+    kv = load_file(path)["kv_cache"].clone()
+    kv[17, 5, 9] = torch.nan
+    save_file({"kv_cache": kv}, path)
+    (found,) = json.loads(command("scan", tmp_path / "kv", "--json")[1])["findings"]
+    assert (found["layer"], found["token"], found["head"]) == (path.stem, 17, 5)
+
+
+def test_the_files_of_lmcaches_server_need_only_their_format(fleet, folder, command):
+    until_loaded(fleet, server_of(fleet, "lmcache"), story(0))
+    eventually(lambda: any((folder / "lmcache-files").glob("*.data")))
+    file = next((folder / "lmcache-files").glob("*.data"))
+    assert "--format" in command("scan", file)[2]
+    code, out, _ = command("scan", file, "--format", "f32")
+    assert (code, "of shape (2, 6, 32, 12, 32)" in out) == (0, True), out

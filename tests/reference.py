@@ -1,0 +1,64 @@
+"""`make docs`: writes the tables of the reference pages from the code."""
+
+import re
+from pathlib import Path
+
+import typer
+from pydantic import ByteSize
+
+from kvguard.cli import app
+from kvguard.integrations.common.settings import GuardSettings
+from kvguard.variables import OF_A_SERVER, OF_EVERY_AGENT
+
+DOCS = Path(__file__).parent.parent / "docs"
+GENERATED = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def table(titles, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in (titles, ["---"] * len(titles), *rows))
+
+
+def shown(default):
+    if isinstance(default, ByteSize):
+        return f"`{default.human_readable().replace('.0', '').removesuffix('B')}`"
+    return (
+        "" if default in ("", None) else f"`{str(default).lower() if isinstance(default, bool) else default}`"
+    )
+
+
+def variables(meanings):
+    def default(name):
+        field = GuardSettings.model_fields.get(name.lower())
+        return shown(
+            False if name == "ATTACH" else field.default if field and not field.default_factory else ""
+        )
+
+    rows = [(f"`KVGUARD_{name}`", default(name), meaning) for name, meaning in meanings.items()]
+    return table(("Variable", "Default", "Meaning"), rows)
+
+
+def options(name):
+    rows = [
+        (
+            f"`{each.opts[0] if each.opts[0].startswith('-') else each.metavar or each.name.upper()}`",
+            shown(None if each.default is False else each.default),
+            each.help or "",
+        )
+        for each in typer.main.get_command(app).commands[name].params
+    ]
+    return table(("Argument", "Default", "Meaning"), rows)
+
+
+def regenerated(page):
+    def section(match):
+        meanings = {"a server": OF_A_SERVER, "every agent": OF_EVERY_AGENT}.get(match[2])
+        return f"{match[1]}\n{variables(meanings) if meanings else options(match[2])}\n{match[3]}"
+
+    return GENERATED.sub(section, page)
+
+
+PAGES = DOCS / "configuration.md", DOCS / "commands.md"
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(regenerated(path.read_text()))

@@ -19,6 +19,7 @@ def table(titles, rows):
 
 
 def shown(default):
+    default = getattr(default, "value", default)
     if isinstance(default, ByteSize):
         return f"`{default.human_readable().replace('.0', '').removesuffix('B')}`"
     return (

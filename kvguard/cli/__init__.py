@@ -16,6 +16,7 @@ from kvguard.cli.keys import keys
 from kvguard.cli.quarantine import quarantine, release
 from kvguard.cli.scan import scan
 from kvguard.cli.sidecar import sidecar
+from kvguard.cli.terminal import plain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (demo, scan, diff, collector, sidecar, keys, drill, quarantine, release, doctor, bench):
@@ -41,5 +42,5 @@ def main() -> None:
     except Exception as error:
         # The exit status is never 1, which `scan` keeps for findings.
         cause = str(error) if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: {error}"
-        print(f"kvguard: {cause}", file=sys.stderr)
+        print("kvguard:", "\n".join(plain(line).plain for line in cause.split("\n")), file=sys.stderr)
         sys.exit(2)

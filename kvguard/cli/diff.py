@@ -52,6 +52,7 @@ def diff(
         report = {name: getattr(found, name) for name in ("rows", "unlike", "notes", "largest", "relative")}
         assumed = {"a": shared.assumptions(ours), "b": shared.assumptions(theirs)}
         first = found.first and asdict(found.first)
+        report["other_files"] = {"a": ours.other_files, "b": theirs.other_files}
         print(json.dumps({**report, "changes": changes, "first": first, "assumed": assumed}))
     else:
         notes = [

@@ -58,6 +58,8 @@ def notes_on(dump: "Dump") -> Iterator[str]:
             yield f"cannot tell the axes of {which}, so places are by index; {note or '--dims names them'}"
     if len(dump.assumed) > _MAX_NOTES:
         yield f"and so on for {len(dump.assumed) - _MAX_NOTES:,} more shapes"
+    if dump.masks:
+        yield f"-Inf is taken as healthy in {some_names(dump.masks)}"
     if dump.other_files:
         yield f"left out, as files of no known format: {some_names(dump.other_files)}"
 

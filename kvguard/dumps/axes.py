@@ -9,13 +9,13 @@ from kvguard.layout.dims import parse_dims
 _K_OR_V = re.compile(
     r"(?<![a-z])(?:(k|keys?)|v|values?)(?:_?(?:cache|buffer|states?)s?)?(?![a-z])", re.IGNORECASE
 )
-_NOT_KV = re.compile(
-    r"scale|bias|mask|logit|score|hidden|(?<![a-z])(?:ids?|tokens?|table|slots?|positions?)(?![a-z])|conv|ssm"
-    r"|recurrent",
-    re.IGNORECASE,
-)
-_MAY_BE_NEG_INF = re.compile("mask|logit|score", re.IGNORECASE)
-
+_MAY_BE_NEG_INF = {"mask", "masks", "bias", "logits", "logprobs", "scores"}
+_NOT_KV = _MAY_BE_NEG_INF | {"scale", "scales", "biases", "attentions", "hidden", "conv", "ssm", "recurrent"}
+_NOT_KV |= {"ids", "table", "tables", "mapping", "positions"}
+# How unusual a model's or a rank's number of KV heads is, and a block's number of tokens.
+_HEADS = {8: 0.5, 4: 1, 2: 1, 1: 1.5, 16: 1.5, 32: 1.5, 64: 2.5, 128: 3.5}
+_HEADS |= dict.fromkeys((3, 5, 6, 10, 12, 20, 24, 40, 48), 3)
+_BLOCK_SIZES = {16: 0, 1: 1, 8: 1.5, 4: 5, 2: 5}
 
 # Each order that engines and people use, with how unusual it is. The likeliest sizes decide among them.
 _ORDERS = {
@@ -49,11 +49,17 @@ _ORDERS = {
 
 def is_kv(name: str) -> bool:
     """Says whether a tensor's name leaves it possible that it holds K or V."""
-    return not _NOT_KV.search(name.rpartition("/")[2])
+    return _NOT_KV.isdisjoint(_last_words(name))
 
 
 def may_be_neg_inf(name: str) -> bool:
-    return bool(_MAY_BE_NEG_INF.search(name))
+    return not _MAY_BE_NEG_INF.isdisjoint(_last_words(name)[-1:])
+
+
+def _last_words(name: str) -> list[str]:
+    """Returns the words of the tensor's own name, without those of its containers."""
+    words = (re.findall("[a-z]+", each) for each in reversed(re.split("[./]", name.lower())))
+    return next(filter(None, words), [])
 
 
 def layer_and_part(name: str) -> tuple[str, str]:
@@ -76,7 +82,7 @@ def guess_dims(shape: Sequence[int], is_k_or_v: bool, is_alone: bool) -> list[st
         and (is_alone or "layer" not in names)
     }
     least = min(costs.values(), default=inf)
-    return [order for order in sorted(costs, key=costs.__getitem__) if costs[order] < least + 1][:3]
+    return [order for order in sorted(costs, key=costs.__getitem__) if costs[order] < least + 1.25][:3]
 
 
 def checked_dims(dims: str) -> str:
@@ -96,19 +102,20 @@ def checked_dims(dims: str) -> str:
 
 def _cost(name: str, shape: Sequence[int], names: list[str]) -> float:
     size, is_wide = shape[names.index(name)], shape[-1] > 256
-    is_round = size.bit_count() == 1
     if name == "kv":
         return 0 if size == 2 else inf
     if name == "head":
-        return inf if size > 128 else log2(size) + (0 if is_round else 2) + (4 if size > 1 and is_wide else 0)
+        return _HEADS.get(size, 5 if size <= 96 else inf) + (4 if size > 1 and is_wide else 0)
     if name == "batch":
-        return log2(size) if size <= 256 else inf
+        return 0 if size == 1 else 1.5 + log2(size) / 4 if size <= 256 else inf
     if name == "block":
-        return 3 if size > 1 else inf
+        return inf if size == 1 else 3 if size < 32 else 1.5
     if name == "layer":
         return 2 if 1 < size <= 256 else inf
     if name == "token" and "block" in names:
-        return 0 if 8 <= size <= 2048 and (is_round or size % 16 == 0) else 5 if size <= 4 else inf
+        return _BLOCK_SIZES.get(size, 0.5 if size <= 2048 and size % 16 == 0 else inf)
+    if name == "token":
+        return 1 if 1 < size < 4 else 0
     if name == "dim" and "head" not in names and len(names) > 2:  # all heads in one row, or MLA's
         return 0 if is_wide else 5
     return inf if name == "dim" and size < 4 else 0

@@ -133,7 +133,9 @@ class _Comparison:
             self._error += _sum_of_squares(errors)
         rows_a, rows_b, heads = as_array(in_a)[row], as_array(in_b)[row], column + pair.heads.start
         rows = _DifferentRows(pair, rows_a, heads, old_bits[row, column], new_bits[row, column], numbers)
-        for how, some in rows.classify(self._as_bytes, self._factors):
+        # Where most rows differ, the two were computed apart, and earlier layers' errors have added up.
+        is_noisy = not self._as_bytes and 2 * np.count_nonzero(rows.bits) > old.shape[0] * old.shape[1]
+        for how, some in rows.classify(self._as_bytes, is_noisy, self._factors):
             if not len(some):
                 continue
             self._count(how, b, rows.tokens[some], heads[some], int(rows.bits[some].sum()))
@@ -187,29 +189,36 @@ class _DifferentRows:
         self.bits = patterns.flipped_bits(old, new)
         self._left = np.arange(len(rows))
 
-    def classify(self, as_bytes: bool, factors: list[float]) -> Iterator[tuple[str, Array]]:
+    def classify(self, as_bytes: bool, is_noisy: bool, factors: list[float]) -> Iterator[tuple[str, Array]]:
         """Yields each way in which some rows differ, and which. A copy is never excused as rounding."""
         pair, row_bytes = self._pair, self.new[0].nbytes
         rounding = patterns.ROUNDING.get(pair.kind.name, 0)
+        noise = min(patterns.NOISE * rounding, patterns.MAX_NOISE)
         if not pair.a.field.kind.scanned and not pair.a.is_placed:
             yield "other integers", self._left
             return
         yield "zeroed", self._take(np.asarray(~self.new.any(-1) & self.old.any(-1)))
+        is_near = np.zeros(len(self.bits), bool)
         if self._numbers and not as_bytes:
             old, new = self._numbers
             yield "NaN or Inf", self._take((np.isfinite(old) != np.isfinite(new)).any(-1)[self._left])
+            old, new = (np.nan_to_num(own, nan=0, posinf=0, neginf=0) for own in (old, new))
             # One flipped bit that halves a small value leaves its row as near as rounding would.
             is_flip = (self.bits == 1) & (abs(old - new) > 0.4 * abs(old)).any(-1) & (not pair.is_cast)
-            is_near = (self.bits == 0) | (patterns.is_within(old, new, rounding) & ~is_flip)
-            yield ONLY_ROUNDING, self._take(is_near[self._left])
+            yield ONLY_ROUNDING, self._take((patterns.is_within(old, new, rounding) & ~is_flip)[self._left])
+            yield "out of range for its format", self._take(self.bits[self._left] == 0)
+            if is_noisy:
+                is_near = patterns.is_within(old, new, noise) & ~is_flip
         if len(self._left) and row_bytes >= patterns.MIN_UNIQUE_BYTES and pair.a.is_placed:
             yield from self._take_each(self._moves())
         if self._numbers:
             old, new = (own[self._left] for own in self._numbers)
             is_single = patterns.are_few(self.bits[self._left], row_bytes) & (self._changed_elements() == 1)
             found = patterns.find_factors(np.where(is_single[:, None], np.nan, old), new, rounding, factors)
-            scaled = ((f"scaled by {own:.3g}", some) for own, some in found if abs(own - 1) > rounding)
+            least = noise / 2 if is_noisy else rounding
+            scaled = ((f"scaled by {own:.3g}", some) for own, some in found if abs(own - 1) > least)
             yield from self._take_each(scaled)
+        yield ONLY_ROUNDING, self._take(is_near[self._left])
         yield "bits flipped", self._take(patterns.are_few(self.bits[self._left], row_bytes))
         yield "other bytes", self._left
 

@@ -16,7 +16,7 @@ import numpy as np
 from kvguard.dumps import axes, files, stores
 from kvguard.dumps.model_shape import find_on_this_machine, shape_of_model
 from kvguard.dumps.rows import MAX_ROW_BYTES, Array, Rows
-from kvguard.dumps.tensor import FLOATS, SavedTensor
+from kvguard.dumps.tensor import FLOATS, TORCH_DTYPES, SavedTensor
 from kvguard.evidence import Evidence
 from kvguard.evidence.file import KEY, Header
 from kvguard.layout import Axis, Field, Kind, kind_named
@@ -48,6 +48,7 @@ class _Described:
     dims: str  # empty if they are unknown
     format: str | None
     kind: Kind
+    is_mask: bool = False  # or anything else that may rightly hold -Inf
 
 
 class Dump:
@@ -66,6 +67,10 @@ class Dump:
         self._described: list[_Described] = [] if self.evidence else self._describe(tensors)
         self.num_bytes = sum(prod(each.shape) * each.item_size for each in tensors)
 
+    @property
+    def masks(self) -> list[str]:
+        return [each.tensor.name for each in self._described if each.is_mask and each.kind.inf]
+
     def rows(self) -> Iterator[Rows]:
         if self.evidence:
             yield from self._evidence_rows(self.evidence)
@@ -77,6 +82,7 @@ class Dump:
 
     def _find_tensors(self, scratch: Path) -> list[SavedTensor]:
         path, options, named = self.path, self._options, self._format[1]
+        dtype = str(TORCH_DTYPES.get(named, "uint8")).removeprefix("torch.") if named else None
         given = shape_of_model(options.model) if options.model else None
         find_model = cache(lambda name: given or find_on_this_machine(name))
         read = partial(files.tensors_in, scratch=scratch, find_model=find_model)
@@ -85,7 +91,7 @@ class Dump:
             for file in files.files_in(path):
                 is_bare = stores.is_store_file(file) or file.suffix.lower() in (".bin", ".raw")
                 try:
-                    own, metadata = read(file, item_size=named.width if named and is_bare else None)
+                    own, metadata = read(file, bare_dtype=dtype if is_bare else None)
                 except files.ForeignFileError:
                     self.other_files.append(str(file.relative_to(path)))
                     continue
@@ -93,17 +99,19 @@ class Dump:
                     raise ValueError(f"{str(path)!r} holds evidence: name one file, such as {str(file)!r}")
                 tensors += files.named_in_folder(own, file.relative_to(path))
         else:
-            tensors, metadata = read(path, item_size=named.width if named else None)
+            tensors, metadata = read(path, bare_dtype=dtype)
             if KEY in metadata and (evidence := Evidence.open(path)):
                 self.evidence = evidence.header
                 return tensors
         pattern, some = options.layers, [each for each in tensors if all(each.shape)]
-        if not (
-            tensors := [each for each in some if each.name == pattern or fnmatchcase(each.name, pattern)]
-        ):
+        if not (tensors := [each for each in some if self._is_wanted(each)]):
             which = f" whose name matches {pattern!r}" if some else f". kvguard reads {files.KNOWN}"
             raise ValueError(f"{str(path)!r} holds no tensor{which}")
         return sorted(tensors, key=lambda each: files.natural_order(f"{each.sequence} {each.name}"))
+
+    def _is_wanted(self, tensor: SavedTensor) -> bool:
+        names, pattern = (tensor.name, self._layer_and_part(tensor)[0]), self._options.layers
+        return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
     def _describe(self, tensors: list[SavedTensor]) -> list[_Described]:
         are_kv = [self._is_kv(each) for each in tensors]
@@ -117,23 +125,26 @@ class Dump:
         return [
             self._describe_kv(each, layers[each.sequence] == 1, has_bytes)
             if is_kv
-            else _Described(each, each.name, "", "", None, _own_kind(each))
+            else _Described(each, each.name, "", "", None, _own_kind(each), axes.may_be_neg_inf(each.name))
             for each, is_kv in zip(tensors, are_kv, strict=True)
         ]
 
     def _is_kv(self, tensor: SavedTensor) -> bool:
-        if tensor.dims is not None:
+        if tensor.dims is not None or tensor.part:
             return True
-        dims = self._options.dims
-        if dims and len(dims.split()) == len(tensor.shape) and tensor.dtype in FLOATS:
-            return True
-        is_typed = tensor.dtype in FLOATS or tensor.dtype in _AMBIGUOUS
-        return is_typed and len(tensor.shape) > 1 and axes.is_kv(tensor.name)
+        if tensor.dtype not in FLOATS and tensor.dtype not in _AMBIGUOUS:
+            return False
+        if len((self._options.dims or "").split()) == len(tensor.shape) > 0:
+            return not axes.may_be_neg_inf(tensor.name)
+        return axes.is_kv(tensor.name) and (len(tensor.shape) > 1 or tensor.dtype in _AMBIGUOUS)
 
     def _layer_and_part(self, tensor: SavedTensor) -> tuple[str, str]:
-        if tensor.layer or self._whole_names or stores.is_store_file(tensor.file):
-            return tensor.layer or tensor.name, tensor.part
-        return axes.layer_and_part(tensor.name)
+        layer, part = tensor.layer or tensor.name, tensor.part
+        if self._whole_names:
+            return layer, part
+        if not tensor.layer and not stores.is_store_file(tensor.file):
+            layer, part = axes.layer_and_part(tensor.name)
+        return f"layers.{layer or 0}" if re.fullmatch(r"\d*", layer) else layer, part
 
     def _describe_kv(self, tensor: SavedTensor, is_alone: bool, has_bytes: bool) -> _Described:
         (layer, part), dims, note = self._layer_and_part(tensor), self._options.dims, tensor.note
@@ -148,12 +159,9 @@ class Dump:
             note = note or " or ".join(f'"{each}"' for each in guesses[1:]).replace('"', 'it may be "', 1)
             self.assumed[tensor.shape, dims, note] += 1
             format = format or (tensor.format if kind.scanned else None)
-        if format and not dims:
-            raise ValueError(
-                f"{tensor.name!r} has axes that cannot be told, and {format} needs them: see --dims"
-            )
-        if not self._whole_names and re.fullmatch(r"\d*", layer):
-            layer = f"layers.{layer or 0}"
+        if not dims and (format or self._options.blocks or self._options.tokens is not None):
+            needs = f"{format} needs" if format else "--blocks and --tokens need"
+            raise ValueError(f"{tensor.name!r} has axes that cannot be told, and {needs} them: give --dims")
         return _Described(tensor, layer, part, dims, format, kind)
 
     def _format_and_kind(self, tensor: SavedTensor, has_bytes: bool) -> tuple[str | None, Kind]:
@@ -198,10 +206,9 @@ class Dump:
                 raise ValueError(f"cannot hold {described.format or described.kind.name}: {error}") from None
             for field in fields:
                 part = f"{described.part}.{field.part}".removesuffix(".KV") if described.part else field.part
-                masks = field.allow_neg_inf or (not described.dims and axes.may_be_neg_inf(tensor.name))
                 rows = Rows(
                     tensor,
-                    replace(field, part=part, allow_neg_inf=masks),
+                    replace(field, part=part, allow_neg_inf=field.allow_neg_inf or described.is_mask),
                     page.num_blocks,
                     f"layers.{layer}" if "layer" in names else described.layer,
                     " ".join(filter(None, [tensor.sequence, f"batch {request}" if batch > 1 else ""])),

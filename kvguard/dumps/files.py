@@ -1,5 +1,6 @@
 """Finds the files of a dump, and tells their formats from their first bytes."""
 
+import os
 import re
 import zipfile
 import zlib
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from kvguard.dumps import libraries, stores
+from kvguard.dumps import libraries, stores, torch_files
 from kvguard.dumps.tensor import SavedTensor
 
 MAX_FILES = 100_000
@@ -24,13 +25,20 @@ class ForeignFileError(ValueError):
 
 
 def files_in(folder: Path) -> list[Path]:
-    files = []
-    for file in folder.rglob("*"):
-        if not file.is_dir() and not any(each.startswith(".") for each in file.relative_to(folder).parts):
-            files.append(file)
+    """Follows links, and enters each folder once. macOS leaves a "._" file beside each one that it copies."""
+    files, seen = list[Path](), {folder.resolve()}
+    for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
+        real = {Path(parent, name).resolve(): name for name in folders if name != ".git"}
+        folders[:] = [name for path, name in real.items() if path not in seen]
+        seen.update(real)
+        files += (Path(parent, name) for name in names if not name.startswith("._"))
         if len(files) > MAX_FILES:
             raise ValueError(f"{str(folder)!r} has more than {MAX_FILES:,} files: name some of them")
     return sorted(files, key=lambda file: natural_order(str(file)))
+
+
+def _raise(error: OSError) -> None:
+    raise error
 
 
 def natural_order(name: str) -> str:
@@ -38,14 +46,14 @@ def natural_order(name: str) -> str:
 
 
 def tensors_in(
-    file: Path, scratch: Path, find_model: stores.FindModel, item_size: int | None
+    file: Path, scratch: Path, find_model: stores.FindModel, bare_dtype: str | None
 ) -> tuple[list[SavedTensor], dict[str, str]]:
-    """Returns a file's tensors, and its metadata if it is safetensors."""
+    """Returns a file's tensors, and its metadata if it is safetensors. The user may give `bare_dtype`."""
     problem = f"cannot read {str(file)!r}"
     if not file.is_file():
         raise ValueError(f"{problem}: {'it is not a file' if file.exists() else 'no such file'}")
     try:
-        tensors, metadata = _read_headers(file, scratch, find_model, item_size)
+        tensors, metadata = _read_headers(file, scratch, find_model, bare_dtype)
         for each in tensors:
             end = sum((size - 1) * stride for size, stride in zip(each.shape, each.strides, strict=True))
             if all(each.shape) and each.start + (end + 1) * each.item_size > each.file.stat().st_size:
@@ -61,7 +69,7 @@ def tensors_in(
 
 def named_in_folder(tensors: list[SavedTensor], relative: Path) -> Iterator[SavedTensor]:
     """A subfolder is one request, as vLLM's example connector has it, and a store's file is one chunk."""
-    sequence, stem = str(relative.parent).removeprefix("."), relative.stem
+    sequence, stem = "/".join(relative.parts[:-1]), relative.stem
     for each in tensors:
         if stores.is_store_file(relative):
             yield replace(each, name=str(relative), sequence=str(relative))
@@ -73,7 +81,7 @@ def named_in_folder(tensors: list[SavedTensor], relative: Path) -> Iterator[Save
 
 
 def _read_headers(
-    file: Path, scratch: Path, find_model: stores.FindModel, item_size: int | None
+    file: Path, scratch: Path, find_model: stores.FindModel, bare_dtype: str | None
 ) -> tuple[list[SavedTensor], dict[str, str]]:
     with file.open("rb") as raw:
         first = raw.read(10)
@@ -81,11 +89,11 @@ def _read_headers(
     if not first:
         raise (ValueError if suffix in _SUFFIXES else ForeignFileError)("it is empty, or was cut short")
     if stores.is_store_file(file):
-        return [stores.store_tensor(file, find_model, item_size)], {}
+        return [stores.store_tensor(file, find_model, bare_dtype)], {}
     if first.startswith(b"PK\x03\x04"):
         with zipfile.ZipFile(file) as archive:
             if any(name.endswith("data.pkl") for name in archive.namelist()):
-                return _torch_tensors(file, archive), {}
+                return _torch_tensors(file, archive, scratch), {}
             if all(name.endswith(".npy") for name in archive.namelist()):
                 return list(libraries.npz_tensors(archive, scratch)), {}
         raise ValueError("it is a zip archive, and neither torch's nor numpy's: unpack it first")
@@ -102,16 +110,16 @@ def _read_headers(
         raise ValueError("it is compressed: unpack it first")
     if suffix in (".pkl", ".pickle") or re.match(rb"\x80[\x04\x05]\x95", first):
         raise ValueError("it is a plain pickle, which can only be read by running it: use torch.save")
-    if item_size and suffix not in (".pt", ".pth", ".npy", ".npz"):
-        return [stores.bare_tensor(file, f"uint{8 * item_size}")], {}
+    if bare_dtype and suffix not in (".pt", ".pth", ".npy", ".npz"):
+        return [stores.bare_tensor(file, bare_dtype)], {}
     kind = ValueError if suffix in _SUFFIXES else ForeignFileError
     raise kind(f"it is of no known format. kvguard reads {KNOWN}. For bare values, give --format")
 
 
-def _torch_tensors(file: Path, archive: zipfile.ZipFile) -> list[SavedTensor]:
+def _torch_tensors(file: Path, archive: zipfile.ZipFile, scratch: Path) -> list[SavedTensor]:
     if any(each.compress_type for each in archive.infolist() if "/data/" in each.filename):
         raise ValueError("it has been zipped again since torch.save wrote it: load it, and save it again")
-    return list(libraries.torch_tensors(file))
+    return list(torch_files.torch_tensors(file, scratch))
 
 
 def _of_example_connector(tensor: SavedTensor) -> SavedTensor:

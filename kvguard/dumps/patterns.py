@@ -13,6 +13,8 @@ from kvguard.layout import Kind
 # The error that rounding and another order of summation leave in a row, relative to its length.
 ROUNDING = {"f64": 1e-12, "f32": 1e-5, "f16": 4e-3, "bf16": 0.025, "fp8_e4m3": 0.08, "fp8_e5m2": 0.16}
 ROUNDING |= {"fp8_e4m3fnuz": ROUNDING["fp8_e4m3"], "fp8_e5m2fnuz": ROUNDING["fp8_e5m2"]}
+# Between two computations of a model, a few rows reach this many times that error.
+NOISE, MAX_NOISE = 8, 0.25
 
 # A shorter row, such as a scale, equals some other row by chance.
 MIN_UNIQUE_BYTES = 16

@@ -45,8 +45,8 @@ def bare_tensor(file: Path, dtype: str, start: int = 0) -> SavedTensor:
     return SavedTensor(file.name, file, start, (count,), (1,), dtype, size, dims="")
 
 
-def store_tensor(file: Path, find_model: FindModel, item_size: int | None) -> SavedTensor:
-    """`item_size` is that of the format that the user has named."""
+def store_tensor(file: Path, find_model: FindModel, bare_dtype: str | None) -> SavedTensor:
+    """`bare_dtype` is that of the format that the user has named."""
     if match := _LMCACHE.fullmatch(file.name):
         dtype = _LMCACHE_DTYPES.get(match["dtype"], match["dtype"].replace("fp8", "float8"))
         if not isinstance(getattr(torch, dtype, None), torch.dtype):
@@ -58,8 +58,8 @@ def store_tensor(file: Path, find_model: FindModel, item_size: int | None) -> Sa
             return replace(bare_tensor(file, dtype), layer=match["layer"], note=note)
         return _shaped(bare_tensor(file, dtype), find_model(match["model"]), int(match["ranks"]))
     if match := _LMCACHE_SERVER.fullmatch(file.name):
-        tensor = bare_tensor(file, f"uint{8 * (item_size or 1)}")
-        return _shaped(tensor, find_model(match["model"]) if item_size else None, int(match["ranks"], 16))
+        tensor = bare_tensor(file, bare_dtype or "uint8")
+        return _shaped(tensor, find_model(match["model"]) if bare_dtype else None, int(match["ranks"], 16))
     match = _HICACHE.fullmatch(file.name)
     assert match
     tensor = bare_tensor(file, match["dtype"])

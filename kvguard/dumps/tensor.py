@@ -11,6 +11,8 @@ import torch
 from kvguard.layout import KINDS, Kind
 from kvguard.pool.tensors import DTYPES
 
+BY_HEAD = "batch head token dim"  # the order of Transformers and of mlx-lm
+
 # No engine keeps a cache in the last two, but numpy's default is the first of them.
 FLOATS = {str(dtype).removeprefix("torch."): KINDS[name] for name, dtype in DTYPES.items()} | {
     "float8_e8m0fnu": KINDS["e8m0"],

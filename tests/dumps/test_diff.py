@@ -1,8 +1,10 @@
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvguard import KVPool, Sender
 from tests.dumps.writers import TOKENS, WRITERS, kv, named, paged, written
+from tests.models import story
 
 
 @pytest.fixture
@@ -135,3 +137,39 @@ def test_evidence_is_compared_with_a_dump(report, tmp_path):
     evidence = Sender(pool, evidence=tmp_path).save_evidence("r", [0, 1, 2], TOKENS)
     found = report("diff", written("pairs.pt", kv(), tmp_path), evidence)[1]
     assert (place(found), found["changes"][0]["how"]) == (("layers.3", "K", 33, 0), "scaled by 4")
+
+
+@pytest.mark.parametrize("scale", [1e5, 1e-4])
+def test_a_cast_that_loses_the_values_is_not_rounding(diff, scale):
+    a = kv(torch.float32) * scale
+    changes = diff(a, a.clamp(-448, 448).to(torch.float8_e4m3fn))[1]["changes"]
+    assert [each["how"] for each in changes] == ["out of range for its format"]
+
+
+def test_two_honest_runs_of_a_real_model_differ_only_by_rounding(report, tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    prompt = AutoTokenizer.from_pretrained(name)(story(0), return_tensors="pt").input_ids[:, :64]
+    for dtype in (torch.float32, torch.bfloat16):
+        with torch.no_grad():
+            output = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)(prompt)
+        torch.save(output.past_key_values, tmp_path / str(dtype))
+    files = tmp_path / "torch.float32", tmp_path / "torch.bfloat16"
+    assert [each["how"] for each in report("diff", *files)[1]["changes"]] == ["only rounding"]
+    output.past_key_values.layers[20].values[:, :, 32:48] *= 1.25
+    torch.save(output.past_key_values, files[1])
+    found = report("diff", *files)[1]
+    assert (place(found)[:3], found["changes"][0]["how"][:13]) == (("layers.20", "V", 32), "scaled by 1.2")
+
+
+def test_a_models_other_outputs_do_not_count_as_layers(report, tmp_path):
+    pairs = tuple((k, v) for k, v in kv())
+    torch.save(pairs, tmp_path / "a")
+    torch.save({"past_key_values": pairs, "attentions": (torch.ones(1, 4, 48, 48),) * 4}, tmp_path / "b")
+    assert report("diff", tmp_path / "a", tmp_path / "b")[1]["rows"] == kv()[..., 0].numel()
+
+
+def test_numbers_beside_the_tensors_are_compared(report, tmp_path):
+    for name, scale, last in (("a", 0.5, 3), ("b", 1.0, 4)):
+        torch.save(named(kv()) | {"k_scale": scale, "ids": [1, 2, last]}, tmp_path / name)
+    changes = report("diff", tmp_path / "a", tmp_path / "b")[1]["changes"]
+    assert sorted(name for each in changes for name in each["layers"]) == ["ids", "k_scale"]

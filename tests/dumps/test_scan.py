@@ -123,6 +123,10 @@ def test_bare_values_need_only_their_format(command, report, tmp_path):
         ((1, 12, 7, 64), True, "batch head token dim"),
         ((4, 8, 300, 128), True, "batch head token dim"),
         ((1, 300, 8, 128), True, "batch token head dim"),
+        ((1, 12, 1, 64), True, "batch head token dim"),
+        ((4, 32, 8, 128), True, "batch head token dim"),
+        ((1000, 1, 8, 128), True, "block token head dim"),
+        ((2, 1000, 16, 32, 128), False, "kv block token head dim"),
         ((4096, 8, 128), True, "token head dim"),
         ((8, 4096, 128), True, "head token dim"),
         ((4096, 1, 576), False, "token head dim"),
@@ -192,7 +196,6 @@ def cyclic():
         (saved_by(lambda file: np.save(file, np.zeros(3, ">f4"))), "big-endian"),
         (saved_by(lambda file: torch.save({"step": 3}, file)), "holds no tensor"),
         (saved_by(lambda file: torch.save(torch.arange(3), file)), "only integers"),
-        (saved_by(lambda file: torch.save([torch.ones(3), np.ones(3)], file)), "numpy arrays"),
         (saved_by(lambda file: torch.save(torch.ones(3), file, pickle_protocol=5)), "pickle_protocol"),
         (saved_by(lambda file: torch.save(torch.ones(3).to_sparse(), file)), "dense"),
         (saved_by(lambda file: torch.save(cyclic(), file)), "nested"),
@@ -250,3 +253,61 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     assert "24.0/24.0 KiB" in os.read(ours, 1 << 16).decode()
     os.close(ours)
     os.close(theirs)
+
+
+def findings(report, folder, saved, *options):
+    torch.save(saved, folder / "x.pt")
+    return report("scan", folder / "x.pt", *options)[1]["findings"]
+
+
+@pytest.mark.parametrize("name", ["b_scaled", "kv_token_1", "conversation", "masked_run.k"])
+def test_a_name_that_only_resembles_another_kind_is_still_kv(report, tmp_path, name):
+    good, bad = kv()[0, 0], spoilt(-torch.inf)[2, 1]
+    assert findings(report, tmp_path, {"a": good, name: bad})[0]["token"] == 37
+    saved = {"a": good, name: bad.to(torch.float8_e5m2).view(torch.uint8)}
+    assert findings(report, tmp_path, saved, "--format", "fp8_e5m2")[0]["token"] == 37
+
+
+@pytest.mark.parametrize("options", [(), ("--dims", "batch head token dim")])
+@pytest.mark.parametrize("name", ["attention_mask", "attn_bias", "logprobs"])
+def test_a_masks_negative_infinity_is_no_finding_and_the_report_says_so(command, tmp_path, name, options):
+    torch.save({"k": kv()[0, 0], name: torch.full((1, 1, 4, 4), -torch.inf)}, tmp_path / "x.pt")
+    code, out, _ = command("scan", tmp_path / "x.pt", *options)
+    assert (code, f"-Inf is taken as healthy in {name}" in out) == (0, True)
+
+
+def test_a_folder_has_no_file_that_is_silently_skipped(report, tmp_path):
+    bad, folder = [(spoilt(-torch.inf)[2, 0], spoilt(-torch.inf)[2, 1])], tmp_path / "dumps"
+    for name in ("dumps/.layer.pt", "dumps/with_mask.pt", "elsewhere/x.pt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        torch.save(bad, tmp_path / name)
+    (folder / "rank1").symlink_to(tmp_path / "elsewhere")
+    (folder / "again").symlink_to(folder)
+    assert [each["token"] for each in report("scan", folder)[1]["findings"]] == [37] * 3
+
+
+class Settings(dict):
+    pass
+
+
+@pytest.mark.parametrize(
+    "scale", [float("nan"), [1.0, float("nan")], np.float32("nan"), np.array([[1, np.nan]]).T], ids=repr
+)
+def test_numbers_beside_the_tensors_are_scanned_too(report, tmp_path, scale):
+    (found,) = findings(report, tmp_path, {"k": kv()[0, 0], "k_scale": scale, "step": np.int64(3)})
+    assert found["tensor"] == "k_scale"
+    (saved := Settings(k=kv()[0, 0])).v = spoilt()[2, 1]
+    assert findings(report, tmp_path, saved)[0]["token"] == 37
+
+
+def test_options_apply_or_are_refused(command, report, tmp_path):
+    assert findings(report, tmp_path, [(k, v) for k, v in spoilt()], "--layers", "layers.[01]") == []
+    torch.save(torch.zeros(3, 5, 7, 3), tmp_path / "x.pt")
+    assert "--dims" in command("scan", tmp_path / "x.pt", "--blocks", "1")[2]
+
+
+def test_a_files_text_stays_text_in_an_error(command, tmp_path):
+    header = rb'{"x": {"dtype": "\u001b[2J", "shape": [1], "data_offsets": [0, 4]}}'
+    (tmp_path / "x").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    code, _, err = command("scan", tmp_path / "x")
+    assert (code, "\x1b" in err) == (2, False)

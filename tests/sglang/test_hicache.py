@@ -105,7 +105,9 @@ def test_another_servers_intact_files_are_ok(fleet, tally):
     tally.expect(1, "checks", check="store_load", status="ok", worker="prefill")
 
 
-def test_its_files_are_scanned_with_no_option(fleet, command, tmp_path):
+def test_its_files_are_scanned_with_no_option(fleet, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(fleet.folder.parent)
+    Path("tiny").symlink_to(fleet.files.model)  # the files have the served name, which is usually the path
     model = json.loads(Path(fleet.files.model, "config.json").read_text())
     _, bad = (Path(shutil.copy(file, tmp_path)) for file in stored(fleet, new_prompt(2 * PAGE + 1)))
     assert command("scan", tmp_path)[0] == 0

@@ -21,12 +21,12 @@ def loop():
 
 def store(backend, chunk, model, folder, loop):
     from lmcache.inprocess.v1.config import LMCacheEngineConfig
+    from lmcache.inprocess.v1.metadata import LMCacheMetadata
     from lmcache.inprocess.v1.storage_backend.connector.fs_connector import FSConnector
     from lmcache.inprocess.v1.storage_backend.local_cpu_backend import LocalCPUBackend
     from lmcache.inprocess.v1.storage_backend.local_disk_backend import LocalDiskBackend
     from lmcache.utils import CacheEngineKey
     from lmcache.v1.memory_management import MemoryFormat
-    from lmcache.v1.metadata import LMCacheMetadata
 
     sizes = {"chunk_size": TOKENS, "max_local_cpu_size": 0.01, "max_local_disk_size": 0.01}
     config = LMCacheEngineConfig.from_defaults(local_disk=str(folder), **sizes)

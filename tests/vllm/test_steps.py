@@ -18,7 +18,8 @@ from kvguard.integrations import vllm as ours
 from kvguard.integrations.common import prefix_cache
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PendingEntries
-from kvguard.integrations.vllm import compat, seals
+from kvguard.integrations.vllm import compat, scheduler_hooks, seals
+from kvguard.integrations.vllm.audits import is_audit
 from kvguard.integrations.vllm.metadata import GuardMetadata
 from kvguard.integrations.vllm.scheduler import SchedulerGuard
 from kvguard.kernels.cpu import CpuBackend
@@ -450,3 +451,15 @@ def test_an_unknown_version_is_told_all_that_it_lacks(other_version, monkeypatch
         ImportError, match=r"0\.99\.0, which lacks .*KVCacheManager\.evict_blocks, .*get_group_id"
     ):
         ours.KVGuardConnector  # noqa: B018
+
+
+def test_an_audit_that_waits_in_a_full_batch_costs_nothing_for_each_request(template, tally, monkeypatch):
+    with closing(Engine(template, guarded("kv_consumer", kvguard={"audit_budget": 1}))) as engine:
+        for number in range(engine.config.scheduler_config.max_num_seqs):
+            engine.add(str(number), PROMPT[number : number + BLOCK + 2], 28)
+        for _ in range(12):
+            engine.step()
+        assert [each.request_id for each in engine.scheduler.waiting if is_audit(each.request_id)]
+        monkeypatch.setattr(scheduler_hooks, "is_audit", (looked_at := []).append)
+        engine.step()
+        assert looked_at == []

@@ -225,5 +225,5 @@ def test_the_files_of_lmcaches_server_need_only_their_format(fleet, folder, comm
     eventually(lambda: any((folder / "lmcache-files").glob("*.data")))
     file = next((folder / "lmcache-files").glob("*.data"))
     assert "--format" in command("scan", file)[2]
-    code, out, _ = command("scan", file, "--format", "f32")
-    assert (code, "of shape (2, 6, 32, 12, 32)" in out) == (0, True), out
+    code, out, err = command("scan", file, "--format", "f32")
+    assert (code, "of shape (2, 6, 32, 12, 32)" in out) == (0, True), out + err

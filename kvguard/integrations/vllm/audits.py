@@ -42,6 +42,7 @@ class _BlockAudit:
     keys: dict[int, object]  # of the audited request's blocks, if a finding is to evict them
     deadline: float
     is_queued: bool = False
+    is_scheduled: bool = False
     is_given_up: bool = False
 
 
@@ -72,10 +73,14 @@ class Audits:
         elif is_due and controls.enabled and self._manager.usage < MAX_CACHE_USAGE:
             self._begin(step, admitted, tracked, controls, metadata)
 
-    def take_activity(self) -> bool:
-        """Says whether a request of ours exists, or has finished since the last call."""
+    @property
+    def is_idle(self) -> bool:
+        return not (self._current or self._has_finished)
+
+    def take_may_have_output(self) -> bool:
+        """Says whether a request of ours has run, or has finished since the last call."""
         has_finished, self._has_finished = self._has_finished, False
-        return has_finished or self._current is not None
+        return has_finished or bool(self._current and self._current.is_scheduled)
 
     def to_queue(self) -> Any:
         """Returns our request once. The step that saves the audited rows has been scheduled by then."""
@@ -194,6 +199,7 @@ class Audits:
         if request_id not in step.scheduled:
             own.is_given_up |= monotonic() > own.deadline
             return
+        own.is_scheduled = True
         own.is_given_up |= tracked[request_id].started_at != own.plan.hit
         if not own.is_given_up and step.completes_prompt(own.request):
             metadata.recomputed[request_id] = tracked[request_id].tables

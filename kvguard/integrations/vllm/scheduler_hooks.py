@@ -132,9 +132,10 @@ class SchedulerHooks:
         if self.guard and (self.guard.seals.held_back or self._responses):
             with self._boundary:
                 self._hold_responses(outputs, self.guard.seals.held_back.keys())
-        if self.guard and (audits := self.guard.audits) and audits.take_activity():
+        if self.guard and (audits := self.guard.audits) and not audits.is_idle:
             with self._boundary:
-                for own in outputs.values():
+                # In a full batch it may wait for many steps, and each would look at every output.
+                for own in outputs.values() if audits.take_may_have_output() else ():
                     own.outputs[:] = [each for each in own.outputs if not is_audit(each.request_id)]
                 self._steer(audits)
         return outputs

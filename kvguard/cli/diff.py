@@ -77,7 +77,9 @@ def _show(found: "Difference", notes: list[str]) -> None:
     if found.first:
         out.print(plain(f"first: {_format_place(found.first)}"), soft_wrap=True)
     if found.largest:
-        out.print(f"by {found.largest:.4g} at most, and by {found.relative:.3g} of A's length in all")
+        out.print(
+            f"the largest difference is {found.largest:.4g}, and the relative L2 error {found.relative:.3g}"
+        )
     for each in found.changes[:_MAX_CHANGES]:
         bits = f", {each.bits} {plural('bit', each.bits)} in all" if each.how == "bits flipped" else ""
         style = "bold" if each.how == "only rounding" else "bold red"

@@ -9,7 +9,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: wheel test-wheel docs demo test test-gpu test-sanitized test-arm lint fuzz campaign campaign-audit campaign-suspects bench bench-host bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
+.PHONY: wheel test-wheel docs demo test test-gpu test-sanitized test-arm lint fuzz campaign campaign-audit campaign-suspects bench bench-host bench-dumps bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
@@ -74,6 +74,9 @@ bench-host: vllm sglang
 	@OMP_NUM_THREADS=1 $(BIN)/python -m tests.host.bench
 	@set -e; for model in "Llama 70B" DeepSeek; do .venv-vllm/bin/python -m tests.host.vllm_steps "$$model"; done
 	@.venv-sglang/bin/python -m tests.host.sglang_steps
+
+bench-dumps: $(VENV)/.has-dev
+	@$(BIN)/python -m tests.dumps.bench
 
 bench-audit: $(VENV)/.has-dev
 	@OMP_NUM_THREADS=1 $(BIN)/python -m tests.audit.bench

@@ -5,7 +5,6 @@ import pickle
 import pty
 import re
 import subprocess
-import sys
 import zipfile
 
 import numpy as np
@@ -16,6 +15,7 @@ from safetensors.torch import save_file
 
 from kvguard.dumps.axes import guess_dims, layer_and_part
 from kvguard.dumps.tensor import FLOATS
+from tests.dumps.bench import measured
 from tests.dumps.writers import WRITERS, kv, mlx_cache, named, written
 from tests.servers import KVGUARD
 
@@ -229,21 +229,11 @@ def test_the_map_is_drawn_to_a_file(command, tmp_path):
     assert ".png or a .txt" in command("scan", file, "--map", tmp_path / "map.doc")[2]
 
 
-PEAK = """
-import sys, kvguard.dumps.diff, kvguard.dumps.scan, kvguard.cli
-peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
-before = peak()
-code = kvguard.cli.app(sys.argv[1:], standalone_mode=False)
-print(code, peak() - before)
-"""
-
-
 def test_4_gib_are_scanned_in_512_mib(tmp_path):
     own = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float16, (2, 1 << 16, 16, 8, 128))
     own[1, -1, -1, -1, -1] = np.nan  # the rest of the file takes no room
-    done = subprocess.run([sys.executable, "-c", PEAK, "scan", own.filename], capture_output=True, text=True)
-    code, mebibytes = map(int, done.stdout.splitlines()[-1].split())
-    assert (code, "1 NaN and 0 Inf in 4,294,967,296 bytes" in done.stdout, mebibytes < 512) == (1, True, True)
+    out, _, mebibytes = measured("scan", own.filename)
+    assert ("1 NaN and 0 Inf in 4,294,967,296 bytes" in out, mebibytes < 512) == (True, True)
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):

@@ -66,4 +66,8 @@ def _folders(parent: Path, pieces: list[str]) -> Iterator[Path]:
 
 
 def _size(config: Config, *names: str) -> int:
-    return next((each for each in map(config.get, names) if isinstance(each, int) and each > 0), 0)
+    """Returns the first of these that the configuration has, or 0."""
+    name = next((name for name in names if config.get(name)), None)
+    if name and (type(config[name]) is not int or config[name] < 0):
+        raise ValueError(f"{name} in the model's configuration is {config[name]!r}, and not a whole number")
+    return int(config[name]) if name else 0

@@ -49,3 +49,10 @@ def test_a_cut_chunk_is_refused(command, tmp_path, model):
     file = write(tmp_path / "tiny@1@0@3f@bfloat16.pt", chunk().flatten()[:-8])
     code, _, err = command("scan", file, "--model", model)
     assert (code, "cut short" in err) == (2, True)
+
+
+def test_a_size_that_is_no_number_is_refused_and_not_replaced_by_its_default(command, tmp_path, model):
+    config = model / "config.json"
+    config.write_text(config.read_text().replace('"num_key_value_heads": 2', '"num_key_value_heads": "2"'))
+    code, _, err = command("scan", write(tmp_path / "tiny@1@0@3f@bfloat16.pt", chunk()), "--model", model)
+    assert (code, "num_key_value_heads" in err) == (2, True)

@@ -49,3 +49,10 @@ def test_a_bad_setting_fails_with_its_fix(command, monkeypatch, settings, fix):
         monkeypatch.setenv(name, value)
     code, out, _ = command("doctor")
     assert (code, fix in out, "fix what failed: settings" in out) == (1, True, True)
+
+
+def test_a_checkout_that_would_hide_the_installed_package_fails(monkeypatch, tmp_path):
+    (tmp_path / "kvguard/cli").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    code, rows = doctor()
+    assert (code, rows["folder"][0], rows["protected"][0]) == (1, "failed", "no")

@@ -9,5 +9,5 @@ RUN --mount=target=/source python3 -m pip wheel --no-deps --wheel-dir /wheel /so
 # The image keeps its own torch and NIXL.
 FROM $BASE
 RUN --mount=target=/source --mount=from=build,source=/wheel,target=/wheel \
-    python3 -m pip install --no-cache-dir -r /source/deploy/images/collector.txt nanobind-backend && \
+    python3 -m pip install --no-cache-dir -r /source/deploy/images/collector.txt nanobind-backend pillow && \
     python3 -m pip install --no-cache-dir --no-deps /wheel/*.whl

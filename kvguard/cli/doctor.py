@@ -54,8 +54,14 @@ def _test_backends() -> Iterator[Diagnosis]:
 
                 detail += f" with {chosen_isa(asked_isa())}"
             if chosen[device] == name:
-                detail += ", and is the one used there"
+                detail += ", and is used for caches there"
             yield Diagnosis(f"backend {name}", "ok", detail)
+
+
+def _test_folder() -> Iterator[Diagnosis]:
+    if (source := Path("kvguard/cli")).is_dir() and not source.samefile(Path(__file__).parent):
+        detail = "`python -m` would import the kvguard in this folder, which has no build: start elsewhere"
+        yield Diagnosis("folder", "failed", detail)
 
 
 def _test_nixl() -> Iterator[Diagnosis]:
@@ -157,7 +163,12 @@ def _diagnose() -> list[Diagnosis]:
     tests = {name: test for name, test in engines.items() if find_spec(name.lower())}
     fix = "install kvguard in the environment of vLLM or SGLang, and run this there"
     results = [] if tests else [Diagnosis("engine", "absent", f"neither is installed here: {fix}")]
-    tests |= {"settings": _test_settings, "backends": _test_backends, "NIXL": _test_nixl}
+    tests |= {
+        "folder": _test_folder,
+        "settings": _test_settings,
+        "backends": _test_backends,
+        "NIXL": _test_nixl,
+    }
     for subject, test in (tests | {"collector": _test_collector}).items():
         try:
             for result in test():

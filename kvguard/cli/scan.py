@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from kvguard.dumps.dump import Dump
     from kvguard.dumps.scan import Finding, Scan
 
-_MAX_ROWS = 40
+_MAX_ROWS, _TABLE_WIDTH = 40, 500
 
 
 def scan(
@@ -89,7 +89,8 @@ def _show(dump: "Dump", found: "Scan", differs: str) -> None:
             summary = f"{incident.check}: {incident.kind}, blame {incident.blame}: {incident.detail}"
             out.print(plain(summary, "bold red"))
     if found.findings:
-        out.print(_table(found.findings[:_MAX_ROWS]))
+        # A long line is easier to read and to copy than names that are folded into narrow columns.
+        console(width=_TABLE_WIDTH).print(_table(found.findings[:_MAX_ROWS]))
         if (more := len(found.findings) - _MAX_ROWS) > 0:
             out.print(f"and {more:,} more, which --json lists" + ("" if found.is_whole else ", and others"))
     if any(marks.any() for marks in found.map.layers.values()):
@@ -112,7 +113,7 @@ def _table(findings: "list[Finding]") -> Table:
     """Leaves out the columns that no finding has."""
     rows = [
         {
-            "of": each.sequence or None,
+            "in": each.sequence or None,
             "layer": each.layer,
             "block": each.block,
             "NaN": each.nan,
@@ -128,7 +129,7 @@ def _table(findings: "list[Finding]") -> Table:
     table = Table(box=None, pad_edge=False)
     titles = [title for title in rows[0] if any(row[title] is not None for row in rows)]
     for title in titles:
-        is_text = title in ("of", "layer", "parts", "index")
+        is_text = title in ("in", "layer", "parts", "index")
         table.add_column(title, overflow="fold", justify="left" if is_text else "right")
     for row in rows:
         table.add_row(*(plain("" if row[title] is None else row[title]) for title in titles))

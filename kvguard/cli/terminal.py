@@ -4,8 +4,8 @@ from rich.console import Console
 from rich.text import Text
 
 
-def console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+def console(stderr: bool = False, width: int | None = None) -> Console:
+    return Console(stderr=stderr, width=width, highlight=False, markup=False, emoji=False)
 
 
 def plain(value: object, style: str = "") -> Text:

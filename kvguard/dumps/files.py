@@ -17,6 +17,7 @@ MAX_FILES = 100_000
 KNOWN = "torch.save, .npy, .npz and safetensors files, LMCache's and HiCache's, and folders of them"
 
 _SUFFIXES = ".pt", ".pth", ".bin", ".npy", ".npz", ".safetensors", ".pkl", ".data"
+_SKIPPED_FOLDERS = ".git", "kvguard-digests"  # kvguard keeps the second beside a store's files
 _LEGACY_TORCH = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 
 
@@ -28,7 +29,7 @@ def files_in(folder: Path) -> list[Path]:
     """Follows links, and enters each folder once. macOS leaves a "._" file beside each one that it copies."""
     files, seen = list[Path](), {folder.resolve()}
     for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        real = {Path(parent, name).resolve(): name for name in folders if name != ".git"}
+        real = {Path(parent, name).resolve(): name for name in folders if name not in _SKIPPED_FOLDERS}
         folders[:] = [name for path, name in real.items() if path not in seen]
         seen.update(real)
         files += (Path(parent, name) for name in names if not name.startswith("._"))

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from functools import cache, partial
+from importlib.util import find_spec
 from typing import NoReturn
 
 import torch
@@ -68,7 +69,10 @@ def self_test_failure(name: str, device: torch.device, isa: str, all_shapes: boo
         problem = f"{type(error).__name__}: {error}"
     if problem is None:
         return None
-    failure = f"the {name} backend failed its self-test on {device} ({problem}): {_FIXES[name]}"
+    fix = _FIXES[name]
+    if name == "cpu" and not find_spec("kvguard.kernels._native"):
+        fix = "Python found kvguard's source, with no build: install it, and start outside its checkout"
+    failure = f"the {name} backend failed its self-test on {device} ({problem}): {fix}"
     _log.error("%s. Until then every check there is unverified.", failure)
     return failure
 
@@ -95,9 +99,9 @@ def _new_backend(
 
 class _FailedBackend:
     def __init__(self, name: str, failure: str) -> None:
-        self.name, self._failure = name, failure
+        self.name, self.failure = name, failure
 
     def start(self, *_: object) -> NoReturn:
-        raise CheckSkipped(Reason.SELF_TEST_FAILED, self._failure)
+        raise CheckSkipped(Reason.SELF_TEST_FAILED, self.failure)
 
     locate = zero = scrub = start

@@ -191,6 +191,8 @@ def create_guard(
         guard = InProcessGuard(cache, stores, settings, boundary)
         lines = [str(settings.controls), f"collector: {settings.collector or 'none'}", *cache.summary()]
         lines += guard.health.summary(), *stores.summary(), *notes
+        if failure := next(filter(None, (pool.self_test_failure for pool in cache.pools)), None):
+            lines = [f"nothing is checked, because {failure}"]
     log.info("kvguard: %s", "; ".join(lines))
     boundary.reporter.set(UNGUARDED, (), 0)
     return guard

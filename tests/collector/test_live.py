@@ -122,7 +122,7 @@ def test_a_process_and_its_forked_child_each_flush_their_own_counts_at_exit(coll
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("COLLECTOR", "collector", "not HOST:PORT"),
+        ("COLLECTOR", "9741", "not HOST:PORT"),
         ("COLLECTOR", "tcp://*:1", "to listen on"),
         ("TP_RANK", "x", "integer"),
     ],

@@ -313,7 +313,7 @@ def test_a_sidecar_that_was_turned_away_asks_again_once_the_keys_agree():
 @pytest.mark.parametrize(
     ("flag", "value", "cause"),
     [
-        ("--staging", "lots", "such as 256MiB"),
+        ("--staging", "lots", "is not a size"),
         ("--peers", "pods", "--peers"),
         ("--seals", "pod:1", "IP:PORT"),
     ],

@@ -14,11 +14,13 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-war
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
 
+# The tag is given here, since in pyproject.toml it would stop the collector's install without CMake.
 # auditwheel checks the wheel, adds libgomp to it, and names the oldest glibc on which it runs.
 wheel: | $(BIN)/pip
 	@$(PIP) auditwheel patchelf
 	rm -rf build/wheel dist
-	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir build/wheel .
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps -Cwheel.py-api=cp310 \
+		--wheel-dir build/wheel .
 	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 test-wheel: wheel vllm sglang

@@ -34,7 +34,8 @@ def test_the_collectors_install_steps_give_a_working_collector_with_no_torch(tmp
 def test_the_collectors_requirements_are_the_packages():
     own = {line for line in (IMAGES / "collector.txt").read_text().splitlines() if not line.startswith("#")}
     rest = {each for each in requires("kvguard") if "extra" not in each} ^ own
-    assert {each.partition(">")[0] for each in rest} == {"nixl", "numpy", "safetensors", "torch"}
+    left_out = {"nanobind-backend", "nixl", "numpy", "pillow", "safetensors", "torch"}
+    assert {each.partition(">")[0] for each in rest} == left_out
 
 
 def test_the_compose_file_is_valid_and_names_only_what_exists():

@@ -168,6 +168,27 @@ def test_a_bad_load_from_a_server_is_caught(fleet, tally, name, store, value):
     is_caught_once(fleet, tally, server, prompt, value, store, f"{value}-on-the-way")
 
 
+def test_the_example_connectors_folder_is_scanned_with_no_option(fleet, folder, command, tmp_path):
+    until_loaded(fleet, fleet.example, story(0))
+    files = min((folder / "example").glob("*/*.safetensors"), key=lambda file: file.stat().st_mtime).parent
+    assert command("scan", copytree(files, tmp_path / "kv" / files.name).parent)[0] == 0
+    (path,) = (tmp_path / "kv").glob("*/*.3.*")
+    kv = load_file(path)["kv_cache"].clone()
+    kv[17, 5, 9] = torch.nan
+    save_file({"kv_cache": kv}, path)
+    (found,) = json.loads(command("scan", tmp_path / "kv", "--json")[1])["findings"]
+    assert (found["layer"], found["token"], found["head"]) == (path.stem, 17, 5)
+
+
+def test_the_files_of_lmcaches_server_need_only_their_format(fleet, folder, command):
+    until_loaded(fleet, server_of(fleet, "lmcache"), story(0))
+    eventually(lambda: any((folder / "lmcache-files").glob("*.data")))
+    file = next((folder / "lmcache-files").glob("*.data"))
+    assert "--format" in command("scan", file)[2]
+    code, out, err = command("scan", file, "--format", "f32")
+    assert (code, "of shape (2, 6, 32, 12, 32)" in out) == (0, True), out + err
+
+
 def spoil_example(files, others, value):
     """Its file has a layer of a whole prompt."""
     path, other = sorted(files)[2], sorted(others)[2]
@@ -206,24 +227,3 @@ def test_a_restarted_server_checks_what_is_on_disk(fleet, start_fleet, folder, n
         tally.expect(1, "checks", check="store_load", status="ok")
         for number, value in enumerate(FAULTS, 1):
             is_caught_once(fleet, Tally(again.collector), again.restarted, story(number), value, store)
-
-
-def test_the_example_connectors_folder_is_scanned_with_no_option(fleet, folder, command, tmp_path):
-    until_loaded(fleet, fleet.example, story(0))
-    files = min((folder / "example").glob("*/*.safetensors"), key=lambda file: file.stat().st_mtime).parent
-    assert command("scan", copytree(files, tmp_path / "kv" / files.name).parent)[0] == 0
-    (path,) = (tmp_path / "kv").glob("*/*.3.*")
-    kv = load_file(path)["kv_cache"].clone()
-    kv[17, 5, 9] = torch.nan
-    save_file({"kv_cache": kv}, path)
-    (found,) = json.loads(command("scan", tmp_path / "kv", "--json")[1])["findings"]
-    assert (found["layer"], found["token"], found["head"]) == (path.stem, 17, 5)
-
-
-def test_the_files_of_lmcaches_server_need_only_their_format(fleet, folder, command):
-    until_loaded(fleet, server_of(fleet, "lmcache"), story(0))
-    eventually(lambda: any((folder / "lmcache-files").glob("*.data")))
-    file = next((folder / "lmcache-files").glob("*.data"))
-    assert "--format" in command("scan", file)[2]
-    code, out, err = command("scan", file, "--format", "f32")
-    assert (code, "of shape (2, 6, 32, 12, 32)" in out) == (0, True), out + err

@@ -113,9 +113,13 @@ def _shaped(tensor: SavedTensor, model: ModelShape | None, ranks: int) -> SavedT
 
 def _in_hicaches_order(tensor: SavedTensor) -> SavedTensor:
     """The name leaves --hicache-mem-layout out. But the values of one layer and channel are alike."""
+    note = (
+        f"{tensor.note}, and the order is only SGLang's default: for layer_first, give --dims {_BY_LAYER!r}"
+    )
+    default = replace(in_order(tensor, _BY_TOKEN), note=note)
     values = torch.from_numpy(np.fromfile(tensor.file, np.uint8, 1 << 25))
     if len(values) < tensor.file.stat().st_size or not tensor.dtype.startswith(("float", "bfloat")):
-        return in_order(tensor, _BY_TOKEN)
+        return default
     numbers = values.view(getattr(torch, tensor.dtype)).float().nan_to_num(0, 0, 0).tanh()
 
     def spreads() -> Iterator[float]:
@@ -124,5 +128,7 @@ def _in_hicaches_order(tensor: SavedTensor) -> SavedTensor:
             yield float(own.var(dims.split().index("token"), correction=0).mean())
 
     by_layer, by_token = spreads()
-    order = _BY_LAYER if by_layer < 0.95 * by_token else _BY_TOKEN  # the second is SGLang's default
+    if min(by_layer, by_token) >= 0.95 * max(by_layer, by_token):
+        return default
+    order = _BY_LAYER if by_layer < by_token else _BY_TOKEN
     return replace(in_order(tensor, order), note=f"{tensor.note}, and the order is judged from the values")

@@ -56,3 +56,8 @@ def test_a_size_that_is_no_number_is_refused_and_not_replaced_by_its_default(com
     config.write_text(config.read_text().replace('"num_key_value_heads": 2', '"num_key_value_heads": "2"'))
     code, _, err = command("scan", write(tmp_path / "tiny@1@0@3f@bfloat16.pt", chunk()), "--model", model)
     assert (code, "num_key_value_heads" in err) == (2, True)
+
+
+def test_values_that_show_no_order_are_said_not_to(command, tmp_path, model):
+    file = write(tmp_path / f"{'ab' * 32}_tiny-dtype_float32_0_1.bin", torch.ones(2, 4, 16, 2, 16))
+    assert "only SGLang's default" in command("scan", file, "--model", model)[1]

@@ -109,7 +109,8 @@ def test_its_files_are_scanned_with_no_option(fleet, command, tmp_path, monkeypa
     monkeypatch.chdir(fleet.folder.parent)
     Path("tiny").symlink_to(fleet.files.model)  # the files have the served name, which is usually the path
     model = json.loads(Path(fleet.files.model, "config.json").read_text())
-    _, bad = (Path(shutil.copy(file, tmp_path)) for file in stored(fleet, new_prompt(2 * PAGE + 1)))
+    # A random model's layers look alike, unless tokens repeat. The order of the axes is told from that.
+    _, bad = (Path(shutil.copy(file, tmp_path)) for file in stored(fleet, new_prompt(3) * 11))
     assert command("scan", tmp_path)[0] == 0
     values = np.fromfile(bad, np.float32).reshape(2, model["num_hidden_layers"], PAGE, -1)
     values[1, 1, 11, 0] = np.nan

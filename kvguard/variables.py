@@ -69,9 +69,12 @@ _OF_A_SERVICE = re.compile(r"\w+_(?:SERVICE_HOST|SERVICE_PORT\w*|PORT|PORT_\d+_(
 
 def did_you_mean(name: str, names: Iterable[str]) -> str:
     """Returns the end of an error's message: the nearest right name, or else all of them."""
-    listed = list(names)
-    nearest = [each for each in listed if len(name) > 3 and name in each] or get_close_matches(name, listed)
+    nearest = _nearest(name, listed := list(names))
     return f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(listed)}"
+
+
+def _nearest(name: str, names: list[str]) -> list[str]:
+    return [each for each in names if len(name) > 3 and name in each] or get_close_matches(name, names)
 
 
 def misspelt_variables() -> Iterator[str]:
@@ -81,8 +84,9 @@ def misspelt_variables() -> Iterator[str]:
         if name in NAMES or (upper in NAMES and own not in _UPPER_CASE_ONLY):
             continue
         if own != upper and not _OF_A_SERVICE.fullmatch(upper):
-            fix = did_you_mean(own, [*OF_A_SERVER, *OF_EVERY_AGENT]).replace("mean ", "mean KVGUARD_")
-            yield f"{name!a} is ignored: {fix if fix.endswith('?') else 'kvguard has no such variable'}"
+            nearest = _nearest(own, [*OF_A_SERVER, *OF_EVERY_AGENT])
+            fix = f"did you mean KVGUARD_{nearest[0]}?" if nearest else "kvguard has no such variable"
+            yield f"{name!a} is ignored: {fix}"
         elif own == upper and (nearest := get_close_matches(upper, NAMES, 1, 0.9)):
             yield f"{name!a} is ignored: did you mean {nearest[0]}?"
 

@@ -84,16 +84,17 @@ def _show(found: "Difference", notes: list[str]) -> None:
         bits = f", {each.bits} {plural('bit', each.bits)} in all" if each.how == "bits flipped" else ""
         style = "bold" if each.how == "only rounding" else "bold red"
         out.print(plain(f"{each.how}: {each.rows:,} {plural('row', each.rows)}{bits}", style))
-        where = f"layers {_format_names(each.layers)}" if each.parts else f"in {_format_names(each.layers)}"
+        layers = shared.some_names(each.layers)
+        where = f"in {layers}"
         if each.parts:
             rows = f"tokens {_format_range(each.tokens)}, heads {_format_range(each.heads)}"
-            where = f"{rows}, parts {_format_names(each.parts)}, {where}"
+            where = f"{rows}, parts {shared.some_names(each.parts)}, layers {layers}"
         out.print(plain(f"  {where}"), soft_wrap=True)
     if len(found.changes) > _MAX_CHANGES:
         out.print(f"and {len(found.changes) - _MAX_CHANGES} rarer ways, which --json lists")
     if swaps := list(_swapped_heads(found.changes)):
         out.print(f"swapped heads: {shared.some_names(swaps)}", style="bold red")
-    if any(marks.any() for marks in found.map.layers.values()):
+    if found.map.has_marks:
         out.print("", as_text(found.map, out.width, _DIFFERS), sep="\n", end="")
 
 
@@ -116,7 +117,3 @@ def _format_place(place: "Place") -> str:
 
 def _format_range(numbers: Collection[int]) -> str:
     return f"{min(numbers)} to {max(numbers)}" if len(numbers) > 1 else str(min(numbers))
-
-
-def _format_names(names: Collection[str]) -> str:
-    return shared.some_names(list(names))

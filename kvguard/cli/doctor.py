@@ -17,7 +17,7 @@ from kvguard.events import Settings
 from kvguard.events.keys import read_keys
 from kvguard.events.settings import collector_endpoints
 from kvguard.events.sockets import NO_ANSWER_FIX, answers
-from kvguard.integrations.common.plugin import is_switched_on
+from kvguard.integrations.common.plugin import is_switched_on, minor_release
 from kvguard.model_config import read_config
 from kvguard.variables import misspelt_variables
 
@@ -141,7 +141,7 @@ def _test_sglang() -> Iterator[Diagnosis]:
 
 def _release(engine: str, release: str, known: Sequence[str]) -> Diagnosis:
     detail = f"{release} has everything that kvguard hooks"
-    if ".".join(release.split(".")[:2]) not in known:
+    if minor_release(release) not in known:
         detail += f", but only {', '.join(known)} has been tested: begin with the policy observe"
     return Diagnosis(engine, "ok", detail)
 
@@ -168,8 +168,9 @@ def _diagnose() -> list[Diagnosis]:
         "settings": _test_settings,
         "backends": _test_backends,
         "NIXL": _test_nixl,
+        "collector": _test_collector,
     }
-    for subject, test in (tests | {"collector": _test_collector}).items():
+    for subject, test in tests.items():
         try:
             for result in test():
                 results.append(result)

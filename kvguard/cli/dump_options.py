@@ -1,6 +1,6 @@
 """Holds what `kvguard scan` and `kvguard diff` share: their options, their progress bar and their notes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -64,5 +64,5 @@ def notes_on(dump: "Dump") -> Iterator[str]:
         yield f"left out, as files of no known format: {some_names(dump.other_files)}"
 
 
-def some_names(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+def some_names(names: Collection[str]) -> str:
+    return ", ".join(list(names)[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

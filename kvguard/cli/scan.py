@@ -93,7 +93,7 @@ def _show(dump: "Dump", found: "Scan", differs: str) -> None:
         console(width=_TABLE_WIDTH).print(_table(found.findings[:_MAX_ROWS]))
         if (more := len(found.findings) - _MAX_ROWS) > 0:
             out.print(f"and {more:,} more, which --json lists" + ("" if found.is_whole else ", and others"))
-    if any(marks.any() for marks in found.map.layers.values()):
+    if found.map.has_marks:
         out.print("", as_text(found.map, out.width, differs), sep="\n")
     clean = "no NaN or Inf" if evidence and evidence.incident else "clean: no NaN or Inf"
     result = f"{found.nan:,} NaN and {found.inf:,} Inf" if found.findings else clean
@@ -106,7 +106,7 @@ def _show(dump: "Dump", found: "Scan", differs: str) -> None:
     out.print(f" in {found.scanned_bytes:,} bytes of {what or 'no layer'}")
     if found.unscanned_bytes:
         note = f"{found.unscanned_bytes:,} more bytes are integers, packed or opaque, and were not scanned"
-        out.print(plain(f"{note}: {shared.some_names(list(found.unscanned))}", "yellow"), soft_wrap=True)
+        out.print(plain(f"{note}: {shared.some_names(found.unscanned)}", "yellow"), soft_wrap=True)
 
 
 def _table(findings: "list[Finding]") -> Table:

@@ -156,7 +156,8 @@ class Dump:
         elif not dims:
             guesses = axes.guess_dims(tensor.shape, bool(part), is_alone) if tensor.dims is None else []
             dims = tensor.dims or next(iter(guesses), "")
-            note = note or " or ".join(f'"{each}"' for each in guesses[1:]).replace('"', 'it may be "', 1)
+            if not note and guesses[1:]:
+                note = "it may be " + " or ".join(f'"{each}"' for each in guesses[1:])
             self.assumed[tensor.shape, dims, note] += 1
             format = format or (tensor.format if kind.scanned else None)
         if not dims and (format or self._options.blocks or self._options.tokens is not None):

@@ -48,9 +48,9 @@ def safetensors_tensors(file: Path) -> tuple[list[SavedTensor], dict[str, str]]:
         at = start + entry["data_offsets"][0]
         tensors.append(SavedTensor(name, file, at, shape, dense_strides(shape), dtype, size))
     # mlx-lm lists each layer's class in the metadata, under a number that depends on its release.
-    if is_mlx := any(re.fullmatch(r"\d\.\d+", key) and "Cache" in text for key, text in metadata.items()):
+    if any(re.fullmatch(r"\d\.\d+", key) and "Cache" in text for key, text in metadata.items()):
         tensors = [_of_mlx(each) for each in tensors]
-    return tensors, {} if is_mlx else metadata
+    return tensors, metadata
 
 
 def _of_mlx(tensor: SavedTensor) -> SavedTensor:

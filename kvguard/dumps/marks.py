@@ -6,7 +6,7 @@ import numpy as np
 
 from kvguard.dumps.rows import Array, Rows
 
-CLEAN, DIFFERS, NON_FINITE = 0, 1, 2
+DIFFERS, NON_FINITE = 1, 2  # An unmarked cell is 0.
 MAX_CELLS = 1 << 26
 
 
@@ -17,6 +17,10 @@ class LayerMap:
     is_paged: bool | None = None
     columns: Array = field(default_factory=lambda: np.empty(0, np.int64))  # each one's token or block
     layers: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def has_marks(self) -> bool:
+        return any(marks.any() for marks in self.layers.values())
 
     def add(self, rows: Rows, marked: Array, mark: int) -> None:
         """Gives the layer its row of the map, and marks some of `rows` in it."""

@@ -57,17 +57,15 @@ class Pair:
         own, values = side.field.kind, np.ascontiguousarray(values)
         if own == self.kind:
             return values
-        return rounded_to(to_numbers(values, own), self.kind) if self.is_cast else values.view(self._word)
+        if self.is_cast:
+            return rounded_to(to_numbers(values, own), self.kind)
+        return values.view(f"<u{self.kind.width}")
 
     def index(self, side: Rows, row: int, head: int, element: int) -> list[int] | None:
         if self._split:
             size = side.field.count("element")
             head, element = divmod(head * (size * len(side.field.heads) // self._split) + element, size)
         return side.index(row, head - side.field.head_offset, element)
-
-    @property
-    def _word(self) -> str:
-        return f"<u{self.kind.width}"
 
     def _size(self, side: Rows) -> int:
         return side.field.count("element") if self.is_cast else side.field.row_bytes

@@ -30,6 +30,7 @@ _HICACHE = re.compile(
 _LMCACHE_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
 # What `fs://` puts first: the length, the memory format, the type, and four sizes.
 _HEADER = struct.Struct("<7i")
+_MAX_JUDGED_BYTES = 32 << 20  # of a page whose order is judged from its values
 _BY_LAYER, _BY_TOKEN = "kv layer token head dim", "kv token layer head dim"
 
 
@@ -37,12 +38,12 @@ def is_store_file(file: Path) -> bool:
     return any(each.fullmatch(file.name) for each in (_LMCACHE, _LMCACHE_SERVER, _HICACHE))
 
 
-def bare_tensor(file: Path, dtype: str, start: int = 0) -> SavedTensor:
+def bare_tensor(file: Path, dtype: str) -> SavedTensor:
     size = getattr(torch, dtype).itemsize
-    count, rest = divmod(file.stat().st_size - start, size)
+    count, rest = divmod(file.stat().st_size, size)
     if rest:
         raise ValueError(f"it is cut short, since its size is no multiple of the {size} bytes of {dtype}")
-    return SavedTensor(file.name, file, start, (count,), (1,), dtype, size, dims="")
+    return SavedTensor(file.name, file, 0, (count,), (1,), dtype, size, dims="")
 
 
 def store_tensor(file: Path, find_model: FindModel, bare_dtype: str | None) -> SavedTensor:
@@ -51,7 +52,7 @@ def store_tensor(file: Path, find_model: FindModel, bare_dtype: str | None) -> S
         dtype = _LMCACHE_DTYPES.get(match["dtype"], match["dtype"].replace("fp8", "float8"))
         if not isinstance(getattr(torch, dtype, None), torch.dtype):
             raise ValueError(f"its name has the type {dtype!r}, which is no cache format")
-        if described := _with_header(file, dtype):
+        if file.suffix == ".data" and (described := _with_header(file, dtype)):
             return described
         if match["layer"]:
             note = "LMCache's layer-wise files record no order of axes"
@@ -85,7 +86,7 @@ def _with_header(file: Path, dtype: str) -> SavedTensor | None:
     with file.open("rb") as raw:
         length, memory_format, _, *shape = _HEADER.unpack(raw.read(_HEADER.size).ljust(_HEADER.size))
     size = getattr(torch, dtype).itemsize
-    if file.suffix != ".data" or not 0 < length == prod(each or 1 for each in shape) * size:
+    if not 0 < length == prod(each or 1 for each in shape) * size:
         return None
     if file.stat().st_size != _HEADER.size + length:
         raise ValueError(f"it is cut short, or too long: its header gives {length:,} bytes of values")
@@ -117,9 +118,9 @@ def _in_hicaches_order(tensor: SavedTensor) -> SavedTensor:
         f"{tensor.note}, and the order is only SGLang's default: for layer_first, give --dims {_BY_LAYER!r}"
     )
     default = replace(in_order(tensor, _BY_TOKEN), note=note)
-    values = torch.from_numpy(np.fromfile(tensor.file, np.uint8, 1 << 25))
-    if len(values) < tensor.file.stat().st_size or not tensor.dtype.startswith(("float", "bfloat")):
+    if tensor.file.stat().st_size > _MAX_JUDGED_BYTES or not tensor.dtype.startswith(("float", "bfloat")):
         return default
+    values = torch.from_numpy(np.fromfile(tensor.file, np.uint8))
     numbers = values.view(getattr(torch, tensor.dtype)).float().nan_to_num(0, 0, 0).tanh()
 
     def spreads() -> Iterator[float]:

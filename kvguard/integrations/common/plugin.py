@@ -15,6 +15,10 @@ def is_switched_on(name: str) -> bool:
         raise ValueError(f"{name} must be true or false") from None
 
 
+def minor_release(version: str) -> str:
+    return ".".join(version.split(".")[:2])
+
+
 def wrap(owner: Any, method: str, wrapper: Callable[..., Any], *first: Any) -> None:
     """Sends a method of a class or of one object through `wrapper`, which takes `first` and the original."""
     original = getattr(owner, method)

@@ -3,7 +3,7 @@
 import logging
 from pkgutil import resolve_name
 
-from kvguard.integrations.common.plugin import missing_names
+from kvguard.integrations.common.plugin import minor_release, missing_names
 from kvguard.integrations.common.settings import GuardSettings
 
 KNOWN = "1.0"
@@ -57,7 +57,7 @@ def check_sglang() -> None:
             f"kvguard cannot guard SGLang {version}, which lacks {', '.join(missing)}. "
             f"Use SGLang {KNOWN}, upgrade kvguard, or run without it"
         )
-    if ".".join(version.split(".")[:2]) != KNOWN:
+    if minor_release(version) != KNOWN:
         line = "kvguard was tested on SGLang %s, not %s. What it needs is there: begin with `observe`"
         logging.getLogger("kvguard").warning(line, KNOWN, version)
 

@@ -4,7 +4,7 @@ import logging
 from functools import cache
 from pkgutil import resolve_name
 
-from kvguard.integrations.common.plugin import missing_names
+from kvguard.integrations.common.plugin import minor_release, missing_names
 
 KNOWN = ("0.31", "0.32", "0.35")
 
@@ -50,7 +50,7 @@ def check_vllm() -> None:
         )
     # So that our lines have vLLM's format, level and destination.
     (log := logging.getLogger("kvguard")).parent = logging.getLogger("vllm")
-    if ".".join(version.split(".")[:2]) not in KNOWN:
+    if minor_release(version) not in KNOWN:
         log.warning(
             "kvguard was tested on vLLM %s, not %s. What it needs is there: begin with `observe`",
             ", ".join(KNOWN),

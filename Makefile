@@ -27,7 +27,7 @@ test-wheel: wheel vllm sglang
 	$(BIN)/python -m pytest tests/wheel $(ARGS)
 
 docs: $(VENV)/.has-dev
-	$(BIN)/python -m tests.reference
+	$(BIN)/python -m tools.reference
 
 test: $(VENV)/.has-dev $(VENV)/.has-mlx
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
@@ -73,34 +73,34 @@ bench: $(VENV)/.has-bench
 	@$(BIN)/kvguard bench $(ARGS)
 
 bench-host: vllm sglang
-	@OMP_NUM_THREADS=1 $(BIN)/python -m tests.host.bench
-	@set -e; for model in "Llama 70B" DeepSeek; do .venv-vllm/bin/python -m tests.host.vllm_steps "$$model"; done
-	@.venv-sglang/bin/python -m tests.host.sglang_steps
+	@OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.host.bench
+	@set -e; for model in "Llama 70B" DeepSeek; do .venv-vllm/bin/python -m benchmarks.host.vllm_steps "$$model"; done
+	@.venv-sglang/bin/python -m benchmarks.host.sglang_steps
 
 bench-dumps: $(VENV)/.has-dev
-	@$(BIN)/python -m tests.dumps.bench
+	@$(BIN)/python -m benchmarks.dumps
 
 bench-audit: $(VENV)/.has-dev
-	@OMP_NUM_THREADS=1 $(BIN)/python -m tests.audit.bench
+	@OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.audit
 
 bench-sidecar: $(VENV)/.has-dev
-	@$(BIN)/python -m tests.sidecar.bench $(ARGS)
+	@$(BIN)/python -m benchmarks.sidecar $(ARGS)
 
 bench-collector: $(VENV)/.has-dev
-	@$(BIN)/python -m tests.collector.bench $(ARGS)
+	@$(BIN)/python -m benchmarks.collector $(ARGS)
 
 fuzz: $(VENV)/.has-dev
 	@$(PIP) atheris
-	set -e; for parser in $(PARSERS); do $(BIN)/python -m tests.fuzz $$parser $(ARGS); done
+	set -e; for parser in $(PARSERS); do $(BIN)/python -m tools.fuzz $$parser $(ARGS); done
 
 campaign: $(VENV)/.has-dev
-	@OMP_NUM_THREADS=1 $(BIN)/python -m tests.campaign $(TRANSFERS)
+	@OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.campaigns.transfers $(TRANSFERS)
 
 campaign-audit: $(VENV)/.has-dev
-	@OMP_NUM_THREADS=1 $(BIN)/python -m tests.audit.campaign $(ARGS)
+	@OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.campaigns.audit.campaign $(ARGS)
 
 campaign-suspects: $(VENV)/.has-dev
-	@$(BIN)/python -m tests.collector.fleets $(ARGS)
+	@$(BIN)/python -m benchmarks.campaigns.suspects $(ARGS)
 
 test-deploy: $(VENV)/.has-dev $(VENV)/.has-deploy .tools/bin/helm
 	@command -v promtool >/dev/null && command -v prometheus-alertmanager >/dev/null || { apt-get update -qq && \
@@ -119,25 +119,25 @@ dashboards: $(VENV)/.has-deploy
 vllm: .venv-vllm/.installed
 
 demo-vllm: vllm
-	@.venv-vllm/bin/python -m tests.vllm.demo $(ARGS)
+	@.venv-vllm/bin/python -m tools.demos.in_vllm $(ARGS)
 
 test-vllm: vllm
 	set -e; for version in $(VLLM); do .venv-vllm/bin/python -m pytest tests/vllm --vllm $$version \
 		--numprocesses $(WORKERS) --dist loadfile $(ARGS); done
 
 bench-vllm: vllm
-	@.venv-vllm/bin/python -m tests.vllm.bench $(ARGS)
+	@.venv-vllm/bin/python -m benchmarks.in_vllm $(ARGS)
 
 sglang: .venv-sglang/.installed
 
 demo-sglang: sglang
-	@.venv-sglang/bin/python -m tests.sglang.demo $(ARGS)
+	@.venv-sglang/bin/python -m tools.demos.in_sglang $(ARGS)
 
 test-sglang: sglang
 	.venv-sglang/bin/python -m pytest tests/sglang --numprocesses $(SGLANG_WORKERS) --dist loadfile $(ARGS)
 
 bench-sglang: sglang
-	@.venv-sglang/bin/python -m tests.sglang.bench $(ARGS)
+	@.venv-sglang/bin/python -m benchmarks.in_sglang $(ARGS)
 
 # An engine pins much, so each has an environment of its own. That takes kvguard, and all that it can, from $(VENV).
 .venv-%/.installed: tests/%/install.py $(VENV)/.has-dev $(VENV)/.has-libraries

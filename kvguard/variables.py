@@ -67,6 +67,10 @@ _UPPER_CASE_ONLY = "ATTACH", "REQUIRED", "BACKEND", "CPU_ISA", "NIXL_BACKEND"
 _OF_A_SERVICE = re.compile(r"\w+_(?:SERVICE_HOST|SERVICE_PORT\w*|PORT|PORT_\d+_(?:TCP|UDP|SCTP)\w*)")
 
 
+class BadSetting(ValueError):
+    """A variable asks for something that cannot run here."""
+
+
 def did_you_mean(name: str, names: Iterable[str]) -> str:
     """Returns the end of an error's message: the nearest right name, or else all of them."""
     nearest = _nearest(name, listed := list(names))

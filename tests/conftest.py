@@ -1,5 +1,6 @@
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -35,6 +36,16 @@ def collector(monkeypatch):
         yield running
         for each in list(publisher._publishers.values()):
             each.close()
+
+
+@pytest.fixture
+def sweep_clock(monkeypatch):
+    """After each sweep's first round, another comes only when the test says so."""
+    from kvguard.agents.health.sweep import ROUND_SECONDS, Rounds
+
+    rounds = []
+    monkeypatch.setattr(Rounds, "clock", staticmethod(lambda: len(rounds) * ROUND_SECONDS))
+    return SimpleNamespace(next_round=lambda: rounds.append(None))
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 from itertools import cycle
+from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
@@ -60,15 +62,16 @@ def get(url):
 
 def eventually(condition, seconds=60):
     """The condition's first true value. The time is only a bound on a hang."""
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.02
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        time.sleep(pause := min(1.5 * pause, 0.25))
     return value
 
 
 def samples(text, name, **labels):
-    families = text_string_to_metric_families(text)
+    # To parse all of a fleet's series would take a tenth of a second.
+    families = text_string_to_metric_families("\n".join(re.findall(rf"^{name}[{{ ].*", text, re.MULTILINE)))
     every = (sample for family in families for sample in family.samples)
     return [sample for sample in every if sample.name == name and labels.items() <= sample.labels.items()]
 
@@ -89,8 +92,16 @@ class RunningCollector:
         self.words = words = line.replace(",", "").split()
         self.events, self.http = words[2], words[5].removesuffix("/metrics")
 
+    def samples(self, name, **labels):
+        return samples(get(f"{self.http}/metrics"), name, **labels)
+
     def total(self, name, **labels):
-        return sum(sample.value for sample in samples(get(f"{self.http}/metrics"), name, **labels))
+        return sum(sample.value for sample in self.samples(name, **labels))
+
+    def settled(self):
+        """Returns the metrics, with all that the live agents had counted when this was called."""
+        get(f"{self.http}/later-heartbeats")
+        return get(f"{self.http}/metrics")
 
     def incidents(self, query="limit=1000"):
         return json.loads(get(f"{self.http}/incidents?{query}"))["incidents"]
@@ -98,7 +109,8 @@ class RunningCollector:
 
 @contextmanager
 def collector_at(events="tcp://127.0.0.1:0", *flags):
-    command = [*KVGUARD, "collector", "--events", events, "--http", "127.0.0.1:0", *map(str, flags)]
+    program = sys.executable, "-c", Path(__file__).with_name("collector_process.py").read_text()
+    command = [*program, "collector", "--events", events, "--http", "127.0.0.1:0", *map(str, flags)]
     with running(command, stdout=subprocess.PIPE) as process:
         yield RunningCollector(process)
 

@@ -3,19 +3,14 @@
 import time
 from contextlib import suppress
 
-from kvguard.events.settings import HEARTBEAT_SECONDS
 from tests.servers import eventually, get, samples
 
 
 class Tally:
     def __init__(self, collector):
         self._collector = collector
-        self._before = self._settled()
+        self._before = collector.settled()
         self._old = {incident["id"] for incident in collector.incidents()}
-
-    def _settled(self):
-        time.sleep(1.5 * HEARTBEAT_SECONDS)
-        return get(f"{self._collector.http}/metrics")
 
     def count(self, name, text=None, **labels):
         now, before = (
@@ -28,16 +23,22 @@ class Tally:
         """Waits for that many, and fails if there are more."""
         if not count:  # which would be reached before any heartbeat
             return self.none(name, **labels)
-        self.expect_at_least(count, name, **labels)
-        assert self.count(name, **labels) == count
+        assert self.expect_at_least(count, name, **labels) == count
 
     def expect_at_least(self, count, name, **labels):
-        eventually(lambda: self.count(name, **labels) >= count)
+        reached = self.count(name, **labels)
+        deadline = time.monotonic() + 60  # only a bound on a hang
+        while reached < count and time.monotonic() < deadline:
+            reached = self.count(name, self._collector.settled(), **labels)
+        assert reached >= count, self.incidents()
+        return reached
 
     def none(self, name, **labels):
-        text = self._settled()
-        assert samples(text, f"kvguard_{name}_total", **labels), "no agent reports such a series"
-        assert self.count(name, text, **labels) == 0, self.incidents()
+        def with_the_series():
+            text = self._collector.settled()
+            return samples(text, f"kvguard_{name}_total", **labels) and text
+
+        assert self.count(name, eventually(with_the_series), **labels) == 0, self.incidents()
 
     def incidents(self, **fields):
         new = (each for each in self._collector.incidents() if each["id"] not in self._old)

@@ -1,8 +1,8 @@
 import pytest
 
+from benchmarks.campaigns.transfer_models import KINDS, ModelTransfer
+from benchmarks.campaigns.transfers import campaign
 from kvguard import KVPool, Receiver, Sender
-from tests.campaign import campaign
-from tests.campaign_models import KINDS, ModelTransfer
 from tests.formats.encoders import ENCODED
 
 FEATURES = {"a prefix", "replicas that differ", "heterogeneous TP", "heterogeneous PP", "withdrawn"}

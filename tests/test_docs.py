@@ -8,7 +8,7 @@ from kvguard.check_types import POSSIBLE_FINDINGS, POSSIBLE_REASONS, SIDECAR_REA
 from kvguard.collector import state
 from kvguard.layout import KINDS
 from kvguard.layout.formats import FORMATS
-from tests.reference import PAGES, regenerated
+from tools.reference import PAGES, regenerated
 
 ROOT = Path(__file__).parent.parent
 

@@ -1,4 +1,4 @@
-# docker build -f deploy/images/collector.Dockerfile -t kvguard-collector:0.1.0 .
+# docker build -f deploy/images/collector.Dockerfile -t kvguard-collector:0.2.0 .
 FROM python:3.12-slim
 # No torch, no NIXL and no compiler.
 RUN --mount=target=/source \

@@ -1,4 +1,4 @@
-# docker build -f deploy/images/sidecar.Dockerfile -t kvguard-sidecar:0.1.0 .
+# docker build -f deploy/images/sidecar.Dockerfile -t kvguard-sidecar:0.2.0 .
 FROM python:3.12 AS build
 # An index that has torch's CPU build makes the image several GB smaller.
 ARG TORCH_INDEX=

@@ -1,5 +1,5 @@
-# docker build -f deploy/images/vllm.Dockerfile -t vllm-kvguard:0.35.0 .
-ARG BASE=vllm/vllm-openai:v0.35.0
+# docker build -f deploy/images/vllm.Dockerfile -t vllm-kvguard:0.36.0 .
+ARG BASE=vllm/vllm-openai:v0.36.0
 
 FROM $BASE AS build
 USER root

@@ -1,11 +1,10 @@
 """Says whether a server would be guarded in this environment, for `kvguard doctor`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Annotated, Literal, NamedTuple
 
 import typer
@@ -17,7 +16,8 @@ from kvguard.events import Settings
 from kvguard.events.keys import read_keys
 from kvguard.events.settings import collector_endpoints
 from kvguard.events.sockets import NO_ANSWER_FIX, answers
-from kvguard.integrations.common.plugin import is_switched_on, minor_release
+from kvguard.integrations.common.hook_table import HookTable
+from kvguard.integrations.common.plugin import is_switched_on
 from kvguard.model_config import read_config
 from kvguard.variables import misspelt_variables
 
@@ -81,13 +81,15 @@ def _test_nixl() -> Iterator[Diagnosis]:
 
 def _test_settings() -> Iterator[Diagnosis]:
     from kvguard.integrations.common.controls import read_controls
-    from kvguard.integrations.common.settings import GuardSettings
+    from kvguard.integrations.common.settings import read_variables
 
     yield from (Diagnosis("settings", "failed", sentence) for sentence in misspelt_variables())
     is_switched_on("KVGUARD_ATTACH")  # raises for a bad value
-    (settings := GuardSettings.from_environment()).refuse_contradictions()
+    (settings := read_variables()).refuse_contradictions()
+    controls = settings.controls
     try:
-        settings.refuse_controls(controls := read_controls(settings.control_file, settings.controls))
+        if settings.control_file and Path(settings.control_file).exists():
+            settings.refuse_controls(controls := read_controls(settings.control_file, controls))
     except (OSError, ValueError) as error:
         raise ValueError(f"the control file {settings.control_file!r} would be refused: {error}") from None
     for name in ("evidence_dir", "store_digest_dir"):
@@ -122,28 +124,28 @@ def _test_collector() -> Iterator[Diagnosis]:
 
 def _test_vllm() -> Iterator[Diagnosis]:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    from kvguard.integrations.vllm.compat import KNOWN, check_vllm
+    from kvguard.integrations.vllm.hook_table import TABLE
 
-    check_vllm()
-    yield _release("vLLM", resolve_name("vllm:__version__"), KNOWN)
+    yield _release(TABLE)
     yield _plugin("vLLM", "vllm.general_plugins", "VLLM_PLUGINS", "VLLM_PLUGINS" in os.environ)
 
 
 def _test_sglang() -> Iterator[Diagnosis]:
-    from kvguard.integrations.sglang.compat import KNOWN, check_sglang, read_settings
+    from kvguard.integrations.sglang.attach import read_settings
+    from kvguard.integrations.sglang.hook_table import TABLE
 
-    check_sglang()
-    yield _release("SGLang", resolve_name("sglang:__version__"), [KNOWN])
+    yield _release(TABLE)
     read_settings()  # raises for those that only vLLM can have
     is_listed = bool(os.environ.get("SGLANG_PLUGINS", "").strip(", "))
     yield _plugin("SGLang", "sglang.srt.plugins", "SGLANG_PLUGINS", is_listed)
 
 
-def _release(engine: str, release: str, known: Sequence[str]) -> Diagnosis:
-    detail = f"{release} has everything that kvguard hooks"
-    if minor_release(release) not in known:
-        detail += f", but only {', '.join(known)} has been tested: begin with the policy observe"
-    return Diagnosis(engine, "ok", detail)
+def _release(table: HookTable) -> Diagnosis:
+    table.check()
+    detail = f"{table.version} has everything that kvguard hooks"
+    if not table.is_tested:
+        detail += f", but only {', '.join(table.tested)} has been tested"
+    return Diagnosis(table.engine, "ok", detail)
 
 
 def _plugin(engine: str, group: str, variable: str, is_listed: bool) -> Diagnosis:

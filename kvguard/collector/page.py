@@ -47,7 +47,6 @@ class _WorkerRow:
     policies: set[str] = field(default_factory=set)
     versions: set[str] = field(default_factory=set)
     nodes: set[str] = field(default_factory=set)
-    is_old: bool = False  # its release says too little to name a suspect
 
     def add(self, state: AgentState) -> None:
         self.up, self.down = self.up + (state.up is True), self.down + (state.up is False)
@@ -67,7 +66,6 @@ class _WorkerRow:
             self.policies.update(
                 name for (name,), is_on in sum_series(POLICY, state.running).items() if is_on
             )
-        self.is_old |= bool(state.up and not state.about.version)
         self.versions.update(filter(None, [state.about.versions]))
         self.nodes.update(filter(None, [state.about.node]))
 
@@ -115,7 +113,6 @@ def page(
         named=named,
         workers=[(key, workers[key]) for key in sorted(workers, key=worst_first)[:WORKERS_SHOWN]],
         num_workers=len(workers),
-        num_old=sum(row.is_old for row in workers.values()),
         found=found,
         groups=groups,
         minutes=minutes,

@@ -115,7 +115,7 @@ ENABLED = Metric("kvguard_enabled", "gauge", (), "1 while checks are on, 0 while
 POLICY = Metric("kvguard_policy", "gauge", ("policy",), "1 for the policy in force, 0 for the others.", True)
 SHARE = Metric("kvguard_checked_share", "gauge", (), "The share of requests that is to be checked.", True)
 BAD_CONTROL_FILE = Metric(
-    "kvguard_control_file_invalid", "gauge", (), "1 while the control file is refused.", True
+    "kvguard_control_file_invalid", "gauge", (), "1 while the control file is refused, or is gone.", True
 )
 AGENT_UP = Metric(
     "kvguard_agent_up", "gauge", (), "1 while heartbeats arrive, 0 once they stop, absent after a clean exit."

@@ -48,7 +48,7 @@ class Publisher:
     def __init__(self, endpoint: str, identity: Identity, keys: Keys | None, origin: str = "") -> None:
         """Publishers that are given the same counts share an `origin`, so a collector takes only one."""
         self._endpoint, self._keys, self._identity, self._origin = endpoint, keys, identity, origin
-        self._settings = Settings.from_environment()
+        self.settings = Settings.from_environment()
         self._checks: set[tuple[CheckType, tuple[Reason, ...]]] = set()
         self.users: WeakSet[object] = WeakSet()
         self._reset()
@@ -228,19 +228,20 @@ class Publisher:
             _log.warning("kvguard: %d findings never reached the collector at %s", unsent, self._endpoint)
 
     def _send_heartbeat(self, socket: Socket, closing: bool = False) -> bool:
+        when = time.time()  # so the totals have all that was counted before this time
         with self._lock:
             series, recent, self._recent = self._counters.series(), self._recent, RecentCounts()
-        release = self._settings.release or _engine_release()
+        release = self.settings.release or _engine_release()
         heartbeat = Heartbeat(
-            **self._header(time.time()),
+            **self._header(when),
             series=series,
             closing=closing,
-            about=About(version=_own_version(), release=release, node=self._settings.node),
+            about=About(version=_own_version(), release=release, node=self.settings.node),
             recent=recent.as_message(),
             origin=self._origin and f"{self._origin}-{os.getpid()}",  # a forked child has counts of its own
         )
         if is_sent := _is_sent(socket, heartbeat):
-            self._beat_due = time.monotonic() + self._settings.heartbeat_seconds
+            self._beat_due = time.monotonic() + self.settings.heartbeat_seconds
         return is_sent
 
     def _send_finding(self, socket: Socket) -> None:

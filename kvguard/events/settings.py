@@ -1,15 +1,16 @@
 """Reads the agents' KVGUARD_* variables."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from ipaddress import IPv6Address
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import ByteSize, Field, ValidationError, field_validator
+from pydantic import ByteSize, Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from kvguard.events.identity import Identity
-from kvguard.events.record import Label, first_problem
+from kvguard.events.record import Label, to_label
 from kvguard.events.sizes import Size
 from kvguard.variables import warn_of_misspelt_variables
 
@@ -63,10 +64,18 @@ def collector_endpoints(addresses: str, port: int = COLLECTOR_PORT) -> list[str]
     return list(dict.fromkeys(endpoints))
 
 
+def wrong_value(error: ValidationError, sources: Mapping[str, str]) -> ValueError:
+    """Names the setting, its value and the right form. A setting that is not in `sources` is a variable."""
+    problem = error.errors()[0]
+    name = str(problem["loc"][0])
+    form = "use true or false" if problem["type"] == "bool_parsing" else problem["msg"]
+    form = form.removeprefix("Value error, ").replace("Input should", "it must")
+    source = sources.get(name, f"KVGUARD_{name.upper()}")
+    return ValueError(f"{source} is {to_label(repr(problem['input']))}: {form}")
+
+
 class Settings(BaseSettings, Identity):
-    model_config = SettingsConfigDict(
-        env_prefix="KVGUARD_", env_ignore_empty=True, str_strip_whitespace=True, protected_namespaces=()
-    )
+    model_config = SettingsConfigDict(env_prefix="KVGUARD_", protected_namespaces=())
 
     collector: str = ""
     key_file: str = ""
@@ -79,6 +88,13 @@ class Settings(BaseSettings, Identity):
     evidence_dir: str = ""
     evidence_max_bytes: Size = ByteSize(1 << 30)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _stripped(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A value that is empty without its spaces and line ends counts as unset."""
+        values = {name: value.strip() if isinstance(value, str) else value for name, value in given.items()}
+        return {name: value for name, value in values.items() if value != ""}
+
     @field_validator("collector")
     @classmethod
     def _endpoint(cls, address: str) -> str:
@@ -90,8 +106,7 @@ class Settings(BaseSettings, Identity):
         try:
             return cls()
         except ValidationError as error:
-            name, _, problem = first_problem(error).partition(":")
-            raise ValueError(f"KVGUARD_{name.upper()}:{problem}") from None
+            raise wrong_value(error, {}) from None
 
     @property
     def identity(self) -> Identity:

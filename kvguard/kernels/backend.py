@@ -11,10 +11,6 @@ MAX_FINDINGS = 1024
 _CELLS_AT_ONCE = 4096  # blocks times layers, of one step of pass two
 
 
-class BadSetting(ValueError):
-    """The environment asks for a backend that cannot run here."""
-
-
 class Access:
     """A check that does not block has this right to touch its slots, until the engine revokes it.
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from kvguard.kernels import _native
-from kvguard.kernels.backend import BadSetting, FirstPass, Hit, Job, read_unless_revoked, scrub_now
+from kvguard.kernels.backend import FirstPass, Hit, Job, read_unless_revoked, scrub_now
 from kvguard.kernels.keys import head_weights
 from kvguard.kernels.views import zero_blocks
 from kvguard.layout import Field, Layer, Layout
+from kvguard.variables import BadSetting
 
 # Memory bandwidth, not cores, is the limit beyond this.
 _MAX_DEFAULT_THREADS = 8

@@ -10,17 +10,19 @@ from typing import NoReturn
 import torch
 
 from kvguard.check_types import CheckSkipped, Reason
-from kvguard.kernels.backend import Backend, BadSetting
+from kvguard.kernels.backend import Backend
 from kvguard.kernels.reference import ReferenceBackend
 from kvguard.kernels.selftest import self_test
 from kvguard.layout import Layout
+from kvguard.variables import BadSetting
 
 BACKENDS = ("reference", "cpu", "triton")
+ISAS = ("avx512", "avx2", "neon", "portable")
 _DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
 _FIXES = {
     "reference": "install another release of torch",
     "cpu": "set KVGUARD_CPU_ISA=portable, or reinstall kvguard with another compiler",
-    "triton": "install a C compiler and the triton that torch asks for, or set KVGUARD_BACKEND=reference",
+    "triton": "install a C compiler and the triton that torch asks for",
 }
 
 _log = logging.getLogger("kvguard")
@@ -29,14 +31,23 @@ _log = logging.getLogger("kvguard")
 def backend_name(device: torch.device) -> str:
     name = os.environ.get("KVGUARD_BACKEND", "").strip().lower() or _DEFAULTS.get(device.type, "reference")
     if name not in BACKENDS:
-        raise ValueError(f"KVGUARD_BACKEND is {name!r}: use one of {', '.join(BACKENDS)}, or leave it unset")
+        raise BadSetting(f"KVGUARD_BACKEND is {name!r}: use one of {', '.join(BACKENDS)}, or leave it unset")
     if name == "cpu" and device.type != "cpu":
-        raise ValueError(f"KVGUARD_BACKEND is 'cpu', which cannot read a cache on {device}")
+        raise BadSetting(f"KVGUARD_BACKEND is 'cpu', which cannot read a cache on {device}")
     return name
 
 
 def asked_isa() -> str:
     return os.environ.get("KVGUARD_CPU_ISA", "").strip().lower()
+
+
+def check_variables() -> None:
+    """Raises ValueError if KVGUARD_BACKEND or KVGUARD_CPU_ISA could suit no cache."""
+    backend_name(torch.device("cpu"))
+    if asked_isa() not in ("", *ISAS):
+        raise BadSetting(
+            f"KVGUARD_CPU_ISA is {asked_isa()!r}: use one of {', '.join(ISAS)}, or leave it unset"
+        )
 
 
 def bind(layout: Layout, buffers: Sequence[torch.UntypedStorage], threads: int | None) -> Backend:

@@ -93,8 +93,6 @@ class KVPool:
         """Says whether a device does the work. If not, the thread that asks for a result does."""
         return (self._backend if self._addresses else self._current()).name == "triton"
 
-    lags = is_async  # its name in the first release
-
     @property
     def self_test_failure(self) -> str | None:
         """Says why no check of this pool can run, if its backend gave a wrong result when it was loaded."""

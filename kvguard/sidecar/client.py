@@ -18,8 +18,7 @@ from pydantic_core import to_json
 from kvguard.agents.execution import Blocks, Pools, Starts, checked_pools
 from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint
 from kvguard.agents.reporter import log
-from kvguard.agents.scales import PackedScales, Scales, unpacked
-from kvguard.agents.seal import are_possible
+from kvguard.agents.scales import PackedScales, Scales
 from kvguard.events import Identity, Settings
 from kvguard.events.rate import LogThrottle
 from kvguard.events.record import first_problem, to_label
@@ -61,12 +60,9 @@ class SidecarClient:
         self._kept = [memory, counter]
         own = {"version": VERSION, "sequence": 0, "agent": identity or Settings.from_environment().identity}
         own |= {"nixl_name": memory.name, "nixl": memory.metadata, "counter": counter.data_ptr()}
-        # Each notice has the scales as they then are. These are for a sidecar of the first release.
-        packed = self._fingerprint.read_scales(wait=True)()
-        scales = {name: unpacked(each) for name, each in packed.items() if are_possible(each)} or None
-        self._has_scales = bool(packed)
+        self._has_scales = bool(self._fingerprint.read_scales(wait=True)())
         own["whole_block_prefixes"] = switch(whole_block_prefixes, "whole_block_prefixes")
-        own |= {"pools": list(map(_described, pools)), "model": model, "kv_scales": scales}
+        own |= {"pools": list(map(_described, pools)), "model": model}
         try:
             hello = Hello.model_validate({**own, "not_covered": not_covered}).model_dump_json().encode()
         except ValidationError as error:

@@ -89,7 +89,6 @@ class Hello(_Notice):
     counter: Count  # the address of `sequence`, as 8 bytes of host memory
     pools: Annotated[list[PoolSpec], Field(min_length=1, max_length=MAX_POOLS, fail_fast=True)]
     model: Label | None = None
-    kv_scales: dict[Label, Annotated[list[float], Field(fail_fast=True)]] | None = None
     not_covered: Annotated[str, Field(max_length=1024)] | None = None
     whole_block_prefixes: bool = False
 
@@ -111,7 +110,7 @@ class _Request(_Notice):
     blocks: Tables
     num_tokens: Count
     keys: Annotated[dict[Label, Label], Field(max_length=MAX_KEYS)] = Field(default_factory=dict)
-    kv_scales: dict[Label, PackedScale] | None = None  # as they now are, in the place of the hello's
+    kv_scales: dict[Label, PackedScale] | None = None  # as they now are
 
 
 class Offered(_Request):

@@ -57,7 +57,7 @@ class WorkerSession:
             self._report_uncounted()
 
     def connect(self, hello: Hello, staging: Staging) -> None:
-        self._scales: Scales = hello.kv_scales or {}
+        self._scales: Scales = {}  # as the latest notice gave them
         self._options: dict[str, Any] = {
             "identity": hello.agent,
             "collector": self._collectors,

@@ -10,6 +10,7 @@ from typing import Any
 
 from kvguard.transport.peer import Memory
 from kvguard.transport.read import Read, transfer_error
+from kvguard.variables import BadSetting
 
 Run = tuple[int, int, int]  # address, length, device
 
@@ -33,10 +34,12 @@ def plugins() -> list[str]:
 
 def _agent_with_backend() -> Any:
     nixl, agent = _nixl(), _bare_agent()
-    backend = os.environ.get("KVGUARD_NIXL_BACKEND", "").strip().upper() or "UCX"
-    if backend not in (known := agent.get_plugin_list()):
+    asked = os.environ.get("KVGUARD_NIXL_BACKEND", "").strip().upper()
+    if (backend := asked or "UCX") not in (known := sorted(agent.get_plugin_list())):
+        if asked:
+            raise BadSetting(f"KVGUARD_NIXL_BACKEND is {asked!r}: use one of {', '.join(known)}")
         raise RuntimeError(
-            f"NIXL has no {backend} plugin here, only {', '.join(sorted(known))}: reinstall nixl, or set "
+            f"NIXL has no UCX plugin here, only {', '.join(known)}: reinstall nixl, or set "
             "NIXL_PLUGIN_DIR or KVGUARD_NIXL_BACKEND"
         )
     # The Python wrapper fixes that sleep at 0, so its thread would take a whole core from the engine.

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.campaigns.suspects import KINDS, Fleet, bad_transfer, beat, with_a_fault, without_a_fault
 from kvguard import Identity, Receiver, Seal, Sender
 from kvguard.collector.confirmations import CONFIRM_SECONDS
 from kvguard.collector.peers import Summary
 from kvguard.events import decode, publisher
 from kvguard.events.recent import RecentCounts
 from tests.agents.transfers import pair
-from tests.collector.fleets import KINDS, Fleet, bad_transfer, beat, with_a_fault, without_a_fault
 from tests.collector.messages import ClockedState
 from tests.servers import collector_at, eventually, free_port, get
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.collector.fleets import bad_transfer, beat
+from benchmarks.campaigns.suspects import bad_transfer, beat
 from tests.collector.test_limits import agent
 from tests.deploy.pods import LABEL, Namespace
 from tests.deploy.test_kubernetes import accept, chart, of_kind, parse

@@ -13,9 +13,9 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from benchmarks.dumps import measured
 from kvguard.dumps.axes import guess_dims, layer_and_part
 from kvguard.dumps.tensor import FLOATS
-from tests.dumps.bench import measured
 from tests.dumps.writers import WRITERS, kv, mlx_cache, named, written
 from tests.servers import KVGUARD
 

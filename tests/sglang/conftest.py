@@ -1,12 +1,10 @@
 import os
-import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 
 import tests.sglang.absent  # noqa: F401
-from kvguard.events.settings import HEARTBEAT_SECONDS
 from tests.servers import collector_at
 from tests.sglang.servers import ENVIRONMENT, servers
 from tests.tally import Tally
@@ -23,7 +21,7 @@ def start_fleet(tmp_path_factory):
             servers(collector.events, tmp_path_factory.mktemp("logs"), **plans) as started,
         ):
             yield SimpleNamespace(collector=collector, **started)
-            time.sleep(1.5 * HEARTBEAT_SECONDS)
+            collector.settled()
             assert bool(collector.total("kvguard_hook_errors_total")) == has_hook_errors
             assert [name for name, each in started.items() if each.process.poll() is not None] == []
 

@@ -22,8 +22,8 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.common import match_kv_cache
 from sglang.srt.runtime_context import get_parallel
 
-from kvguard.integrations.common.plugin import wrap
 from kvguard.testing import shifted_positions
+from tests.wrapping import wrap
 
 TOKEN = 40  # that a fault strikes, or the last one if there are fewer
 

@@ -5,7 +5,6 @@ import os
 import runpy
 import sys
 import time
-from pkgutil import resolve_name
 
 import tests.sglang.absent  # noqa: F401
 
@@ -20,7 +19,9 @@ from sglang.srt.managers import scheduler
 from sglang.srt.mem_cache.pool_host import common, mha
 from sglang.srt.utils import numa_utils
 
-from kvguard.integrations.common.plugin import wrap
+from kvguard.integrations.sglang.hook_table import TABLE
+from tests.later_release import rename_as_asked
+from tests.wrapping import wrap
 
 
 def serve(arguments):
@@ -41,8 +42,7 @@ def serve(arguments):
     if every := os.environ.get("RETRACT_EVERY"):  # SGLang reads its own variables for this as it is imported
         scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, int(every)
     wrap(scheduler.Scheduler, "on_idle", _sleep_when_idle)
-    if target := os.environ.get("WITHOUT"):  # as a later SGLang might be
-        delattr(resolve_name(target.rpartition(".")[0]), target.rpartition(".")[2])
+    rename_as_asked(TABLE)
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
     sys.argv = ["sglang", *arguments]

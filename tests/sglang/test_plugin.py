@@ -6,34 +6,44 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.servers import eventually
+from kvguard.integrations.sglang.hook_table import TABLE
+from tests.hook_rows import says_what_it_is
+from tests.later_release import name_of
 from tests.sglang.servers import Pair, Plan, new_prompt, servers, tokens_of
 from tests.tally import Tally
 
-WITHOUT = (("WITHOUT", "sglang.srt.disaggregation.decode:DecodeTransferQueue._abort_failed_transfer"),)
+# Without one of these three, kvguard does not get as far as the other rows.
+FIRST = "HookRegistry.register", "HookType.AROUND", "Scheduler.init_tp_model_worker"
 
 
-def test_a_server_that_cannot_be_guarded_says_why_and_serves(start_fleet):
-    with start_fleet(
-        lacking=Plan(variables=WITHOUT), misspelt=Plan(variables=(("KVGUARD_SHARE", "half"),))
-    ) as fleet:
-        assert re.search(
-            r"not guarded.*SGLang 1\.0\.1, which lacks \S+_abort_failed_transfer",
-            fleet.lacking.log.read_text(),
-        )
-        assert re.search("not guarded.*KVGUARD_SHARE", fleet.misspelt.log.read_text())
-        assert tokens_of(fleet.lacking.generate(prompt := new_prompt())) == tokens_of(
-            fleet.misspelt.generate(prompt)
-        )
-        eventually(lambda: fleet.collector.total("kvguard_unguarded") == 2)
+def test_a_release_that_cannot_be_hooked_serves_and_says_all_that_it_lacks(start_fleet):
+    renamed = [row for row in TABLE.rows if row.key not in FIRST]
+    with start_fleet(lacking=Plan(variables=(("RENAMED", " ".join(map(name_of, renamed))),))) as fleet:
+        assert len(tokens_of(fleet.lacking.generate(new_prompt()))) == 8
+        says_what_it_is(fleet.lacking, fleet.collector, renamed)
 
 
-@pytest.mark.long
-def test_a_server_that_must_be_guarded_does_not_start_unguarded(tmp_path):
-    plan = Plan(variables=(*WITHOUT, ("KVGUARD_REQUIRED", "true")))
-    with pytest.raises(AssertionError, match="has ended"), servers("", tmp_path, strict=plan):
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"KVGUARD_SHARE": "half"}, "kvguard: KVGUARD_SHARE is 'half': it must be a valid number"),
+        ({"KVGUARD_SIDECAR": "true"}, "kvguard: a sidecar cannot check SGLang's cache"),
+        (
+            {"KVGUARD_REQUIRED": "true", "RENAMED": "reads:HookType.AROUND"},
+            "REQUIRED is set, .*AROUND is missing",
+        ),
+        pytest.param(
+            {"KVGUARD_REQUIRED": "true", "RENAMED": "calls:RequestRetirer.abort"},
+            "REQUIRED is set, .*RequestRetirer.abort is missing",
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_a_server_that_must_not_run_unguarded_does_not_start(tmp_path, variables, words):
+    plan = Plan(variables=tuple(variables.items()))
+    with pytest.raises(AssertionError, match="has ended"), servers("", tmp_path, refused=plan):
         pass
-    assert "cannot guard this server, and `required` is set" in (tmp_path / "strict.log").read_text()
+    assert re.search(words, (tmp_path / "refused.log").read_text())
 
 
 @pytest.mark.long

@@ -1,20 +1,18 @@
 """One run tests one release of vLLM: as servers, and inside this process."""
 
-import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 
-from kvguard.events.settings import HEARTBEAT_SECONDS
-from tests.servers import collector_at, get, samples
+from tests.servers import collector_at, samples
 from tests.tally import Tally
-from tests.vllm.install import WHEELS, folder_of, install_release
+from tests.vllm.install import USUAL, folder_of, install_release
 from tests.vllm.servers import servers, use_in_this_process
 
 
 def pytest_addoption(parser):
-    parser.addoption("--vllm", choices=WHEELS, default="0.35")
+    parser.addoption("--vllm", default=USUAL, help="a release, such as 0.35")
 
 
 def pytest_configure(config):
@@ -37,10 +35,7 @@ def start_fleet(version, tmp_path_factory):
             servers(version, collector.events, tmp_path_factory.mktemp("logs"), **plans) as started,
         ):
             yield SimpleNamespace(collector=collector, **started)
-            time.sleep(1.5 * HEARTBEAT_SECONDS)
-            assert {
-                each.value for each in samples(get(f"{collector.http}/metrics"), "kvguard_hook_errors_total")
-            } == {0}
+            assert not any(each.value for each in samples(collector.settled(), "kvguard_hook_errors_total"))
 
     return start
 

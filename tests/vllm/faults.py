@@ -11,20 +11,21 @@ from contextlib import ExitStack
 import numpy as np
 import torch
 from vllm.distributed import get_pp_group, get_tp_group
-from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import MooncakeConnector
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlBaseConnector, base_worker
 from vllm.v1.worker.gpu_worker import Worker
 
-from kvguard.integrations.common.plugin import wrap
 from kvguard.integrations.vllm import attach
+from kvguard.integrations.vllm.hook_table import TABLE
 from kvguard.kernels.cpu import CpuBackend
 from kvguard.pool import KVPool
 from kvguard.testing import shifted_positions
 from tests import triton_interpreter
+from tests.later_release import rename_as_asked
 from tests.quiet import let_nixl_sleep
 from tests.vllm.on_cpu import convert_block_size, host_tiers, let_mooncake_run
+from tests.wrapping import wrap
 
 let_nixl_sleep()
 let_mooncake_run()
@@ -40,19 +41,11 @@ VALUES = "nan", "finite", "foreign"
 foreign, new_requests = [], {}  # a block of the request that is named so; block tables by id
 shifts = ExitStack()
 for_next_arrival = []  # a router gives vLLM ids of its own
-workers, tensors, beginning, clock = [], [], [], {"seconds": 0, "steps": 0, "unannounced": 0}
+workers, tensors, beginning, clock = [], [], [], {"seconds": 0, "steps": 0, "unannounced": 0, "in_flight": 0}
 
 
 def around(owner):
-    def replace(wrapper):
-        stock = getattr(owner, wrapper.__name__)
-        setattr(
-            owner,
-            wrapper.__name__,
-            lambda self, *arguments, **options: wrapper(stock, self, *arguments, **options),
-        )
-
-    return replace
+    return lambda wrapper: wrap(owner, wrapper.__name__, wrapper)
 
 
 def _with_late_results(stock, backend, jobs, in_background):
@@ -114,7 +107,7 @@ def execute_model(stock, worker, step):
             spoil_part("ssm", "nan", request.block_ids)
         if "not-reset" in request.req_id:  # as a kernel leaves it that took the request for a running one
             leave_stale_inputs(request.block_ids)
-    clock["told"] = notices_sent()
+    clock["told"], clock["in_flight"] = notices_sent(), max(clock["in_flight"], getattr(step, "in_flight", 0))
     if step.total_num_scheduled_tokens:
         clock.update(seconds=clock["seconds"] + time.perf_counter() - began, steps=clock["steps"] + 1)
     return output
@@ -232,6 +225,9 @@ def load_model(stock, worker, **options):
         worker.get_model().spare_norm = torch.nn.LayerNorm(4)
 
 
+rename_as_asked(TABLE)  # again, for the methods that were wrapped above
+
+
 class Faults:
     """Called through /collective_rpc."""
 
@@ -240,10 +236,10 @@ class Faults:
         return clock
 
     def sleep_and_wake(self):
-        """Tells only the connector, since a CPU worker has no sleep mode. Says if its client is a new one."""
-        before, connector = attach._rank.guard._client, get_kv_transfer_group()
-        connector.unregister_kv_caches()
-        connector.restore_kv_caches()
+        """A CPU worker has no sleep mode, and only warns. Says if the sidecar's client is a new one."""
+        before = attach._rank.guard._client
+        self.sleep()
+        self.wake_up()
         return attach._rank.guard._client is not before
 
     def has_loaded_a_backend(self):

@@ -6,10 +6,12 @@ request's text is right exactly if its blocks were.
 
 import copy
 import inspect
+import os
 import pickle
 import time
 import uuid
 from collections import deque
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,14 +24,14 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from kvguard.integrations.vllm import plugin
+from kvguard.integrations.vllm import attach
 from kvguard.integrations.vllm.cached_blocks import _STEPS_IN_FLIGHT
+from kvguard.integrations.vllm.rank import RankGuard
 from tests.quiet import let_nixl_sleep
 from tests.servers import free_port
 from tests.vllm.servers import BLOCK, guarded
 
 let_nixl_sleep()
-plugin.register()
 
 GARBAGE = 0
 
@@ -68,6 +70,14 @@ def right_text(prompt, count):
     return tokens[len(prompt) :]
 
 
+def _worker_connector(config, cache, is_guarded):
+    """Calls kvguard's hooks by hand, since guarded and unguarded engines share this process."""
+    arguments, attach._rank = (config, KVConnectorRole.WORKER, cache), None
+    if is_guarded:
+        attach._attach(config, True, lambda settings: setattr(attach, "_rank", RankGuard(config, settings)))
+    return attach._create_connector(partial(KVConnectorFactory.create_connector, *arguments), *arguments)
+
+
 class Engine:
     def __init__(self, template, transfer, overlap=False, **parallel):
         config = self.config = copy.copy(template.vllm_config)
@@ -88,8 +98,9 @@ class Engine:
         modules = config.compilation_config.static_forward_context
         self.num_blocks, size = cache.num_blocks, config.cache_config.block_size
         self.cache = self._new_cache(len(modules), next(iter(modules.values())).kv_cache)
+        is_guarded = "kvguard" in transfer["kv_connector_extra_config"] or "KVGUARD_ATTACH" in os.environ
         with set_current_vllm_config(config):
-            self.worker = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
+            self.worker = _worker_connector(config, cache, is_guarded)
             self.worker.register_kv_caches(dict(zip(modules, self.cache, strict=True)))
             kind = config.scheduler_config.get_scheduler_cls()
             self.scheduler = kind(config, cache, template.structured_output_manager, block_size=size)
@@ -97,7 +108,8 @@ class Engine:
         for each in getattr(self.connector, "_connectors", [self.connector]):
             if hasattr(own := getattr(each, "connector_scheduler", None), "side_channel_port"):
                 own.side_channel_port = free_port()
-        self.scheduler.get_kv_connector()
+        if is_guarded:
+            attach._get_kv_connector(self.scheduler.get_kv_connector, self.scheduler)
         if handshake := self.worker.get_handshake_metadata():
             self.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): handshake})
         self._in_flight, self._tokens, self._aborted = deque(), {}, set()

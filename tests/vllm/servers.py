@@ -19,15 +19,19 @@ from tests.vllm.forked import forked_server
 from tests.vllm.install import folder_of
 
 BLOCK, SEAL_PORT_OFFSET = 32, 1000
-GUARDED = {"kv_connector": "KVGuardConnector", "kv_connector_module_path": "kvguard.integrations.vllm"}
 
 http = httpx.Client(trust_env=False, timeout=600, limits=httpx.Limits(max_keepalive_connections=0))
 _salts = {}
 
 
+def _import_path(version):
+    """The second folder registers `gpu_defaults` as a plugin."""
+    return folder_of(version), Path(__file__).with_name("plugin"), Path(__file__).parents[2]
+
+
 def environment(version):
     own = {
-        "PYTHONPATH": f"{folder_of(version)}:{Path(__file__).parents[2]}",
+        "PYTHONPATH": ":".join(map(str, _import_path(version))),
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
@@ -39,7 +43,7 @@ def environment(version):
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": "1",
         "TORCH_COMPILE_DISABLE": "1",
-        # 0.35 runs the model runner that it has for GPUs, whose own kernels are Triton's.
+        # vLLM runs the model runner that it has for GPUs, whose own kernels are Triton's.
         "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "DO_NOT_TRACK": "1",
@@ -50,8 +54,7 @@ def environment(version):
 
 def use_in_this_process(version):
     os.environ.update(environment(version))
-    if (folder := str(folder_of(version))) not in sys.path:
-        sys.path.insert(0, folder)
+    sys.path[:0] = [str(folder) for folder in _import_path(version) if str(folder) not in sys.path]
 
 
 def stock(role, policy=None, **extra):
@@ -59,10 +62,10 @@ def stock(role, policy=None, **extra):
 
 
 def guarded(role, policy="observe", **extra):
-    """A --kv-transfer-config."""
+    """A --kv-transfer-config with kvguard's settings. A plan that has one gets KVGUARD_ATTACH too."""
     failure = {"kv_load_failure_policy": policy} if policy != "observe" else {}
     extra["kvguard"] = {"policy": policy, **extra.get("kvguard", {})}
-    return {**GUARDED, "kv_role": role, "kv_connector_extra_config": extra, **failure}
+    return connector("NixlConnector", role, **extra) | failure
 
 
 def connector(name, role="kv_both", **extra):
@@ -102,6 +105,8 @@ class Server:
             "VLLM_MOONCAKE_BOOTSTRAP_PORT": str(peer_port),
             "TORCH_COMPILE_DISABLE": str(int(not plan.compiled)),
         }
+        if plan.transfer and "kvguard" in plan.transfer["kv_connector_extra_config"]:
+            own["KVGUARD_ATTACH"] = "true"
         arguments = command.split()
         if plan.transfer:
             arguments += "--kv-transfer-config", json.dumps({**plan.transfer, "kv_buffer_device": "cpu"})

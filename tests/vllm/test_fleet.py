@@ -25,14 +25,11 @@ LAYER = "transformer.h.2.attn.attn"
 def fleet(start_fleet):
     # With no sweep, a fault that a test plants is found only by the check that it is for.
     quiet = {"kvguard": {"sweep_bytes_per_second": 0}}
-    by_stock_name = {"kv_connector": "NixlConnector"}
     with start_fleet(
         prefill=Plan(guarded("kv_producer", "recompute", kv_lease_duration=600)),
         observe=Plan(guarded("kv_both", kv_lease_duration=6, **quiet)),
         recompute=Plan(guarded("kv_consumer", "recompute")),
-        fail=Plan(
-            guarded("kv_consumer", "fail", **quiet) | by_stock_name, variables=(("DIRTY_WARM_UP", "1"),)
-        ),
+        fail=Plan(guarded("kv_consumer", "fail", **quiet), variables=(("DIRTY_WARM_UP", "1"),)),
         doomed=Plan(guarded("kv_producer", kv_lease_duration=600)),
         stock_prefill=Plan(stock("kv_producer", kv_lease_duration=600)),
         stock_decode=Plan(stock("kv_consumer")),

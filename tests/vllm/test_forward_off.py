@@ -6,7 +6,7 @@ import pytest
 from vllm import EngineArgs
 
 from kvguard.check_types import CheckType
-from kvguard.integrations.vllm.worker import Runner
+from kvguard.integrations.vllm.runner import Runner
 
 FLAGS, LOGITS = CheckType.FORWARD, CheckType.LOGITS
 NGRAM_GPU = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
@@ -19,7 +19,7 @@ def config_of(template, **options):
 
 def checks_that_are_off(template, config):
     own = template.model_executor.driver_worker.model_runner
-    runner = Runner(SimpleNamespace(vllm_config=config, model_runner=own))
+    runner = Runner(SimpleNamespace(vllm_config=config, model_runner=own), None)
     return {check for check in (FLAGS, LOGITS) if runner.not_covered(check)}
 
 

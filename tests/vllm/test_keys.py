@@ -10,8 +10,10 @@ from vllm.multimodal.parse import ImageProcessorItems, MultiModalDataItems
 from vllm.multimodal.processing.inputs import ProcessorInputs
 
 from kvguard.integrations.common.model_config import attention_keys
+from kvguard.integrations.common.patcher import Patcher
 from kvguard.integrations.vllm import introspect
 from kvguard.integrations.vllm.content import RequestKeys, WeightsFingerprint
+from kvguard.integrations.vllm.hook_table import TABLE
 
 
 def media_keys(colour, field="pixel_values"):
@@ -55,7 +57,8 @@ def start(monkeypatch):
         worker = Stand(vllm_config=config, model_runner=Stand(get_model=lambda: model), weight=weight)
         worker.load_model = worker.update_weights = worker.wake_up = lambda **_: None
         boundary = Stand(attempt=lambda _, call: call())
-        worker.keys = WeightsFingerprint(worker, boundary).keys
+        patcher = Patcher(TABLE, pytest.fail)
+        worker.keys = WeightsFingerprint(worker, patcher, boundary).keys
         worker.load_model(**options)
         return worker
 

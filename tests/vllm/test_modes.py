@@ -1,6 +1,5 @@
 """Other caches and other ways to run, on real servers with tiny models."""
 
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -58,32 +57,3 @@ def test_sliding_windows_in_a_narrow_format_are_verified(start):
         tally.expect(2 * len(PROMPTS), "checks", check="verify", status="ok")
         tally.expect(2 * len(PROMPTS), "checks", check="source_recheck", status="ok")
         catches_faults(fleet, tally)
-
-
-def test_push_mode_by_our_connectors_name_is_verified_with_no_plugin(start):
-    no_plugin = (("VLLM_PLUGINS", ""),)
-    with (
-        start("plain", "", no_plugin, kv_connector="KVGuardPushConnector") as fleet,
-        ThreadPoolExecutor(1) as thread,
-    ):
-        tally, sender = Tally(fleet.collector), fleet.prefill.prefill([1], "address")
-        address = {
-            name: sender[name] for name in ("remote_engine_id", "remote_host", "remote_port", "tp_size")
-        }
-
-        def push(name):
-            params = {
-                **address,
-                "do_remote_prefill": True,
-                "remote_request_id": (name := f"{name}-{uuid.uuid4()}"),
-            }
-            pushing = thread.submit(fleet.prefill.prefill, PROMPTS[-1], name, name)
-            response = fleet.decode.complete(PROMPTS[-1], name, params, name)
-            pushing.result()
-            return response
-
-        assert tokens_of(push("healthy")) == tokens_of(fleet.decode.complete(PROMPTS[-1], "alone"))
-        tally.expect(1, "checks", check="verify", status="ok")
-        tally.none("findings")
-        assert push("nan-on-the-way").status_code == 500
-        tally.expect(1, "findings", check="verify", blame="transit")

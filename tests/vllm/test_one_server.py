@@ -5,10 +5,16 @@ from functools import cache
 
 import pytest
 
+from kvguard.integrations.vllm.hook_table import TABLE
+from tests.hook_rows import says_what_it_is
+from tests.later_release import name_of
 from tests.servers import eventually
 from tests.vllm.servers import Plan, attached, http, story, tokens_of
 
 NO_SWEEP = {"KVGUARD_SWEEP_BYTES_PER_SECOND": "0"}
+# Without one of these five, kvguard does not get as far as the other rows.
+FIRST = "create_engine_config _initialize_kv_caches Scheduler.get_kv_connector init_device create_connector"
+RENAMED = [row for row in TABLE.rows if TABLE.applies(row) and not row.key.endswith(tuple(FIRST.split()))]
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 
 
@@ -20,7 +26,7 @@ def fleet(start_fleet, tmp_path_factory):
             None, variables=attached(KVGUARD_CONTROL_FILE=str(controls), KVGUARD_LOGITS_GUARD="1", **NO_SWEEP)
         ),
         two=Plan(None, "--tensor-parallel-size 2", variables=attached(**NO_SWEEP)),
-        unguarded=Plan(None, variables=attached(KVGUARD_SHARE="most")),
+        unguarded=Plan(None, variables=attached(RENAMED=" ".join(map(name_of, RENAMED)))),
     ) as fleet:
         fleet.controls, fleet.right = (
             controls,
@@ -55,18 +61,36 @@ def test_a_server_with_no_connector_says_what_is_covered_and_vllm_sees_none(flee
     assert "Creating v1 connector" not in log
 
 
-def test_a_server_that_cannot_be_guarded_serves_and_tells_the_collector(fleet):
-    assert "this server is not guarded" in fleet.unguarded.log.read_text()
-    assert "KVGUARD_SHARE" in fleet.unguarded.log.read_text()
-    eventually(lambda: fleet.collector.total("kvguard_unguarded", worker="unguarded") == 1)
-    assert fleet.collector.total("kvguard_unguarded", worker="one") == 0
+def test_a_release_that_cannot_be_hooked_serves_and_says_all_that_it_lacks(fleet):
+    assert len(fleet.right(story(1))) == 8
+    says_what_it_is(fleet.unguarded, fleet.collector, RENAMED)
+    says_what_it_is(fleet.one, fleet.collector, [])
 
 
-def test_such_a_server_can_be_told_not_to_start(start_fleet):
-    plan = Plan(None, variables=attached("sometimes", KVGUARD_REQUIRED="true"))
-    with pytest.raises(AssertionError, match="has ended") as ended, start_fleet(required=plan):
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"KVGUARD_POLICY": "recompte"}, "kvguard: KVGUARD_POLICY is 'recompte': it must be 'observe', "),
+        (
+            {"KVGUARD_REQUIRED": "true", "RENAMED": "wraps:WorkerWrapperBase.init_device"},
+            "KVGUARD_REQUIRED is set, .* WorkerWrapperBase.init_device is missing",
+        ),
+        (
+            {"KVGUARD_REQUIRED": "true", "RENAMED": "wraps:Worker.compile_or_warm_up_model"},
+            "KVGUARD_REQUIRED is set, .* Worker.compile_or_warm_up_model is missing",
+        ),
+    ],
+)
+def test_a_server_that_must_not_run_unguarded_does_not_start(start_fleet, variables, words):
+    plan = Plan(None, variables=attached(**variables))
+    with pytest.raises(AssertionError, match=f"(?s)has ended.*{words}"), start_fleet(refused=plan):
         pass
-    assert "`required` is set: unknown policy 'sometimes'" in ended.value.args[0]
+
+
+@pytest.mark.parametrize("name", ["one", "two"])
+def test_two_steps_are_in_flight_as_on_a_gpu(fleet, name):
+    getattr(fleet, name).complete(story(2), "request")
+    assert getattr(fleet, name).call("step_clock")["in_flight"] == 2
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("one", 1), ("two", 2)])

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from tests.servers import eventually, free_port, running
-from tests.vllm.servers import GUARDED, Plan, attached, connector, http, story, tokens_of
+from tests.vllm.servers import Plan, attached, connector, http, story, tokens_of
 
 SIDES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 PAIRS = ["pull", "push", "mooncake"]
@@ -37,12 +37,10 @@ def fleet(start_fleet, tmp_path_factory):
         plans[f"push_{side}"] = Plan(connector("NixlPushConnector", role), variables=attached())
         mooncake = connector("MooncakeConnector", role, mooncake_protocol="tcp")
         plans[f"mooncake_{side}"] = Plan(mooncake, variables=attached(WITH_MOONCAKE="1"))
-    # It names our module for the nested connector, and has neither the setting nor our variables.
-    plans["nested"] = Plan(beside_a_store(connector("NixlConnector", "kv_consumer") | GUARDED))
     with start_fleet(**plans) as fleet, ExitStack() as stack:
         fleet.routers, fleet.controls = {}, folder / "decode"
-        for name, decode in (*((each, f"{each}_decode") for each in PAIRS), ("nested", "nested")):
-            prefill, port = getattr(fleet, f"{name}_prefill", fleet.pull_prefill), free_port()
+        for name in PAIRS:
+            prefill, decode, port = getattr(fleet, f"{name}_prefill"), f"{name}_decode", free_port()
             command = (
                 f"{sys.executable} -m vllm_router.launch_router --vllm-pd-disaggregation --host 127.0.0.1 "
                 f"--port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()} "
@@ -75,7 +73,7 @@ def texts(response):
     return [found[index] for index in sorted(found)]
 
 
-@pytest.mark.parametrize("name", [*PAIRS, "nested"])
+@pytest.mark.parametrize("name", PAIRS)
 def test_completions_chats_and_streams_are_ok_and_give_the_unguarded_text(fleet, tally, name):
     bodies = [
         {"prompt": story(0)},
@@ -91,7 +89,7 @@ def test_completions_chats_and_streams_are_ok_and_give_the_unguarded_text(fleet,
 
 
 def test_the_start_up_line_names_each_connector_inside_a_multi_connector(fleet):
-    for server in (fleet.pull_decode, fleet.nested):
+    for server in (fleet.pull_prefill, fleet.pull_decode):
         (line,) = (each for each in server.log.read_text().splitlines() if "kvguard: policy" in each)
         assert "loads from OffloadingConnector: compared with the digests in memory" in line
         assert "transfers of NixlPullConnector: sealed, through the router" in line
@@ -140,7 +138,7 @@ def test_the_routers_client_learns_the_incident_of_its_failed_request(fleet, tal
         fleet.pull_decode.call("spoil_next_arrival", "nan")
         response = send(fleet.routers["pull"], prompt=story(5), cache_salt=f"fail-{stream}", stream=stream)
     finally:
-        fleet.controls.unlink()
+        fleet.controls.write_text("")
         eventually(lambda: fleet.collector.total("kvguard_policy", worker="pull_decode", policy="recompute"))
     (reference,) = set(re.findall(r"kvguard failed this request.*?incident (kvg-\w+)", response.text))
     (found,) = eventually(lambda: fleet.collector.incidents(f"request_id={reference}"))

@@ -91,8 +91,7 @@ def test_servers_answer_while_their_sidecars_are_frozen(fleet, tally):
     tally.none("findings")
 
 
-def test_checks_resume_after_sleep(fleet, tally, version):
-    if version == "0.35":  # whose connectors are not told of it
-        assert fleet.decode.call("sleep_and_wake") == "True", "the sidecar must be given the memory anew"
+def test_checks_resume_after_sleep(fleet, tally):
+    assert fleet.decode.call("sleep_and_wake") == "True", "the sidecar must be given the memory anew"
     ask(fleet, "awake")
     tally.expect(1, "checks", check="verify", status="ok")

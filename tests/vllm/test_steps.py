@@ -14,11 +14,10 @@ import torch
 from kvguard.agents import Seal, Sender, Watch, reporter
 from kvguard.agents.execution import background
 from kvguard.agents.serving import ServingReceiver
-from kvguard.integrations import vllm as ours
-from kvguard.integrations.common import prefix_cache
+from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PendingEntries
-from kvguard.integrations.vllm import compat, scheduler_hooks, seals
+from kvguard.integrations.vllm import scheduler_hooks, seals
 from kvguard.integrations.vllm.audits import is_audit
 from kvguard.integrations.vllm.metadata import GuardMetadata
 from kvguard.integrations.vllm.scheduler import SchedulerGuard
@@ -39,7 +38,7 @@ def tally(collector):
 
 
 @pytest.fixture
-def start(template, tally):
+def start(template, sweep_clock, tally):
     with ExitStack() as stack:
         yield lambda *arguments, **options: stack.enter_context(
             closing(Pair(template, *arguments, **options))
@@ -327,13 +326,13 @@ def test_only_the_tokens_that_were_sent_are_compared(start, tally):
 
 @pytest.mark.parametrize("policy", ["observe", "recompute"])
 def test_the_sweep_finds_a_cached_block_that_changed_once_and_passes_over_refilled_ones(
-    start, tally, monkeypatch, policy
+    start, tally, sweep_clock, policy
 ):
-    monkeypatch.setattr(prefix_cache, "_ROUND_SECONDS", 0.02)
     pair, names = start(policy), map(str, range(10**6))
 
     def idle_until(condition):
         def stepped():
+            sweep_clock.next_round()
             pair.decode.add(next(names), [1], 30)
             pair.drain()
             return condition()
@@ -417,40 +416,21 @@ def test_context_parallel_prefill_is_unverified(start, tally, monkeypatch):
     tally.expect(2, "checks")
 
 
-@pytest.mark.parametrize(
-    ("change", "problem"),
-    [
-        ({"kv_connector_extra_config": {"kvguard": {"polcy": "fail"}}}, "no setting 'polcy'"),
-        ({"kv_connector_extra_config": {"transfer_mode": "push"}}, "NixlPushConnector"),
-    ],
-)
-def test_a_contradiction_is_refused_at_start_up(template, change, problem):
-    with pytest.raises(ValueError, match=problem):
-        Engine(template, guarded("kv_consumer", "recompute") | change)
+def test_a_wrong_setting_is_refused_at_start_up(template):
+    with pytest.raises(UnguardedError, match="no setting 'polcy'"):
+        Engine(template, guarded("kv_consumer", kvguard={"polcy": "fail"}))
 
 
-@pytest.fixture
-def other_version(monkeypatch):
-    monkeypatch.setattr("vllm.__version__", "0.99.0")
-    compat.check_vllm.cache_clear()
-
-
-def test_an_unknown_version_that_has_all_we_need_gets_a_warning(other_version, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(
-        "kvguard.agents.reporter.log.warning", lambda text, *values: warnings.append(text % values)
-    )
-    assert ours.KVGuardConnector is ours.NixlConnector
-    assert ["not 0.99.0" in warning for warning in warnings] == [True]
-
-
-def test_an_unknown_version_is_told_all_that_it_lacks(other_version, monkeypatch):
-    monkeypatch.delattr("vllm.v1.core.kv_cache_manager.KVCacheManager.evict_blocks")
-    monkeypatch.delattr("vllm.v1.core.kv_cache_utils.get_group_id")
-    with pytest.raises(
-        ImportError, match=r"0\.99\.0, which lacks .*KVCacheManager\.evict_blocks, .*get_group_id"
-    ):
-        ours.KVGuardConnector  # noqa: B018
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_request_that_cannot_be_computed_again_fails_and_does_not_go_on(start, tally, overlap):
+    pair = start("recompute", overlap)
+    pair.decode.scheduler._handle_failed_recving = lambda _: 1 / 0
+    params = prefilled(pair, "a", PROMPT)
+    pair.prefill.values[1, params["remote_block_ids"][0][0], 0, 0] = torch.nan
+    pair.decode.add("a", PROMPT, 2, params)
+    pair.drain()
+    assert (pair.decode.texts["a"], pair.decode.finished["a"].finish_reason.name) == ([], "ERROR")
+    tally.expect(1, "hook_errors")
 
 
 def test_an_audit_that_waits_in_a_full_batch_costs_nothing_for_each_request(template, tally, monkeypatch):

@@ -28,7 +28,7 @@ def tally(collector):
 
 
 @pytest.fixture
-def start(template, tally, monkeypatch):
+def start(template, sweep_clock, tally, monkeypatch):
     def start(transfer, policy="recompute", overlap=False):
         monkeypatch.setenv("KVGUARD_ATTACH", "true")
         monkeypatch.setenv("KVGUARD_POLICY", policy)

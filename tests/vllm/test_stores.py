@@ -53,8 +53,8 @@ def serving(command, port, version, log):
 
 @pytest.fixture(scope="module")
 def lmcache(version, folder):
-    """Starts LMCache's server. Its latest release does not start on 0.35, with or without kvguard."""
-    if version == "0.35":
+    """Starts LMCache's server. Its latest release does not start from 0.35 on, with or without kvguard."""
+    if version >= "0.35":
         yield {}
         return
     port, files = free_port(), {"type": "fs", "base_path": str(folder / "lmcache-files")}

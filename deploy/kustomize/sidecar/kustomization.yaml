@@ -17,7 +17,7 @@ patches:
                 env:
                   - {name: KVGUARD_SIDECAR, value: "true"}
               - name: kvguard
-                image: kvguard-sidecar:0.1.0
+                image: kvguard-sidecar:0.2.0
                 args: [sidecar, "--seals=tcp://$(POD_IP):9744", "--http=$(POD_IP):9745"]
                 env:
                   - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
@@ -54,7 +54,7 @@ patches:
         path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/1
         value: &container
           name: kvguard
-          image: kvguard-sidecar:0.1.0
+          image: kvguard-sidecar:0.2.0
           args: [sidecar, "--seals=tcp://$(POD_IP):9744", "--http=$(POD_IP):9745"]
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
@@ -99,7 +99,7 @@ patches:
         path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/1
         value:
           name: kvguard
-          image: kvguard-sidecar:0.1.0
+          image: kvguard-sidecar:0.2.0
           args: [sidecar, "--seals=tcp://$(POD_IP):9744", "--http=$(POD_IP):9745"]
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}

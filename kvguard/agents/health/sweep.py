@@ -1,6 +1,29 @@
 """Chooses the blocks that the sweep reads next, for `Watch.sweep` and for an engine's prefix cache alike."""
 
+import time
 from collections.abc import Callable
+
+ROUND_SECONDS = 1.0
+
+
+class Rounds:
+    """Says when a server's next round of the sweep is due. The first is due at once."""
+
+    clock: Callable[[], float] = staticmethod(time.monotonic)  # tests give it one that they set
+
+    def __init__(self) -> None:
+        self._due = float("-inf")
+
+    @property
+    def is_due(self) -> bool:
+        return self.clock() >= self._due
+
+    def begin(self) -> bool:
+        """Begins a round if one is due, and says so."""
+        if (now := self.clock()) < self._due:
+            return False
+        self._due = now + ROUND_SECONDS
+        return True
 
 
 class Sweep:

@@ -83,8 +83,6 @@ def parse_controls(text: str, defaults: Controls) -> Controls:
 
 
 def read_controls(path: str, defaults: Controls) -> Controls:
-    if not path or not Path(path).exists():
-        return defaults
     with Path(path).open(encoding="utf-8-sig") as file:
         if len(text := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
             raise ValueError(f"it is longer than {MAX_FILE_BYTES} characters")
@@ -94,7 +92,7 @@ def read_controls(path: str, defaults: Controls) -> Controls:
 class ControlFile:
     """Runs in an engine's scheduler, which passes `current` on so that all ranks change in the same step.
 
-    A file that is absent gives the settings of the start-up. One that is refused changes nothing.
+    Until there is a file, the settings of the start-up hold. One that is refused or gone changes nothing.
     """
 
     def __init__(
@@ -102,6 +100,7 @@ class ControlFile:
     ) -> None:
         self._path, self._at_start, self._refuse, self._reporter = path, at_start, refuse, reporter
         self.current, self._problem = at_start, ""
+        self._was_there = False
         self.read()
         if path:
             own = weakref.ref(self)
@@ -113,7 +112,7 @@ class ControlFile:
         except (OSError, ValueError) as error:
             controls, problem = self.current, str(error)
         if problem and problem != self._problem:
-            line = "kvguard: the control file %r is refused, and nothing changes: %s"
+            line = "kvguard: the control file %r cannot be used, and nothing changes: %s"
             log.log(logging.ERROR, line, self._path, problem)
         if controls != self.current:
             self.current = controls
@@ -126,6 +125,9 @@ class ControlFile:
             self._reporter.set(metrics.POLICY, (name,), name == controls.policy.lower())
 
     def _parsed(self) -> Controls:
+        self._was_there |= bool(self._path) and Path(self._path).exists()
+        if not self._was_there:
+            return self._at_start
         self._refuse(controls := read_controls(self._path, self._at_start))
         return controls
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -10,32 +9,27 @@ from kvguard.agents.reporter import Reporter, log
 from kvguard.check_types import CheckType, Reason
 from kvguard.events.metrics import HOOK_ERRORS, HOOK_SECONDS, UNGUARDED
 from kvguard.events.rate import LogThrottle
+from kvguard.integrations.common.hook_table import UnhookableError
+from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.variables import BadSetting
 
 Answer = TypeVar("Answer")
 
 _SECONDS_AT_ONCE = 0.001  # To count each hook's time would cost more than most hooks do.
-_last_resort: list[Reporter] = []  # its heartbeats end if it is dropped
+_unguarded: list["ErrorBoundary"] = []  # the heartbeats with the gauge end if this is dropped
 
 
-class UnguardedError(RuntimeError):
-    """Stops a server that must not start unguarded. It is the one error that passes an `ErrorBoundary`."""
-
-
-def report_unguarded(reporter: Reporter | None, is_required: bool, why: str) -> None:
-    if is_required:
-        raise UnguardedError(f"kvguard cannot guard this server, and `required` is set: {why}")
-    log.error("kvguard: this server is not guarded, and every transfer is unverified: %s", why)
-    if reporter:
-        reporter.set(UNGUARDED, (), 1)
-
-
-def report_unguarded_process(is_required: bool, why: str) -> None:
-    """Reports with whatever of the environment can be read, since a bad setting may be the cause."""
-    with suppress(ValueError):
-        if not _last_resort:
-            _last_resort.append(Reporter((), None, None))
-    report_unguarded(next(iter(_last_resort), None), is_required, why)
+def give_up(error: Exception, settings: GuardSettings | None = None) -> None:
+    """Reports that the engine could not be hooked. It raises if the server must not run so."""
+    if isinstance(error, UnguardedError):
+        raise error
+    _unguarded.append(boundary := ErrorBoundary(settings or GuardSettings.from_environment(), "scheduler"))
+    del _unguarded[:-1]
+    if isinstance(error, UnhookableError):
+        boundary.report_unguarded(str(error))
+    else:
+        boundary.failed_to_start(error)
 
 
 class ErrorBoundary:
@@ -45,6 +39,8 @@ class ErrorBoundary:
         self.reporter = Reporter(
             (CheckType.SEAL, CheckType.VERIFY), settings.engine_identity, settings.collector
         )
+        for publisher in self.reporter.publishers:  # an engine's configuration may outrank the variables
+            publisher.settings = settings
         self._is_required, self._uncounted = settings.required, 0.0
         self._side, self._errors, self._began, self._throttle = (side,), 0, 0.0, LogThrottle(burst=8)
         for metric in (HOOK_ERRORS, HOOK_SECONDS):
@@ -59,7 +55,7 @@ class ErrorBoundary:
             and isinstance(error, Exception)
             and not isinstance(error, UnguardedError)
         ):
-            self._failed(error)
+            self.failed(error)
         self._uncounted += perf_counter() - self._began
         if self._uncounted > _SECONDS_AT_ONCE:
             self.reporter.count(HOOK_SECONDS, self._side, self._uncounted)
@@ -71,16 +67,24 @@ class ErrorBoundary:
         try:
             return step(*arguments)
         except Exception as error:
-            self._failed(error)
+            self.failed(error)
             if check:
                 self.reporter.unverified(check, Reason.INTERNAL_ERROR)
             return None
 
     def failed_to_start(self, error: Exception) -> None:
-        self._failed(error)
-        report_unguarded(self.reporter, self._is_required, f"kvguard failed as it started: {error!r}")
+        if isinstance(error, BadSetting):  # which only the cache's device could show
+            raise UnguardedError(f"kvguard: {error}") from None
+        self.failed(error)
+        self.report_unguarded(f"kvguard failed as it started: {error!r}")
 
-    def _failed(self, error: BaseException | None) -> None:
+    def report_unguarded(self, why: str) -> None:
+        if self._is_required:
+            raise UnguardedError(f"KVGUARD_REQUIRED is set, and this server cannot be guarded: {why}")
+        log.error("kvguard: this server is not guarded: %s", why)
+        self.reporter.set(UNGUARDED, (), 1)
+
+    def failed(self, error: BaseException | None) -> None:
         self._errors += 1
         self.reporter.count(HOOK_ERRORS, self._side, 1)
         line = "kvguard failed in a hook (failure %d), and the engine goes on"

@@ -19,7 +19,7 @@ from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.decisions import Decisions
 from kvguard.integrations.common.decode import DecodeSide, count_transfer, strictly
 from kvguard.integrations.common.envelope import EntryJson, ticket_entry
-from kvguard.integrations.common.error_boundary import ErrorBoundary, report_unguarded
+from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.pool_health import PoolHealth
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PendingEntries, PrefillSide, sampled
@@ -180,19 +180,19 @@ def create_guard(
 ) -> WorkerGuard:
     """`notes` are the engine's own part of the line that says what is covered."""
     if not cache.pools:
-        return NullGuard(
-            boundary, settings, f"there are only {cache.not_covered or 'layers with no KV cache'}"
-        )
+        boundary.report_unguarded(f"there are only {cache.not_covered or 'layers with no KV cache'}")
+        return NullGuard(boundary, settings, Reason.NOT_COVERED)
     guard: WorkerGuard
     if settings.sidecar:
         guard = SidecarGuard(cache, settings, boundary)
         lines = [f"checked by the sidecar at {guard.endpoint}", *cache.summary(), *notes]
+    elif failure := next(filter(None, (pool.self_test_failure for pool in cache.pools)), None):
+        boundary.report_unguarded(failure)
+        return NullGuard(boundary, settings, Reason.SELF_TEST_FAILED)
     else:
         guard = InProcessGuard(cache, stores, settings, boundary)
         lines = [str(settings.controls), f"collector: {settings.collector or 'none'}", *cache.summary()]
         lines += guard.health.summary(), *stores.summary(), *notes
-        if failure := next(filter(None, (pool.self_test_failure for pool in cache.pools)), None):
-            lines = [f"nothing is checked, because {failure}"]
     log.info("kvguard: %s", "; ".join(lines))
     boundary.reporter.set(UNGUARDED, (), 0)
     return guard
@@ -204,8 +204,6 @@ class InProcessGuard(WorkerGuard):
     def __init__(
         self, cache: WorkerPools, stores: StorePlan, settings: GuardSettings, boundary: ErrorBoundary
     ) -> None:
-        for pool in cache.pools:
-            _ = pool.backend  # loads the kernels now, and not in the first request
         own: dict[str, Any] = {
             "identity": settings.identity,
             "collector": settings.collector,
@@ -446,13 +444,13 @@ class SidecarGuard(WorkerGuard):
 
 
 class NullGuard(WorkerGuard):
-    """Counts each transfer as unverified. With no `why`, it stands in for a guard that failed to start."""
+    """Stands in for a guard that could not start, and counts each transfer as unverified."""
 
-    def __init__(self, boundary: ErrorBoundary, settings: GuardSettings, why: str | None = None) -> None:
+    def __init__(
+        self, boundary: ErrorBoundary, settings: GuardSettings, reason: Reason = Reason.INTERNAL_ERROR
+    ) -> None:
         self._controls, self._decisions = settings.controls, Decisions(0)
-        self._reporter, self._reason = boundary.reporter, Reason.NOT_COVERED if why else Reason.INTERNAL_ERROR
-        if why:
-            report_unguarded(boundary.reporter, settings.required, why)
+        self._reporter, self._reason = boundary.reporter, reason
 
     def set_controls(self, controls: Controls) -> None:
         self._controls = controls

@@ -1,11 +1,10 @@
 """Runs in an engine's scheduler, to pick the cached blocks that are checked and to evict the bad ones."""
 
-import time
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from kvguard.agents.health.sweep import Sweep
+from kvguard.agents.health.sweep import ROUND_SECONDS, Rounds, Sweep
 from kvguard.agents.reporter import Reporter
 from kvguard.check_types import CheckType, Reason
 from kvguard.events.metrics import SKIPPED_BYTES
@@ -15,7 +14,6 @@ from kvguard.integrations.common.request import ByGroup, PrefixHit
 from kvguard.integrations.common.settings import GuardSettings
 
 _NO_KEY_YET = object()  # a block can be full a step before the engine knows its last token
-_ROUND_SECONDS = 1.0
 _MAX_VISITS, _MAX_BLOCKS = 2048, 128  # of one round
 
 
@@ -51,9 +49,10 @@ class PrefixCacheGuard:
         self._cache, self._groups, self._reporter, self._controls = cache, groups, reporter, settings.controls
         self._sweep_bytes = self._hit_bytes = 0.0
         if not why_no_digests(groups, settings):
-            self._sweep_bytes = settings.sweep_bytes_per_second * _ROUND_SECONDS
+            self._sweep_bytes = settings.sweep_bytes_per_second * ROUND_SECONDS
             self._hit_bytes = settings.prefix_hit_bytes_per_step
-        self._sweep, self._due = Sweep(cache.num_blocks, _MAX_VISITS, _MAX_BLOCKS), 0.0
+        self._sweep = Sweep(cache.num_blocks, _MAX_VISITS, _MAX_BLOCKS)
+        self._rounds = Rounds()
         self.step, self._bytes_left = 0, 0.0
         # By block.
         self._digested: list[object] = [None] * cache.num_blocks  # the key that it had then
@@ -135,9 +134,9 @@ class PrefixCacheGuard:
 
         It passes over `written`, since an engine may cache a block that this step has yet to copy to.
         """
-        if (now := time.monotonic()) < self._due or not self._controls.enabled:
+        if not (self._controls.enabled and self._rounds.begin()):
             return None
-        self._due, chosen = now + _ROUND_SECONDS, SweepRound({}, {})
+        chosen = SweepRound({}, {})
         rounded_up = self._sweep_bytes + max((group.block_bytes for group in self._groups), default=1) - 1
         cost = partial(self._cost, set(written))
         for block in self._sweep.next_blocks(cost, rounded_up) if self._sweep_bytes else ():

@@ -1,6 +1,5 @@
 """Checks the pages of a radix cache on one rank: as they are cached, at hits and loads, and in the sweep."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
@@ -12,6 +11,7 @@ import numpy as np
 from kvguard.agents import Verdict
 from kvguard.agents.execution import Pending
 from kvguard.agents.health.pages import PLACES, Array, PageRead, PageState, PageTable, PageWatch
+from kvguard.agents.health.sweep import ROUND_SECONDS, Rounds
 from kvguard.agents.reporter import Reporter
 from kvguard.agents.verdict import Policy
 from kvguard.check_types import CheckType, Reason
@@ -25,7 +25,6 @@ from kvguard.integrations.common.weights import short_hash
 
 __all__ = ["Array", "Prefix", "RadixCacheGuard", "Rejection", "content_keys"]
 
-_ROUND_SECONDS = 1.0
 _MAX_VISITS, _MAX_PAGES, _MAX_JOBS = 1 << 16, 4096, 64  # of one round of the sweep
 _NOT_READ = np.uint8(255)
 
@@ -76,7 +75,8 @@ class RadixCacheGuard:
         )
         self._page_size, self._stores, self._settings, self._reporter = page_size, stores, settings, reporter
         self.controls, self._step, self._bytes_left = settings.controls, 0, 0
-        self._due, self._cursors = 0.0, {group: 0 for group, _ in self._tables}
+        self._rounds = Rounds()
+        self._cursors = {group: 0 for group, _ in self._tables}
         self._fills: deque[tuple[int, str, list[PageRead], int]] = deque()  # each with its step and model
         self._in_flight: deque[Pending[Verdict]] = deque()
         self._awaited: list[tuple[Prefix, Pending[Verdict] | Callable[[], Pending[Verdict]]]] = []
@@ -94,7 +94,7 @@ class RadixCacheGuard:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._fills) or time.monotonic() >= self._due
+        return bool(self._fills) or self._rounds.is_due
 
     def summary(self) -> list[str]:
         budget = self._settings.prefix_hit_bytes_per_step
@@ -127,8 +127,7 @@ class RadixCacheGuard:
         with self._batch(len(self._fills)):
             while self._fills and self._fills[0][0] <= step:
                 self._keep(*self._fills.popleft()[1:])
-        if (now := time.monotonic()) >= self._due:
-            self._due = now + _ROUND_SECONDS
+        if self._rounds.begin():
             swept = [self._next_to_sweep(*each) for each in self._tables] if self.controls.enabled else []
             if reads := [each for each in swept if each]:
                 self._started(self._watch.compare_async("", reads))
@@ -268,7 +267,7 @@ class RadixCacheGuard:
 
     def _next_to_sweep(self, group: int, table: PageTable) -> PageRead | None:
         """A page that the cache has evicted harms nobody, whatever is written to it."""
-        budget = self._settings.sweep_bytes_per_second * _ROUND_SECONDS / len(self._tables)
+        budget = self._settings.sweep_bytes_per_second * ROUND_SECONDS / len(self._tables)
         most = min(int(-(-budget // table.pool.layout.block_bytes)), _MAX_PAGES)
         stop = (start := self._cursors[group]) + _MAX_VISITS
         if not most:

@@ -1,8 +1,9 @@
 """Defines the settings that every engine's integration takes, from its configuration or from KVGUARD_*."""
 
+from contextlib import suppress
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, ByteSize, Field
+from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, field_validator
 
 from kvguard.events import Identity, Settings
 from kvguard.events.keys import read_keys
@@ -10,9 +11,15 @@ from kvguard.events.record import Label, to_label
 from kvguard.events.settings import collector_endpoints
 from kvguard.events.sizes import Size
 from kvguard.integrations.common.controls import Controls, Share
+from kvguard.kernels.dispatch import check_variables
+
+_ANY_CASE = BeforeValidator(lambda name: str(name).lower())
+PolicyName = Annotated[Literal["observe", "recompute", "fail"], _ANY_CASE]
 
 
 class GuardSettings(Settings):
+    policy: PolicyName = "observe"
+    on_unverified: Annotated[Literal["continue", "recompute", "fail"], _ANY_CASE] = "continue"
     enabled: bool = True
     share: Share = 1
     control_file: str = ""
@@ -32,10 +39,25 @@ class GuardSettings(Settings):
     audit: bool = True
     audit_share: Share = 1
     audit_budget: Share = 0.005
-    audit_policy: Annotated[
-        Literal["observe", "recompute", "fail"], BeforeValidator(lambda name: str(name).strip().lower())
-    ] = "observe"
-    sidecar: bool | str = Field(False, union_mode="left_to_right")
+    audit_policy: PolicyName = "observe"
+    sidecar: bool | str = False
+
+    @field_validator("sidecar", mode="before")
+    @classmethod
+    def _switch_or_address(cls, value: object) -> bool | str:
+        with suppress(ValueError):
+            return TypeAdapter(bool).validate_python(value)
+        # A bare word is more likely a misspelt switch than a host.
+        is_word = str(value).isalnum() and str(value).lower() != "localhost"
+        if is_word or len(collector_endpoints(str(value))) != 1:
+            raise ValueError("use true, false, or one sidecar's address as HOST:PORT")
+        return str(value)
+
+    @field_validator("key_file")
+    @classmethod
+    def _has_keys(cls, path: str) -> str:
+        read_keys(path, "agent")
+        return path
 
     @property
     def engine_identity(self) -> Identity:
@@ -54,14 +76,18 @@ class GuardSettings(Settings):
     def refuse_controls(self, controls: Controls) -> None:
         if (action := next((each for each in controls.actions if each != "continue"), None)) and self.sidecar:
             raise ValueError(
-                f"a sidecar only observes, so it cannot have the policy {action!r}: drop one of them"
+                f"a sidecar only observes, so it cannot have the policy {action!r}: "
+                "unset KVGUARD_SIDECAR, or else KVGUARD_POLICY and KVGUARD_ON_UNVERIFIED"
             )
 
     def refuse_contradictions(self) -> None:
         self.refuse_controls(self.controls)
         if self.audit_policy != "observe" and (self.sidecar or not self.audit):
             why = "a sidecar cannot audit" if self.sidecar else "audit is off"
-            raise ValueError(f"audit_policy is {self.audit_policy!r}, but {why}: drop one of them")
-        read_keys(self.key_file, "agent")
-        if isinstance(self.sidecar, str):
-            collector_endpoints(self.sidecar)
+            raise ValueError(f"KVGUARD_AUDIT_POLICY is {self.audit_policy!r}, but {why}: drop one of them")
+
+
+def read_variables() -> GuardSettings:
+    """Raises ValueError for a wrong value in any of a server's variables."""
+    check_variables()
+    return GuardSettings.from_environment()

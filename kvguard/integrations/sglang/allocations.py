@@ -8,7 +8,7 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from torch import Tensor
 
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.plugin import wrap
+from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.common.radix_cache import Array, RadixCacheGuard
 from kvguard.integrations.common.request import ByGroup
 from kvguard.integrations.sglang.formats import SECOND
@@ -25,16 +25,19 @@ class Allocations:
         radix: RadixCacheGuard | None,
         scrub: Callable[[ByGroup], None],
         boundary: ErrorBoundary,
+        patcher: Patcher,
     ) -> None:
         self._page_size, self._radix, self._boundary = allocators[0].page_size, radix, boundary
         self._unread: dict[int, list[Tensor]] = {}  # slots, by cache group
         self._scrub, self._preparing = scrub, ""  # which of ScheduleBatch's methods is running
         for group, allocator in enumerate(allocators if radix or self._page_size > 1 else ()):
             for method in ("alloc", "alloc_extend", "alloc_decode"):
-                wrap(allocator, method, self._allocate, group, allocator)
+                patcher.wrap(
+                    allocator, f"PagedTokenToKVPoolAllocator.{method}", self._allocate, group, allocator
+                )
         # A page of one token is written whole before it is read, so its stale bytes cannot matter.
         for method in ("prepare_for_extend", "prepare_for_decode") if self._page_size > 1 else ():
-            wrap(ScheduleBatch, method, self._prepare_batch, method)
+            patcher.wrap(ScheduleBatch, f"ScheduleBatch.{method}", self._prepare_batch, method)
 
     def read(self) -> dict[int, Array]:
         """Tells the radix cache's guard of the pages allocated since the last call. Returns their slots."""
@@ -46,24 +49,20 @@ class Allocations:
                 self._radix.allocated(group, self._pages_with(found[group], 0))
         return found
 
-    def _prepare_batch(
-        self, method: str, original: Callable[..., Any], *arguments: Any, **options: Any
-    ) -> Any:
+    def _prepare_batch(self, method: str, original: Original) -> Any:
         """Pages for a transfer or a load are not scrubbed, since those could overtake the zeroing."""
         self._preparing = method
         try:
-            return original(*arguments, **options)
+            return original()
         finally:
             self._preparing = ""
 
-    def _allocate(
-        self, group: int, allocator: Any, original: Callable[..., Any], *arguments: Any, **options: Any
-    ) -> Any:
+    def _allocate(self, group: int, allocator: Any, original: Original, swa: Any = None) -> Any:
         before = allocator.available_size() if self._page_size > 1 else None
-        slots = original(*arguments, **options)
+        slots = original()
         with self._boundary:
             if slots is not None and (before is None or before != allocator.available_size()):
-                self._note(group, slots, options.get("swa"))
+                self._note(group, slots, swa)
         return slots
 
     def _note(self, group: int, slots: Tensor, window: tuple[Any, Tensor] | None) -> None:

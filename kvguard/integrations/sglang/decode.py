@@ -1,7 +1,6 @@
 """Hooks a decode server, to verify a request before its first use, or to have it prefilled again."""
 
 import uuid
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from sglang.srt.managers.req import Req
 
 from kvguard.check_types import CheckType, Reason
 from kvguard.integrations.common.decode import strictly
-from kvguard.integrations.common.plugin import wrap
+from kvguard.integrations.common.patcher import Original
 from kvguard.integrations.common.radix_cache import Rejection
 from kvguard.integrations.common.request import Decision, Request
 from kvguard.integrations.sglang import introspect
@@ -37,38 +36,37 @@ class DecodeHooks:
     ) -> None:
         self._scheduler, self._rank, self._frames, self._rejections = scheduler, rank, frames, rejections
         self._boundary, self._audits = rank.boundary, audits
-        wrap(scheduler, "_verify_kv_checksums", self._before_first_use)
+        wrap = rank.patcher.wrap
+        wrap(scheduler, "Scheduler._verify_kv_checksums", self._before_first_use)
         # A change of role makes new queues.
-        wrap(DecodePreallocQueue, "_init_receiver", self._expect)
-        wrap(DecodeTransferQueue, "_commit_transfer_to_req", self._commit)
-        wrap(DecodeTransferQueue, "_abort_failed_transfer", self._failed)
-        wrap(Req, "build_rebootstrap_payload", self._payload)
+        wrap(DecodePreallocQueue, "DecodePreallocQueue._init_receiver", self._expect)
+        wrap(DecodeTransferQueue, "DecodeTransferQueue._commit_transfer_to_req", self._commit)
+        wrap(DecodeTransferQueue, "DecodeTransferQueue._abort_failed_transfer", self._failed)
+        wrap(Req, "Req.build_rebootstrap_payload", self._payload)
 
-    def _expect(
-        self, original: Callable[..., None], queue: Any, decode_req: Any, prefill_dp_rank: int
-    ) -> None:
+    def _expect(self, original: Original, queue: Any, decode_req: Any, prefill_dp_rank: int) -> None:
         with self._boundary:
             if introspect.has_peer(req := decode_req.req):
                 own = self._frames.rooms[req.bootstrap_room] = tracked(req)
                 own.frames, own.prefill_dp_rank = [], prefill_dp_rank
-        original(queue, decode_req, prefill_dp_rank)
+        original()
 
-    def _commit(self, original: Callable[[Any, Any], None], queue: Any, decode_req: Any) -> None:
+    def _commit(self, original: Original, queue: Any, decode_req: Any) -> None:
         with self._boundary:
             own = tracked(req := decode_req.req)
             own.has_arrived = introspect.has_peer(req)
             if own.needs_first_token:
                 own.needs_first_token = decode_req.is_rebootstrap = False
                 _take_back_first_token(req)
-        original(queue, decode_req)
+        original()
 
-    def _failed(self, original: Callable[[Any, Any], None], queue: Any, decode_req: Any) -> None:
+    def _failed(self, original: Original) -> None:
         self._boundary.reporter.unverified(CheckType.VERIFY, Reason.TRANSFER_FAILED)
-        original(queue, decode_req)
+        original()
 
-    def _before_first_use(self, original: Callable[[Any], None], batch: Any) -> None:
+    def _before_first_use(self, original: Original, batch: Any) -> None:
         """SGLang calls this before it caches the batch's pages, and before it sends their first tokens."""
-        original(batch)
+        original()
         with self._boundary:
             self._rank.admit(batch.reqs)
             arrived = [req for req in batch.reqs if tracked(req).has_arrived]
@@ -108,8 +106,8 @@ class DecodeHooks:
         self._rank.guard.verify_now(requests)
         return self._rank.guard.decisions()
 
-    def _payload(self, original: Callable[[Any], dict[str, Any]], req: Any) -> dict[str, Any]:
-        payload = original(req)
+    def _payload(self, original: Original, req: Any) -> Any:
+        payload = original()
         with self._boundary:
             if tracked(req).recomputations:
                 _ask_for_fresh_prefill(payload, req, self._rank.keys.adapter(req))

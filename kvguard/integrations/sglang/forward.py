@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kvguard.check_types import CheckType
 from kvguard.integrations.common.forward import ForwardGuard, Sampling
-from kvguard.integrations.common.plugin import wrap
+from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.common.settings import GuardSettings
 
 _PADDING = 1024  # tokens or requests that a captured graph may add
@@ -22,7 +22,8 @@ class ForwardHooks:
     shards_sampling = True  # a step that only scores its prompts samples nothing
     is_compiled = False
 
-    def __init__(self, scheduler: Any, settings: GuardSettings) -> None:
+    def __init__(self, scheduler: Any, settings: GuardSettings, patcher: Patcher) -> None:
+        self._patcher = patcher
         self._scheduler, self._runner = scheduler, scheduler.tp_worker.model_runner
         config, arguments = scheduler.model_config, get_schedule()
         self.device, self.dtype = next(self._runner.model.parameters()).device, config.dtype
@@ -34,7 +35,7 @@ class ForwardHooks:
         self.guard = ForwardGuard(self, settings)
         self.batch: Any = None  # the one that is being launched
         self.guard.model_loaded()
-        wrap(self._runner, "forward", self._forward)
+        patcher.wrap(self._runner, "ModelRunner.forward", self._forward)
 
     def end_step(self) -> Callable[[], dict[str, bool]] | None:
         self.batch = None
@@ -60,30 +61,27 @@ class ForwardHooks:
         return getattr(model, "language_model", None) or getattr(model, "model", model), 0
 
     def wrap_samplers(self, around: Sampling) -> bool:
-        wrap(self._runner, "sample", self._sample, around)
+        self._patcher.wrap(self._runner, "ModelRunner.sample", self._sample, around)
         return True
 
     def first_ids(self, sampler_output: Any) -> Tensor:
         return torch.as_tensor(sampler_output)[:, None]
 
-    def _forward(self, original: Callable[..., Any], forward_batch: Any, *rest: Any, **options: Any) -> Any:
+    def _forward(self, original: Original) -> Any:
         if not self._has_one_row_each():
-            return original(forward_batch, *rest, **options)
+            return original()
         batch = self.batch
         num_tokens = sum(batch.extend_lens or ()) if batch.forward_mode.is_extend() else len(batch.reqs)
         self.guard.before_forward(num_tokens)
-        output = original(forward_batch, *rest, **options)
+        output = original()
         self.guard.after_forward(num_tokens, partial(_spans, batch))
         return output
 
-    def _sample(
-        self, around: Sampling, original: Callable[..., Any], output: Any, forward_batch: Any, **options: Any
-    ) -> Any:
-        sample = partial(original, output, forward_batch, **options)
+    def _sample(self, around: Sampling, original: Original, output: Any) -> Any:
         if not self._has_one_row_each() or (logits := output.next_token_logits) is None:
-            return sample()
+            return original()
         request_ids = [req.rid for req in self.batch.reqs]
-        return around(sample, logits[: len(request_ids)], request_ids, None)
+        return around(original, logits[: len(request_ids)], request_ids, None)
 
     def _has_one_row_each(self) -> bool:
         """A beam search has more rows than requests, and a warm-up has no request."""

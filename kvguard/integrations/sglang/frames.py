@@ -10,8 +10,7 @@ from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.common.conn import CommonKVManager
 
 from kvguard.integrations.common.envelope import MAX_CHARACTERS, MAX_SEALS, Envelope
-from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.plugin import wrap
+from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.sglang.tracked import TrackedRequest
 
 TRANSFER_BACKENDS = "nixl", "mooncake"
@@ -21,30 +20,25 @@ _MARK = b"kvguard envelope for room "
 class SealFrames:
     """Its hooks run on SGLang's transfer threads, which start with the scheduler. So it is made first."""
 
-    def __init__(self, boundary: ErrorBoundary) -> None:
-        self._boundary = boundary  # only `attempt` is used, which any thread may call
+    def __init__(self, patcher: Patcher) -> None:
         self.sends = False  # only a backend whose receiver is known to pass over the frame gets one
         self.rooms = WeakValueDictionary[int, TrackedRequest]()
-        wrap(CommonKVManager, "_encode_kv_status_message", self._encode)
-        wrap(CommonKVManager, "_serve_control_messages", self._serve)
+        patcher.wrap(CommonKVManager, "CommonKVManager._encode_kv_status_message", self._encode)
+        patcher.wrap(CommonKVManager, "CommonKVManager._serve_control_messages", self._serve)
 
-    def _encode(self, original: Callable[..., list[bytes]], manager: Any, **message: Any) -> list[bytes]:
-        frames = original(manager, **message)
-        return frames + (self._boundary.attempt(None, self._frames_for, message) or [])
+    def _encode(self, original: Original, room: int, status: int, version: Any) -> Any:
+        return original() + self._frames_for(room, status, version)
 
-    def _frames_for(self, message: dict[str, Any]) -> list[bytes]:
-        """A peer that speaks the older protocol counts the frames, and so gets none."""
-        room, version = message["bootstrap_room"], message.get("version")
-        if not self.sends or message["status"] != KVPoll.Success or not (version and version.header_ver):
+    def _frames_for(self, room: int, status: int, version: Any) -> list[bytes]:
+        """A peer that speaks SGLang's older protocol counts the frames, and so gets none."""
+        if not self.sends or status != KVPoll.Success or not (version and version.header_ver):
             return []
         if not ((own := self.rooms.get(room)) and (seal := own.seal) and (entries := seal())):
             return []
         return [b"%b%d\n%b" % (_MARK, room, json.dumps({"seals": list(entries.values())}).encode())]
 
-    def _serve(
-        self, original: Callable[..., None], manager: Any, recv: Any, parse: Callable[[Any], Any], handle: Any
-    ) -> None:
-        original(manager, recv, lambda frames: parse(self._without_seal(frames)), handle)
+    def _serve(self, original: Original, parse: Callable[[Any], Any]) -> None:
+        original(parse=lambda frames: parse(self._without_seal(frames)))
 
     def _without_seal(self, frames: list[bytes]) -> list[bytes]:
         if len(frames) < 2 or not frames[-1].startswith(_MARK):

@@ -5,16 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 from kvguard.integrations.common.controls import Controls
-from kvguard.integrations.common.error_boundary import ErrorBoundary, UnguardedError, report_unguarded_process
-from kvguard.integrations.common.plugin import wrap
+from kvguard.integrations.common.error_boundary import ErrorBoundary, give_up
+from kvguard.integrations.common.patcher import Original, Patcher
+from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.radix_cache import Rejection
 from kvguard.integrations.common.request import Decision
+from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.sglang import introspect
 from kvguard.integrations.sglang.audits import Audits
-from kvguard.integrations.sglang.compat import read_settings
 from kvguard.integrations.sglang.decode import DecodeHooks
 from kvguard.integrations.sglang.forward import ForwardHooks
 from kvguard.integrations.sglang.frames import TRANSFER_BACKENDS, SealFrames
+from kvguard.integrations.sglang.hook_table import TABLE
 from kvguard.integrations.sglang.prefill import PrefillHooks
 from kvguard.integrations.sglang.rank import RankGuard
 from kvguard.integrations.sglang.ranks import Ranks
@@ -28,16 +30,17 @@ _OBSERVE = {"policy": "observe", "on_unverified": "continue"}
 class Hooks:
     """Make it before the scheduler's own `__init__`, and call `start` after that."""
 
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler, self._settings = scheduler, read_settings()
+    def __init__(self, scheduler: Any, settings: GuardSettings) -> None:
+        self._scheduler, self._settings = scheduler, settings
         self._forward: ForwardHooks | None = None
         self._audits: Audits | None = None
         self._frames: SealFrames | None = None
         self._flags: dict[int, Callable[[], dict[str, bool]]] = {}  # by step
         self._cannot_enforce = ""
         self._launched: Any = None  # under overlap, a result comes with only a copy of its batch
-        self._failure: Exception | None = None
-        wrap(scheduler, "init_tp_model_worker", self._load_model)
+        self._failure: Exception | None = RuntimeError("SGLang did not call init_tp_model_worker")
+        self._patcher = Patcher(TABLE, lambda error: self._boundary.failed(error))
+        self._patcher.wrap(scheduler, "Scheduler.init_tp_model_worker", self._load_model)
 
     def start(self) -> None:
         """Only an `UnguardedError` leaves this."""
@@ -45,19 +48,21 @@ class Hooks:
             if self._failure:
                 raise self._failure
             self._start()
-        except UnguardedError:
-            raise
         except Exception as error:
-            logging.getLogger("kvguard").exception("kvguard failed as it started")
-            report_unguarded_process(self._settings.required, f"kvguard failed as it started: {error!r}")
+            self._patcher.unwrap_all()
+            give_up(error, self._settings)
 
-    def _load_model(self, original: Callable[[], None]) -> None:
+    def _load_model(self, original: Original) -> None:
         original()
         try:
             self._settings = settings = introspect.with_identity(self._settings, self._scheduler)
-            self._frames = SealFrames(boundary := ErrorBoundary(settings, "scheduler"))
+            self._boundary = ErrorBoundary(settings, "scheduler")
+            self._frames = SealFrames(self._patcher)
             if settings.checks_forward:
-                self._forward = boundary.attempt(None, ForwardHooks, self._scheduler, settings)
+                self._forward = self._boundary.attempt(
+                    None, ForwardHooks, self._scheduler, settings, self._patcher
+                )
+            self._failure = None
         except Exception as error:
             self._failure = error
 
@@ -74,8 +79,9 @@ class Hooks:
             self._refuse_start()
             settings = settings.model_copy(update=_OBSERVE)
         cannot_audit = introspect.why_no_audits(scheduler) or self._cannot_enforce
-        self._rank = RankGuard(scheduler, settings, self._refuse, self._notes(), cannot_audit)
-        self._boundary = self._rank.boundary
+        self._rank = RankGuard(
+            scheduler, settings, self._boundary, self._patcher, self._refuse, self._notes(), cannot_audit
+        )
         self._rejections = Rejections(scheduler, ranks if may_enforce and not self._cannot_enforce else None)
         if not cannot_audit:
             self._start_audits(ranks)
@@ -93,7 +99,7 @@ class Hooks:
             "_process_input_request": self._input,
         }
         for method, hook in hooks.items():
-            wrap(scheduler, method, hook)
+            self._patcher.wrap(scheduler, f"Scheduler.{method}", hook)
         if introspect.role(scheduler) != "null":
             assert self._frames
             self._frames.sends = scheduler.transfer_backend.value in TRANSFER_BACKENDS
@@ -112,7 +118,9 @@ class Hooks:
             )
         elif audits:
             self._audits = Audits(self._scheduler, self._rank, ranks, self._rejections, settings)
-            wrap(self._scheduler, "get_next_disagg_prefill_batch_to_run", self._after_audit)
+            self._patcher.wrap(
+                self._scheduler, "Scheduler.get_next_disagg_prefill_batch_to_run", self._after_audit
+            )
 
     def _notes(self) -> list[str]:
         scheduler, notes = self._scheduler, []
@@ -139,31 +147,31 @@ class Hooks:
     def _refuse_start(self) -> None:
         why = f"this server only observes, whatever its policy says, because {self._cannot_enforce}"
         if self._settings.required:
-            raise UnguardedError(f"kvguard: `required` is set, and {why}")
+            raise UnguardedError(f"KVGUARD_REQUIRED is set, and {why}")
         logging.getLogger("kvguard").error("kvguard: %s", why)
 
-    def _queue(self, original: Callable[..., None], req: Any, *rest: Any, **options: Any) -> None:
+    def _queue(self, original: Original, req: Any) -> None:
         with self._boundary:
             self._rejections.queued(req)
-        original(req, *rest, **options)
+        original()
 
-    def _after_audit(self, original: Callable[..., Any], *batches: Any, **named: Any) -> Any:
+    def _after_audit(self, original: Original) -> Any:
         self._audit()
-        return original(*batches, **named)
+        return original()
 
     def _audit(self) -> None:
         if self._audits and self._audits.has_work:
             with self._boundary:
                 self._audits.after_step()
 
-    def _schedule(self, original: Callable[..., Any], *batches: Any, **named: Any) -> Any:
+    def _schedule(self, original: Original, *batches: Any) -> Any:
         self._audit()
         if self._rejections.has_work:
             with self._boundary:
-                self._rejections.before_schedule([*batches, *named.values()])
-        return original(*batches, **named)
+                self._rejections.before_schedule(batches)
+        return original()
 
-    def _run_batch(self, original: Callable[..., Any], batch: Any, *rest: Any, **options: Any) -> Any:
+    def _run_batch(self, original: Original, batch: Any) -> Any:
         """The checks of prefix hits run beside the forward pass, unless the prefix is sent with it."""
         waits = False
         if batch.forward_mode.is_extend():
@@ -181,7 +189,7 @@ class Hooks:
             self._boundary.attempt(None, self._audits.launched, batch)
         if self._forward:
             self._forward.batch = batch
-        result = original(batch, *rest, **options)
+        result = original()
         if waits or self._forward:
             with self._boundary:
                 if waits:
@@ -196,7 +204,7 @@ class Hooks:
             if self._forward and (decision := tracked(req).decision) and decision.action == "recompute":
                 self._forward.guard.recomputes(req.rid)
 
-    def _process_result(self, original: Callable[[Any, Any], None], batch: Any, result: Any) -> None:
+    def _process_result(self, original: Original, batch: Any, result: Any) -> None:
         if self._forward or self._rejections.has_work:
             # This read has a boundary of its own.
             flagged = read() if (read := self._flags.pop(batch.forward_iter, None)) else {}
@@ -204,7 +212,7 @@ class Hooks:
                 if self._forward:
                     self._agree_on_flags(batch, flagged)
                 self._rejections.before_result(batch, getattr(result, "output_emitted", False))
-        original(batch, result)
+        original()
         if self._rejections.has_work:
             with self._boundary:
                 self._rejections.requeue([self._scheduler.running_batch, self._launched])
@@ -221,13 +229,13 @@ class Hooks:
         ends = [Rejection(Decision.corrupt(req.rid, "fail")) for req in reqs if flagged[req.rid]]
         self._rejections.agree(batch.reqs, ends)
 
-    def _retire_prefill(self, original: Callable[[Any], bool], req: Any) -> bool:
+    def _retire_prefill(self, original: Original, req: Any) -> Any:
         with self._boundary:
             if self._rejections.prefills_again(req):
                 return False
-        return original(req)
+        return original()
 
-    def _idle(self, original: Callable[[], None]) -> None:
+    def _idle(self, original: Original) -> None:
         if self._rank.has_work:
             self._computed(self._scheduler.forward_ct)
         original()
@@ -238,7 +246,7 @@ class Hooks:
             if self._forward:
                 self._forward.guard.set_controls(self._rank.controls)
 
-    def _input(self, original: Callable[[Any], None], message: Any) -> None:
+    def _input(self, original: Original, message: Any) -> None:
         name = type(message).__name__
         if name == "ReleaseMemoryOccupationReqInput":
             with self._boundary:
@@ -246,7 +254,7 @@ class Hooks:
         elif name == "AbortReq" and self._rejections.has_work:
             with self._boundary:
                 self._rejections.aborted(message)
-        original(message)
+        original()
         if "Weight" in name or "MemoryOccupation" in name:
             self._rank.keys.weights_changed()
         if self._audits and name.startswith(_WEIGHT_UPDATES):

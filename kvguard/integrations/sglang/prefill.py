@@ -1,13 +1,12 @@
 """Hooks a prefill server, to seal a request at its last send and to recheck it before it is released."""
 
-from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.utils import KVClassType, get_kv_class
 
 from kvguard.check_types import CheckType
-from kvguard.integrations.common.plugin import wrap
+from kvguard.integrations.common.patcher import Original
 from kvguard.integrations.common.radix_cache import Prefix
 from kvguard.integrations.sglang import introspect
 from kvguard.integrations.sglang.frames import SealFrames
@@ -19,19 +18,18 @@ class PrefillHooks:
     def __init__(self, scheduler: Any, rank: RankGuard, frames: SealFrames) -> None:
         self._rank, self._frames, self._boundary = rank, frames, rank.boundary
         self._held: dict[int, Any] = {}  # sealed requests by room, until they are rechecked
-        wrap(scheduler, "_send_kv", self._send_kv)
-        wrap(scheduler.request_retirer, "release", self._release)
-        wrap(get_kv_class(scheduler.transfer_backend, KVClassType.SENDER), "poll", self._poll)
+        rank.patcher.wrap(scheduler, "Scheduler._send_kv", self._send_kv)
+        rank.patcher.wrap(scheduler.request_retirer, "RequestRetirer.release", self._release)
+        sender = get_kv_class(scheduler.transfer_backend, KVClassType.SENDER)
+        rank.patcher.wrap(sender, "BaseKVSender.poll", self._poll)
 
-    def _send_kv(
-        self, original: Callable[..., None], req: Any, end_idx: int, *rest: Any, **options: Any
-    ) -> None:
+    def _send_kv(self, original: Original, req: Any, end_idx: int) -> None:
         with self._boundary:
             if tracked(req).decision:  # it is to fail or to begin again, and what is sent stays sent
                 return
             if end_idx == len(req.origin_input_ids) and introspect.has_peer(req):
                 self._boundary.attempt(CheckType.SEAL, self._seal, req)
-        original(req, end_idx, *rest, **options)
+        original()
 
     def _seal(self, req: Any) -> None:
         own, guard = tracked(req), self._rank.guard
@@ -44,9 +42,9 @@ class PrefillHooks:
         self._frames.rooms[req.bootstrap_room], self._held[req.bootstrap_room] = own, req
         self._spoil_corrupt()
 
-    def _poll(self, original: Callable[[Any], int], sender: Any) -> Any:
+    def _poll(self, original: Original, sender: Any) -> Any:
         """The ranks take the least of their answers. So all keep the pages until each has rechecked."""
-        status = original(sender)
+        status = original()
         if status == KVPoll.Success and (req := self._held.get(sender.bootstrap_room)):
             with self._boundary:
                 if self._is_rechecking(req):
@@ -62,13 +60,13 @@ class PrefillHooks:
             del self._held[room]
         return req.rid not in done
 
-    def _release(self, original: Callable[..., None], req: Any, **options: Any) -> None:
+    def _release(self, original: Original, req: Any) -> None:
         if (room := req.bootstrap_room) in self._held and self._held[room] is req:
             with self._boundary:
                 self._spoil_corrupt()
                 del self._held[room]
                 self._rank.guard.freed_early(req.rid)
-        original(req, **options)
+        original()
 
     def _spoil_corrupt(self) -> None:
         if bad := self._rank.guard.take_bad_blocks():

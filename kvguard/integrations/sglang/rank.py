@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from kvguard.check_types import CheckType
+from kvguard.check_types import CheckType, Reason
 from kvguard.integrations.common.audit_plan import describe_budget, why_no_audits
 from kvguard.integrations.common.cache_spec import CacheGroup
 from kvguard.integrations.common.controls import ControlFile, Controls
-from kvguard.integrations.common.error_boundary import ErrorBoundary, UnguardedError
+from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.guard import NullGuard, WorkerGuard, create_guard
-from kvguard.integrations.common.plugin import wrap
+from kvguard.integrations.common.patcher import Original, Patcher
+from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.radix_cache import Array, Prefix, RadixCacheGuard, Rejection
 from kvguard.integrations.common.request import Request
@@ -30,6 +31,8 @@ class RankGuard:
         self,
         scheduler: Any,
         settings: GuardSettings,
+        boundary: ErrorBoundary,
+        patcher: Patcher,
         refuse: Callable[[Controls], None],
         notes: Sequence[str],
         cannot_audit: str | None,
@@ -37,7 +40,8 @@ class RankGuard:
         self.groups: Sequence[CacheGroup] = ()
         self._cannot_audit = cannot_audit
         self._scheduler, self._settings, self.controls = scheduler, settings, settings.controls
-        self.boundary = ErrorBoundary(settings, "scheduler")
+        self.boundary = boundary
+        self.patcher = patcher
         self._control_file = ControlFile(settings.control_file, self.controls, refuse, self.boundary.reporter)
         self.keys = introspect.ModelKeys(scheduler, settings, self.boundary)
         self.guard: WorkerGuard = NullGuard(self.boundary, settings)
@@ -46,7 +50,8 @@ class RankGuard:
         self._load_done: Any = None  # the event of the latest load
         self._is_loading = False
         try:
-            self._bind(notes)
+            with patcher.all_or_nothing():
+                self._bind(notes)
         except UnguardedError:
             raise
         except Exception as error:
@@ -123,7 +128,8 @@ class RankGuard:
             layers, groups = describe_cache(pool, introspect.shard(scheduler))
             cache = WorkerPools(layers, groups, separate_pools=True)
         except ValueError as error:
-            self.guard = NullGuard(self.boundary, settings, str(error))
+            self.boundary.report_unguarded(str(error))
+            self.guard = NullGuard(self.boundary, settings, Reason.NOT_COVERED)
             return
         if introspect.has_dummy_weights():  # whose KV is rightly too small for fp8
             cache.fp8_pools.clear()
@@ -146,18 +152,30 @@ class RankGuard:
         audit = f"audit with policy {settings.audit_policy}: {describe_budget(settings)}"
         own.append(f"audit: none, because {why}" if why else audit)
         guard = create_guard(cache, settings, self.boundary, notes=[*own, *notes])
+        if isinstance(guard, NullGuard):
+            self.guard = guard
+            return
         guard.warmed_up()
         self._allocations = Allocations(
-            introspect.allocators(scheduler), radix, lambda pages: guard.allocated(pages, ()), self.boundary
+            introspect.allocators(scheduler),
+            radix,
+            lambda pages: guard.allocated(pages, ()),
+            self.boundary,
+            self.patcher,
         )
-        self.guard, self._radix, self._tables = guard, radix, introspect.table_reader(scheduler)
-        self.groups = groups if cache.audited else ()
         if radix:
-            wrap(scheduler.tree_cache, "checkpoint", self._checkpoint, radix)
+            self.patcher.wrap(scheduler.tree_cache, "BasePrefixCache.checkpoint", self._checkpoint, radix)
         if radix and stores.stores:
             controller = scheduler.tree_cache.cache_controller
-            wrap(controller, "start_loading", self._start_loading)
-            wrap(controller.l2_transfer_engine, "submit_host_to_device", self._copy_to_device, radix)
+            self.patcher.wrap(controller, "HiCacheController.start_loading", self._start_loading)
+            self.patcher.wrap(
+                controller.l2_transfer_engine,
+                "L2TransferEngine.submit_host_to_device",
+                self._copy_to_device,
+                radix,
+            )
+        self.guard, self._radix, self._tables = guard, radix, introspect.table_reader(scheduler)
+        self.groups = groups if cache.audited else ()
 
     def _prefix(self, req: Any, num_tokens: int) -> Prefix:
         self._allocations.read()
@@ -178,15 +196,13 @@ class RankGuard:
             done.synchronize()
         return radix.rejections()
 
-    def _checkpoint(
-        self, radix: RadixCacheGuard, original: Callable[..., None], req: Any, **options: Any
-    ) -> None:
-        original(req, **options)
+    def _checkpoint(self, radix: RadixCacheGuard, original: Original, req: Any) -> None:
+        original()
         with self.boundary:
             if req.kv.holds_kv and req.kv.cache_protected_len:
                 radix.cached(self._prefix(req, req.kv.cache_protected_len), self._scheduler.forward_ct)
 
-    def _start_loading(self, original: Callable[[], int]) -> int:
+    def _start_loading(self, original: Original) -> Any:
         """The same copies also bring a retracted request back, whose pages are not the radix cache's."""
         self._is_loading = True
         try:
@@ -194,11 +210,9 @@ class RankGuard:
         finally:
             self._is_loading = False
 
-    def _copy_to_device(
-        self, radix: RadixCacheGuard, original: Callable[..., Any], transfers: list[Any], **options: Any
-    ) -> Any:
+    def _copy_to_device(self, radix: RadixCacheGuard, original: Original, transfers: list[Any]) -> Any:
         if not self._is_loading:
-            return original(transfers, **options)
+            return original()
         # This comes first, since HiCache allocates a window's pages past our hook.
         with self.boundary:
             self._allocations.read()
@@ -206,6 +220,6 @@ class RankGuard:
                 for own in (each for each in transfers if each.device_pool is pool):
                     pages = np.unique(own.device_indices.cpu().numpy() // pool.page_size)
                     radix.allocated(group, pages, is_loaded=True)
-        completion = original(transfers, **options)
+        completion = original()
         self._load_done = getattr(completion, "finish_event", None)
         return completion

@@ -1,68 +1,120 @@
-"""Puts the hooks on a scheduler, a worker or its connector, or reports why the server is not guarded.
+"""Hooks each scheduler, worker and connector as vLLM makes it, or reports why the server is not guarded.
 
-The decision rests only on the configuration and on vLLM's version, so every process takes the same one.
+The decision rests only on the configuration and on vLLM's release, so every process takes the same one.
 """
 
+import logging
+from collections.abc import Callable
+from functools import cache
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
-from kvguard.events import Settings
-from kvguard.integrations.common.error_boundary import report_unguarded_process
-from kvguard.integrations.common.plugin import is_switched_on
-from kvguard.integrations.common.settings import GuardSettings
-from kvguard.integrations.vllm.compat import check_vllm
-from kvguard.integrations.vllm.opt_in import is_named_in
-from kvguard.integrations.vllm.settings import read_settings
+from kvguard.integrations.common.error_boundary import give_up
+from kvguard.integrations.common.hook_table import UnhookableError
+from kvguard.integrations.common.patcher import Original, Patcher
+from kvguard.integrations.common.plugin import UnguardedError
+from kvguard.integrations.common.settings import GuardSettings, read_variables
+from kvguard.integrations.vllm import front_end
+from kvguard.integrations.vllm.hook_table import TABLE
+from kvguard.integrations.vllm.settings import read_settings, with_identity
 
 _rank: Any = None  # vLLM gives a connector no way to reach its worker
 
 
-def to_scheduler(scheduler: Any) -> Any:
-    settings = _settings(scheduler.vllm_config, is_worker=False)
-    return settings and _ours("scheduler_hooks").SchedulerHooks(scheduler, settings)
-
-
-def to_worker(worker: Any) -> None:
-    global _rank
-    if settings := _settings(worker.vllm_config, is_worker=True):
-        _rank = _ours("rank").RankGuard(worker.vllm_config, settings)
-        _ours("worker").hook_worker(worker, _rank)
-
-
-def to_connector(connector: Any, config: Any, cache_config: Any) -> None:
-    if hasattr(connector, "kvguard"):
-        return
-    if not (rank := _rank):
-        if not (settings := _settings(config, is_worker=True)):
-            return
-        if settings.checks_forward or settings.sidecar:
-            raise ValueError(
-                "token_flags, logits_guard, flagged_norm and sidecar need kvguard's plugin, which did not "
-                "run: install kvguard with pip, and add it to VLLM_PLUGINS if that is set"
-            )
-        rank = _ours("rank").RankGuard(config, settings)
-    _ours("connector").ConnectorHooks(connector, cache_config, rank)
-
-
-def give_up(why: str) -> None:
-    report_unguarded_process(is_switched_on("KVGUARD_REQUIRED"), why)
-
-
-def _settings(config: Any, is_worker: bool) -> GuardSettings | None:
-    """A server that names our module gets an error, since it has no other way to start."""
+@cache
+def hook_classes() -> None:
+    """The rest of the table is checked later, since only vLLM may choose when a worker's modules load."""
+    read_variables()
+    # So that our lines have vLLM's format, level and destination.
+    logging.getLogger("kvguard").parent = logging.getLogger("vllm")
+    wrappers: dict[str, Callable[..., Any]] = {
+        "EngineArgs.create_engine_config": _create_engine_config,
+        "EngineCore._initialize_kv_caches": _initialize_kv_caches,
+        "Scheduler.get_kv_connector": _get_kv_connector,
+        "WorkerWrapperBase.init_device": _init_device,
+        "KVConnectorFactory.create_connector": _create_connector,
+    }
+    patcher = Patcher(TABLE, give_up)
     try:
-        check_vllm()
-        introspect, *_ = map(_ours, ("introspect", "scheduler_hooks", "worker", "connector"))
-        Settings.from_environment()  # which every agent reads, whatever the connector's settings say
-        settings = read_settings(introspect.server_spec(config), introspect.ranks() if is_worker else {})
-        if why := introspect.why_unhookable(config, bool(settings.sidecar)):
-            raise ValueError(why)
-        return settings
+        TABLE.check(wrappers)
+        with patcher.all_or_nothing():
+            for key, wrapper in wrappers.items():
+                patcher.wrap(resolve_name(TABLE.wrapped[key].owner), key, wrapper)
     except Exception as error:
-        if is_named_in(config):
-            raise
-        give_up(str(error))
-        return None
+        give_up(error)
+
+
+def _create_engine_config(original: Original) -> Any:
+    _given_settings(config := original())
+    front_end.hook()
+    return config
+
+
+def _initialize_kv_caches(original: Original, engine: Any, config: Any) -> Any:
+    if config.kv_transfer_config is None and config.parallel_config.world_size > 1:
+        _attach(config, False, lambda settings: _ours("scheduler_hooks").aggregate_ranks(engine, settings))
+    return original()
+
+
+def _get_kv_connector(original: Original, scheduler: Any) -> Any:
+    """An engine asks for the connector as soon as its scheduler is made, whether or not there is one."""
+
+    def hook(settings: GuardSettings) -> None:
+        scheduler.kvguard = _ours("scheduler_hooks").SchedulerHooks(scheduler, settings)
+        TABLE.warn_if_untested()
+
+    if not hasattr(scheduler, "kvguard"):
+        scheduler.kvguard = None
+        _attach(scheduler.vllm_config, False, hook)
+    return original()
+
+
+def _init_device(original: Original, wrapper: Any) -> None:
+    """A worker makes its connector only after it has compiled the model, too late for token flags."""
+
+    def hook(settings: GuardSettings) -> None:
+        global _rank
+        _rank = _ours("worker").hook_worker(wrapper.worker, settings)
+
+    original()
+    _attach(wrapper.vllm_config, True, hook)
+
+
+def _create_connector(original: Original, config: Any, role: Any, cache_config: Any) -> Any:
+    """The factory makes only the outermost connector."""
+    _let_offloading_take_our_settings()
+    connector = original()
+    if role.name == "WORKER" and _rank:
+        _ours("connector").ConnectorHooks(connector, cache_config, _rank)
+    return connector
+
+
+def _let_offloading_take_our_settings() -> None:
+    """From 0.36, that connector refuses every key of its configuration that is not listed here."""
+    factory = resolve_name("vllm.v1.kv_offload.factory:OffloadingSpecFactory")
+    if hasattr(factory, "extra_config_keys"):
+        factory.extra_config_keys |= {"kvguard"}
+
+
+def _attach(config: Any, is_worker: bool, hook: Callable[[GuardSettings], None]) -> None:
+    settings = _given_settings(config)
+    try:
+        TABLE.check()
+        introspect, *_ = map(_ours, ("introspect", "scheduler_hooks", "worker", "connector"))
+        if why := introspect.why_unhookable(config, bool(settings.sidecar)):
+            raise UnhookableError(why)
+        ranks = introspect.ranks() if is_worker else {}
+        hook(with_identity(settings, introspect.server_spec(config), ranks))
+    except Exception as error:
+        give_up(error, settings)
+
+
+def _given_settings(config: Any) -> GuardSettings:
+    try:
+        return read_settings(vars(config.kv_transfer_config) if config.kv_transfer_config else {})
+    except ValueError as error:
+        raise UnguardedError(f"kvguard: {error}") from None
 
 
 def _ours(module: str) -> Any:

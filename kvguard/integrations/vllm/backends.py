@@ -34,7 +34,7 @@ _OPAQUE = {
 }
 OPAQUE = {f"{name}Backend": why for why, names in _OPAQUE.items() for name in names.split()}
 
-# What a cache group's blocks hold, by the `group_kind` of its spec in 0.32 and of its manager in 0.35.
+# What a cache group's blocks hold, by the `group_kind` of its manager, or in 0.32 of its spec.
 HOLDS = {
     **dict.fromkeys(
         ("FullAttention", "MLAAttention", "SelfAddressedMLA", "SinkFullAttention", "RSWA"), "tokens"
@@ -49,7 +49,7 @@ NOT_COVERED = {
     **dict.fromkeys(("CrossAttention", "EncoderOnlyAttention"), "an encoder's tokens"),
     "HiddenStateCache": "hidden states",
     **dict.fromkeys(
-        ("HiSparseSource", "HiSparseHot", "HiSparseResident", "HiSparsePage", "HiSparseHotPage"),
+        (f"HiSparse{kind}" for kind in ("Source", "Host", "Hot", "Resident", "Device", "Page", "HotPage")),
         "HiSparse's pages, which move between the host and the GPU",
     ),
 }

@@ -1,4 +1,4 @@
-"""Reads vLLM's cache groups and layers, on 0.32 and on 0.35."""
+"""Reads vLLM's cache groups and layers."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence

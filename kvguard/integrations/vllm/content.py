@@ -3,9 +3,9 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,9 @@ from torch import Tensor
 from kvguard.events.record import to_label
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.model_config import stored_quantisation
-from kvguard.integrations.common.plugin import wrap
+from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.common.weights import CheckpointSamples, live_keys, sample, short_hash
-from kvguard.integrations.vllm import introspect, patches
+from kvguard.integrations.vllm import introspect
 
 _MAX_ADAPTERS = 4096
 _ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"
@@ -68,18 +68,18 @@ def _adapter_keys(path: str) -> dict[str, str]:
 class WeightsFingerprint:
     """Runs in a worker. It samples the checkpoint as it is loaded, and the live weights after each change."""
 
-    def __init__(self, worker: Any, boundary: ErrorBoundary) -> None:
+    def __init__(self, worker: Any, patcher: Patcher, boundary: ErrorBoundary) -> None:
+        self._patcher = patcher
         self._worker, self._boundary, self._seconds = worker, boundary, 0.0
         self._checkpoint: CheckpointSamples | None = None
         self._keys: dict[str, str] | None = None
         self._adapters: dict[str, dict[str, str]] = {}  # by name, as each was last loaded
         self._is_loading, self._is_dummy = False, introspect.has_dummy_weights(worker.vllm_config)
-        wrap(worker, "load_model", self._load_model)
-        if hasattr(worker, "reload_weights"):
-            wrap(worker, "reload_weights", self._reload_weights)
-        for method in ("update_weights", "finish_weight_update", "wake_up"):
-            if hasattr(worker, method):
-                wrap(worker, method, partial(self._change, method != "wake_up"))
+        patcher.wrap(worker, "Worker.load_model", self._load_model)
+        patcher.wrap(worker, "Worker.reload_weights", self._reload_weights)
+        patcher.wrap(worker, "Worker.update_weights", self._update)
+        patcher.wrap(worker, "Worker.finish_weight_update", self._update)
+        patcher.wrap(worker, "Worker.wake_up", self._wake_up)
 
     def keys(self, adapter: str = "") -> dict[str, str]:
         """Reads the weights again if they may have changed. Call it only while the engine serves requests."""
@@ -107,31 +107,39 @@ class WeightsFingerprint:
                 "kvguard: this rank's weights cannot be fingerprinted: name them with the setting `weights`"
             )
 
-    def _load_model(self, original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    def _load_model(self, original: Original, load_dummy_weights: bool) -> None:
         self._is_loading = True
         try:
-            with patches.watching_first_model(self._watch):
-                original(*arguments, **options)
+            with self._patcher.temporarily() as patcher:
+                loader = import_module("vllm.model_executor.model_loader.base_loader")
+                patcher.wrap(loader, "base_loader.initialize_model", self._initialize_model, patcher)
+                original()
         finally:
             self._is_loading = False
-        if hasattr(manager := getattr(self._worker.model_runner, "lora_manager", None), "_load_adapter"):
-            wrap(manager, "_load_adapter", self._load_adapter)
-        if not options.get("load_dummy_weights"):  # a rank that joins by elastic EP gets its weights later
+        if manager := getattr(self._worker.model_runner, "lora_manager", None):
+            self._patcher.wrap(manager, "WorkerLoRAManager._load_adapter", self._load_adapter)
+        if not load_dummy_weights:  # a rank that joins by elastic EP gets its weights later
             self.keys()
 
-    def _reload_weights(
-        self, original: Callable[..., Any], weights_iterator: Any = None, *rest: Any, **options: Any
-    ) -> Any:
+    def _initialize_model(self, patcher: Patcher, original: Original) -> Any:
+        """Only the first model is watched. A drafter comes later."""
+        patcher.unwrap_all()
+        if hasattr(model := original(), "load_weights"):
+            self._checkpoint = CheckpointSamples()
+            self._patcher.wrap(model, "AutoWeightsLoader.load_weights", self._load_weights)
+        return model
+
+    def _reload_weights(self, original: Original, weights_iterator: Any) -> Any:
         """A checkpoint on disk is sampled as at start-up, since a kernel may have packed the live weights."""
         self._keys, self._is_dummy, self._is_loading = None, False, weights_iterator is None
         self._checkpoint = CheckpointSamples() if self._is_loading else None
         try:
-            return original(weights_iterator, *rest, **options)
+            return original()
         finally:
             self._is_loading = False
 
-    def _load_adapter(self, original: Callable[[Any], Any], lora: Any) -> Any:
-        loaded = original(lora)
+    def _load_adapter(self, original: Original, lora: Any) -> Any:
+        loaded = original()
         self._adapters.pop(name := to_label(lora.lora_name), None)
         with suppress(OSError):
             self._adapters[name] = _adapter_keys(lora.lora_path)
@@ -139,15 +147,10 @@ class WeightsFingerprint:
             del self._adapters[next(iter(self._adapters))]
         return loaded
 
-    def _watch(self, model: Any) -> None:
-        if hasattr(model, "load_weights"):
-            self._checkpoint = CheckpointSamples()
-            wrap(model, "load_weights", self._load_weights)
-
-    def _load_weights(self, original: Callable[..., Any], weights: Any, *rest: Any, **options: Any) -> Any:
-        if not self._is_loading:
-            return self._change(True, original, weights, *rest, **options)
-        return original(self._sampled(weights), *rest, **options)
+    def _load_weights(self, original: Original, weights: Any) -> Any:
+        if self._is_loading and weights is not None:  # a model may call this parameter otherwise
+            return original(weights=self._sampled(weights))
+        return self._update(original)
 
     def _sampled(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for each in weights:
@@ -161,9 +164,11 @@ class WeightsFingerprint:
                 self._seconds += time.perf_counter() - began
             yield each
 
-    def _change(self, is_update: bool, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def _update(self, original: Original) -> Any:
         """An update may be partial, or may bypass `load_weights`. After one, the checkpoint is no guide."""
+        self._keys, self._checkpoint, self._is_dummy = None, None, False
+        return original()
+
+    def _wake_up(self, original: Original, tags: object) -> Any:
         self._keys = None
-        if is_update:
-            self._checkpoint, self._is_dummy = None, False
-        return original(*arguments, **options)
+        return original()

@@ -1,4 +1,4 @@
-"""Reads vLLM's configuration and scheduler state, on 0.32 and on 0.35."""
+"""Reads vLLM's configuration and scheduler state, on each release that is tested."""
 
 import re
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from vllm.v1.request import Request
 from kvguard.events.record import to_label
 from kvguard.integrations.common.cache_spec import NULL_BLOCK
 from kvguard.integrations.common.request import OtherIds, Tables
-from kvguard.integrations.vllm.opt_in import connector_configs, names_our_module
+from kvguard.integrations.vllm.settings import connector_configs
 from kvguard.integrations.vllm.specs import Platform, ServerSpec
 
 __all__ = ["VERSION"]
@@ -34,21 +34,13 @@ def server_spec(config: Any) -> ServerSpec:
     transfer, parallel = config.kv_transfer_config, config.parallel_config
     configs = list(connector_configs(vars(transfer) if transfer else {}))
     extras = [each.get("kv_connector_extra_config") or {} for each in configs]
-    marks = (
-        names_our_module(each) or "kvguard" in extra for each, extra in zip(configs, extras, strict=True)
-    )
-    ours = next((place for place, is_ours in enumerate(marks) if is_ours), 0)
     # A wrapper and a store are mostly `kv_both`, whichever side their server is.
     roles = {_ROLES.get(each.get("kv_role", "")) for each in configs} - {"both", None}
     return ServerSpec(
         configs[0].get("kv_connector") or "",
-        bool(transfer and transfer.has_connector("NixlConnector")),
-        extras[ours],
-        names_our_module(configs[ours]),
         str(roles.pop()) if len(roles) == 1 else "both",
         config.model_config.served_model_name,
         parallel.data_parallel_index,
-        max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1,
         float(next((each["kv_lease_duration"] for each in extras if each.get("kv_lease_duration")), 30)),
         config.speculative_config is not None,
         max(getattr(config, "num_prefill_lookahead_tokens", 0) - 1, 0),
@@ -178,6 +170,9 @@ class ScheduledStep:
             self.grown = [tables for name, tables, _ in running if tables and name not in resumed]
         copies = output.kv_cache_block_copies
         self.copied_to = {copy.dst_block_id for copy in copies} if copies else set()
+        # A recurrent state's checkpoint is copied to a block that is in no table.
+        if checkpoints := getattr(output, "mamba_prefill_checkpoints", None):
+            self.copied_to |= {block for group in checkpoints.values() for _, block in group.values()}
         self.scheduled: dict[str, int] = output.num_scheduled_tokens
         self.num_tokens: int = output.total_num_scheduled_tokens
         self.preempted: set[str] = output.preempted_req_ids or set()

@@ -15,6 +15,7 @@ Params = Mapping[str, Any]  # a request's `kv_transfer_params`, which a client c
 
 _RANDOM_SUFFIX = re.compile("-[0-9a-f]{8}$", re.IGNORECASE)  # which vLLM adds to each request id
 _LATER_PROMPT = re.compile(r"(\d+_)?cmpl-.*-[1-9]\d*", re.DOTALL)
+_PACKAGES = "vllm", "lmcache"  # that define the connectors which are named here
 _LMCACHE_SHARED = (
     "remote_url remote_config_url enable_p2p enable_pd gds_path maru_path mp_host storage_plugins "
     "remote_storage_plugins extra_config"
@@ -50,7 +51,8 @@ class Peer:
 
 class _NixlPush(Peer):
     def transfer_id(self, request_id: str, params: Params) -> str | None:
-        return _RANDOM_SUFFIX.sub("", request_id)
+        """From 0.36 the router names the transfer. Before that, both sides had one request id."""
+        return str(params.get("transfer_id") or _RANDOM_SUFFIX.sub("", request_id))
 
     def own_address(self) -> tuple[str, int] | None:
         own = self._connector.connector_scheduler
@@ -82,7 +84,12 @@ class Unknown(NamedTuple):
 
 
 Protocol = Peer | Store | Unknown
-_PEERS = {"NixlPushConnector": _NixlPush, "NixlPullConnector": Peer, "MooncakeConnector": _Mooncake}
+_PEERS = {
+    "NixlPushConnector": _NixlPush,
+    "NixlPullConnector": Peer,
+    "MooncakeConnector": _Mooncake,
+    "MooncakePullConnector": _Mooncake,
+}
 
 
 class Protocols:
@@ -104,7 +111,13 @@ class Protocols:
         """Returns the one that has just matched a request's tokens. `PdConnector` asks only its first."""
         connector = self._connector
         while children := _children(connector):
-            connector = children[connector._requests_to_connector.get(request_id, 0)]
+            plan = getattr(connector, "_load_plans", {}).get(request_id)
+            chosen = (
+                set(plan.connector_indices) if plan else {connector._requests_to_connector.get(request_id, 0)}
+            )
+            if len(chosen) > 1:
+                return Unknown("several connectors")
+            connector = children[chosen.pop()]
         return self._by_id[id(connector)]
 
     def summary(self, has_side_channel: bool) -> list[str]:
@@ -146,23 +159,27 @@ def _leaves(connector: Any) -> Iterator[Any]:
 
 
 def _lineage(connector: Any) -> list[str]:
-    return [each.__name__ for each in type(connector).__mro__]
+    """Leaves out other packages' classes, since vllm-ascend's `MooncakeConnector` has another protocol."""
+    return [each.__name__ for each in type(connector).__mro__ if each.__module__.split(".")[0] in _PACKAGES]
 
 
 def _protocol(connector: Any, lossy_store: bool) -> Protocol:
-    name, extra = type(connector).__name__, connector._kv_transfer_config.kv_connector_extra_config
+    name = type(connector).__name__
+    if getattr(connector, "_layerwise", False):  # its blocks leave before a seal could
+        return Unknown(f"{name} in layer-wise mode")
     for base in _lineage(connector):
         if base in _PEERS:
             return _PEERS[base](name, connector)
-        if store := _store(base, name, connector, extra):
+        if store := _store(base, name, connector):
             return store._replace(lossy="lossy_store is set") if lossy_store else store
     return Unknown(name)
 
 
-def _store(base: str, name: str, connector: Any, extra: Params) -> Store | None:
+def _store(base: str, name: str, connector: Any) -> Store | None:
     if base == "ExampleConnector":
         return Store(name, folder=connector._storage_path, chunk=sys.maxsize, overwrites_hits=True)
     if base == "OffloadingConnector":
+        extra = _extra_config(connector)
         spec, tiers = extra.get("spec_name", "CPUOffloadingSpec"), extra.get("secondary_tiers") or []
         is_host_only = spec in ("CPUOffloadingSpec", "TieringOffloadingSpec") and not tiers
         # With an object store or a peer's tier beside the disk, not every writer sees that folder.
@@ -171,10 +188,14 @@ def _store(base: str, name: str, connector: Any, extra: Params) -> Store | None:
     if base == "SimpleCPUOffloadConnector":
         return Store(name, is_shared=False)
     if base in ("LMCacheConnectorV1", "LMCacheConnectorV1Dynamic"):
-        return _lmcache(name, getattr(connector._lmcache_engine, "config", None), extra)
+        return _lmcache(name, getattr(connector._lmcache_engine, "config", None), _extra_config(connector))
     if base in ("LMCacheMPConnector", "LMCacheMPConnectorUpstream", "MooncakeStoreConnector"):
         return Store(name)
     return None
+
+
+def _extra_config(connector: Any) -> Params:
+    return dict(connector._kv_transfer_config.kv_connector_extra_config)
 
 
 def _lmcache(name: str, config: Any, extra: Params) -> Store:

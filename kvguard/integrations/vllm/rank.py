@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
-from kvguard.integrations.common.error_boundary import ErrorBoundary, UnguardedError
+from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.forward import ForwardGuard
 from kvguard.integrations.common.guard import NullGuard, WorkerGuard, create_guard
 from kvguard.integrations.common.model_config import attention_keys
+from kvguard.integrations.common.patcher import Patcher
+from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PendingEntries
 from kvguard.integrations.common.prefix_cache import prefix_cache_summary
@@ -20,6 +22,7 @@ from kvguard.integrations.vllm.audits import audit_summary
 from kvguard.integrations.vllm.cache_config import cache_groups, layer_specs
 from kvguard.integrations.vllm.content import WeightsFingerprint
 from kvguard.integrations.vllm.formats import cache_layers
+from kvguard.integrations.vllm.hook_table import TABLE
 from kvguard.integrations.vllm.metadata import GuardMetadata, GuardWorkerMetadata
 from kvguard.integrations.vllm.protocols import Protocols
 
@@ -32,8 +35,10 @@ class RankGuard:
 
     def __init__(self, config: Any, settings: GuardSettings) -> None:
         self._config, self.settings, self._boundary = config, settings, ErrorBoundary(settings, "worker")
+        self.patcher = Patcher(TABLE, self._boundary.failed)
+        self._is_registered = False
         self.guard: WorkerGuard = NullGuard(self._boundary, settings)
-        self.forward: ForwardGuard | None = None  # these two need the worker's hooks
+        self.forward: ForwardGuard | None = None
         self.weights: WeightsFingerprint | None = None
         self._attention: dict[str, str] = {}
         self._due: GuardMetadata | None = None  # for after the forward pass
@@ -46,6 +51,7 @@ class RankGuard:
 
     def register(self, tensors: Mapping[str, torch.Tensor], cache_config: Any, connector: Any) -> None:
         """Only an `UnguardedError` leaves this."""
+        self._is_registered = True
         try:
             self._attention = attention_keys(self._config.model_config)
             self.guard = self._create_guard(
@@ -65,6 +71,9 @@ class RankGuard:
     def before_forward(self, metadata: GuardMetadata | None) -> None:
         if metadata:
             with self._boundary:
+                if not self._is_registered:
+                    self._is_registered = True
+                    self._boundary.report_unguarded("vLLM has begun to serve, and never showed its KV cache")
                 self._due, self._step, self._is_idle = metadata, metadata.step, False
                 self._boundary.attempt(None, metadata.add_keys, self._model_keys)
                 if metadata.controls and self.forward:

@@ -1,22 +1,22 @@
 """Picks the running requests whose recurrent state a step checks."""
 
-import time
 from collections.abc import Mapping, Sequence
 
 from kvguard.integrations.common.cache_spec import CacheGroup
+from kvguard.integrations.common.prefix_cache import ROUND_SECONDS, Rounds
 from kvguard.integrations.common.request import Running
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm.tracked import TrackedRequest
 
-_ROUND_SECONDS = 1.0
 _FEW_TOKENS = 8  # more than a convolution's kernel has
 
 
 class RunningStates:
     def __init__(self, groups: Sequence[CacheGroup], settings: GuardSettings) -> None:
         size = sum(each.block_bytes for each in groups if each.holds == "state" and not each.not_covered)
-        self._per_round = -(-int(settings.sweep_bytes_per_second * _ROUND_SECONDS) // size) if size else 0
-        self._has_state, self._due = bool(size), 0.0
+        self._per_round = -(-int(settings.sweep_bytes_per_second * ROUND_SECONDS) // size) if size else 0
+        self._has_state = bool(size)
+        self._rounds = Rounds()
 
     def plan(
         self,
@@ -32,14 +32,14 @@ class RunningStates:
             for each in admitted
             if not each.started_at and (count := scheduled[each.request_id]) < _FEW_TOKENS
         ]
-        if not scheduled or (now := time.monotonic()) < self._due:
+        if not scheduled or not self._rounds.begin():
             return chosen
-        self._due, decoding = now + _ROUND_SECONDS, [tracked[each] for each in scheduled]
+        decoding = [tracked[each] for each in scheduled]
         decoding = [each for each in decoding if each.request.num_output_tokens and each.spoiled_from is None]
         for state in sorted(decoding, key=lambda each: each.scanned_at)[: self._per_round]:
             # While drafts are in flight, the state's place is known only if it is the same either way.
             blocks = state.states(state.request.num_computed_tokens + scheduled[state.request_id])
             if blocks == state.states(state.request.num_tokens):
-                state.scanned_at = now
+                state.scanned_at = self._rounds.clock()
                 chosen.append(Running(state.request_id, blocks))
         return chosen

@@ -141,7 +141,7 @@ class SchedulerGuard:
                 state.load.ended_in = self._prefix_cache.step
         failed = output.invalid_block_ids if output else set()
         for state in self._tracked.values() if failed else ():
-            if state.is_admitted and state.holds(failed):  # vLLM computes them again in place
+            if state.is_admitted and state.holds(failed):  # up to 0.35, vLLM computes them in place
                 self._cached.fill_again(state, state.first_token_in(failed), state.digested, self._metadata)
         if not results:
             return decisions

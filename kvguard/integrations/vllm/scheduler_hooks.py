@@ -2,21 +2,40 @@
 
 import time
 from collections.abc import Set
-from importlib import import_module
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
+from vllm.v1.request import RequestStatus
+
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.plugin import wrap
+from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.common.request import Decision
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm import introspect
 from kvguard.integrations.vllm.audits import Audits, is_audit
 from kvguard.integrations.vllm.cache_config import cache_groups
 from kvguard.integrations.vllm.content import RequestKeys
+from kvguard.integrations.vllm.hook_table import TABLE
 from kvguard.integrations.vllm.metadata import GuardWorkerMetadata
-from kvguard.integrations.vllm.patches import error_output
+from kvguard.integrations.vllm.outputs import ByClient, Output, add_output, error_output, take_outputs
 from kvguard.integrations.vllm.protocols import Protocols
 from kvguard.integrations.vllm.scheduler import SchedulerGuard
+
+
+def aggregate_ranks(engine: Any, settings: GuardSettings) -> None:
+    """With no connector, vLLM takes a step's output from one rank, and another may have a finding."""
+
+    def aggregate(original: Original, outputs: list[Any], output_rank: int) -> Any:
+        """The earlier pipeline stages of a pooling model have no output."""
+        return outputs[output_rank] and original(
+            outputs=[each or EMPTY_MODEL_RUNNER_OUTPUT for each in outputs]
+        )
+
+    aggregator = KVOutputAggregator(engine.vllm_config.parallel_config.world_size)
+    patcher = Patcher(TABLE, ErrorBoundary(settings, "scheduler").failed)
+    patcher.wrap(aggregator, "KVOutputAggregator.aggregate", aggregate)
+    engine.model_executor.kv_output_aggregator = aggregator
 
 
 class SchedulerHooks:
@@ -25,24 +44,31 @@ class SchedulerHooks:
     def __init__(self, scheduler: Any, settings: GuardSettings) -> None:
         self._scheduler, self._boundary = scheduler, ErrorBoundary(settings, "scheduler")
         self._restarted: set[str] = set()  # since the last step was scheduled
-        self._responses: dict[str, list[tuple[int, Any]]] = {}  # that wait for a seal, each with its client
-        # The workers wrap the connector's results, whether or not a guard can start here.
-        wrap(scheduler, "update_from_output", self._update_from_output)
+        self._responses: dict[str, list[Output]] = {}  # that wait for a seal
         self.guard: SchedulerGuard | None = None
+        patcher = Patcher(TABLE, self._boundary.failed)
+        # The workers wrap the connector's results, whether or not a guard can start here.
+        patcher.wrap(scheduler, "Scheduler.update_from_output", self._update_from_output)
         try:
-            self.guard = guard = self._create_guard(settings)
+            with patcher.all_or_nothing():
+                self._hook(patcher, guard := self._create_guard(settings))
+            self.guard = guard
         except Exception as error:
             self._boundary.failed_to_start(error)
-            return
-        wrap(scheduler, "_update_after_schedule", self._scheduled, guard)
-        wrap(scheduler, "_connector_finished", self._finished, guard)
-        wrap(scheduler, "shutdown", self._shutdown, guard)
+
+    def _hook(self, patcher: Patcher, guard: SchedulerGuard) -> None:
+        scheduler, connector = self._scheduler, self._scheduler.connector
+        patcher.wrap(scheduler, "Scheduler._update_after_schedule", self._scheduled, guard)
+        patcher.wrap(scheduler, "Scheduler._connector_finished", self._finished, guard)
+        patcher.wrap(scheduler, "Scheduler.shutdown", self._shutdown, guard)
         if guard.audits:
-            wrap(scheduler, "reset_prefix_cache", self._reset_prefix_cache, guard.audits)
-            wrap(scheduler.kv_cache_manager, "record_prefix_cache_stats", _unless_audit)
-        if scheduler.connector is not None:
-            wrap(scheduler.connector, "get_num_new_matched_tokens", self._matched, guard)
-            wrap(scheduler.connector, "update_state_after_alloc", self._allocated, guard)
+            patcher.wrap(scheduler, "Scheduler.reset_prefix_cache", self._reset_prefix_cache, guard.audits)
+            patcher.wrap(
+                scheduler.kv_cache_manager, "KVCacheManager.record_prefix_cache_stats", _unless_audit
+            )
+        if connector is not None:
+            patcher.wrap(connector, "KVConnectorBase_V1.get_num_new_matched_tokens", self._matched, guard)
+            patcher.wrap(connector, "KVConnectorBase_V1.update_state_after_alloc", self._allocated, guard)
 
     def _create_guard(self, settings: GuardSettings) -> SchedulerGuard:
         scheduler, config = self._scheduler, self._scheduler.vllm_config
@@ -56,28 +82,28 @@ class SchedulerHooks:
             self._boundary,
         )
 
-    def _matched(self, guard: SchedulerGuard, original: Any, request: Any, num_computed_tokens: int) -> Any:
+    def _matched(
+        self, guard: SchedulerGuard, original: Original, request: Any, num_computed_tokens: int
+    ) -> Any:
         """vLLM itself turns a match into a miss for some requests, so every connector allows for that."""
+        # A connector must hear of a preemption before it sees the request again.
         if request.request_id in self._restarted:
-            return (
-                None,
-                False,
-            )  # 0.32's connectors must hear of a preemption before they see the request again
-        answer = original(request, num_computed_tokens)
+            return None, False
+        answer = original()
         with self._boundary:
             if not guard.matched(request, num_computed_tokens, *answer):
                 return 0, False
         return answer
 
     def _allocated(
-        self, guard: SchedulerGuard, original: Any, request: Any, blocks: Any, num_external_tokens: int
+        self, guard: SchedulerGuard, original: Original, request: Any, num_external_tokens: int
     ) -> Any:
-        answer = original(request, blocks, num_external_tokens)
+        answer = original()
         with self._boundary:
             guard.allocated(request, num_external_tokens)
         return answer
 
-    def _scheduled(self, guard: SchedulerGuard, original: Any, step: Any) -> None:
+    def _scheduled(self, guard: SchedulerGuard, original: Original, step: Any) -> None:
         """The step is complete here, and its requests do not yet count its tokens as computed."""
         self._restarted.clear()
         with self._boundary:
@@ -86,24 +112,24 @@ class SchedulerHooks:
             finally:  # calls that came a step late would name blocks that are in use
                 if metadata := guard.take_metadata():
                     introspect.metadata_carrier(step).kvguard = metadata
-        original(step)
+        original()
 
-    def _finished(self, guard: SchedulerGuard, original: Any, request: Any) -> Any:
-        answer = original(request)
+    def _finished(self, guard: SchedulerGuard, original: Original, request: Any) -> Any:
+        answer = original()
         with self._boundary:
             guard.finished(request, *answer)
         return answer
 
-    def _shutdown(self, guard: SchedulerGuard, original: Any) -> None:
+    def _shutdown(self, guard: SchedulerGuard, original: Original) -> None:
         with self._boundary:
             guard.close()
         original()
 
-    def _reset_prefix_cache(self, audits: Audits, original: Any, *arguments: Any, **options: Any) -> Any:
+    def _reset_prefix_cache(self, audits: Audits, original: Original) -> Any:
         """vLLM refuses while any request holds blocks, and ours must not be the reason."""
         with self._boundary:
             self._steer(audits, abort=True)
-        return original(*arguments, **options)
+        return original()
 
     def _steer(self, audits: Audits, abort: bool = False) -> None:
         """Queues an audit's request, or ends it. vLLM allows both between two steps."""
@@ -111,12 +137,10 @@ class SchedulerHooks:
         if request := audits.to_queue():
             scheduler.add_request(request)
         if request_id := audits.to_abort(abort):
-            scheduler.finish_requests(
-                request_id, type(scheduler.requests[request_id].status).FINISHED_ABORTED
-            )
+            scheduler.finish_requests(request_id, RequestStatus.FINISHED_ABORTED)
 
-    def _update_from_output(self, original: Any, step: Any, output: Any) -> Any:
-        part, results, ended = output.kv_connector_output, None, list[tuple[Any, str]]()
+    def _update_from_output(self, original: Original, output: Any) -> Any:
+        part, results, ended = output.kv_connector_output, None, list[Output]()
         if part and isinstance(part.kv_connector_worker_meta, GuardWorkerMetadata):
             results, part.kv_connector_worker_meta = (
                 part.kv_connector_worker_meta,
@@ -125,46 +149,57 @@ class SchedulerHooks:
         if self.guard and self.guard.has_news(results, part):
             with self._boundary:
                 for decision in self.guard.update(results, part):
-                    ended += self._boundary.attempt(None, self._act, self.guard, decision) or ()
-        outputs = original(step, output)
-        for request, message in ended:
-            _add_output(outputs, request.client_index, error_output(request, message))
+                    ended += self._act(self.guard, decision)
+        outputs = original()
+        for each in ended:
+            add_output(outputs, each)
         if self.guard and (self.guard.seals.held_back or self._responses):
             with self._boundary:
                 self._hold_responses(outputs, self.guard.seals.held_back.keys())
         if self.guard and (audits := self.guard.audits) and not audits.is_idle:
             with self._boundary:
                 # In a full batch it may wait for many steps, and each would look at every output.
-                for own in outputs.values() if audits.take_may_have_output() else ():
-                    own.outputs[:] = [each for each in own.outputs if not is_audit(each.request_id)]
+                if audits.take_may_have_output():
+                    take_outputs(outputs, is_audit)
                 self._steer(audits)
         return outputs
 
-    def _hold_responses(self, outputs: dict[int, Any], held_back: Set[str]) -> None:
+    def _hold_responses(self, outputs: ByClient, held_back: Set[str]) -> None:
         """vLLM goes on taking steps while it holds a request's blocks, so a later one sends the response."""
         for request_id in self._responses.keys() - held_back:
-            for client, response in self._responses.pop(request_id):
-                _add_output(outputs, client, response)
-        for client, own in outputs.items() if held_back else ():
-            for each in own.outputs:
-                if each.request_id in held_back:
-                    self._responses.setdefault(each.request_id, []).append((client, each))
-            own.outputs[:] = [each for each in own.outputs if each.request_id not in held_back]
+            for response in self._responses.pop(request_id):
+                add_output(outputs, response)
+        if held_back:
+            for response in take_outputs(outputs, held_back.__contains__):
+                self._responses.setdefault(response.output.request_id, []).append(response)
 
-    def _act(self, guard: SchedulerGuard, decision: Decision) -> list[tuple[Any, str]]:
-        """Returns the request if it has ended. Either way its tokens that are in flight are never sent."""
-        scheduler, request = self._scheduler, self._scheduler.requests.get(decision.request_id)
+    def _act(self, guard: SchedulerGuard, decision: Decision) -> list[Output]:
+        """Returns the request's last output if it has ended. Its tokens that are in flight are never sent."""
+        request = self._scheduler.requests.get(decision.request_id)
         if request is None or request.is_finished():
             return []
-        if decision.action == "fail":
-            scheduler.finish_requests(request.request_id, type(request.status).FINISHED_ERROR)
-            return [(request, decision.message)]
-        if request.status.name == "RUNNING":  # as vLLM does when its prefix cache is reset
+        if decision.action != "fail":
+            try:
+                self._restart(guard, decision, request)
+                return []
+            except Exception as error:  # the request must not go on with its bad KV
+                self._boundary.failed(error)
+                decision = Decision.corrupt(request.request_id, "fail")
+        ended = self._boundary.attempt(None, self._fail, request, decision.message)
+        return [ended] if ended else []
+
+    def _fail(self, request: Any, message: str) -> Output:
+        self._scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
+        return error_output(request, message)
+
+    def _restart(self, guard: SchedulerGuard, decision: Decision, request: Any) -> None:
+        scheduler = self._scheduler
+        if request.status == RequestStatus.RUNNING:  # as vLLM does when its prefix cache is reset
             scheduler.running.remove(request)
             self._restarted.add(request.request_id)
             scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
             getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
-        elif request.status.name == "WAITING_FOR_REMOTE_KVS":
+        elif request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
             policy, scheduler.recompute_kv_load_failures = scheduler.recompute_kv_load_failures, True
             try:
                 scheduler._handle_failed_recving({request.request_id})
@@ -174,14 +209,9 @@ class SchedulerHooks:
             guard.restart_when_running(decision)
         elif request.num_stale_output_tokens:
             request.drop_stale_output = True
-        return []
 
 
-def _add_output(outputs: dict[int, Any], client: int, output: Any) -> None:
-    outputs.setdefault(client, import_module("vllm.v1.engine").EngineCoreOutputs()).outputs.append(output)
-
-
-def _unless_audit(original: Any, request: Any, *arguments: Any, **options: Any) -> None:
+def _unless_audit(original: Original, request: Any) -> None:
     """An audit's prefix hit would raise the hit rate that vLLM reports."""
     if not is_audit(request.request_id):
-        original(request, *arguments, **options)
+        original()

@@ -1,8 +1,7 @@
 """Holds what `introspect` reads of a vLLM server as plain data, which needs no vLLM to test."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -10,13 +9,9 @@ import torch
 @dataclass(frozen=True)
 class ServerSpec:
     connector: str  # the name that was configured, if any
-    has_vllm_name: bool
-    extra_config: Mapping[str, Any]  # of the connector that has kvguard's settings
-    names_our_module: bool
     role: str
     model_name: str
     dp_rank: int
-    context_parallel: bool
     lease: float = 30  # seconds for which NIXL holds blocks for a pull
     has_drafts: bool = False
     redrafted: int = 0  # how many of the latest tokens a drafter may compute again

@@ -25,6 +25,8 @@ def state_layers(layer: LayerSpec, state: StateSpec, num_blocks: int) -> list[Ca
         raise ValueError(f"the state of {state.lineage[0]}")
     names, (first, *rest) = kind[0].split(), _views(layer.tensor[:num_blocks], state)
     parts, conv = {"ssm": rest[0] if names else first} if kind[1] else {}, None
+    if "ssm" in parts and parts["ssm"].element_size() == 1:
+        raise ValueError("a recurrent state of 8 bits, with scales")
     if names:
         # A drafter's tokens have columns of their own, which are stale after a prefill.
         conv = (first if state.dim_first else first.mT)[:, :, : state.conv_kernel - 1]

@@ -10,8 +10,8 @@ import torch
 import triton
 
 from kvguard.check_types import CheckSkipped, Reason
-from kvguard.kernels.backend import BadSetting
 from kvguard.kernels.gpu.kernel_set import ZERO, Kernel
+from kvguard.variables import BadSetting
 
 
 @cache

@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from tests.host import sglang_server
-from tests.host.checks import BLOCK, SHAPES
-from tests.host.meter import Cost, print_head, print_row
+from benchmarks.host import sglang_server
+from benchmarks.host.checks import BLOCK, SHAPES
+from benchmarks.host.meter import Cost, print_head, print_row
 from tests.models import save_tokenizer, saved, story
 from tests.servers import collector_at
 from tests.sglang import servers

@@ -6,8 +6,8 @@ import time
 from statistics import median
 from typing import NamedTuple
 
+from benchmarks.host.no_device import launched
 from kvguard.agents.execution import background
-from tests.host.no_device import launched
 
 
 class Cost(NamedTuple):

@@ -10,17 +10,18 @@ from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
-from tests.host.checks import BLOCK, SHAPES
-from tests.host.meter import Cost, counted, print_head, print_row, timed
-from tests.host.no_device import no_device, untouched
+from benchmarks.host.checks import BLOCK, SHAPES
+from benchmarks.host.meter import Cost, counted, print_head, print_row, timed
+from benchmarks.host.no_device import no_device, untouched
 from tests.models import saved
 from tests.servers import collector_at
+from tests.vllm.install import USUAL
 from tests.vllm.servers import guarded, stock, use_in_this_process
 
-use_in_this_process("0.35")
+use_in_this_process(USUAL)
 
-from kvguard.integrations.common.plugin import wrap  # noqa: E402
 from tests.vllm import rig  # noqa: E402
+from tests.wrapping import wrap  # noqa: E402
 
 PROMPT, STEPS, REQUESTS = 8192, 25 * BLOCK, 20
 MODELS = {

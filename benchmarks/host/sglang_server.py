@@ -6,9 +6,9 @@ import time
 
 import torch
 
+from benchmarks.host.no_device import launched, no_device
 from kvguard.agents.execution import background
 from kvguard.integrations.common import plugin
-from tests.host.no_device import launched, no_device
 
 MARK = "so far: "
 _wrap, _now = plugin.wrap, time.thread_time_ns

@@ -10,11 +10,11 @@ from time import perf_counter
 
 import psutil
 
-from tests.audit.bench import FORMS, throughput
+from benchmarks.audit import FORMS, throughput
+from benchmarks.spread import interval, spread
 from tests.models import save_tokenizer, saved, story
 from tests.servers import collector_at
 from tests.sglang.servers import Pair, Plan, http, real_model, servers, together
-from tests.spread import interval, spread
 from tests.tally import Tally
 
 AT_ONCE, NEW_TOKENS = 4, 16

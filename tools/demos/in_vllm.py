@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 from tests.servers import collector_at
 from tests.tally import Tally
-from tests.vllm.install import WHEELS
+from tests.vllm.install import USUAL
 from tests.vllm.servers import Plan, guarded, route, servers, stock, story
 
 MODEL = "distilbert/distilgpt2"
@@ -26,7 +26,7 @@ def shown(response):
 
 def main():
     parser = argparse.ArgumentParser("make demo-vllm ARGS=...", description=__doc__)
-    parser.add_argument("--vllm", choices=WHEELS, default="0.32")
+    parser.add_argument("--vllm", default=USUAL)
     parser.add_argument("--policy", choices=["observe", "recompute", "fail"], default="recompute")
     asked = parser.parse_args()
     plans = {

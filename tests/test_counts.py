@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.host.checks import SHAPES, Checks
-from tests.host.meter import counted
+from benchmarks.host.checks import SHAPES, Checks
+from benchmarks.host.meter import counted
 
 LLAMA = SHAPES["Llama 70B"]
 # The most calls on both threads, with a tenth to spare for other releases of Python, and the launches.

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 
+from benchmarks.campaigns.audit.engine import BLOCK, Cache, Setup
 from kvguard import Auditor, Identity
 from kvguard.agents.audit.tolerance import MIN_OWN_AUDITS
 from kvguard.testing import (
@@ -11,7 +12,6 @@ from kvguard.testing import (
     other_rope_theta,
     shifted_positions,
 )
-from tests.audit.engine import BLOCK, Cache, Setup
 
 MAX_BLOCKS = 128  # of a prompt
 ATTENTION = "q_proj", "k_proj", "v_proj", "o_proj"

@@ -17,12 +17,12 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks.campaigns.transfer_models import ModelTransfer
 from kvguard import Receiver, Seal, Sender, Watch
 from kvguard.agents.execution import background
 from kvguard.events import Settings
 from kvguard.kernels import Job
 from kvguard.testing import Faults
-from tests.campaign_models import ModelTransfer
 from tests.formats.encoders import ENCODED, NANS
 from tests.formats.ranks import copied, logical, pool_of
 

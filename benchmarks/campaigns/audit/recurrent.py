@@ -5,9 +5,9 @@ import copy
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.campaigns.audit.engine import BLOCK
 from kvguard import Auditor, Identity, KVPool
 from kvguard.testing import Faults
-from tests.audit.engine import BLOCK
 
 STATE_FAULTS = "a state that began from another request's", "a state that took in rejected drafts"
 

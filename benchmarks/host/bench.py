@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import zmq
 
-from kvguard.integrations.common.plugin import wrap
-from tests.host.checks import ROWS, SHAPES, Checks
-from tests.host.meter import Cost, counted, print_head, print_row, timed
+from benchmarks.host.checks import ROWS, SHAPES, Checks
+from benchmarks.host.meter import Cost, counted, print_head, print_row, timed
 from tests.servers import collector_at
+from tests.wrapping import wrap
 
 ROUNDS = 100
 

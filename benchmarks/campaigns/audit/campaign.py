@@ -14,10 +14,17 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
+from benchmarks.campaigns.audit import prompts, recurrent
+from benchmarks.campaigns.audit.engine import BLOCK, DTYPES, Engine, Setup
+from benchmarks.campaigns.audit.worker import (
+    CACHE_FAULTS,
+    COMPUTING_FAULTS,
+    MAX_BLOCKS,
+    Worker,
+    blocks_of,
+    single,
+)
 from tests import models
-from tests.audit import prompts, recurrent
-from tests.audit.engine import BLOCK, DTYPES, Engine, Setup
-from tests.audit.worker import CACHE_FAULTS, COMPUTING_FAULTS, MAX_BLOCKS, Worker, blocks_of, single
 
 MODELS = {"dense": "HuggingFaceTB/SmolLM2-135M-Instruct", "moe": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 BLOCKS_ONLY = "other content in a block"  # a token's audit does not look at the blocks before it

@@ -16,11 +16,11 @@ from time import perf_counter
 
 import psutil
 
-from tests.audit.bench import FORMS, throughput
+from benchmarks.audit import FORMS, throughput
+from benchmarks.spread import interval, spread
 from tests.servers import collector_at
-from tests.spread import interval, spread
 from tests.tally import Tally
-from tests.vllm.install import WHEELS
+from tests.vllm.install import USUAL
 from tests.vllm.servers import (
     Plan,
     attached,
@@ -176,7 +176,7 @@ def memory(version, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("make bench-vllm ARGS=...", description=__doc__)
-    parser.add_argument("--vllm", choices=WHEELS, default="0.32")
+    parser.add_argument("--vllm", default=USUAL)
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--only", choices=["speed", "reuse", "audit", "memory"])
     asked = parser.parse_args()

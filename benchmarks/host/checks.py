@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.host.no_device import no_device, untouched
 from kvguard import Part, Receiver, Seal, Sender, Watch
 from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
 from kvguard.integrations.common.envelope import Envelope
@@ -14,7 +15,6 @@ from kvguard.integrations.common.guard import create_guard
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.request import Filled, PrefixHit, Request
 from kvguard.integrations.common.settings import GuardSettings
-from tests.host.no_device import no_device, untouched
 
 BLOCK = 16
 

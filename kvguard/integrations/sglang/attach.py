@@ -1,0 +1,44 @@
+"""Hooks each scheduler as SGLang makes it, or reports why the server is not guarded."""
+
+from collections.abc import Callable
+from importlib import import_module
+from pkgutil import resolve_name
+from typing import Any
+
+from kvguard.integrations.common.error_boundary import give_up
+from kvguard.integrations.common.settings import GuardSettings, read_variables
+from kvguard.integrations.sglang.hook_table import TABLE
+
+
+def read_settings() -> GuardSettings:
+    """Raises ValueError for a server that must not start."""
+    if (settings := read_variables()).sidecar:
+        raise ValueError("a sidecar cannot check SGLang's cache: unset KVGUARD_SIDECAR")
+    settings.refuse_contradictions()
+    return settings
+
+
+def hook_scheduler() -> None:
+    read_settings()
+    try:
+        TABLE.check(["HookRegistry.register", "HookType.AROUND", "Scheduler.init_tp_model_worker"])
+        registry = resolve_name("sglang.srt.plugins.hook_registry")
+        target = "sglang.srt.managers.scheduler.Scheduler.__init__"
+        registry.HookRegistry.register(target, _start_scheduler, registry.HookType.AROUND)
+    except Exception as error:
+        give_up(error)
+
+
+def _start_scheduler(original: Callable[..., None], scheduler: Any, *arguments: Any, **options: Any) -> None:
+    """Puts all other hooks in place, or none. SGLang's own registry would start with only some."""
+    hooks = None
+    try:
+        TABLE.check()
+        TABLE.warn_if_untested()
+        # That module imports SGLang's private parts, which had to be checked first.
+        hooks = import_module(f"{__package__}.hooks").Hooks(scheduler, read_settings())
+    except Exception as error:
+        give_up(error)
+    original(scheduler, *arguments, **options)
+    if hooks:
+        hooks.start()

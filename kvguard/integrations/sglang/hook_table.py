@@ -1,0 +1,129 @@
+"""Lists what kvguard wraps, calls and reads of SGLang. Nothing is hooked unless a release matches it."""
+
+from kvguard.integrations.common.hook_table import HookTable, calls, reads, wraps
+
+_MANAGERS = "sglang.srt.managers"
+_TRANSFER = "sglang.srt.disaggregation"
+_CACHE = "sglang.srt.mem_cache"
+
+_STEPS = {
+    "sglang.srt.plugins.hook_registry:HookRegistry": [calls("register", "target hook hook_type")],
+    "sglang.srt.plugins.hook_registry:HookType": reads("AROUND"),
+    f"{_MANAGERS}.scheduler:Scheduler": [
+        wraps("init_tp_model_worker"),
+        wraps("_add_request_to_queue", "req"),
+        wraps("get_next_batch_to_run", "running_batch last_batch"),
+        wraps("get_next_disagg_decode_batch_to_run", "running_batch"),
+        wraps("get_next_disagg_prefill_batch_to_run"),
+        wraps("run_batch", "batch"),
+        wraps("process_batch_result", "batch result"),
+        wraps("_retire_aborted_prefill_result", "req"),
+        wraps("on_idle"),
+        wraps("_process_input_request", "recv_req"),
+        wraps("_send_kv", "req end_idx"),
+        wraps("_verify_kv_checksums", "batch"),
+        calls("_add_request_to_queue", "req is_retracted="),
+        calls("request_lists"),
+        calls("still_in_batch", "req"),
+        *reads(
+            "request_retirer waiting_queue running_batch chunked_req forward_ct decode_offload_manager "
+            "disagg_decode_prealloc_queue tree_cache token_to_kv_pool_allocator req_to_token_pool"
+        ),
+    ],
+    f"{_MANAGERS}.schedule_batch:ScheduleBatch": [
+        wraps("prepare_for_extend"),
+        wraps("prepare_for_decode"),
+        calls("filter_batch", "reqs_to_exclude="),
+        calls(
+            "init_new",
+            "reqs req_to_token_pool token_to_kv_pool_allocator tree_cache model_config spec_algorithm",
+        ),
+        *reads("reqs forward_iter forward_mode batch_is_full"),
+    ],
+    "sglang.srt.model_executor.model_runner:ModelRunner": [
+        wraps("forward"),
+        wraps("sample", "logits_output"),
+    ],
+    "sglang.srt.model_executor.forward_batch_info:ForwardBatch": [
+        calls("init_new", "batch model_runner return_hidden_states_before_norm=")
+    ],
+    "sglang.srt.layers.dp_attention": [calls("set_is_extend_in_batch", "is_extend_in_batch")],
+    "sglang.srt.runtime_context": [
+        calls(name) for name in ("get_exec", "get_model", "get_parallel", "get_schedule", "get_serving")
+    ],
+    "sglang.srt.utils": [calls("cpu_has_amx_support")],
+}
+
+_REQUESTS = {
+    f"{_MANAGERS}.req": [calls("Req", "rid= origin_input_text= origin_input_ids= sampling_params=")],
+    f"{_MANAGERS}.req:Req": [
+        wraps("build_rebootstrap_payload", "self"),
+        calls("finished"),
+        calls("request_finish", "reason"),
+        calls("clear_requested_finish"),
+        calls("init_next_round_input", "tree_cache cow_mamba="),
+        calls("refresh_fill_ids"),
+        *reads(
+            "resumable_by_rebootstrap resumable_by_reprefill skip_radix_cache_insert extra_key owner_list "
+            "inflight_steps retraction_count to_finish grammar beam_group bootstrap_room start_send_idx "
+            "end_send_idx early_send_prefix_end disagg_decode_prefix_len disagg_prefill_dp_rank "
+            "send_token_offset time_stats"
+        ),
+    ],
+    f"{_MANAGERS}.req:ReqKvInfo": [
+        calls("set_row_len", "end"),
+        calls("protect_prefix", "length"),
+        *reads("req_pool_idx cache_protected_len holds_kv"),
+    ],
+    f"{_MANAGERS}.req_types": [calls("FINISH_ABORT", "message status_code")],
+    f"{_MANAGERS}.req_types:FINISH_ABORT": [calls("to_json")],
+    f"{_MANAGERS}.scheduler_components.request_retirer:RequestRetirer": [
+        wraps("release", "req"),
+        calls("abort", "req reason= finished_reason="),
+        calls("retract", "req evict_for_req_count= offload_kv="),
+    ],
+    f"{_MANAGERS}.scheduler_components.request_retirer": [calls("_leave_owner_list", "req")],
+    f"{_MANAGERS}.scheduler_components.request_list": [calls("move", "items dst at=")],
+}
+
+_TRANSFERS = {
+    f"{_TRANSFER}.decode:DecodePreallocQueue": [
+        wraps("_init_receiver", "self decode_req prefill_dp_rank"),
+        calls("add", "req is_rebootstrap="),
+    ],
+    f"{_TRANSFER}.decode:DecodeTransferQueue": [
+        wraps("_commit_transfer_to_req", "self decode_req"),
+        wraps("_abort_failed_transfer"),
+    ],
+    f"{_TRANSFER}.decode:DecodeRequest": reads("is_rebootstrap"),
+    f"{_TRANSFER}.common.conn:CommonKVManager": [
+        wraps("_encode_kv_status_message", "bootstrap_room= status= version="),
+        wraps("_serve_control_messages", "_ _ parse"),
+    ],
+    f"{_TRANSFER}.base.conn:BaseKVSender": [wraps("poll", "self")],
+    f"{_TRANSFER}.base.conn:KVPoll": reads("Success Transferring"),
+    f"{_TRANSFER}.utils:KVClassType": reads("SENDER"),
+    f"{_TRANSFER}.utils": [
+        calls("get_kv_class", "transfer_backend class_type"),
+        calls("pre_alloc_fill_len", "req"),
+        calls("_is_fake_transfer", "req"),
+    ],
+}
+
+_PAGES = {
+    f"{_CACHE}.base_prefix_cache:BasePrefixCache": [wraps("checkpoint", "req")],
+    f"{_MANAGERS}.cache_controller:HiCacheController": [wraps("start_loading")],
+    f"{_CACHE}.l2_transfer:L2TransferEngine": [wraps("submit_host_to_device", "transfers")],
+    f"{_CACHE}.allocator.paged:PagedTokenToKVPoolAllocator": [
+        wraps("alloc"),
+        wraps("alloc_extend"),
+        wraps("alloc_decode", "swa="),
+        calls("available_size"),
+        calls("get_kvcache"),
+        calls("get_all_free_pages"),
+    ],
+    f"{_CACHE}.common": [calls("release_kv_cache", "req tree_cache checkpoint=")],
+    f"{_CACHE}.static_kv_storage": [calls("kv_storage_of", "req_to_token_pool token_to_kv_pool_allocator")],
+}
+
+TABLE = HookTable("SGLang", ("1.0",), _STEPS, _REQUESTS, _TRANSFERS, _PAGES)

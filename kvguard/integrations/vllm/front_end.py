@@ -1,0 +1,56 @@
+"""Hooks vLLM's API process, for a request's trace id and for the text of our errors. No check needs it."""
+
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from contextvars import ContextVar
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
+
+from kvguard.integrations.common.patcher import Original, Patcher
+from kvguard.integrations.vllm.hook_table import TABLE
+
+_ERROR_PREFIX = "kvguard failed this request"
+_trace_headers = ContextVar[Any]("trace_headers", default=None)
+
+
+@cache
+def hook() -> None:
+    patcher = Patcher(TABLE, _log_failure)
+    wrappers: dict[str, Callable[..., Any]] = {
+        "AsyncLLM.add_request": _add_request,
+        "InputProcessor.assign_request_id": _assign_request_id,
+    }
+    if TABLE.applies(TABLE.wrapped["AsyncLLM.generate"]):
+        wrappers["AsyncLLM.generate"] = _generate
+    try:
+        for key, wrapper in wrappers.items():
+            patcher.wrap(resolve_name(TABLE.wrapped[key].owner), key, wrapper)
+    except (ImportError, AttributeError) as error:
+        _log_failure(error)
+
+
+def _log_failure(error: Exception) -> None:
+    logging.getLogger("kvguard").warning("kvguard: an optional hook has failed: %r", error)
+
+
+def _add_request(original: Original, trace_headers: Any) -> Any:
+    """With its own tracing off vLLM drops these, and an incident could not name the gateway's trace."""
+    _trace_headers.set(trace_headers)
+    return original()
+
+
+def _assign_request_id(original: Original, request: Any) -> Any:
+    request.trace_headers = request.trace_headers or _trace_headers.get()
+    return original()
+
+
+async def _generate(original: Original) -> AsyncIterator[Any]:
+    """Up to 0.32, the client would get only "Internal server error"."""
+    async with aclosing(original()) as outputs:
+        async for output in outputs:
+            for each in output.outputs:
+                if each.finish_reason == "error" and str(each.stop_reason).startswith(_ERROR_PREFIX):
+                    raise resolve_name("vllm.exceptions:GenerationError")(each.stop_reason)
+            yield output

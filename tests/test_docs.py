@@ -1,5 +1,4 @@
 import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -8,13 +7,14 @@ from kvguard.check_types import POSSIBLE_FINDINGS, POSSIBLE_REASONS, SIDECAR_REA
 from kvguard.collector import state
 from kvguard.layout import KINDS
 from kvguard.layout.formats import FORMATS
+from tests.examples import fenced_blocks, run_dump_examples
 from tools.reference import PAGES, regenerated
 
 ROOT = Path(__file__).parent.parent
 
 
-def blocks_of(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def blocks_of(page, *languages):
+    return [text for language, text in fenced_blocks(ROOT / page) if language in languages]
 
 
 def test_the_example_of_another_engine_gives_its_verdict():
@@ -24,14 +24,9 @@ def test_the_example_of_another_engine_gives_its_verdict():
 
 def test_the_examples_of_dumps_print_what_the_page_shows(command, monkeypatch, tmp_path):
     page = "docs/debug-a-dump.md"
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "100")
-    exec(*blocks_of(page, "python"), {})
-    for block in blocks_of(page, "(?:console|sh)"):
-        typed, *shown = block.removeprefix("$ ").splitlines()
-        code, out, _ = command(*shlex.split(typed)[1:])
-        assert (code, set(shown) - set(map(str.rstrip, out.splitlines()))) == (1, set())
-    assert (tmp_path / "map.png").exists()
+    run_dump_examples(
+        blocks_of(page, "python"), blocks_of(page, "console", "sh"), command, monkeypatch, tmp_path
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -68,7 +63,7 @@ def test_every_format_is_listed():
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)

@@ -38,7 +38,7 @@ def test_with_no_engine_nothing_is_called_protected():
 @pytest.mark.parametrize(
     ("settings", "fix"),
     [
-        ({"KVGUARD_POLICY": "fial"}, "did you mean fail?"),
+        ({"KVGUARD_POLICY": "fial"}, "'recompute' or 'fail'"),
         ({"KVGUARD_POLCY": "fail"}, "did you mean KVGUARD_POLICY?"),
         ({"KVGUARD_EVIDENCE_DIR": f"{__file__}/evidence"}, "a folder that can be written"),
         ({"KVGUARD_CONTROL_FILE": __file__}, "would be refused"),

@@ -88,3 +88,25 @@ def test_addresses_are_read_as_people_write_them():
             collector_endpoints(text)
     assert http_host_and_port(" HTTP://127.0.0.1:9742/") == ("127.0.0.1", 9742)
     assert http_host_and_port(":9742") == ("*", 9742)
+
+
+CLEAN = {"policy": "fail", "on_unverified": "recompute", "audit_policy": "recompute", "share": "0.5"}
+CLEAN |= {
+    "sidecar": "false",
+    "required": "true",
+    "audit": "off",
+    "check_timeout": "3",
+    "store_digests": "4096",
+}
+CLEAN |= {"sweep_bytes_per_second": "1Mi", "heartbeat_seconds": "2", "seal_port_offset": ""}
+
+
+@pytest.mark.parametrize("typed", ["{} ".format, "{}\r".format, " \t{}\r\n".format, str.upper, str.title])
+def test_spaces_line_ends_and_letter_case_around_a_value_change_nothing(monkeypatch, typed):
+    def read(change):
+        for name, value in CLEAN.items():
+            monkeypatch.setenv(f"KVGUARD_{name.upper()}", change(value))
+        return GuardSettings.from_environment()
+
+    assert read(typed) == read(str)
+    assert read(typed).sidecar is False

@@ -8,6 +8,8 @@ from pydantic import ByteSize
 
 from kvguard.cli import app
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.sglang import hook_table as sglang
+from kvguard.integrations.vllm import hook_table as vllm
 from kvguard.variables import OF_A_SERVER, OF_EVERY_AGENT
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -50,15 +52,30 @@ def options(name):
     return table(("Argument", "Default", "Meaning"), rows)
 
 
+def wrapped(hooks):
+    by_owner = {}
+    for row in hooks.wrapped.values():
+        notes = [f"from {row.since}"] if row.since != "0" else []
+        notes += [f"up to {row.until}"] if row.until != "999" else []
+        notes += [] if row.required else ["optional"]
+        name = f"`{row.name}` ({', '.join(notes)})" if notes else f"`{row.name}`"
+        by_owner.setdefault(row.key.partition(".")[0], []).append(name)
+    return table(("Class or module", "Functions"), [(f"`{k}`", ", ".join(v)) for k, v in by_owner.items()])
+
+
+def section(name):
+    if meanings := {"a server": OF_A_SERVER, "every agent": OF_EVERY_AGENT}.get(name):
+        return variables(meanings)
+    if hooks := {"vLLM": vllm.TABLE, "SGLang": sglang.TABLE}.get(name):
+        return wrapped(hooks)
+    return options(name)
+
+
 def regenerated(page):
-    def section(match):
-        meanings = {"a server": OF_A_SERVER, "every agent": OF_EVERY_AGENT}.get(match[2])
-        return f"{match[1]}\n{variables(meanings) if meanings else options(match[2])}\n{match[3]}"
-
-    return GENERATED.sub(section, page)
+    return GENERATED.sub(lambda match: f"{match[1]}\n{section(match[2])}\n{match[3]}", page)
 
 
-PAGES = DOCS / "configuration.md", DOCS / "commands.md"
+PAGES = DOCS / "configuration.md", DOCS / "commands.md", DOCS / "hooks.md"
 
 if __name__ == "__main__":
     for path in PAGES:

@@ -25,6 +25,9 @@ inhibit_rules:
   - source_matchers: [alertname = KVGuardNothingVerified]
     target_matchers: [alertname =~ "KVGuardTransfersUnverified|KVGuardCacheNotCovered|KVGuardLowCoverage"]
     equal: [model_name]
+  - source_matchers: [alertname =~ "KVGuardTransfersUnverified|KVGuardNothingVerified"]
+    target_matchers: [alertname = KVGuardChecksUnverified, check = verify]
+    equal: [model_name]
 
 receivers:
   - name: pager

@@ -199,14 +199,52 @@ groups:
           summary: "{{ $value | humanizePercentage }} of the transfers of {{ $labels.model_name }} are unverified"
           runbook_url: docs/runbook.md#kvguardtransfersunverified
           page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
+      # Each check counts by itself, since the scans of recycled blocks far outnumber the others.
+      - alert: KVGuardChecksUnverified
+        expr: |
+          sum by (model_name, role, worker, check) (
+            rate(kvguard_unverified_total{check!~"audit|audit_token", reason!~"empty|opaque|not_covered|lossy_store|turned_off|not_sampled"}[5m])
+          )
+          / (
+            sum by (model_name, role, worker, check) (rate(kvguard_checks_total[5m]))
+            - (
+              sum by (model_name, role, worker, check) (rate(kvguard_unverified_total{reason=~"empty|turned_off|not_sampled"}[5m]))
+              or 0 * sum by (model_name, role, worker, check) (rate(kvguard_checks_total[5m]))
+            )
+          ) > 0.5
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the {{ $labels.check }} checks of {{ $labels.worker }} are unverified"
+          runbook_url: docs/runbook.md#kvguardchecksunverified
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
+      - record: rank:kvguard_own_errors:sum
+        expr: |
+          sum by (model_name, role, worker, tp_rank, pp_rank, dp_rank) (
+            kvguard_hook_errors_total or kvguard_unverified_total{reason=~"internal_error|device_timeout"}
+          )
+      # A new worker's series may be born above zero, which increase() would not count.
+      - alert: KVGuardInternalErrors
+        expr: |
+          count by (model_name, role, worker) (
+            rank:kvguard_own_errors:sum
+            > (max_over_time(rank:kvguard_own_errors:sum[30m] offset 10m) or 0 * rank:kvguard_own_errors:sum)
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "kvguard itself has failed in {{ $labels.worker }}, and left something unchecked"
+          runbook_url: docs/runbook.md#kvguardinternalerrors
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
       - alert: KVGuardCacheNotCovered
         expr: |
-          sum by (model_name) (rate(kvguard_unverified_total{check="verify", reason="not_covered"}[15m])) > 0
+          sum by (model_name) (rate(kvguard_unverified_total{check=~"verify|store_load|kept_digest", reason="not_covered"}[15m])) > 0
         for: 15m
         labels:
           severity: info
         annotations:
-          summary: "Some of the cache of {{ $labels.model_name }} is not covered, so its transfers cannot be ok"
+          summary: "Some of the cache of {{ $labels.model_name }} is not covered, so its checks cannot be ok"
           runbook_url: docs/runbook.md#kvguardcachenotcovered
           page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
       - alert: KVGuardServerUnguarded
@@ -305,7 +343,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Servers of {{ $labels.model_name }} refuse their control file, and keep their last settings"
+          summary: "Servers of {{ $labels.model_name }} have lost or refused their control file, and keep their last settings"
           runbook_url: docs/runbook.md#kvguardcontrolfilerefused
           page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
       # An engine that is scaled down often says no goodbye, so silence alone proves nothing.

@@ -295,6 +295,91 @@ tests:
         exp_samples:
           - {labels: '{alertname="KVGuardTransfersUnverified"}', value: 1}
 
+  - name: KVGuardChecksUnverified fires for a server with no transfers, among many scans that are ok
+    interval: 1m
+    input_series:
+      - *agent
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_checks_total{model_name="m", role="both", worker="w0", check="recycle", status="ok"}'
+        values: 0+9000x30
+      - series: 'kvguard_checks_total{model_name="m", role="both", worker="w0", check="store_load", status="ok"}'
+        values: 0+10x30
+      - series: 'kvguard_checks_total{model_name="m", role="both", worker="w0", check="store_load", status="unverified"}'
+        values: 0+90x30
+      - series: 'kvguard_unverified_total{model_name="m", role="both", worker="w0", check="store_load", reason="not_sampled"}'
+        values: 0+60x30
+      - series: 'kvguard_unverified_total{model_name="m", role="both", worker="w0", check="store_load", reason="other_writer"}'
+        values: 0+30x30
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KVGuardChecksUnverified"}', value: 1}
+
+  - name: Checks that are left out on purpose, and audits that cannot tell, are not too many unverified
+    interval: 1m
+    input_series:
+      - *agent
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_checks_total{model_name="m", role="both", worker="w0", check="kept_digest", status="ok"}'
+        values: 0+10x30
+      - series: 'kvguard_checks_total{model_name="m", role="both", worker="w0", check="kept_digest", status="unverified"}'
+        values: 0+90x30
+      - series: 'kvguard_unverified_total{model_name="m", role="both", worker="w0", check="kept_digest", reason="not_sampled"}'
+        values: 0+90x30
+      - series: 'kvguard_checks_total{model_name="m", role="both", worker="w0", check="audit", status="unverified"}'
+        values: 0+1x30
+      - series: 'kvguard_unverified_total{model_name="m", role="both", worker="w0", check="audit", reason="inconclusive"}'
+        values: 0+1x30
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 25m
+        exp_samples: []
+
+  - name: KVGuardInternalErrors fires for a new worker's failed hook, and ends
+    interval: 1m
+    input_series:
+      - *agent
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_hook_errors_total{model_name="m", role="both", worker="w0", side="worker"}'
+        values: _x10 1x30
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 9m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="KVGuardInternalErrors"}', value: 1}
+      - expr: *firing
+        eval_time: 22m
+        exp_samples: []
+
+  - name: KVGuardInternalErrors fires for a device that does not answer
+    interval: 1m
+    input_series:
+      - *agent
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_hook_errors_total{model_name="m", role="both", worker="w0", side="worker"}'
+        values: 0x40
+      - series: 'kvguard_unverified_total{model_name="m", role="both", worker="w0", check="recycle", reason="device_timeout"}'
+        values: 0x10 1x30
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 9m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="KVGuardInternalErrors"}', value: 1}
+
   - name: A cache that is not covered, or a short outage of a sidecar, is not too many unverified
     interval: 1m
     input_series:

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import time
 from contextlib import closing, contextmanager
 from importlib.metadata import version
 from types import SimpleNamespace
@@ -138,12 +137,15 @@ def test_a_collector_that_is_listed_under_two_names_counts_everything_once(colle
 @pytest.mark.parametrize("cause", ["a wrong port", "a missing key"])
 def test_an_agent_logs_once_that_it_cannot_reach_its_collector(tmp_path, caplog, monkeypatch, cause):
     monkeypatch.setattr(publisher, "UNREACHABLE_SECONDS", 0.2)
+    attempts, note = [], publisher.Publisher._note_reach
+    monkeypatch.setattr(publisher.Publisher, "_note_reach", lambda *own: attempts.append(own) or note(*own))
     with collector_at("tcp://127.0.0.1:0", "--key-file", write_keys(tmp_path)[0]) as collector:
         events = collector.events if cause == "a missing key" else f"tcp://127.0.0.1:{free_port()}"
         with closing(publisher.Publisher(events, Identity(), None)) as own:
             own.record("verify", "ok")
             eventually(lambda: caplog.records)
-            time.sleep(1.5)
+            logged_after = len(attempts)
+            eventually(lambda: len(attempts) > logged_after + 1)
     (line,) = (each for each in caplog.messages if events in each)
     assert f"the collector at {events} cannot be reached" in line
 

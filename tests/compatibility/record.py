@@ -1,4 +1,4 @@
-"""Records a release: its interface, and a small file of each format as it writes it.
+"""Records a release: its documented examples, and a small file of each format as it writes it.
 
 Run `python -m tests.compatibility.record tests/compatibility/COMMIT` on that commit, and keep the folder.
 """
@@ -15,11 +15,13 @@ import torch
 import zmq
 
 from kvguard import Identity, Receiver, Sender, SidecarClient, Watch
+from kvguard.agents.work_queue import drain_all
 from kvguard.events import publisher
 from kvguard.integrations.common.envelope import seal_entry
 from tests.caches import Paged
-from tests.compatibility.interface import SECTIONS
-from tests.servers import KVGUARD, collector_at, eventually
+from tests.examples import fenced_blocks
+from tests.integrations.test_stores import REMOTE, stored
+from tests.servers import KVGUARD, collector_at, eventually, get
 
 TOKENS = 40
 FINGERPRINT = {"model": "released", "kv_scales": {"layers.1": (0.5, 2.0)}}
@@ -81,13 +83,17 @@ def without_nixl_metadata(notice):
     return json.dumps({**json.loads(notice), "nixl": ""}).encode() if b'"nixl":' in notice else notice
 
 
+def examples(root):
+    pages = [root / "README.md", *sorted(root.glob("docs/*.md"))]
+    found = {path: [each for each in fenced_blocks(path) if each[0]] for path in pages}
+    found |= {path: [("python", path.read_text())] for path in sorted(root.glob("examples/*.py"))}
+    return {str(path.relative_to(root)): blocks for path, blocks in found.items() if blocks}
+
+
 def record(folder, scratch):
-    lines = (
-        f'"{name}": {{\n'
-        + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(list_it().items()))
-        for name, list_it in SECTIONS.items()
-    )
-    (folder / "interface.json").write_text("{" + "\n},\n".join(lines) + "\n}}\n")
+    (folder / "examples.json").write_text(json.dumps(examples(Path(__file__).parents[2]), indent=1) + "\n")
+    stored(REMOTE, store_digest_dir=str(folder / "stored-digests"))
+    drain_all(60)
     (folder / "seal.bin").write_bytes(seal().to_bytes())
     envelope = {"seals": [seal_entry(seal(), range(2))], "lease_ends": 1798300000.5}
     (folder / "kv-transfer-params.json").write_text(json.dumps({"kvguard": envelope}) + "\n")
@@ -99,6 +105,7 @@ def record(folder, scratch):
     with collector_at("tcp://127.0.0.1:0", "--state-dir", scratch, "--keep-days", 3650) as collector:
         damaged_transfer(collector=collector.events, evidence=scratch)
         eventually(lambda: collector.incidents() and collector.total("kvguard_checks_total") == 2)
+        (folder / "peer.json").write_text(get(f"{collector.http}/peer?links") + "\n")
         collector.process.terminate()
         collector.process.wait()
     shutil.copyfile(scratch / "collector.sqlite", folder / "collector.sqlite")

@@ -1,20 +1,23 @@
-"""A program written against a release keeps working, and what a release stored still opens."""
+"""What a release stored or sent still opens."""
 
 import json
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from kvguard import Receiver, Seal, Watch
 from kvguard.collector import State
+from kvguard.collector.peers import Summary
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.sidecar import notices
 from tests.compatibility import record
-from tests.compatibility.interface import SECTIONS
+from tests.integrations import test_stores as stores
+from tests.integrations.small_engine import Engine
 from tests.servers import ONE_SIDED, collector_at, eventually, samples
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/seal.bin"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -22,39 +25,14 @@ def release(request):
     return request.param
 
 
-def takes_the_same_calls(old, new):
-    """A signature may gain parameters that have defaults, as long as no positional one moves."""
-    if old is None or new is None:
-        return old == new
-    positional = [each for each in old if each[1] != "KEYWORD_ONLY"]
-    kept = new[: len(positional)] == positional and all(each in new for each in old)
-    return kept and all(
-        default is not None or "VAR" in kind for _, kind, default in new if [_, kind, default] not in old
-    )
+def with_sample(pattern):
+    """For a format that not every release had."""
+    paths = sorted(Path(__file__).parent.glob(f"*/{pattern}"))
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.parent.name)
 
 
-def test_a_changed_signature_is_told_from_an_extended_one():
-    a, b, optional = (
-        ["a", "POSITIONAL_OR_KEYWORD", None],
-        ["b", "KEYWORD_ONLY", "1"],
-        ["c", "KEYWORD_ONLY", "0"],
-    )
-    changed = [[a], [["x", *a[1:]], b], [a, [*b[:2], "2"]], [a, b, ["c", "KEYWORD_ONLY", None]], None]
-    assert takes_the_same_calls([a, b], [a, optional, b])
-    assert not any(takes_the_same_calls([a, b], each) for each in changed)
-
-
-def test_the_first_release_is_recorded():
-    assert "5729084" in [folder.name for folder in RELEASES]
-
-
-@pytest.mark.parametrize("section", SECTIONS)
-def test_all_that_a_release_offered_is_still_there(release, section):
-    old, new = json.loads((release / "interface.json").read_text())[section], SECTIONS[section]()
-    same = takes_the_same_calls if section == "python_names" else lambda a, b: a == b
-    assert len(old) >= 2
-    assert sorted(old.keys() - new.keys()) == []
-    assert {name: (old[name], new[name]) for name in old if not same(old[name], new[name])} == {}
+def test_each_release_is_recorded():
+    assert [folder.name for folder in RELEASES] == ["445b3df", "5729084"]
 
 
 def outcomes(seals):
@@ -89,6 +67,22 @@ def test_its_block_digests_compare(release):
     assert [watch.reloaded(blocks, digests).status for blocks in ([1, 2], [2, 1])] == ["ok", "corrupt"]
 
 
+@with_sample("stored-digests")
+def test_its_digests_of_stored_blocks_compare(path, counts, tmp_path):
+    entries, folder = stores.stored().entries, shutil.copytree(path, tmp_path / "digests")
+    own = {"store": stores.REMOTE, "entries": entries, "policy": "recompute", "store_digest_dir": str(folder)}
+    stores.load(Engine(**own))
+    stores.damage(entries, "finite")
+    stores.load(Engine(**own))
+    assert counts.by("checks", "store_load") == {"ok": 1, "corrupt": 1}
+
+
+@with_sample("peer.json")
+def test_its_message_to_another_collector_is_read(path):
+    summary = msgspec.json.decode(path.read_bytes(), type=Summary)
+    assert (summary.has_findings, "decode-0" in summary.places, bool(summary.windows)) == (True, True, True)
+
+
 def test_its_events_are_counted_and_listed(release):
     state = State(clock=iter(range(0, 100, 2)).__next__)
     for line in (release / "events.jsonl").read_bytes().splitlines():
@@ -103,7 +97,8 @@ def test_agents_still_send_every_series_and_key_that_it_sent(release):
         messages = [json.loads(line) for line in lines]
         series = (pair for each in messages for pair in each.get("series", {}).items())
         (incident,) = (each["incident"] for each in messages if "incident" in each)
-        del incident["seal_ids"]
+        for name in ("seal_ids", "seal_hash"):  # which are new in each run
+            incident.pop(name, None)
         return {(name, *labels) for name, own in series for labels, _ in own}, incident
 
     (old, old_incident), (new, incident) = (

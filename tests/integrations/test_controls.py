@@ -66,21 +66,22 @@ def test_a_wrong_file_is_refused_with_its_cause(text, problem):
         parse_controls(text, Controls())
 
 
-def test_the_file_is_watched_and_a_bad_or_absent_one_is_safe(counts, file, monkeypatch, caplog):
+def test_the_file_is_watched_and_one_that_is_bad_or_gone_changes_nothing(counts, file, monkeypatch, caplog):
     monkeypatch.setattr(controls, "POLL_SECONDS", 0.01)
     engine = Engine(policy="fail")
     assert state(counts) == ("fail", 1, 1, 0)
     for text, expected in (
         ("\ufeffenabled: off\nshare: 0.25", ("fail", 0, 0.25, 0)),
         ("?", ("fail", 0, 0.25, 1)),
+        ("policy: recompute", ("recompute", 1, 1, 0)),
     ):
         file.with_name("new").write_text(text)
         file.with_name("new").replace(file)
         eventually(lambda: state(counts) == expected)  # noqa: B023
-    assert "is refused, and nothing changes: line 1" in caplog.text
+    assert "cannot be used, and nothing changes: line 1" in caplog.text
     file.unlink()
-    eventually(lambda: state(counts) == ("fail", 1, 1, 0))
-    assert engine.control_file.current.enforces
+    eventually(lambda: state(counts) == ("recompute", 1, 1, 1))
+    assert engine.control_file.current.policy == "recompute"
 
 
 def test_the_policy_changes_with_no_restart(counts, file):

@@ -295,16 +295,19 @@ def test_a_devices_seal_is_waited_for_and_a_late_one_still_cleans_the_prefix_cac
 
 @pytest.mark.parametrize("policy", ["observe", "recompute"])
 def test_the_sweep_finds_a_cached_block_that_changed_once_and_passes_over_refilled_ones(
-    counts, monkeypatch, policy
+    counts, sweep_clock, policy
 ):
-    monkeypatch.setattr(prefix_cache, "time", Clock())
     pair = Pair(policy)
 
     def compute_for_a_while():
-        pair.decode.add("idle", [1], 24)
-        pair.drain()
+        for _ in range(6):
+            sweep_clock.next_round()
+            pair.decode.add("idle", [1], 4)
+            pair.drain()
 
-    pair.churn([f"churn-{number}" for number in range(60)], random.Random(3))
+    for turn in range(6):
+        pair.churn([f"churn-{turn}-{number}" for number in range(10)], random.Random(turn))
+        compute_for_a_while()
     pair.decode.add("cached", PROMPT, 2)
     pair.drain()
     compute_for_a_while()
@@ -315,29 +318,21 @@ def test_the_sweep_finds_a_cached_block_that_changed_once_and_passes_over_refill
     assert (pair.text("again", PROMPT) == right_text(PROMPT, 4)) == (policy != "observe")
 
 
-class Clock:
-    """A round of the sweep is due in every fourth step."""
-
-    now = 0
-
-    def monotonic(self):
-        self.now += 0.25
-        return self.now
-
-
 @pytest.mark.parametrize(
     ("blocks_a_second", "expected"), [(0, [0, 0]), (0.1, [1, 1]), (2, [2, 2]), (2.5, [3, 3])]
 )
 def test_a_round_of_the_sweep_takes_its_budget_rounded_up_to_whole_blocks(
-    monkeypatch, blocks_a_second, expected
+    sweep_clock, blocks_a_second, expected
 ):
-    monkeypatch.setattr(prefix_cache, "time", Clock())
     (engine := Engine()).blocks.cache(PROMPT, range(1, 7))
     settings = engine.settings.model_copy(update={"sweep_bytes_per_second": blocks_a_second * 1000})
     guard = prefix_cache.PrefixCacheGuard(
         engine.blocks, [CacheGroup(BLOCK, 1000)], settings, engine._boundary.reporter
     )
-    rounds = filter(None, (guard.next_round() for _ in range(8)))
+    rounds = [guard.next_round()]
+    assert guard.next_round() is None
+    sweep_clock.next_round()
+    rounds.append(guard.next_round())
     assert [len(each.new.get(0, ())) for each in rounds] == expected
 
 

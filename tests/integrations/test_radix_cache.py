@@ -57,7 +57,6 @@ class Cache:
         self.guard.allocated(0, np.array(pages), is_loaded=True)
 
     def sweep(self):
-        self.guard._due = 0
         self.guard.computed(0)
         background.drain(60)
 
@@ -134,13 +133,14 @@ def test_a_hit_on_a_page_whose_digest_is_under_way_waits_for_what_that_finds(cou
     assert len(counts.incidents()) == 1
 
 
-def test_the_sweep_reaches_every_cached_page_and_no_free_one(counts):
+def test_the_sweep_reaches_every_cached_page_and_no_free_one(counts, sweep_clock):
     cache = Cache(pages=400, sweep_bytes_per_second=1 << 20)
     for page in range(1, 400):  # all at the same place, so that each needs a job
         cache.fill([page])
     cache.free = [5]
     cache.kv[:, [5, 399]] += 1
     for _ in range(12):
+        sweep_clock.next_round()
         cache.sweep()
     assert [list(each.bad_blocks) for each in counts.incidents()] == [[399]]
 

@@ -1,18 +1,16 @@
 """What operators give the connector."""
 
-from dataclasses import replace
-
 import pytest
 
-import kvguard.integrations.vllm as module
-from kvguard.integrations.vllm.settings import read_settings
+from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.vllm.settings import read_settings, with_identity
 from kvguard.integrations.vllm.specs import ServerSpec
+from tests.servers import eventually
 
-SERVER = ServerSpec("KVGuardConnector", False, {}, True, "decode", "served", 3, False)
 
-
-def settings(extra, **facts):
-    return read_settings(replace(SERVER, extra_config=extra, **facts), {"tp_rank": 1})
+def settings(extra):
+    given = read_settings({"kv_connector_extra_config": extra})
+    return with_identity(given, ServerSpec("NixlConnector", "decode", "served", 3), {"tp_rank": 1})
 
 
 def test_the_config_outranks_the_environment_and_vllm_gives_the_labels(monkeypatch):
@@ -26,7 +24,7 @@ def test_the_config_outranks_the_environment_and_vllm_gives_the_labels(monkeypat
     own = settings(
         {"kv_lease_duration": 60, "kvguard": {"policy": " Fail", "sweep_bytes_per_second": "1MiB"}}
     )
-    assert (own.controls.enforces, own.seal_timeout, own.sweep_bytes_per_second) == (True, 2, 1 << 20)
+    assert (own.policy, own.seal_timeout, own.sweep_bytes_per_second) == ("fail", 2, 1 << 20)
     assert tuple(own.identity.model_dump().values()) == ("served", "decode", "pod-1", 1, 0, 3)
 
 
@@ -34,35 +32,34 @@ def test_observe_is_the_default():
     assert not settings({}).controls.enforces
 
 
-def test_another_connector_may_have_settings_of_the_same_names_as_ours():
-    assert settings({"policy": "lru", "share": 7}, names_our_module=False).controls == settings({}).controls
+def test_a_connector_inside_another_may_have_the_settings():
+    inner = {"kv_connector_extra_config": {"kvguard": {"policy": "fail"}}}
+    assert settings({"connectors": [{"kv_connector": "Other"}, inner]}).policy == "fail"
+
+
+def test_a_connector_may_have_settings_of_the_same_names_as_ours():
+    assert settings({"policy": "lru", "share": 7}).controls == settings({}).controls
+
+
+def test_what_the_config_says_of_the_process_reaches_the_collector(collector):
+    given = settings({"kvguard": {"node": "gpu-7", "release": "canary", "heartbeat_seconds": 2}})
+    (publisher,) = (boundary := ErrorBoundary(given, "worker")).reporter.publishers
+    eventually(lambda: collector.total("kvguard_agent_info", node="gpu-7", release="canary"))
+    assert (publisher.settings.heartbeat_seconds, boundary.reporter.identity.role) == (2, "decode")
 
 
 @pytest.mark.parametrize(
-    ("extra", "facts", "problem"),
+    ("extra", "problem"),
     [
-        ({"kvguard": {"policy": "drop"}}, {}, "unknown policy 'drop'"),
-        ({"kvguard": {"polcy": "fail"}}, {}, "no setting 'polcy'"),
-        ({"kvguard": {"seal_timeout": -1}}, {}, "kvguard.seal_timeout: .*greater"),
-        ({"kvguard": {"collector": "http://x"}}, {}, "kvguard.collector: .*tcp://"),
-        ({"kvguard": "fail"}, {}, "go in one object"),
-        ({"policy": "fail"}, {}, "check 'policy'"),
-        ({"KVGuard": {"policy": "fail"}}, {}, "check 'KVGuard'"),
-        ({"kvguard_policy": "fail"}, {}, "check 'kvguard_policy'"),
-        ({}, {"context_parallel": True}, '"kv_connector": "NixlConnector"'),
+        ({"kvguard": {"policy": "drop"}}, "kvguard.policy is 'drop': it must be 'observe', "),
+        ({"kvguard": {"polcy": "fail"}}, "no setting 'polcy'"),
+        ({"kvguard": {"seal_timeout": -1}}, "kvguard.seal_timeout is -1: .*greater"),
+        ({"kvguard": {"collector": "http://x"}}, "kvguard.collector is 'http://x': .*tcp://"),
+        ({"kvguard": "fail"}, "go in one object"),
+        ({"KVGuard": {"policy": "fail"}}, "check 'KVGuard'"),
+        ({"kvguard_policy": "fail"}, "check 'kvguard_policy'"),
     ],
 )
-def test_a_setting_that_would_not_do_what_it_says_is_refused(extra, facts, problem):
+def test_a_setting_that_would_not_do_what_it_says_is_refused(extra, problem):
     with pytest.raises(ValueError, match=problem):
-        settings(extra, **facts)
-
-
-def test_a_bad_variable_is_named(monkeypatch):
-    monkeypatch.setenv("KVGUARD_CHECK_TIMEOUT", "soon")
-    with pytest.raises(ValueError, match="KVGUARD_CHECK_TIMEOUT"):
-        settings({})
-
-
-def test_a_wrong_connector_name_is_told_the_right_ones():
-    with pytest.raises(AttributeError, match="it has KVGuardConnector"):
-        module.KvGuardConnector  # noqa: B018
+        settings(extra)

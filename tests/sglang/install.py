@@ -1,10 +1,12 @@
 """Puts SGLang's official wheel and its router into this Python's environment, to run on a CPU."""
 
+import sys
+
 from tests.packages import install
 
 # Their own requirements are mostly for GPUs.
 WHEELS = (
-    "sglang==1.0.1 sglang-router==0.3.2 mooncake-transfer-engine-non-cuda==0.3.13.post1 "
+    "sglang-router==0.3.2 mooncake-transfer-engine-non-cuda==0.3.13.post1 "
     "xgrammar==0.2.9 apache-tvm-ffi==0.1.11"
 )
 FOR_SERVING = (
@@ -14,5 +16,5 @@ FOR_SERVING = (
 )
 
 if __name__ == "__main__":
-    install("--no-deps", *WHEELS.split())
+    install("--no-deps", "sglang" if sys.argv[1:] == ["newest"] else "sglang==1.0.1", *WHEELS.split())
     install(*FOR_SERVING.split())

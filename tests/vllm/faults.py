@@ -16,6 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector im
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlBaseConnector, base_worker
 from vllm.v1.worker.gpu_worker import Worker
 
+from kvguard.agents.execution import background
 from kvguard.integrations.vllm import attach
 from kvguard.integrations.vllm.hook_table import TABLE
 from kvguard.kernels.cpu import CpuBackend
@@ -24,11 +25,13 @@ from kvguard.testing import shifted_positions
 from tests import triton_interpreter
 from tests.later_release import rename_as_asked
 from tests.quiet import let_nixl_sleep
+from tests.vllm import older_kernels
 from tests.vllm.on_cpu import convert_block_size, host_tiers, let_mooncake_run
 from tests.wrapping import wrap
 
 let_nixl_sleep()
 let_mooncake_run()
+older_kernels.install()
 triton_interpreter.speed_up()
 # Triton's interpreter samples with this, and raises on a row of NaN, for which a GPU gives some index.
 np.nanargmax = np.argmax
@@ -235,12 +238,22 @@ class Faults:
         """Of the steps that computed something, without their sampling."""
         return clock
 
-    def sleep_and_wake(self):
+    def unmap_and_wake(self, method):
         """A CPU worker has no sleep mode, and only warns. Says if the sidecar's client is a new one."""
         before = attach._rank.guard._client
-        self.sleep()
+        self.sleep() if method == "sleep" else self.discard(("kv_cache",))
         self.wake_up()
         return attach._rank.guard._client is not before
+
+    def lend_cache_under_a_check(self):
+        """Does what a weight update does when memory is short. Says if that waited for the check."""
+        background.submit(lambda: time.sleep(0.3))
+        check = attach._rank.guard._watch.recycled_async([1, 2])
+        self.model_runner.extensible_kv_cache.release_physical()
+        was_over = check.done()
+        background.drain(60)
+        self.model_runner.extensible_kv_cache.recommit()
+        return was_over
 
     def has_loaded_a_backend(self):
         return any(hasattr(pool, "_backend") for pool in attach._rank.guard._cache.pools)

@@ -47,6 +47,7 @@ def install_requirements(version):
 
 
 if __name__ == "__main__":
-    install_release(USUAL)
-    install_requirements(USUAL)  # on which the earlier releases run too
+    (version,) = sys.argv[1:] or [USUAL]
+    install_release(version)
+    install_requirements(version)  # on which the earlier releases run too
     install("--no-deps", *CONNECTORS.split())

@@ -33,8 +33,10 @@ class CopyWorker(OffloadingWorker):
     def wait(self, job_ids):
         """Every copy is over when it is submitted."""
 
+    make_compute_wait = wait
+
     def _copy(self, job_id, device, chunks, move):
-        if hasattr(device, "ptrs"):  # 0.35 gives addresses, and 0.32 block ids
+        if hasattr(device, "ptrs"):  # 0.32 gives block ids instead
             addresses = device.ptrs.reshape(len(self._caches.tensors), -1).tolist()
         else:
             addresses = [

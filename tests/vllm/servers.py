@@ -46,6 +46,7 @@ def environment(version):
         # vLLM runs the model runner that it has for GPUs, whose own kernels are Triton's.
         "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",
+        "VLLM_RELOAD_MODE": "layerwise",  # the direct mode refuses a CPU's packed weights
         "DO_NOT_TRACK": "1",
         "MC_TCP_BIND_ADDRESS": "127.0.0.1",
     }

@@ -91,7 +91,8 @@ def test_servers_answer_while_their_sidecars_are_frozen(fleet, tally):
     tally.none("findings")
 
 
-def test_checks_resume_after_sleep(fleet, tally):
-    assert fleet.decode.call("sleep_and_wake") == "True", "the sidecar must be given the memory anew"
+@pytest.mark.parametrize("method", ["sleep", "discard"])
+def test_checks_resume_once_the_caches_memory_is_back(fleet, tally, method):
+    assert fleet.decode.call("unmap_and_wake", method) == "True", "the sidecar must be given the memory anew"
     ask(fleet, "awake")
     tally.expect(1, "checks", check="verify", status="ok")

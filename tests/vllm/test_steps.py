@@ -19,6 +19,7 @@ from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PendingEntries
 from kvguard.integrations.vllm import scheduler_hooks, seals
 from kvguard.integrations.vllm.audits import is_audit
+from kvguard.integrations.vllm.introspect import ScheduledStep
 from kvguard.integrations.vllm.metadata import GuardMetadata
 from kvguard.integrations.vllm.scheduler import SchedulerGuard
 from kvguard.kernels.cpu import CpuBackend
@@ -299,11 +300,11 @@ def test_damage_after_a_long_wait_is_in_transit_if_the_lease_was_renewed(start, 
     tally.expect(1, "findings", check="verify", blame="transit")
 
 
-def test_a_bad_variable_that_a_setting_overrides_does_not_stop_the_server(template, monkeypatch):
-    monkeypatch.setenv("KVGUARD_ATTACH", "true")
-    monkeypatch.setenv("KVGUARD_COLLECTOR", "no address at all")
-    with closing(Engine(template, stock("kv_both", kvguard={"collector": ""}))) as engine:
-        assert engine.scheduler.kvguard is None
+def test_a_states_checkpoint_counts_as_written_in_its_step(template):
+    """From 0.36 that block is in no request's table."""
+    with closing(Engine(template, stock("kv_both"))) as engine:
+        (step := engine.scheduler.schedule()).mamba_prefill_checkpoints = {1: {"a": (32, 7), "b": (64, 9)}}
+    assert ScheduledStep(step).copied_to == {7, 9}
 
 
 def test_the_tokens_that_an_mtp_of_several_modules_drafts_again_are_known_on_every_version(

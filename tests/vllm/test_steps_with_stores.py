@@ -44,6 +44,7 @@ def start(template, sweep_clock, tally, monkeypatch):
 @pytest.fixture
 def _as_a_store(monkeypatch):
     """No synchronous store of vLLM's runs without a real forward pass."""
+    monkeypatch.setattr(protocols, "_PACKAGES", ("tests", *protocols._PACKAGES))
     monkeypatch.setattr(protocols, "_store", lambda base, name, *_: Store(name, is_shared=False))
 
 
@@ -154,7 +155,7 @@ def test_a_busy_engine_whose_kv_rounds_otherwise_each_time_raises_no_alarm(
 
 
 def described(base, extra=None, **attributes):
-    kind = type("Theirs", (type(base, (), {}),), {})
+    kind = type("Theirs", (type(base, (), {"__module__": "vllm"}),), {})
     own = kind()
     vars(own).update(attributes, _kv_transfer_config=SimpleNamespace(kv_connector_extra_config=extra or {}))
     return protocols.Protocols(own, False)
@@ -177,11 +178,19 @@ def test_lmcaches_own_configuration_says_whether_it_is_shared_or_lossy(settings,
     assert (store.is_shared, store.lossy, store.chunk) == (is_shared, lossy, 256)
 
 
+def test_the_offloading_connector_may_have_our_settings_among_its_own(start):
+    engine = start(connector("OffloadingConnector", cpu_bytes_to_use=32 << 20, kvguard={"policy": "fail"}))
+    assert engine.worker.kvguard.rank.settings.policy == "fail"
+
+
 def test_dynamos_wrapper_is_guarded_once_and_loads_through_its_first_connector(start, tally, monkeypatch):
     """Its own first connector needs a GPU."""
     from kvbm.vllm_integration.connector import pd_connector
 
     monkeypatch.setattr(pd_connector, "DynamoConnector", connectors.UnheardOfConnector)
+    # vLLM 0.36 asks for this, and the inherited method raises. Dynamo itself pins 0.31.
+    groups = "get_loaded_kv_cache_group_ids_for_prefix"
+    monkeypatch.setattr(pd_connector.PdConnector, groups, lambda *_: (0,), raising=False)
     nixl = connector("NixlConnector") | {"kv_buffer_device": "cpu"}
     wrapper = connector("PdConnector", connectors=[UNHEARD_OF, nixl])
     engine = start(wrapper | {"kv_connector_module_path": pd_connector.__name__})
@@ -200,6 +209,7 @@ def _loads_from_token_0(monkeypatch):
     monkeypatch.setattr(
         protocols, "_store", lambda base, *_: store if base == UNHEARD_OF["kv_connector"] else None
     )
+    monkeypatch.setattr(protocols, "_PACKAGES", ("tests", *protocols._PACKAGES))
     monkeypatch.setattr(connectors.UnheardOfConnector, "overwrites_hits", True)
 
 

@@ -11,6 +11,7 @@ from tests.vllm.walk import lineage, subclasses
 LISTED = backends.LAYOUTS.keys() | backends.OPAQUE.keys()
 # These describe a page and not what a group's blocks hold, or are only a base for others.
 NO_GROUPS = {"Attention", "UniformTypeKVCacheSpecs", "_HiSparseAuxiliary"}
+NO_GROUPS |= {"Component", "MultiComponent", "ConvComponent", "NVFP4Attention", "SdsaCore", "SdsaIndexer"}
 STATES_NOT_COVERED = {
     "ZayaCCA": "its second state is a delayed value, and no recurrent matrix",
     "Qwen4ExpPLELayer": "it has token ids among its states",

@@ -73,7 +73,7 @@ def content_bits(layout: Layout, content: Content, start_token: int, num_blocks:
 
 def difference(kept: int, total: int, tag: int, asked: int) -> Difference | None:
     """Compares a kept digest with a block's `total`, its pool's `tag`, and the content that is asked for."""
-    # A digest of the first release has no tag.
+    # A digest of version 1 has no tag.
     if theirs := (kept ^ total) & LOW:
         if theirs & ~(_FORMAT | _SCALES) != _MAGIC:
             return "bytes"

@@ -5,7 +5,7 @@ from typing import Any
 # By class, because ROCm's AITER backend gives its name as FLASH_ATTN. A subclass is its ancestor's kind.
 _LAYOUTS = {
     "kv_rows": "FlashAttention FlashInfer FlashInferTS TritonAttention FlexAttention HpcAttention "
-    "CompositeAttention",
+    "CompositeAttention XpuAttention",
     "uneven_rows": "FlashAttentionDiffKV TritonAttentionDiffKV",
     "cpu": "CPUAttention",
     "rocm": "RocmAttention",

@@ -1,5 +1,7 @@
 PYTHON ?= python3
-VLLM ?= 0.32 0.35
+VLLM ?= 0.36
+# vLLM 0.31 and 0.32 install the first, and 0.35 and 0.36 the second. SGLang 1.0 has the one of `make test`.
+TRITON ?= 3.7.1 3.8.0
 PARSERS ?= seal event notice layout evidence
 TRANSFERS ?= 100000
 # More than two cores need, because many tests wait for a server.
@@ -9,7 +11,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: wheel test-wheel docs demo test test-gpu test-sanitized test-arm lint fuzz campaign campaign-audit campaign-suspects bench bench-host bench-dumps bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
+.PHONY: wheel test-wheel docs demo test test-gpu test-triton test-hooks check-engines test-sanitized test-arm lint fuzz campaign campaign-audit campaign-suspects bench bench-host bench-dumps bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
@@ -38,12 +40,18 @@ test-gpu:
 	$(PYTHON) -m pytest tests/backends $(ARGS)
 	$(PYTHON) -c "from kvguard.bench import main; main('cuda')"
 
+test-triton: $(VENV)/.has-dev
+	set -e; for version in $(TRITON); do \
+		[ -d build/triton-$$version ] || $(PIP) --no-deps --target build/triton-$$version triton==$$version; \
+		PYTHONPATH=build/triton-$$version $(BIN)/python -m pytest tests/backends/test_compile.py \
+			--numprocesses 2 $(ARGS); done
+
 # -S leaves the editable install out, so that the sanitized build is the one imported.
 # Python leaks at exit by design.
 test-sanitized: $(VENV)/.has-dev
 	rm -rf build/sanitized
 	$(PIP) --no-deps --target build/sanitized -Ccmake.define.KVGUARD_SANITIZE=ON -Cinstall.strip=false .
-	cp -r tests build/sanitized
+	cp -r tests pyproject.toml build/sanitized
 	cd build/sanitized && \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$$(realpath ../../$(VENV)/lib/python*/site-packages)" \
@@ -139,12 +147,24 @@ test-sglang: sglang
 bench-sglang: sglang
 	@.venv-sglang/bin/python -m benchmarks.in_sglang $(ARGS)
 
+test-hooks: vllm sglang
+	set -e; for engine in vllm sglang; do .venv-$$engine/bin/python -m pytest tests/$$engine/test_hook_table.py \
+		-m every_row --numprocesses $(WORKERS) $(ARGS); done
+
+check-engines: $(VENV)/.has-dev $(VENV)/.has-libraries
+	@status=0; for engine in vllm sglang; do \
+		$(call new_environment,.venv-newest-$$engine) && \
+		.venv-newest-$$engine/bin/python -m tests.$$engine.install newest >&2 && \
+		.venv-newest-$$engine/bin/python -m tools.check_engine $$engine || status=1; done; exit $$status
+
 # An engine pins much, so each has an environment of its own. That takes kvguard, and all that it can, from $(VENV).
+new_environment = $(PYTHON) -m venv --clear --without-pip $(1) && \
+	echo "import site; site.addsitedir('$$(realpath $(VENV)/lib/python*/site-packages)')" \
+		> "$$(realpath $(1)/lib/python*/site-packages)/kvguard.pth"
+
 .venv-%/.installed: tests/%/install.py $(VENV)/.has-dev $(VENV)/.has-libraries
 	@echo "Installing $* ..." >&2
-	@$(PYTHON) -m venv --clear --without-pip .venv-$*
-	@echo "import site; site.addsitedir('$$(realpath $(VENV)/lib/python*/site-packages)')" \
-		> "$$(realpath .venv-$*/lib/python*/site-packages)/kvguard.pth"
+	@$(call new_environment,.venv-$*)
 	@.venv-$*/bin/python -m tests.$*.install >&2
 	@touch $@
 

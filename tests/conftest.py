@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from types import SimpleNamespace
@@ -14,6 +15,14 @@ if not torch.cuda.is_available():
     triton_interpreter.speed_up()
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that was imported, for up to a second
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def _own_settings(monkeypatch):
     """The developer's own KVGUARD_* must not reach a test."""
@@ -26,16 +35,22 @@ def _own_settings(monkeypatch):
 
 
 @pytest.fixture
-def collector(monkeypatch):
-    """A real `kvguard collector`, to which the test's agents publish."""
-    from kvguard.events import publisher
+def running_collector():
     from tests.servers import collector_at
 
     with collector_at() as running:
-        monkeypatch.setenv("KVGUARD_COLLECTOR", running.events)
         yield running
-        for each in list(publisher._publishers.values()):
-            each.close()
+
+
+@pytest.fixture
+def collector(running_collector, monkeypatch):
+    """A real `kvguard collector`, to which the test's agents publish."""
+    from kvguard.events import publisher
+
+    monkeypatch.setenv("KVGUARD_COLLECTOR", running_collector.events)
+    yield running_collector
+    for each in list(publisher._publishers.values()):
+        each.close()
 
 
 @pytest.fixture

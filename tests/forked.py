@@ -1,5 +1,6 @@
 """Starts an engine's server by forking a process that has imported the engine already."""
 
+import gc
 import multiprocessing
 import os
 
@@ -20,6 +21,7 @@ class ForkedProcess:
 
 def _run(serve, arguments, variables, log):
     os.setsid()
+    gc.freeze()  # An engine collects several times as it starts, and each would copy all that was imported.
     with open(log, "a") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)

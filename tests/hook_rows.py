@@ -52,7 +52,7 @@ def a_new_parameter_is_passed_on_or_refused(table, row):
     target, owner = with_parameters(row, one_more), resolve_name(row.owner)
     with Changes() as changes:
         changes.set(owner, row.name, target)
-        if row.use == "calls":
+        if any((each.key, each.use) == (row.key, "calls") for each in table.rows):
             assert is_refused(table, row)
             return
         assert isinstance(getattr_static(owner, row.name), type(target))

@@ -19,6 +19,7 @@ from urllib.request import ProxyHandler, build_opener
 from prometheus_client.parser import text_string_to_metric_families
 
 KVGUARD = [sys.executable, "-m", "kvguard"]
+_COLLECTOR = str(Path(__file__).with_name("collector_process.py"))
 LOOPBACK = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp", "NIXL_LOG_LEVEL": "ERROR"}
 ONE_SIDED = {**LOOPBACK, "UCX_TLS": "tcp,cma"}
 
@@ -109,7 +110,7 @@ class RunningCollector:
 
 @contextmanager
 def collector_at(events="tcp://127.0.0.1:0", *flags):
-    program = sys.executable, "-c", Path(__file__).with_name("collector_process.py").read_text()
+    program = sys.executable, "-c", f"import runpy; runpy.run_path({_COLLECTOR!r}, run_name='__main__')"
     command = [*program, "collector", "--events", events, "--http", "127.0.0.1:0", *map(str, flags)]
     with running(command, stdout=subprocess.PIPE) as process:
         yield RunningCollector(process)

@@ -9,7 +9,7 @@ from kvguard.integrations.common.hook_table import UnhookableError
 # In a real server, these tests find a bad block and get the right text.
 TESTS = {
     "vllm": "tests/vllm/test_one_server.py --vllm newest -k a_bad_cached_block",
-    "sglang": "tests/sglang/test_one_server.py -k a_changed_page",
+    "sglang": "tests/sglang/test_one_server.py -k a_bad_prefix_hit",
 }
 
 

@@ -55,8 +55,8 @@ def options(name):
 def wrapped(hooks):
     by_owner = {}
     for row in hooks.wrapped.values():
-        notes = [f"from {row.since}"] if row.since != "0" else []
-        notes += [f"up to {row.until}"] if row.until != "999" else []
+        notes = [f"from {row.since}"] if row.since else []
+        notes += [f"up to {row.until}"] if row.until else []
         notes += [] if row.required else ["optional"]
         name = f"`{row.name}` ({', '.join(notes)})" if notes else f"`{row.name}`"
         by_owner.setdefault(row.key.partition(".")[0], []).append(name)

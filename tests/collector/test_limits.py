@@ -174,7 +174,7 @@ def test_at_exit_every_finding_is_listed_or_counted_as_dropped(collector, monkey
 def test_an_agent_with_slow_heartbeats_sends_its_totals_as_soon_as_it_has_connected_again():
     events = f"tcp://127.0.0.1:{free_port()}"
     with closing(publisher.Publisher(events, Identity(), None)) as own:
-        own._settings = own._settings.model_copy(update={"heartbeat_seconds": 3600})
+        own.settings = own.settings.model_copy(update={"heartbeat_seconds": 3600})
         for count in (1, 2):
             own.record("verify", "ok")
             with collector_at(events) as collector:

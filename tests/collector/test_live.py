@@ -129,7 +129,7 @@ def test_a_process_and_its_forked_child_each_flush_their_own_counts_at_exit(coll
 )
 def test_a_bad_variable_is_named(monkeypatch, name, value, cause):
     monkeypatch.setenv(f"KVGUARD_{name}", value)
-    with pytest.raises(ValueError, match=f"KVGUARD_{name}: .*{cause}"):
+    with pytest.raises(ValueError, match=f"KVGUARD_{name} is .*{cause}"):
         Sender(pair()[0].pool)
 
 

@@ -50,6 +50,15 @@ def test_a_row_is_required_from_its_release_on(toy):
         TABLE.check()
 
 
+@pytest.mark.parametrize("version", ["dev", "0.1.dev15+g035e54b"])
+def test_a_build_with_no_release_number_is_still_checked(toy, version):
+    toy.__version__ = version
+    TABLE.check()
+    del toy.Scheduler.abort
+    with pytest.raises(UnhookableError, match="abort is missing"):
+        TABLE.check()
+
+
 def test_an_untested_release_that_matches_gets_one_warning(toy, caplog):
     TABLE.warn_if_untested()
     toy.__version__ = "0.9"

@@ -1,6 +1,7 @@
 """A server whose checks cannot run says so, or does not start."""
 
 import logging
+import sys
 from importlib import import_module
 
 import pytest
@@ -69,3 +70,15 @@ def test_a_wrong_value_ends_the_process_and_says_the_right_form(monkeypatch, eng
     monkeypatch.setenv(f"KVGUARD_{name}", value)
     with pytest.raises(SystemExit, match=f"KVGUARD_{name} is '{value}': .*{form}"):
         import_module(f"kvguard.integrations.{engine}.plugin").register()
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_broken_installation_stops_only_a_server_that_must_be_guarded(monkeypatch, caplog, engine):
+    monkeypatch.setenv("VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY", "")
+    monkeypatch.setenv("KVGUARD_ATTACH", "true")
+    monkeypatch.setitem(sys.modules, f"kvguard.integrations.{engine}.attach", None)
+    (register := import_module(f"kvguard.integrations.{engine}.plugin").register)()
+    assert "this server is not guarded" in caplog.text
+    monkeypatch.setenv("KVGUARD_REQUIRED", "true")
+    with pytest.raises(SystemExit, match="KVGUARD_REQUIRED is set"):
+        register()

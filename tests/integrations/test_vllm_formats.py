@@ -7,7 +7,7 @@ from kvguard import KVPool
 from kvguard.integrations.common.cache_spec import CacheGroup
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.vllm.formats import cache_layers
-from kvguard.integrations.vllm.specs import LayerSpec, Platform
+from kvguard.integrations.vllm.specs import LayerSpec, Platform, StateSpec
 from tests.formats.encoders import ENCODED
 from tests.formats.ranks import logical, pool_of
 
@@ -161,3 +161,12 @@ def test_slots_of_k_and_v_with_all_heads_in_a_row_digest_as_plain_rows():
     (pool,) = bound([layer], [CacheGroup(16)], MI300, 3).pools
     plain = KVPool.from_tensors({"a": kv}, "block kv token head dim")
     assert pool.scan([2, 1], 20, digest=True) == plain.scan([2, 1], 20, digest=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_a_recurrent_state_of_8_bits_is_not_covered_and_the_guard_still_starts(dtype):
+    state = StateSpec(
+        ["MambaMixer2"], [(12, 3), (2, 4, 2), (2, 4)], [torch.bfloat16, dtype, torch.float32], conv_kernel=4
+    )
+    layer = LayerSpec("mixer", 0, torch.zeros(4, 1, 1, 128, dtype=torch.int8), state=state)
+    assert "8 bits" in bound([layer], [CacheGroup(16, holds="state")], H100, 4).not_covered

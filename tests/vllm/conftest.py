@@ -40,6 +40,13 @@ def start_fleet(version, tmp_path_factory):
     return start
 
 
+@pytest.fixture(scope="module")
+def running_collector():
+    """Tests of engines in this process share it, since each counts from its own `Tally`."""
+    with collector_at() as running:
+        yield running
+
+
 @pytest.fixture
 def tally(fleet):
     return Tally(fleet.collector)

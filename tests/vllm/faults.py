@@ -6,13 +6,13 @@ A request is damaged if its id names a fault. With several ranks, only the last 
 import os
 import re
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import torch
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import MooncakeConnector
+from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlBaseConnector, base_worker
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -215,7 +215,7 @@ def spoil_arrivals(kind):
         return results
 
 
-spoil_arrivals(MooncakeConnector)
+spoil_arrivals(getattr(mooncake_connector, "MooncakeBaseConnector", mooncake_connector.MooncakeConnector))
 if store := os.environ.get("SPOIL_LOADS_OF"):
     spoil_arrivals(KVConnectorFactory.get_connector_class_by_name(store))
 
@@ -239,9 +239,10 @@ class Faults:
         return clock
 
     def unmap_and_wake(self, method):
-        """A CPU worker has no sleep mode, and only warns. Says if the sidecar's client is a new one."""
+        """A CPU worker itself unmaps nothing. Says if the sidecar's client is a new one."""
         before = attach._rank.guard._client
-        self.sleep() if method == "sleep" else self.discard(("kv_cache",))
+        with suppress(NotImplementedError):
+            self.sleep() if method == "sleep" else self.discard(("kv_cache",))
         self.wake_up()
         return attach._rank.guard._client is not before
 

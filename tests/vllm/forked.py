@@ -16,6 +16,9 @@ _PRELOADED = [
     "vllm.entrypoints.cli.run_batch",
     "vllm.v1.worker.cpu_worker",
     "vllm.model_executor.models.llama",
+    "vllm.model_executor.layers.quantization.compressed_tensors.utils",
+    "kvguard.integrations.vllm.worker",
+    "tests.vllm.servers",
 ]
 
 

@@ -1,7 +1,9 @@
 """vLLM 0.36 asks two recurrent kernels for a state in mid-prompt. The borrowed ones give only the last."""
 
+from importlib import import_module
+
 import torch
-from vllm import _custom_ops as ops
+import vllm
 
 
 def _delta_rule(*, checkpoint_offsets=None, checkpoint_slots=None, **given):
@@ -26,5 +28,6 @@ def _mamba_scan(*arguments):
 
 
 def install():
-    if "chunk_states" in ops.mamba_chunk_scan_fwd_cpu.__code__.co_varnames:
+    if vllm.__version_tuple__ >= (0, 36):
+        ops = import_module("vllm._cpu_ops")
         ops.chunk_gated_delta_rule_cpu, ops.mamba_chunk_scan_fwd_cpu = _delta_rule, _mamba_scan

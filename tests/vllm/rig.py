@@ -74,7 +74,7 @@ def _worker_connector(config, cache, is_guarded):
     """Calls kvguard's hooks by hand, since guarded and unguarded engines share this process."""
     arguments, attach._rank = (config, KVConnectorRole.WORKER, cache), None
     if is_guarded:
-        attach._attach(config, True, lambda settings: setattr(attach, "_rank", RankGuard(config, settings)))
+        attach._rank = attach._attach(config, True, partial(RankGuard, config))
     return attach._create_connector(partial(KVConnectorFactory.create_connector, *arguments), *arguments)
 
 
@@ -296,6 +296,8 @@ class Pair:
         while not condition():
             assert time.monotonic() < deadline, "the condition never held"
             self.step()
+            if not any(each.scheduler.get_num_unfinished_requests() for each in (self.prefill, self.decode)):
+                time.sleep(0.005)  # it may be waiting for a lease to end
 
     def drain(self):
         self.until(lambda: self.prefill.is_idle and self.decode.is_idle)

@@ -9,6 +9,7 @@ from tests.servers import eventually
 from tests.vllm.servers import Plan, guarded, http, route, stock, tokens_of
 
 CHECKS = {"token_flags": True, "logits_guard": True, "sweep_bytes_per_second": 0}
+ONLY_TRACED = {"VLLM_CPU_CI_ENV": "1"}  # by Dynamo, without Inductor, which takes a minute
 HEALTHY = [[3 + (7 * place + length) % 500 for place in range(length)] for length in (1, 33, 100, 300)]
 NEXT_CHECKPOINT = {
     BAD_IN_MLP_1: "model.layers.2.input_layernorm",
@@ -32,12 +33,15 @@ def fleet(start_fleet, tmp_path_factory):
         observe=plan(guarded("kv_consumer", kvguard=CHECKS)),
         sharded=plan(guarded("kv_consumer", "fail", kvguard=CHECKS), "--tensor-parallel-size 2"),
         compiled=plan(guarded("kv_consumer", "fail", kvguard=CHECKS), compiled=True),
-        our_norm=plan(guarded("kv_producer", "recompute", kvguard={"flagged_norm": True}), compiled=True),
+        our_norm=plan(
+            guarded("kv_producer", "recompute", kvguard={"flagged_norm": True}), compiled=True, **ONLY_TRACED
+        ),
         drafting=plan(
             guarded("kv_consumer", "recompute", kvguard=CHECKS),
             f"--speculative-config {speculation}",
             compiled=True,
             UNCALLED_NORM="1",
+            **ONLY_TRACED,
         ),
     ) as fleet:
         fleet.right = texts(fleet.stock)

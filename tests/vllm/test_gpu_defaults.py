@@ -56,9 +56,9 @@ def test_a_healthy_transfer_passes_both_our_check_and_vllms(fleet, tally):
 
 
 @pytest.mark.parametrize(("fault", "blame"), [("finite-on-the-way", "transit"), ("nan-at-source", "sender")])
-def test_a_fault_gives_the_right_text_whether_both_find_it_or_only_we(fleet, tally, fault, blame):
+def test_a_fault_gives_the_right_text_beside_vllms_checksum(fleet, tally, fault, blame):
     before = fleet.decode.log.read_text().count("KV checksum mismatch")
     assert tokens_of(route(fleet.prefill, fleet.decode, story(1), fault)) == fleet.right
     assert tally.incident(check="verify")["blame"] == blame
     theirs = fleet.decode.log.read_text().count("KV checksum mismatch") - before
-    assert theirs == (fleet.has_checksum and blame == "transit")
+    assert theirs == fleet.has_checksum

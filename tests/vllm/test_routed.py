@@ -4,6 +4,8 @@ import json
 import re
 import subprocess
 import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import cache
 
@@ -14,7 +16,7 @@ from tests.servers import eventually, free_port, running
 from tests.vllm.servers import Plan, attached, connector, http, story, tokens_of
 
 SIDES = {"prefill": "kv_producer", "decode": "kv_consumer"}
-PAIRS = ["pull", "push", "mooncake"]
+PAIRS = ["pull", "push", "mooncake", "mooncake_pull"]
 FAULTS = {"nan": "non_finite", "finite": "digest_mismatch", "foreign": "digest_mismatch"}
 
 
@@ -29,7 +31,7 @@ def is_up(url):
 
 
 @pytest.fixture(scope="module")
-def fleet(start_fleet, tmp_path_factory):
+def fleet(start_fleet, tmp_path_factory, version):
     folder, plans = tmp_path_factory.mktemp("routers"), {"unguarded": Plan(None)}
     for side, role in SIDES.items():
         own = attached(KVGUARD_CONTROL_FILE=str(folder / side))
@@ -37,9 +39,15 @@ def fleet(start_fleet, tmp_path_factory):
         plans[f"push_{side}"] = Plan(connector("NixlPushConnector", role), variables=attached())
         mooncake = connector("MooncakeConnector", role, mooncake_protocol="tcp")
         plans[f"mooncake_{side}"] = Plan(mooncake, variables=attached(WITH_MOONCAKE="1"))
+        if version >= "0.36":
+            plans[f"mooncake_pull_{side}"] = Plan(
+                mooncake | {"kv_connector": "MooncakePullConnector"}, variables=attached(WITH_MOONCAKE="1")
+            )
+    # 0.36 pushes only with a `transfer_id`, which this router does not give.
+    routed = set(PAIRS) - {"push" if version >= "0.36" else "mooncake_pull"}
     with start_fleet(**plans) as fleet, ExitStack() as stack:
         fleet.routers, fleet.controls = {}, folder / "decode"
-        for name in PAIRS:
+        for name in routed:
             prefill, decode, port = getattr(fleet, f"{name}_prefill"), f"{name}_decode", free_port()
             command = (
                 f"{sys.executable} -m vllm_router.launch_router --vllm-pd-disaggregation --host 127.0.0.1 "
@@ -47,7 +55,7 @@ def fleet(start_fleet, tmp_path_factory):
                 "--disable-retries "
                 f"--disable-circuit-breaker --decode {getattr(fleet, decode).url} --prefill {prefill.url}"
             )
-            command += f" {prefill.peer_port} --kv-connector mooncake" if name == "mooncake" else ""
+            command += f" {prefill.peer_port} --kv-connector mooncake" if "mooncake" in name else ""
             log = stack.enter_context((folder / f"{name}.log").open("w"))
             stack.enter_context(running(command.split(), stdout=log, stderr=subprocess.STDOUT))
             fleet.routers[name] = f"http://127.0.0.1:{port}"
@@ -55,6 +63,10 @@ def fleet(start_fleet, tmp_path_factory):
             eventually(lambda: is_up(url), 300)  # noqa: B023
         fleet.right = cache(lambda prompt: tokens_of(fleet.unguarded.complete(prompt, "right")))
         yield fleet
+
+
+def router_of(fleet, name):
+    return fleet.routers.get(name) or pytest.skip(f"the router cannot route {name} on this vLLM")
 
 
 def send(url, path="completions", headers=None, **body):
@@ -82,7 +94,7 @@ def test_completions_chats_and_streams_are_ok_and_give_the_unguarded_text(fleet,
         {"path": "chat/completions", "messages": [{"role": "user", "content": story(3)}], "stream": True},
     ]
     for body in bodies:
-        assert texts(send(fleet.routers[name], **body)) == texts(send(fleet.unguarded.url, **body))
+        assert texts(send(router_of(fleet, name), **body)) == texts(send(fleet.unguarded.url, **body))
     tally.expect(len(bodies), "checks", check="verify", status="ok")
     tally.none("unverified", check="verify")
     tally.none("findings")
@@ -111,14 +123,41 @@ def test_a_store_beside_nixl_is_checked_too(fleet, tally):
 @pytest.mark.parametrize("value", FAULTS)
 @pytest.mark.parametrize("name", PAIRS)
 def test_a_fault_on_the_way_is_blamed_on_the_transit_and_gives_the_right_text(fleet, tally, name, value):
+    url = router_of(fleet, name)
     (decode := getattr(fleet, f"{name}_decode")).complete(story(6), "remember")
     decode.call("take_foreign_block", decode.call("blocks_of", "remember")[0])
     decode.call("spoil_next_arrival", value)
-    response = send(fleet.routers[name], prompt=story(5), cache_salt=value)
+    response = send(url, prompt=story(5), cache_salt=value)
     assert texts(response) == texts(send(fleet.unguarded.url, prompt=story(5)))
     found = tally.incident(check="verify")
     assert (found["kind"], found["blame"], found["action"]) == (FAULTS[value], "transit", "recompute")
     assert found["sender"]["worker"] == f"{name}_prefill"
+
+
+def test_a_push_that_the_router_names_is_verified(fleet, tally):
+    asked = fleet.push_prefill.complete(
+        [1], "address", {"do_remote_decode": True, "transfer_id": "address"}, max_tokens=1
+    )
+    sender = asked.raise_for_status().json()["kv_transfer_params"]
+    address = {name: sender[name] for name in ("remote_engine_id", "remote_host", "remote_port", "tp_size")}
+
+    def push(name):
+        named = {"transfer_id": (name := f"{name}-{uuid.uuid4()}")}
+        params = address | named | {"do_remote_prefill": True, "remote_request_id": name}
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(
+                fleet.push_prefill.complete,
+                story(5),
+                name,
+                named | {"do_remote_decode": True},
+                name,
+                max_tokens=1,
+            )
+            return tokens_of(fleet.push_decode.complete(story(5), name, params, name))
+
+    assert push("healthy") == push("nan-on-the-way") == push("finite-on-the-way") == fleet.right(story(5))
+    tally.expect(1, "checks", check="verify", status="ok")
+    tally.expect(2, "findings", check="verify", blame="transit")
 
 
 def test_two_prompts_in_one_request_get_the_right_text_and_no_worker_is_blamed(fleet, tally):

@@ -26,8 +26,8 @@ class Row(NamedTuple):
     use: Literal["wraps", "calls", "reads"]
     name: str
     parameters: str = ""
-    since: str = "0"  # the first and the last release that must have it
-    until: str = "999"
+    since: str = ""  # the first and the last release that must have it
+    until: str = ""
     required: bool = True  # if not, the server is guarded without it
     owner: str = ""  # `module` or `module:Class`
 
@@ -81,7 +81,10 @@ class HookTable:
         return _release(self.version) in map(_release, self.tested)
 
     def applies(self, row: Row) -> bool:
-        return _release(row.since) <= _release(self.version) <= _release(row.until)
+        """A build from source may call itself 0.1.dev or dev, and then needs only the rows of every release."""
+        if (release := _release(self.version)) <= [0, 1]:
+            return not (row.since or row.until)
+        return _release(row.since) <= release <= (_release(row.until) or release)
 
     def check(self, keys: Container[str] | None = None) -> None:
         """Raises with every required row, of all or of these, that the installed release does not match."""

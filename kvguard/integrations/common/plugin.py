@@ -1,5 +1,6 @@
 """Has what an engine's plugin needs first. Unguarded servers import this too, so it imports little."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,3 +34,9 @@ def exit_on_refusal() -> Iterator[None]:
         yield
     except (ValueError, UnguardedError) as error:
         raise SystemExit(f"kvguard: {error}") from None
+    except Exception as error:  # a broken installation, which cannot reach a collector either
+        if is_switched_on("KVGUARD_REQUIRED"):
+            raise SystemExit(
+                f"kvguard: KVGUARD_REQUIRED is set, and kvguard cannot start: {error!r}"
+            ) from error
+        logging.getLogger("kvguard").exception("kvguard: this server is not guarded: kvguard cannot start")

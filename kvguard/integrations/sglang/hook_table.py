@@ -27,7 +27,7 @@ _STEPS = {
         calls("still_in_batch", "req"),
         *reads(
             "request_retirer waiting_queue running_batch chunked_req forward_ct decode_offload_manager "
-            "disagg_decode_prealloc_queue tree_cache token_to_kv_pool_allocator req_to_token_pool"
+            "disagg_decode_prealloc_queue tree_cache token_to_kv_pool_allocator req_to_token_pool page_size"
         ),
     ],
     f"{_MANAGERS}.schedule_batch:ScheduleBatch": [
@@ -38,7 +38,7 @@ _STEPS = {
             "init_new",
             "reqs req_to_token_pool token_to_kv_pool_allocator tree_cache model_config spec_algorithm",
         ),
-        *reads("reqs forward_iter forward_mode batch_is_full"),
+        *reads("reqs forward_iter forward_mode batch_is_full chunked_req"),
     ],
     "sglang.srt.model_executor.model_runner:ModelRunner": [
         wraps("forward"),
@@ -67,8 +67,19 @@ _REQUESTS = {
             "resumable_by_rebootstrap resumable_by_reprefill skip_radix_cache_insert extra_key owner_list "
             "inflight_steps retraction_count to_finish grammar beam_group bootstrap_room start_send_idx "
             "end_send_idx early_send_prefix_end disagg_decode_prefix_len disagg_prefill_dp_rank "
-            "send_token_offset time_stats"
+            "send_token_offset time_stats logprob return_logprob return_sampling_mask sampling_mask_rows "
+            "sampling_logprobs_mode customized_info reasoning_tokens _is_reasoning_over _think_end_match_len"
         ),
+    ],
+    f"{_MANAGERS}.req:ReqLogprob": reads(
+        "top_logprobs_num output_token_logprobs_val output_token_logprobs_idx"
+    ),
+    f"{_MANAGERS}.io_struct": reads("AbortReq ReleaseMemoryOccupationReqInput"),
+    f"{_MANAGERS}.io_struct:AbortReq": [calls("matches", "rid")],
+    f"{_MANAGERS}.utils:GenerationBatchResult": reads("output_emitted"),
+    "sglang.srt.observability.req_time_stats:SchedulerReqTimeStats": [calls("set_retract_time")],
+    f"{_TRANSFER}.decode_kvcache_offload_manager:DecodeKVCacheOffloadManager": [
+        calls("drain_before_retraction")
     ],
     f"{_MANAGERS}.req:ReqKvInfo": [
         calls("set_row_len", "end"),

@@ -5,13 +5,14 @@ The decision rests only on the configuration and on vLLM's release, so every pro
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any
 
 from kvguard.integrations.common.error_boundary import give_up
-from kvguard.integrations.common.hook_table import UnhookableError
+from kvguard.integrations.common.hook_table import Row, UnhookableError
 from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.settings import GuardSettings, read_variables
@@ -19,6 +20,7 @@ from kvguard.integrations.vllm import front_end
 from kvguard.integrations.vllm.hook_table import TABLE
 from kvguard.integrations.vllm.settings import read_settings, with_identity
 
+_CONFIG = "EngineArgs.create_engine_config"
 _rank: Any = None  # vLLM gives a connector no way to reach its worker
 
 
@@ -29,7 +31,7 @@ def hook_classes() -> None:
     # So that our lines have vLLM's format, level and destination.
     logging.getLogger("kvguard").parent = logging.getLogger("vllm")
     wrappers: dict[str, Callable[..., Any]] = {
-        "EngineArgs.create_engine_config": _create_engine_config,
+        _CONFIG: _create_engine_config,
         "EngineCore._initialize_kv_caches": _initialize_kv_caches,
         "Scheduler.get_kv_connector": _get_kv_connector,
         "WorkerWrapperBase.init_device": _init_device,
@@ -43,6 +45,13 @@ def hook_classes() -> None:
                 patcher.wrap(resolve_name(TABLE.wrapped[key].owner), key, wrapper)
     except Exception as error:
         give_up(error)
+        with suppress(Exception):  # the connector's configuration may have `required`, or the collector
+            patcher.wrap(resolve_name(TABLE.wrapped[_CONFIG].owner), _CONFIG, _give_up_by_config, error)
+
+
+def _give_up_by_config(error: Exception, original: Original) -> Any:
+    give_up(error, _given_settings(config := original()))
+    return config
 
 
 def _create_engine_config(original: Original) -> Any:
@@ -60,25 +69,20 @@ def _initialize_kv_caches(original: Original, engine: Any, config: Any) -> Any:
 def _get_kv_connector(original: Original, scheduler: Any) -> Any:
     """An engine asks for the connector as soon as its scheduler is made, whether or not there is one."""
 
-    def hook(settings: GuardSettings) -> None:
-        scheduler.kvguard = _ours("scheduler_hooks").SchedulerHooks(scheduler, settings)
+    def hook(settings: GuardSettings) -> Any:
         TABLE.warn_if_untested()
+        return _ours("scheduler_hooks").SchedulerHooks(scheduler, settings)
 
     if not hasattr(scheduler, "kvguard"):
-        scheduler.kvguard = None
-        _attach(scheduler.vllm_config, False, hook)
+        scheduler.kvguard = _attach(scheduler.vllm_config, False, hook)
     return original()
 
 
 def _init_device(original: Original, wrapper: Any) -> None:
     """A worker makes its connector only after it has compiled the model, too late for token flags."""
-
-    def hook(settings: GuardSettings) -> None:
-        global _rank
-        _rank = _ours("worker").hook_worker(wrapper.worker, settings)
-
+    global _rank
     original()
-    _attach(wrapper.vllm_config, True, hook)
+    _rank = _attach(wrapper.vllm_config, True, lambda own: _ours("worker").hook_worker(wrapper.worker, own))
 
 
 def _create_connector(original: Original, config: Any, role: Any, cache_config: Any) -> Any:
@@ -86,28 +90,38 @@ def _create_connector(original: Original, config: Any, role: Any, cache_config: 
     _let_offloading_take_our_settings()
     connector = original()
     if role.name == "WORKER" and _rank:
-        _ours("connector").ConnectorHooks(connector, cache_config, _rank)
+        _attach(config, True, lambda _: _ours("connector").ConnectorHooks(connector, cache_config, _rank))
     return connector
 
 
 def _let_offloading_take_our_settings() -> None:
     """From 0.36, that connector refuses every key of its configuration that is not listed here."""
-    factory = resolve_name("vllm.v1.kv_offload.factory:OffloadingSpecFactory")
-    if hasattr(factory, "extra_config_keys"):
-        factory.extra_config_keys |= {"kvguard"}
+    with suppress(ImportError, AttributeError):
+        resolve_name("vllm.v1.kv_offload.factory:OffloadingSpecFactory").extra_config_keys |= {"kvguard"}
 
 
-def _attach(config: Any, is_worker: bool, hook: Callable[[GuardSettings], None]) -> None:
+def _attach(config: Any, is_worker: bool, hook: Callable[[GuardSettings], Any]) -> Any:
+    """Returns what `hook` does, or None if this server cannot be guarded."""
     settings = _given_settings(config)
     try:
-        TABLE.check()
+        TABLE.check(None if is_worker else {row.key for row in TABLE.rows if _scheduler_can_judge(row)})
         introspect, *_ = map(_ours, ("introspect", "scheduler_hooks", "worker", "connector"))
         if why := introspect.why_unhookable(config, bool(settings.sidecar)):
             raise UnhookableError(why)
         ranks = introspect.ranks() if is_worker else {}
-        hook(with_identity(settings, introspect.server_spec(config), ranks))
+        return hook(with_identity(settings, introspect.server_spec(config), ranks))
     except Exception as error:
         give_up(error, settings)
+        return None
+
+
+def _scheduler_can_judge(row: Row) -> bool:
+    """Under Ray the scheduler's machine may have no GPU, and so fail to import what the workers can."""
+    try:
+        resolve_name(row.owner)
+    except Exception:
+        return not row.owner.startswith("vllm.v1.worker.")
+    return True
 
 
 def _given_settings(config: Any) -> GuardSettings:

@@ -16,6 +16,7 @@ _FRONT_END = {
 
 _SCHEDULER = {
     "vllm.v1.engine.core:EngineCore": [wraps("_initialize_kv_caches", "self vllm_config")],
+    "vllm.v1.executor.abstract:Executor": reads("kv_output_aggregator"),
     f"{_KV}.utils": [calls("KVOutputAggregator", "expected_finished_count")],
     f"{_KV}.utils:KVOutputAggregator": [wraps("aggregate", "outputs output_rank")],
     "vllm.v1.core.sched.scheduler:Scheduler": [
@@ -30,6 +31,7 @@ _SCHEDULER = {
         calls("_preempt_request", "request timestamp drop_stale_output="),
         calls("_handle_failed_recving", "failed_req_ids"),
         *reads("requests running connector kv_cache_manager kv_cache_config recompute_kv_load_failures"),
+        *reads("prev_step_scheduled_req_ids", until="0.33"),
     ],
     "vllm.v1.core.sched.output:SchedulerOutput": reads(
         "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens total_num_scheduled_tokens "
@@ -46,6 +48,7 @@ _SCHEDULER = {
         calls("evict_blocks", "block_ids"),
         *reads("usage block_pool coordinator enable_caching"),
     ],
+    "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager": reads("req_to_blocks"),
     "vllm.v1.core.kv_cache_utils": [calls("get_group_id", "key")],
     "vllm.v1.core.kv_cache_utils:KVCacheBlock": reads("block_id block_hash ref_cnt"),
     "vllm.v1.request": [
@@ -74,11 +77,21 @@ _SCHEDULER = {
     "vllm.v1.engine:EngineCoreOutput": reads("error", since="0.33"),
     "vllm.v1.engine:EngineCoreOutputs": reads("outputs") + reads("packed_logprobs", since="0.36"),
     "vllm.outputs": [calls("RequestError", "code message", since="0.33")],
+    "vllm.v1.outputs": [
+        calls(
+            "LogprobsLists",
+            "logprob_token_ids logprobs sampled_token_ranks cu_num_generated_tokens",
+            since="0.36",
+        )
+    ],
     "vllm.v1.outputs:LogprobsLists": [calls("slice_request", "req_idx", since="0.36")],
 }
 
 _CONNECTOR = {
     f"{_KV}.factory:KVConnectorFactory": [wraps("create_connector", "config role kv_cache_config")],
+    "vllm.v1.kv_offload.factory:OffloadingSpecFactory": reads(
+        "extra_config_keys", since="0.36", required=False
+    ),
     f"{_KV}.v1.base:KVConnectorBase_V1": [
         wraps("get_num_new_matched_tokens", "request num_computed_tokens"),
         wraps("update_state_after_alloc", "request _ num_external_tokens"),

@@ -36,7 +36,8 @@ class RankGuard:
     def __init__(self, config: Any, settings: GuardSettings) -> None:
         self._config, self.settings, self._boundary = config, settings, ErrorBoundary(settings, "worker")
         self.patcher = Patcher(TABLE, self._boundary.failed)
-        self._is_registered = False
+        self._awaits_cache = True
+        self._has_given_up = False
         self.guard: WorkerGuard = NullGuard(self._boundary, settings)
         self.forward: ForwardGuard | None = None
         self.weights: WeightsFingerprint | None = None
@@ -49,9 +50,17 @@ class RankGuard:
         self._newest: PendingEntries | None = None
         self.follows_drafter = False  # a worker's hook calls `after_forward` once the drafter has run
 
+    def give_up(self, error: Exception) -> None:
+        """The worker could not be hooked. Its connector still is, since vLLM merges all ranks' results."""
+        self._awaits_cache, self._has_given_up = False, True
+        self.forward, self.weights, self.follows_drafter = None, None, False
+        self._boundary.failed_to_start(error)
+
     def register(self, tensors: Mapping[str, torch.Tensor], cache_config: Any, connector: Any) -> None:
         """Only an `UnguardedError` leaves this."""
-        self._is_registered = True
+        if self._has_given_up:
+            return
+        self._awaits_cache = False
         try:
             self._attention = attention_keys(self._config.model_config)
             self.guard = self._create_guard(
@@ -71,8 +80,8 @@ class RankGuard:
     def before_forward(self, metadata: GuardMetadata | None) -> None:
         if metadata:
             with self._boundary:
-                if not self._is_registered:
-                    self._is_registered = True
+                if self._awaits_cache:
+                    self._awaits_cache = False
                     self._boundary.report_unguarded("vLLM has begun to serve, and never showed its KV cache")
                 self._due, self._step, self._is_idle = metadata, metadata.step, False
                 self._boundary.attempt(None, metadata.add_keys, self._model_keys)

@@ -152,7 +152,7 @@ class SchedulerHooks:
                     ended += self._act(self.guard, decision)
         outputs = original()
         for each in ended:
-            add_output(outputs, each)
+            self._boundary.attempt(None, add_output, outputs, each)
         if self.guard and (self.guard.seals.held_back or self._responses):
             with self._boundary:
                 self._hold_responses(outputs, self.guard.seals.held_back.keys())

@@ -22,13 +22,16 @@ from kvguard.integrations.vllm.runner import Runner
 
 def hook_worker(worker: Any, settings: GuardSettings) -> RankGuard:
     rank = RankGuard(worker.vllm_config, settings)
-    with rank.patcher.all_or_nothing():
-        if not settings.weights and worker.vllm_config.kv_transfer_config:  # else its KV goes nowhere
-            rank.weights = WeightsFingerprint(worker, rank.patcher, ErrorBoundary(settings, "worker"))
-        if settings.checks_forward:
-            _hook_forward(worker, rank)
-        _hook_steps(worker, rank)
-        _hook_unmapping(worker, rank)
+    try:
+        with rank.patcher.all_or_nothing():
+            if not settings.weights and worker.vllm_config.kv_transfer_config:  # else its KV goes nowhere
+                rank.weights = WeightsFingerprint(worker, rank.patcher, ErrorBoundary(settings, "worker"))
+            if settings.checks_forward:
+                _hook_forward(worker, rank)
+            _hook_steps(worker, rank)
+            _hook_unmapping(worker, rank)
+    except Exception as error:
+        rank.give_up(error)
     return rank
 
 

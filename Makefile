@@ -42,7 +42,7 @@ test-gpu:
 
 test-triton: $(VENV)/.has-dev
 	set -e; for version in $(TRITON); do \
-		[ -d build/triton-$$version ] || $(PIP) --no-deps --target build/triton-$$version triton==$$version; \
+		[ -d build/triton-$$version ] || $(BIN)/pip install --quiet --target build/triton-$$version triton==$$version; \
 		PYTHONPATH=build/triton-$$version $(BIN)/python -m pytest tests/backends/test_compile.py \
 			--numprocesses 2 $(ARGS); done
 

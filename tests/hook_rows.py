@@ -40,8 +40,9 @@ def a_renamed_target_is_refused(table, row):
 
 
 def each_renamed_parameter_is_refused(table, row):
-    for name in row.names:
-        renamed = with_parameters(row, lambda given: [_renamed(each, name) for each in given])  # noqa: B023
+    given = signature(getattr(resolve_name(row.owner), row.name)).parameters
+    for name in given.keys() & row.names:  # a function that only forwards has none of them
+        renamed = with_parameters(row, lambda old: [_renamed(each, name) for each in old])  # noqa: B023
         with Changes() as changes:
             changes.set(resolve_name(row.owner), row.name, renamed)
             assert is_refused(table, row) == row.required, name
@@ -50,6 +51,8 @@ def each_renamed_parameter_is_refused(table, row):
 def a_new_parameter_is_passed_on_or_refused(table, row):
     """A wrapper goes on getting its values. A call of ours would lack the new one."""
     target, owner = with_parameters(row, one_more), resolve_name(row.owner)
+    if not signature(target).parameters.keys() >= set(row.names):
+        return  # it only forwards, so its parameters are another function's
     with Changes() as changes:
         changes.set(owner, row.name, target)
         if any((each.key, each.use) == (row.key, "calls") for each in table.rows):

@@ -74,7 +74,6 @@ def let_mooncake_run():
     own.MooncakeBootstrapServer = lambda _, port: stock("127.0.0.1", port)
     torch.accelerator.current_device_index = lambda: 0
     type(current_platform).set_device = classmethod(lambda *_: None)
-    torch.cuda.Event = type("Event", (), {"record": lambda *_: None, "synchronize": lambda _: None})
 
 
 def convert_block_size(worker, ratio, arrivals, convert=True):

@@ -74,8 +74,10 @@ def test_recurrent_state(start, kind, decode):
     ids=["one group of B and C from TP 1 to 2", "unlike block sizes on a CPU"],
 )
 def test_where_vllm_itself_transfers_wrongly_the_text_is_wrong_and_the_finding_is_true(
-    start, kind, arguments, decode, layer
+    start, kind, arguments, decode, layer, version
 ):
+    if kind == "hybrid" and version >= "0.36":
+        pytest.skip("this vLLM transfers it rightly")
     with start(kind, arguments, decode, variables=attached("observe")) as fleet:
         tally, right = Tally(fleet.collector), tokens_of(fleet.decode.complete(PROMPTS[-1], "alone"))
         assert tokens_of(route(fleet.prefill, fleet.decode, PROMPTS[-1], "transferred")) != right

@@ -1,4 +1,4 @@
-"""Says whether kvguard attaches to the release of an engine in this environment. Run by `make check-engines`."""
+"""`make check-engines`: says whether kvguard attaches to the engine in this environment."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Real servers with what only a GPU has by default, or can turn on: the extensible cache and vLLM's checksum."""
+"""Real servers with what only a GPU has: the extensible KV cache, and vLLM's own checksum."""
 
 import pytest
 

@@ -81,7 +81,7 @@ class HookTable:
         return _release(self.version) in map(_release, self.tested)
 
     def applies(self, row: Row) -> bool:
-        """A build from source may call itself 0.1.dev or dev, and then needs only the rows of every release."""
+        """A build from source may call itself 0.1.dev or dev. It then needs only the unbounded rows."""
         if (release := _release(self.version)) <= [0, 1]:
             return not (row.since or row.until)
         return _release(row.since) <= release <= (_release(row.until) or release)

@@ -13,6 +13,15 @@ from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.request import ByGroup, PrefixHit
 from kvguard.integrations.common.settings import GuardSettings
 
+__all__ = [
+    "ROUND_SECONDS",
+    "PrefixCacheGuard",
+    "Rounds",
+    "SweepRound",
+    "prefix_cache_summary",
+    "why_no_digests",
+]
+
 _NO_KEY_YET = object()  # a block can be full a step before the engine knows its last token
 _MAX_VISITS, _MAX_BLOCKS = 2048, 128  # of one round
 

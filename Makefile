@@ -4,6 +4,7 @@ VLLM ?= 0.36
 TRITON ?= 3.7.1 3.8.0
 PARSERS ?= seal event notice layout evidence
 TRANSFERS ?= 100000
+REQUESTS ?= 20000
 # More than two cores need, because many tests wait for a server.
 WORKERS ?= 3
 SGLANG_WORKERS ?= 2
@@ -11,7 +12,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: wheel test-wheel docs demo test test-gpu test-triton test-hooks check-engines test-sanitized test-arm lint fuzz campaign campaign-audit campaign-suspects bench bench-host bench-dumps bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
+.PHONY: wheel test-wheel docs demo test test-gpu test-triton test-hooks check-engines test-sanitized test-arm lint fuzz campaign campaign-healthy campaign-audit campaign-suspects bench bench-host bench-dumps bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
@@ -103,6 +104,9 @@ fuzz: $(VENV)/.has-dev
 
 campaign: $(VENV)/.has-dev
 	@OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.campaigns.transfers $(TRANSFERS)
+
+campaign-healthy: $(VENV)/.has-dev
+	@OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.campaigns.healthy $(REQUESTS)
 
 campaign-audit: $(VENV)/.has-dev
 	@OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.campaigns.audit.campaign $(ARGS)

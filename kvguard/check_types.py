@@ -34,6 +34,7 @@ class FindingKind(_Name):
     SOURCE_CHANGED = "source_changed"
     LATE_WRITE = "late_write"
     BAD_RELOAD = "bad_reload"
+    KNOWN_BAD = "known_bad"
     STALE_BLOCK = "stale_block"
     DIRTY_TAIL = "dirty_tail"
     POISONED_NULL_BLOCK = "poisoned_null_block"
@@ -101,7 +102,7 @@ _OUTCOMES = {
     ),
     CheckType.SOURCE_RECHECK: (_COMPARISON, {"sender": "non_finite source_changed"}),
     CheckType.VERIFY: (
-        f"{_COMPARISON} {_SKIPPED} bad_seal peer_lost transfer_failed",
+        f"{_COMPARISON} {_SKIPPED} bad_seal inconclusive peer_lost transfer_failed",
         dict.fromkeys(("sender", "transit", "unknown"), "non_finite digest_mismatch")
         | {"config": "config_mismatch", "router": "shared_transfer"},
     ),
@@ -111,16 +112,21 @@ _OUTCOMES = {
         f"{_SCAN} opaque",
         {
             "worker": "dirty_tail poisoned_null_block warmup_residue latched_state state_not_reset",
-            "config": "fp8_range",
+            "config": "fp8_range config_mismatch",
         },
     ),
     CheckType.KEPT_DIGEST: (
-        f"{_SCAN} {_SKIPPED} not_kept not_covered over_budget",
-        {"worker": "non_finite", "receiver": "late_write bad_reload", "config": "config_mismatch"},
+        f"{_SCAN} {_SKIPPED} not_kept not_covered",
+        {
+            "worker": "non_finite",
+            "receiver": "late_write bad_reload",
+            "config": "config_mismatch",
+            "unknown": "known_bad",
+        },
     ),
     CheckType.STORE_LOAD: (
         f"{_SCAN} {_SKIPPED} not_kept other_writer lossy_store partial_page null_block not_covered "
-        "transfer_failed",
+        "inconclusive transfer_failed",
         {"store": "bad_reload non_finite config_mismatch", "unknown": "non_finite"},
     ),
     CheckType.FORWARD: (_STEP, {"worker": "non_finite"}),

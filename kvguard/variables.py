@@ -20,25 +20,22 @@ OF_A_SERVER = {
     "longest step. A later seal is not sent, and its transfer is `sender_unverified`.",
     "CHECK_TIMEOUT": "The seconds for which a request, its source or its step waits for a check. After "
     "that the check is unverified.",
-    "PREFIX_HIT_BYTES_PER_STEP": "The most that each rank reads of prefix hits in one step. 0 turns those "
-    "checks off.",
-    "SWEEP_BYTES_PER_SECOND": "The most that each rank reads of idle cached blocks, up to 128 blocks a "
-    "second. 0 turns the sweep off.",
-    "STORE_DIGEST_DIR": "A shared folder for the digests of a store that outlives the process.",
-    "STORE_DIGESTS": "The most digests of stored blocks that a rank keeps in memory.",
-    "LOSSY_STORE": "`true` says that the store changes KV on purpose, so its loads are only scanned.",
+    "SWEEP_BYTES_PER_SECOND": "The most that each rank reads of idle cached blocks. By default it reads the "
+    "pool in five minutes, or 64 MiB a second if that is more. 0 turns the sweep off.",
+    "STORE_DIGEST_DIR": "A folder that servers on several hosts share, so that each can check what the "
+    "others have put in a store.",
     "AUDIT": "`false` turns the audit off.",
     "AUDIT_SHARE": "The share of requests that an audit may look at.",
     "AUDIT_BUDGET": "The share of a worker's tokens that audits of blocks may compute again.",
-    "AUDIT_POLICY": "What happens to a request whose audit fails: `observe`, `recompute` or `fail`.",
     "TOKEN_FLAGS": "`true` flags the layer and token at which the forward pass first has NaN or Inf.",
-    "LOGITS_GUARD": "`true` checks each request's logits before they are sampled.",
+    "LOGITS_GUARD": "`false` samples from logits without checking them.",
     "FLAGGED_NORM": "`true` replaces RMSNorm with a kernel that sets the token flags as it works.",
     "SEAL_PORT_OFFSET": "What is added to the connector's port, for the side channel of seals.",
     "SIDECAR": "`true`, or its address as `HOST:PORT`, leaves the checks of transfers to a sidecar.",
 }
 OF_EVERY_AGENT = {
-    "POLICY": "What happens to a corrupt request: `observe`, `recompute` or `fail`.",
+    "POLICY": "What happens to a corrupt request: `observe`, `recompute` or `fail`. The default is "
+    "`recompute` in a server, and `observe` in the Python API.",
     "ON_UNVERIFIED": "What happens to one that could not be checked: `continue`, `recompute` or `fail`.",
     "COLLECTOR": "Where events go: `HOST`, `HOST:PORT`, `tcp://HOST:PORT` or `ipc://PATH`, or several with "
     "commas. Unset, nothing is published.",

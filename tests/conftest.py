@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import uuid
 from types import SimpleNamespace
 
 import pytest
@@ -23,9 +24,17 @@ def pytest_sessionfinish():
     gc.unfreeze()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _own_state_folder_for_servers(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _own_settings(monkeypatch):
-    """The developer's own KVGUARD_* must not reach a test."""
+    """The developer's own KVGUARD_* must not reach a test, nor what an earlier test has kept."""
+    monkeypatch.setenv("XDG_STATE_HOME", f"{os.environ['XDG_STATE_HOME']}/{uuid.uuid4().hex}")
     for name in [name for name in os.environ if name.startswith("KVGUARD_")]:
         monkeypatch.delenv(name)
     backend_on.cache_clear()

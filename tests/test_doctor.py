@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from kvguard.cli.doctor import Diagnosis, _conclusion, _test_settings
 from tests.servers import KVGUARD
 
 
@@ -56,3 +57,14 @@ def test_a_checkout_that_would_hide_the_installed_package_fails(monkeypatch, tmp
     monkeypatch.chdir(tmp_path)
     code, rows = doctor()
     assert (code, rows["folder"][0], rows["protected"][0]) == (1, "failed", "no")
+
+
+@pytest.mark.parametrize(
+    "variable", ["", "POLICY=observe", "SHARE=0.5", "SIDECAR=true", "LOGITS_GUARD=false", "AUDIT=false"]
+)
+def test_only_settings_that_stop_garbage_are_called_protected(monkeypatch, variable):
+    name, _, value = variable.partition("=")
+    if name:
+        monkeypatch.setenv(f"KVGUARD_{name}", value)
+    _, state, detail = _conclusion([Diagnosis("vLLM's plugin", "ok", ""), *_test_settings()])
+    assert (state, f"unset KVGUARD_{name}" in detail) == (("no", True) if name else ("yes", False))

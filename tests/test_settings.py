@@ -59,7 +59,7 @@ SIZES |= {"500,000": 500_000, "1_000_000": 10**6, " 64 MiB ": 64 << 20, "500mb":
 
 @pytest.mark.parametrize(("text", "size"), SIZES.items())
 def test_sizes_are_read_as_people_write_them(monkeypatch, text, size):
-    for name in ("evidence_max_bytes", "sweep_bytes_per_second", "prefix_hit_bytes_per_step"):
+    for name in ("evidence_max_bytes", "sweep_bytes_per_second"):
         monkeypatch.setenv(f"KVGUARD_{name.upper()}", text)
         assert getattr(GuardSettings.from_environment(), name) == size
     assert Options(staging=text).size("staging", 1) == size
@@ -90,13 +90,12 @@ def test_addresses_are_read_as_people_write_them():
     assert http_host_and_port(":9742") == ("*", 9742)
 
 
-CLEAN = {"policy": "fail", "on_unverified": "recompute", "audit_policy": "recompute", "share": "0.5"}
+CLEAN = {"policy": "fail", "on_unverified": "recompute", "share": "0.5"}
 CLEAN |= {
     "sidecar": "false",
     "required": "true",
     "audit": "off",
     "check_timeout": "3",
-    "store_digests": "4096",
 }
 CLEAN |= {"sweep_bytes_per_second": "1Mi", "heartbeat_seconds": "2", "seal_port_offset": ""}
 

@@ -3,6 +3,8 @@ name: kvguard
 services:
   collector:
     build: {context: ../.., dockerfile: deploy/images/collector.Dockerfile}
+    # It needs no key, since only this stack's own containers can reach the port for events.
+    command: [collector, "--events=tcp://*:9741", "--http=*:9742", --state-dir=/state]
     ports: ["127.0.0.1:9742:9742"]
   # It runs once. `docker compose start demo` runs it again.
   demo:

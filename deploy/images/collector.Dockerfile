@@ -10,4 +10,5 @@ RUN install -d -o 65532 /state
 USER 65532
 EXPOSE 9741 9742
 ENTRYPOINT ["kvguard"]
-CMD ["collector", "--events=tcp://*:9741", "--http=*:9742", "--state-dir=/state"]
+# Mount collector.key from `kvguard keys` at /keys.
+CMD ["collector", "--events=tcp://*:9741", "--http=*:9742", "--state-dir=/state", "--key-file=/keys/collector.key"]

@@ -18,7 +18,7 @@ groups:
       - alert: KVGuardDigestMismatch
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
-            max_over_time(kvguard_last_finding_timestamp_seconds{kind=~"digest_mismatch|source_changed|late_write|bad_reload"}[10m])
+            max_over_time(kvguard_last_finding_timestamp_seconds{kind=~"digest_mismatch|source_changed|late_write|bad_reload|known_bad"}[10m])
           ) < 600
         labels:
           severity: critical

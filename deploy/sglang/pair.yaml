@@ -1,4 +1,4 @@
-# A guarded pair of SGLang servers behind SGLang's own router. Only the image and the three variables are kvguard's.
+# A guarded pair of SGLang servers behind SGLang's own router. Only the image, the variables and the key are kvguard's.
 # It has not run in a cluster. docs/deploying.md says how to build the image and install the collector.
 apiVersion: apps/v1
 kind: Deployment
@@ -21,10 +21,14 @@ spec:
           env:
             - {name: KVGUARD_ATTACH, value: "true"}
             - {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
+            - {name: KVGUARD_KEY_FILE, value: /kvguard/agent.key}
             - {name: KVGUARD_WORKER, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: KVGUARD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           readinessProbe: {httpGet: {path: /health, port: 30000}, timeoutSeconds: 10}
           resources: {limits: {nvidia.com/gpu: 1}}
+          volumeMounts: [{name: kvguard-key, mountPath: /kvguard, readOnly: true}]
+      volumes:
+        - {name: kvguard-key, secret: {secretName: kvguard-keys, items: [{key: agent.key, path: agent.key}]}}
 ---
 apiVersion: v1
 kind: Service
@@ -55,10 +59,14 @@ spec:
           env:
             - {name: KVGUARD_ATTACH, value: "true"}
             - {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
+            - {name: KVGUARD_KEY_FILE, value: /kvguard/agent.key}
             - {name: KVGUARD_WORKER, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: KVGUARD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           readinessProbe: {httpGet: {path: /health, port: 30000}, timeoutSeconds: 10}
           resources: {limits: {nvidia.com/gpu: 1}}
+          volumeMounts: [{name: kvguard-key, mountPath: /kvguard, readOnly: true}]
+      volumes:
+        - {name: kvguard-key, secret: {secretName: kvguard-keys, items: [{key: agent.key, path: agent.key}]}}
 ---
 apiVersion: v1
 kind: Service

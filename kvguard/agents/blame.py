@@ -20,6 +20,7 @@ from kvguard.agents.verdict import (
     EMPTY,
     NULL_BLOCK,
     Blame,
+    Doubt,
     Verdict,
     bad_block_fields,
     coverage_fields,
@@ -73,6 +74,8 @@ def local_finding(check: CheckType, kind: FindingKind, **fields: Any) -> Verdict
         blame = "receiver"  # a kept digest proves that the block was right earlier
     elif kind in (FindingKind.CONFIG_MISMATCH, FindingKind.FP8_RANGE):
         blame = "config"
+    elif kind is FindingKind.KNOWN_BAD:
+        blame = "unknown"  # the incident that found the block has the blame
     return Verdict(status="corrupt", kind=kind, blame=blame, **fields)
 
 
@@ -239,6 +242,14 @@ def unless_sender_had_nan(found: Verdict, seals: Sequence[Seal]) -> Verdict:
                 detail=f"the sender sampled the first token with NaN or Inf in its token {sent.token}",
             )
     return found
+
+
+def without_unsigned_seals(found: Verdict) -> Verdict:
+    """Seals that a client may have made prove nothing, and cost their request a recomputation at most."""
+    if found.findings:
+        return replace(found, blame="unknown", sender=None, seal_ids=[])
+    doubted = replace(found, detail="it differs from seals that no agent with this key has signed")
+    return Doubt(CheckType.VERIFY, doubted, {}, lambda is_far_off: None, False).verdict(Reason.BAD_SEAL)
 
 
 def allow_for_several_prompts(found: Verdict) -> Verdict:

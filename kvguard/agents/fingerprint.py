@@ -1,21 +1,29 @@
 """Records and compares what gives a cache's bytes their meaning: the model, scales, tokens and extra keys."""
 
+import os
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import blake2b
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvguard.agents.reporter import log
 from kvguard.agents.scales import ScaleReader, Scales
-from kvguard.agents.seal import Seal
+from kvguard.agents.seal import SaltedHashes, Seal
 from kvguard.agents.shards import Mismatch
+from kvguard.events import Settings
+from kvguard.events.keys import agents_secret
 from kvguard.events.record import MAX_LABEL_LENGTH
 from kvguard.layout.arguments import in_order, whole_numbers
 from kvguard.pool import KVPool
 
 MAX_EXTRA_KEYS = 1 << 16
+_MAX_SETTLED = 4096
+_TOKENS = "token_ids"
+_OF_A_CLIENT = "extra_keys", "media", "prompt_embeds"  # the keys that a seal has only as salted hashes
 _KEYS_NAMED = 16  # A mismatch in one of the first so many extra keys says which.
+
+OTHER_PROMPT = Mismatch("token_ids", "the seal is for other token ids: this is the KV of another prompt")
 
 
 class NamedKeys(dict[str, str]):
@@ -26,6 +34,7 @@ class NamedKeys(dict[str, str]):
 
 
 ExtraKeys = Sequence[str | bytes] | NamedKeys
+Difference = tuple[str, str, str]  # a key's name, and its values on the sender and here
 
 
 class Content(NamedTuple):
@@ -59,11 +68,24 @@ class Fingerprint:
         if model is not None and not (isinstance(model, str) and 1 <= len(model) <= MAX_LABEL_LENGTH):
             raise ValueError(f"model must be text of 1 to {MAX_LABEL_LENGTH} characters, not {model!r}")
         self.model, self._has_warned = model, False
+        self._is_far_off: dict[Difference, bool] = {}  # as a recomputation has shown
+        self._secret = agents_secret(Settings.from_environment().key_file)
+        self._secret_id = self._secret and blake2b(self._secret, digest_size=4).digest()
         layers = {name for pool in pools for name in pool.layout.layer_names}
         devices = {pool.buffers[0].device for pool in pools if pool.buffers}
         self.device = devices.pop() if len(devices) == 1 else None
         self.read_scales = ScaleReader(kv_scales, layers, self.device).read
         self.read_scales(wait=True)()
+
+    def manifest_fields(self, content: Content, num_tokens: int) -> dict[str, Any]:
+        private = {name: value for name, value in content.keys.items() if name.startswith(_OF_A_CLIENT)}
+        public = tuple(each for each in content.keys.items() if each[0] not in private)
+        if token_hash := content.token_hash(num_tokens):
+            private = {_TOKENS: token_hash, **private}
+        salt = os.urandom(16).hex()
+        hashes = tuple((name, self._salted(value, salt)) for name, value in private.items())
+        salted = SaltedHashes(salt=salt, secret_id=self._secret_id.hex(), hashes=hashes) if hashes else None
+        return {"model": self.model, "keys": public or None, "salted": salted}
 
     def mismatch(self, seal: Seal, content: Content, hashes: dict[int, str | None]) -> Mismatch | None:
         """Compares the model, tokens and keys. `hashes` keeps the token hashes for the next seal."""
@@ -72,23 +94,47 @@ class Fingerprint:
             return Mismatch("model", f"the model is {there!r} on the sender and {here!r} here")
         hashes[count] = hashes.get(count) or content.token_hash(count)
         if hashes[count] and seal._manifest.token_hash not in (None, hashes[count]):
-            return Mismatch("token_ids", "the seal is for other token ids: this is the KV of another prompt")
-        if not (content.keys and seal._manifest.keys):
-            return None
-        for name, sent in seal._manifest.keys:
-            if content.keys.get(name, sent) != sent:
-                return _key_mismatch(name, sent, content.keys[name])
-        self._warn_of_other_weights([name for name, _ in seal._manifest.keys], content.keys)
-        return None
-
-    def _warn_of_other_weights(self, *sides: Iterable[str]) -> None:
-        there, here = ({name for name in names if name.startswith("weights/")} for names in sides)
-        if there and here and not there & here and not self._has_warned:
+            return OTHER_PROMPT
+        if (salted := seal._manifest.salted) and salted.secret_id == self._secret_id.hex():
+            for name, sent in salted.hashes:
+                value = hashes[count] if name == _TOKENS else content.keys.get(name)
+                if value is not None and (own := self._salted(value, salted.salt)) != sent:
+                    return OTHER_PROMPT if name == _TOKENS else _key_mismatch(name, sent, own)
+        if differences := self._differences(seal, content):
+            return _key_mismatch(*differences[0])
+        if not self._has_warned and is_quantised_otherwise(seal, content.keys):
             self._has_warned = True
             log.warning(
                 "kvguard: a sender's weights are quantised or loaded in another way than these, so the two "
                 "are not compared. Everything else is. This is said only once."
             )
+        return None
+
+    def unsettled(self, seals: Sequence[Seal], content: Content) -> set[Difference]:
+        """Returns the keys that differ, if all of them may be other names for the same weights."""
+        found = {difference for seal in seals for difference in self._differences(seal, content)}
+        only_names = all(name.startswith(("weights", "lora")) and all(values) for name, *values in found)
+        return found if only_names and found.isdisjoint(self._is_far_off) else set()
+
+    def settle(self, differences: set[Difference], is_far_off: bool) -> None:
+        if len(self._is_far_off) > _MAX_SETTLED:
+            self._is_far_off.clear()
+        self._is_far_off.update(dict.fromkeys(differences, is_far_off))
+
+    def _salted(self, value: str, salt: str) -> str:
+        return blake2b(value.encode(), digest_size=8, key=self._secret, salt=bytes.fromhex(salt)).hexdigest()
+
+    def _differences(self, seal: Seal, content: Content) -> list[Difference]:
+        own, sent = content.keys, seal._manifest.keys or ()
+        found = [(name, there, own[name]) for name, there in sent if own.get(name, there) != there]
+        return [difference for difference in found if self._is_far_off.get(difference, True)]
+
+
+def is_quantised_otherwise(seal: Seal, keys: Mapping[str, str]) -> bool:
+    """Says whether both sides have a fingerprint of their weights, but made no part of it in the same way."""
+    there = {name for name, _ in seal._manifest.keys or () if name.startswith("weights/")}
+    here = {name for name in keys if name.startswith("weights/")}
+    return bool(there and here) and not there & here
 
 
 def _hashed_keys(extra_keys: Sequence[str | bytes]) -> dict[str, str]:

@@ -1,10 +1,10 @@
 """Turns a step's token flags and logits guard into a verdict on each of its requests."""
 
 from bisect import bisect_right
-from collections import deque
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Protocol
 
 from kvguard.agents.blame import local_finding
 from kvguard.agents.reporter import Reporter
@@ -23,29 +23,30 @@ _DETAILS = {
 }
 
 
+class Outcomes(Protocol):
+    """Says what becomes of the requests that are flagged in one step."""
+
+    def action(self, request_id: str) -> Action: ...
+
+    def is_explained(self, request_id: str) -> bool:
+        """Says whether another check has found the request's KV corrupt, so that its NaN is no news."""
+
+
 class ForwardChecker:
     """A healthy step is one check. In a bad step, each newly flagged request is one."""
 
     def __init__(
-        self,
-        checks: Sequence[CheckType],
-        action: Action,
-        identity: Identity | None = None,
-        collector: str | None = None,
+        self, checks: Sequence[CheckType], identity: Identity | None = None, collector: str | None = None
     ) -> None:
-        self.reporter, self.action = Reporter(checks, identity, collector), action
-        self.recomputed = deque[str](maxlen=_REMEMBERED)  # requests whose KV another check has rejected
-        self._reported: dict[tuple[str, str], None] = {}
+        self.reporter = Reporter(checks, identity, collector)
+        self._reported: dict[tuple[str, str, Action], None] = {}
         if CheckType.FORWARD in checks:
             self.reporter.count(PADDING_FLAGS, (), 0)
 
     def forward(
-        self, hits: Hits, spans: Mapping[str, range], seconds: float = 0, goes_on: Container[str] = ()
-    ) -> dict[str, Verdict]:
-        """Reports the token flags. `spans` are each request's positions in batch order, if it has hits.
-
-        The requests in `goes_on` do not end here, whatever the action.
-        """
+        self, hits: Hits, spans: Mapping[str, range], seconds: float, outcomes: Outcomes
+    ) -> list[str]:
+        """Reports the token flags, and names the flagged requests. `spans` are their positions in a batch."""
         if hits.padding:
             self.reporter.count(PADDING_FLAGS, (), hits.padding)
         request_ids, starts = list(spans), [0, *accumulate(map(len, spans.values()))]
@@ -55,51 +56,42 @@ class ForwardChecker:
                 if (request_id := request_ids[place := bisect_right(starts, token) - 1]) not in verdicts:
                     position = spans[request_id][token - starts[place]]
                     detail = f"NaN or Inf, first at {hit.checkpoint!r} in token {position}"
-                    verdicts[request_id] = self._finding(
-                        CheckType.FORWARD, FindingKind.NON_FINITE, detail, hit.checkpoint, position
+                    verdicts[request_id] = local_finding(
+                        CheckType.FORWARD,
+                        FindingKind.NON_FINITE,
+                        detail=detail,
+                        layer=hit.checkpoint,
+                        token=position,
                     )
         if hits.unchecked and not verdicts:
             self.reporter.unverified(CheckType.FORWARD, Reason.NOT_COVERED)
         else:
-            self._report(CheckType.FORWARD, verdicts, seconds, goes_on)
-        return verdicts
+            self._report(CheckType.FORWARD, verdicts, seconds, outcomes)
+        return list(verdicts)
 
     def logits(
         self,
         reasons: Mapping[int, FindingKind],
         request_ids: Sequence[str],
-        seconds: float = 0,
-        goes_on: Container[str] = (),
-    ) -> dict[str, Verdict]:
+        seconds: float,
+        outcomes: Outcomes,
+    ) -> list[str]:
         verdicts = {
-            request_ids[place]: self._finding(CheckType.LOGITS, kind, _DETAILS[kind])
+            request_ids[place]: local_finding(CheckType.LOGITS, kind, detail=_DETAILS[kind])
             for place, kind in reasons.items()
         }
-        self._report(CheckType.LOGITS, verdicts, seconds, goes_on)
-        return verdicts
-
-    def _finding(
-        self,
-        check: CheckType,
-        kind: FindingKind,
-        detail: str,
-        layer: str | None = None,
-        token: int | None = None,
-    ) -> Verdict:
-        return local_finding(check, kind, action=self.action, detail=detail, layer=layer, token=token)
+        self._report(CheckType.LOGITS, verdicts, seconds, outcomes)
+        return list(verdicts)
 
     def _report(
-        self, check: CheckType, verdicts: dict[str, Verdict], seconds: float, goes_on: Container[str]
+        self, check: CheckType, verdicts: dict[str, Verdict], seconds: float, outcomes: Outcomes
     ) -> None:
         if not verdicts:
             self.reporter.report(check, "", _OK, seconds)
         for request_id, verdict in verdicts.items():
-            if (check, request_id) not in self._reported:
-                self._reported[check, request_id] = None
-                if request_id in self.recomputed or request_id in goes_on:
-                    verdict = replace(
-                        verdict, action="recompute" if request_id in self.recomputed else "continue"
-                    )
-                self.reporter.report(check, request_id, verdict, seconds)
+            action = outcomes.action(request_id)
+            if (check, request_id, action) not in self._reported and not outcomes.is_explained(request_id):
+                self._reported[check, request_id, action] = None
+                self.reporter.report(check, request_id, replace(verdict, action=action), seconds)
         while len(self._reported) > _REMEMBERED:
             del self._reported[next(iter(self._reported))]

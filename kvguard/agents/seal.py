@@ -180,6 +180,14 @@ def _heads(shapes: tuple[Shape, ...]) -> range:
     return range(min(part.first_head for part in parts), max(part.heads.stop for part in parts))
 
 
+class SaltedHashes(Record):
+    """These stand for what a client sent. Only who has the same secret can test a guess against them."""
+
+    salt: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+    secret_id: Label  # empty where the agents have no key
+    hashes: Annotated[tuple[tuple[Label, Label], ...], Field(max_length=MAX_KEYS)]  # each with its name
+
+
 class Manifest(Record):
     id: Label
     sender: Identity
@@ -193,6 +201,7 @@ class Manifest(Record):
         None
     )
     keys: Annotated[tuple[tuple[Label, Label], ...], Field(max_length=MAX_KEYS)] | None = None
+    salted: SaltedHashes | None = None
     not_covered: Label | None = None
     lacks_blocks: bool | None = None
     # Of two seals from one source, only the later says what the blocks hold.

@@ -206,15 +206,17 @@ class SealCheck(Check[Seal]):
         groups, lacks_blocks = [group for group, _ in sealed], any(each.lacks_blocks for each in self.slots)
         manifest = _manifest(
             self.identity,
-            tokens := self.slots[0].tokens,
+            self.slots[0].tokens,
             groups=groups,
-            model=self.fingerprint and self.fingerprint.model,
-            token_hash=self.content.token_hash(tokens),
-            keys=tuple(self.content.keys.items()) or None,
             not_covered=to_label(self.not_covered) if self.not_covered else None,
             lacks_blocks=lacks_blocks or None,
             source=self.source,
             time_ns=self._time,
+            **(
+                self.fingerprint.manifest_fields(self.content, self.slots[0].tokens)
+                if self.fingerprint
+                else {}
+            ),
         )
         seal = Seal(manifest, tuple(digest for _, digest in sealed))
         scans = [(group.group, report) for group, own in zip(groups, reports, strict=True) for report in own]

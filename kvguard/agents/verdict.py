@@ -1,12 +1,12 @@
 """Defines what a check answers, and what a policy makes of it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from kvguard.check_types import FindingKind, Reason
+from kvguard.check_types import CheckType, FindingKind, Reason
 from kvguard.events import Identity, Settings
-from kvguard.pool import Finding, Report, RequestSlots
+from kvguard.pool import Finding, KVPool, Report, RequestSlots
 from kvguard.variables import did_you_mean
 
 Status = Literal["ok", "corrupt", "unverified"]
@@ -49,10 +49,32 @@ class Verdict:
     unscanned: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)
 
     _check: Any = field(default=None, repr=False, compare=False)  # what a recheck compares with
+    _doubt: "Doubt | None" = field(default=None, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
         """Ranks send each other their verdicts, and a pool cannot go along."""
-        return {**vars(self), "_check": None}
+        return {**vars(self), "_check": None, "_doubt": None}
+
+
+class Doubt(NamedTuple):
+    """A difference may be innocent, so it is no finding until some rows have been computed again."""
+
+    check: CheckType
+    finding: Verdict  # that is reported if they are far off
+    rows: Mapping[KVPool, Mapping[int, int]]  # each with its block
+    settled: Callable[[bool], None]  # is told whether they were far off
+    of_identity: bool  # the bytes are intact, and only seem to be of other weights
+
+    def verdict(self, reason: Reason) -> Verdict:
+        found = self.finding
+        return Verdict(
+            status="unverified",
+            reason=reason,
+            detail=f"{found.detail}, which may be innocent",
+            bad_blocks=found.bad_blocks,
+            bad_blocks_by_group=found.bad_blocks_by_group,
+            _doubt=self,
+        )
 
 
 EMPTY = Verdict(status="unverified", reason=Reason.EMPTY, detail="there was nothing to check")
@@ -82,10 +104,21 @@ class Policy(NamedTuple):
             raise ValueError(f"unknown on_unverified {on_unverified!r}: {fix}")
         return cls(action, strict)
 
+    def without_retry(self) -> "Policy":
+        """Returns what holds for a request that cannot be computed again. Only proof then fails it."""
+        return Policy(
+            "fail" if self.on_corrupt == "recompute" else self.on_corrupt,
+            "continue" if self.on_unverified == "recompute" else self.on_unverified,
+        )
+
     def apply(self, verdict: Verdict, slots: Sequence[RequestSlots]) -> Verdict:
         """Sets the action. Where nothing was to be checked, there is nothing unchecked to serve."""
         if verdict.status == "corrupt":
             return replace(verdict, action=self.on_corrupt)
+        if verdict._doubt and self.on_corrupt != "continue":
+            return replace(verdict, action="recompute")
+        if verdict._doubt and verdict._doubt.of_identity:  # nothing will settle it
+            return verdict._doubt.finding
         if self.on_unverified == "continue" or verdict.reason in (None, Reason.EMPTY):
             return verdict
         blocks = ((each.pool.layout.group, block) for each in slots for block in each.used_blocks)

@@ -4,12 +4,13 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from kvguard.agents import blame
 from kvguard.agents.blame import HeadResult
 from kvguard.agents.execution import Check, Jobs
-from kvguard.agents.fingerprint import Content, Fingerprint
+from kvguard.agents.fingerprint import OTHER_PROMPT, Content, Fingerprint
 from kvguard.agents.partials import other_stages_sums
 from kvguard.agents.ranges import (
     Span,
@@ -26,7 +27,7 @@ from kvguard.agents.scales import impossible_scales, scales_mismatch
 from kvguard.agents.seal import Seal, SealedGroup
 from kvguard.agents.shards import Mismatch, Overlap, Shard
 from kvguard.agents.suffix_tags import rows_to_compare, tags_match
-from kvguard.agents.verdict import EMPTY, Policy, Verdict, bad_block_fields, unless_not_covered
+from kvguard.agents.verdict import EMPTY, Doubt, Policy, Verdict, bad_block_fields, unless_not_covered
 from kvguard.check_types import CheckType, Reason
 from kvguard.kernels import Job
 from kvguard.kernels.keys import DIGEST_VERSION
@@ -34,6 +35,7 @@ from kvguard.pool import Digest, Report, RequestSlots
 
 # Honest seals have each layer read once. This keeps made-up ones from costing much more.
 _MAX_READS_OF_A_LAYER = 4
+_DOUBTED_ROWS = 16
 
 _OTHER_COUNT = Reason.TOKENS_NOT_SEALED, "the seal is for another number of tokens"
 _NOT_SEALED = Reason.TOKENS_NOT_SEALED, "the sender did not seal some tokens that this side holds"
@@ -76,6 +78,9 @@ class VerifyCheck(Check[Verdict]):
     several_prompts: bool = False  # the client's request had other prompts too
     rewrites_last_token: bool = False  # the engine does, so a recheck must leave that token out
     takes_first_token: bool = False  # from the sender, which sampled it from all of its cache
+    may_doubt: bool = False  # the engine can compute some of the tokens again
+    is_unsigned: bool = False  # a client may have made the seals
+    of_other_prompt: bool = False  # the sender says so, in the place of giving its seals
 
     def jobs(self) -> Jobs:
         self._plans = [
@@ -93,13 +98,17 @@ class VerifyCheck(Check[Verdict]):
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
         is_late = self._reads and self.is_whole_prompt and not self._mismatch
-        if verdict := self._mismatch or (is_late and self._match_content()) or self._compare_scales():
+        other_content = self._match_content() if is_late else None
+        doubt = other_content and not self.is_unsigned and self._doubt(other_content)
+        if verdict := self._mismatch or (not doubt and other_content) or self._compare_scales():
             blocks = [each.used_blocks for each in self.slots]
         else:
             by_pool = list(map(_PoolPlan.verdict, self._plans, reports))
             verdict, blocks = blame.worst([each for each, _ in by_pool]), [own for _, own in by_pool]
         if verdict.status != "corrupt" and self.takes_first_token:
             verdict = blame.unless_sender_had_nan(verdict, self.seals)
+        if verdict.status != "corrupt" and doubt:
+            return doubt.verdict(Reason.INCONCLUSIVE)
         if verdict.status != "corrupt":
             theirs = (seal._manifest.not_covered for seal in self.seals)
             verdict = unless_not_covered(verdict, self.not_covered or next(filter(None, theirs), None))
@@ -114,7 +123,8 @@ class VerifyCheck(Check[Verdict]):
         bad = (
             (s.pool.layout.group, block) for s, own in zip(self.slots, blocks, strict=True) for block in own
         )
-        return replace(verdict, **bad_block_fields(bad))
+        verdict = replace(verdict, **bad_block_fields(bad))
+        return blame.without_unsigned_seals(verdict) if self.is_unsigned else verdict
 
     def repair(self, verdict: Verdict, in_background: bool) -> Verdict:
         return zero_rejected(verdict, self.slots, in_background) if self.zero else verdict
@@ -123,6 +133,8 @@ class VerifyCheck(Check[Verdict]):
         return verdict
 
     def _match_content(self) -> Verdict | None:
+        if self.of_other_prompt:
+            return blame.config_mismatch(OTHER_PROMPT, None)
         hashes, ids = dict[int, str | None](), self.content.token_ids
         for seal in self.seals:
             mismatch = self.fingerprint.mismatch(seal, self.content, hashes) if self.fingerprint else None
@@ -131,6 +143,21 @@ class VerifyCheck(Check[Verdict]):
             if mismatch:
                 return blame.config_mismatch(mismatch, seal)
         return None
+
+    def _doubt(self, finding: Verdict) -> Doubt | None:
+        """Takes the last rows, since an adapter may begin to act only late in a prompt."""
+        if not (self.may_doubt and self.fingerprint and finding.differs in ("weights", "lora")):
+            return None
+        if not (differences := self.fingerprint.unsettled(self.seals, self.content)):
+            return None
+        rows = {}
+        for pool, table, bounds, *_ in self.slots:
+            if bounds and not pool.layout.is_state:
+                last = range(max(bounds[-2], bounds[-1] - _DOUBTED_ROWS), bounds[-1])
+                rows[pool] = {row: table[row // pool.layout.block_size] for row in last}
+        blocks = ((each.pool.layout.group, block) for each in self.slots for block in each.used_blocks)
+        settled = partial(self.fingerprint.settle, differences)
+        return Doubt(self.type, replace(finding, **bad_block_fields(blocks)), rows, settled, of_identity=True)
 
     def _match_seals(self) -> Verdict | None:
         """Gives each plan its seals. Returns a finding in their layouts or lengths, if there is one."""

@@ -261,7 +261,7 @@ class Watch(Agent):
 
     def _fp8_range(self, blocks: Iterable[int], group: int | None) -> Fp8RangeCheck:
         pool, ids = self._find(blocks, group)
-        return Fp8RangeCheck(self._sampler(pool), ids)
+        return Fp8RangeCheck(self._sampler(pool), ids, self._fingerprint)
 
     def _keep(self, named: KeptBlocks) -> DigestCheck:
         self._table.forget(named.pool, named.blocks)

@@ -85,11 +85,11 @@ def _test_settings() -> Iterator[Diagnosis]:
 
     yield from (Diagnosis("settings", "failed", sentence) for sentence in misspelt_variables())
     is_switched_on("KVGUARD_ATTACH")  # raises for a bad value
-    (settings := read_variables()).refuse_contradictions()
+    settings = read_variables()
     controls = settings.controls
     try:
         if settings.control_file and Path(settings.control_file).exists():
-            settings.refuse_controls(controls := read_controls(settings.control_file, controls))
+            controls = read_controls(settings.control_file, controls)
     except (OSError, ValueError) as error:
         raise ValueError(f"the control file {settings.control_file!r} would be refused: {error}") from None
     for name in ("evidence_dir", "store_digest_dir"):
@@ -97,12 +97,17 @@ def _test_settings() -> Iterator[Diagnosis]:
             yield Diagnosis(
                 "settings", "failed", f"KVGUARD_{name.upper()} needs a folder that can be written"
             )
-    if controls.enabled and controls.share:
-        yield Diagnosis("settings", "ok", str(controls))
-    else:
-        source = " here or in the control file" if settings.control_file else ""
-        fix = f"unset KVGUARD_{'SHARE' if controls.enabled else 'ENABLED'}{source}"
-        yield Diagnosis("settings", "absent", f"{controls}: {fix}")
+    source = " here or in the control file" if settings.control_file else ""
+    gaps = {
+        f"{controls}: unset KVGUARD_ENABLED{source}": not controls.enabled,
+        f"{controls} stops no garbage: unset KVGUARD_POLICY{source}": not controls.enforces,
+        f"{controls}, and the others are not checked: unset KVGUARD_SHARE{source}": controls.share < 1,
+        "a sidecar reports a bad transfer, and does not stop it: unset KVGUARD_SIDECAR": settings.sidecar,
+        "NaN in the logits would become text: unset KVGUARD_LOGITS_GUARD": not settings.logits_guard,
+        "a sender that computes wrongly would not be found: unset KVGUARD_AUDIT": not settings.audit,
+    }
+    gap = next((why for why, is_open in gaps.items() if is_open), None)
+    yield Diagnosis("settings", "absent" if gap else "ok", gap or str(controls))
 
 
 def _can_write_in(folder: Path) -> bool:
@@ -191,7 +196,9 @@ def _conclusion(results: list[Diagnosis]) -> Diagnosis:
         why = next(each for each in results if each.state == "absent" and each.subject.endswith(subjects))
         return Diagnosis("protected", "no", f"{why.subject}: {why.detail}")
     engines = " or ".join(each.removesuffix("'s plugin") for each in attached)
-    detail = f"a server of {engines} that starts in this environment is guarded. Its log says what is covered"
+    detail = (
+        f"a server of {engines} that starts in this environment stops garbage. Its log says what is covered"
+    )
     return Diagnosis("protected", "yes", detail)
 
 
@@ -201,7 +208,7 @@ def doctor(
         typer.Option(metavar="NAME_OR_FOLDER", help="Only say what would be covered of this model's cache."),
     ] = None,
 ) -> None:
-    """Say whether a server that starts here would be guarded, and what to fix. Exits with 1 on a failure."""
+    """Say whether a server that starts here would stop garbage, and what to fix. Exits with 1 on failure."""
     results = list[Diagnosis | Coverage](_diagnose() if model is None else coverage(read_config(model)))
     table = Table(box=None, show_header=False, pad_edge=False)
     for subject, state, detail in results:

@@ -65,7 +65,8 @@ def reading_row() -> Iterator[None]:
 
 def open_database(folder: Path | None) -> sqlite3.Connection:
     if folder:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        _make_private(folder / FILE_NAME)
     path, database = folder / FILE_NAME if folder else ":memory:", None
     try:
         database = sqlite3.connect(path, timeout=1, check_same_thread=False)
@@ -88,6 +89,14 @@ def open_database(folder: Path | None) -> sqlite3.Connection:
         cause = "another collector is using it" if "locked" in str(error) else error
         raise OSError(f"cannot open {str(path)!r}: {cause}") from None
     return database
+
+
+def _make_private(path: Path) -> None:
+    """Incidents have request ids. SQLite gives its log the mode of the file."""
+    path.touch(0o600)
+    for each in path.parent.glob(f"{path.name}*"):
+        with suppress(PermissionError):  # another user owns it
+            each.chmod(0o600)
 
 
 def set_aside(folder: Path) -> Path:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from sys import intern
 from typing import NamedTuple
 
-from kvguard.check_types import CheckType
+from kvguard.check_types import CheckType, FindingKind
 from kvguard.collector.confirmations import Accusation, Confirmations, NamedSeal
 from kvguard.collector.periods import Periods
 from kvguard.collector.suspects import Link, Place
@@ -16,6 +16,7 @@ from kvguard.events.recent import weighed_peer
 WINDOWS = {60: 4, 600: 4}  # seconds, and the periods into which each is cut
 SLOT_SECONDS = 15  # within which the fleet's share of findings is taken to be steady
 MAX_LINKS = 250_000  # in one slot or period
+_MAX_REJECTED = 10_000
 
 _Finder = tuple[str, Identity, str]  # a check, the agent that made it, and its peer
 _Checker = tuple[str, str, str]  # a check, a model and a worker
@@ -30,6 +31,7 @@ class _Counts:
     reported: Counter[_Finder] = field(default_factory=Counter)
     confirmed: Counter[_Finder] = field(default_factory=Counter)
     refuted: Counter[_Finder] = field(default_factory=Counter)
+    excused: Counter[_Finder] = field(default_factory=Counter)  # seals of prompts that overflow anywhere
     latest: dict[tuple[str, str, str, str], float] = field(default_factory=dict)  # time of a link's finding
 
 
@@ -71,6 +73,7 @@ class RecentLinks:
         self._slot: _Slot | None = None
         self.confirmations = Confirmations()
         self._workers: dict[str, _Worker] = {}  # those of a release that confirms its seals
+        self._rejected: dict[tuple[str, str], Identity] = {}  # senders of NaN, by receiver and request
         # All ranks check the same requests, so the lowest one's checks stand for all.
         self._counting: dict[tuple[str, int], tuple[tuple[int, int], float]] = {}
 
@@ -92,6 +95,8 @@ class RecentLinks:
         incident = event.incident
         if incident.check == CheckType.VERIFY and incident.seal_hash and (sender := weighed_peer(incident)):
             self.confirmations.accused(Accusation(now, event.agent, (sender, incident.seal_hash)))
+        if incident.kind == FindingKind.NON_FINITE:
+            self._excuse_sender(event, now)
 
     def settle(self, now: float, sealed_elsewhere: Set[NamedSeal]) -> None:
         """Counts the findings that are now confirmed or refuted, and forgets what is old."""
@@ -120,6 +125,17 @@ class RecentLinks:
         return {
             seconds: list(_links([*own.until(now), *latest], now)) for seconds, own in self._windows.items()
         }
+
+    def _excuse_sender(self, event: FindingEvent, now: float) -> None:
+        """If the receiver gets NaN too as it computes the prompt itself, the prompt is the cause."""
+        incident, request = event.incident, (event.agent.worker, event.incident.request_id)
+        if incident.check == CheckType.VERIFY and incident.blame == "sender" and incident.sender:
+            self._rejected[request] = incident.sender
+            if len(self._rejected) > _MAX_REJECTED:
+                del self._rejected[next(iter(self._rejected))]
+        elif incident.check == CheckType.LOGITS and (sender := self._rejected.pop(request, None)):
+            for counts in (window.at(now) for window in self._windows.values()):
+                counts.excused[CheckType.SEAL, sender, ""] += 1
 
     def _add_checks(self, agent: Identity, rows: Iterable[tuple[str, str, int, int]], now: float) -> None:
         self._close_slot(now)
@@ -178,9 +194,11 @@ def _joined(tables: Iterable[_ByPeer]) -> tuple[_ByPeer, Counter[tuple[str, str]
 
 
 def _links(periods: list[_Counts], now: float) -> Iterator[Link]:
-    reported, confirmed, refuted = (
-        _by_worker(getattr(each, name) for each in periods) for name in ("reported", "confirmed", "refuted")
+    reported, confirmed, refuted, excused = (
+        _by_worker(getattr(each, name) for each in periods)
+        for name in ("reported", "confirmed", "refuted", "excused")
     )
+    reported -= excused
     checks, all_checks = _joined(each.checks for each in periods)
     expected, all_expected = _joined(each.expected for each in periods)
     for key, by_peer in checks.items():

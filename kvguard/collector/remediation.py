@@ -37,6 +37,8 @@ _BY_KIND = {
     "lease or a preemption at this time.",
     "stale_block": "A request left NaN in a block, where it can poison the next owner even in a masked slot. "
     "Look for that request among this worker's earlier incidents.",
+    "known_bad": "This request used a block that an earlier incident of this worker found corrupt, so begin "
+    "with that one. Under the policy observe the block goes on giving hits: choose recompute.",
     "state_not_reset": "A request began from the state that an earlier one left in its slot. The fault is "
     "the engine's, mostly with prompts of one token: report it with the model and the version.",
     "fp8_range": "This worker's fp8 cache has lost most of its values to a KV scale that is far off. Check "
@@ -66,8 +68,8 @@ _WRONG_KEY = (
     "store makes its keys, and clear it."
 )
 _NAN_FROM_A_STORE = (
-    "No digest says whether the store took these blocks clean. Clear the store, and give all workers that "
-    "write to it one store_digest_dir."
+    "No digest says whether the store took these blocks clean. Clear the store. If workers on several "
+    "hosts write to it, give them one store_digest_dir."
 )
 _BY_ACTION = {
     "continue": "The request was not stopped, so its answer may be garbage.",

@@ -1,11 +1,13 @@
 """Checks the logits just before a token is sampled, and the token's id just after."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvguard.check_types import FindingKind
+from kvguard.engine import reference
 from kvguard.engine.arguments import positive
 from kvguard.engine.library import OPS
 from kvguard.engine.reading import Detail, Reading, cleared
@@ -16,6 +18,8 @@ REASONS = FindingKind.NON_FINITE, FindingKind.ALL_MASKED, FindingKind.BAD_TOKEN_
 
 
 class LogitsGuard:
+    _ops: Any = OPS
+
     def __init__(
         self, max_requests: int = 256, *, sanitise: bool = True, device: torch.device | str | None = None
     ) -> None:
@@ -33,7 +37,7 @@ class LogitsGuard:
     def audit(self, logits: Tensor, request_of_row: Tensor | Sequence[int] | None = None) -> None:
         """Checks logits. By default row i is request i's. A row whose request is negative is padding."""
         requests = self._prepared(logits, request_of_row)
-        OPS.audit_logits(logits.detach(), requests, self._sanitise, self._flags)
+        self._ops.audit_logits(logits.detach(), requests, self._sanitise, self._flags)
         self._vocab_size = logits.shape[1]
 
     def audit_ids(
@@ -48,7 +52,7 @@ class LogitsGuard:
         if not (vocab_size := vocab_size or self._vocab_size):
             raise ValueError("pass vocab_size, or audit the logits first")
         requests = self._prepared(ids, request_of_row)
-        OPS.audit_ids(ids, requests, vocab_size, placeholder or 0, self._sanitise, self._flags)
+        self._ops.audit_ids(ids, requests, vocab_size, placeholder or 0, self._sanitise, self._flags)
 
     def flagged(self) -> list[int]:
         return list(self.reasons())
@@ -66,6 +70,12 @@ class LogitsGuard:
         if requests is None or isinstance(requests, Tensor):
             return requests
         return torch.tensor(requests, dtype=None if len(requests) else torch.int64, device=rows.device)
+
+
+class PlainLogitsGuard(LogitsGuard):
+    """Uses none of kvguard's kernels. It is not public."""
+
+    _ops = reference
 
 
 def _reasons(columns: Tensor | None, detail: Detail) -> dict[int, FindingKind]:

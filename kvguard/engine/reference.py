@@ -90,6 +90,6 @@ def audit_ids(
     ids: Tensor, requests: Tensor | None, size: int, allowed: int, sanitise: bool, flags: Tensor
 ) -> None:
     bad = ((ids < 0) | (ids >= size)) & (ids != allowed)
-    _flag_requests(flags[2], bad.any(1), requests)
+    _flag_requests(flags[2], bad.reshape(len(bad), -1).any(1), requests)
     if sanitise:
         ids.masked_fill_(bad, 0)

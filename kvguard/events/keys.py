@@ -1,11 +1,12 @@
 """Reads and writes CURVE keys. A cluster has a pair for its collectors, and one for agents and sidecars."""
 
+from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Literal
 
 import zmq
-from pydantic import Field, StringConstraints, ValidationError
-from zmq.utils.z85 import decode
+from pydantic import Field, StringConstraints, TypeAdapter, ValidationError
+from zmq.utils.z85 import decode, encode
 
 from kvguard.events.record import Record, first_problem
 
@@ -22,6 +23,21 @@ class Keys(Record):
 
     def public(self, holder: Holder) -> bytes:
         return bytes.fromhex(getattr(self, holder))
+
+
+class _Seed(Record):
+    """Helm can make random text and no key pair. So both holders get this, and derive both pairs from it."""
+
+    version: Literal[2]
+    seed: Annotated[str, Field(min_length=32, repr=False)]
+
+    def keys(self, holder: Holder) -> Keys:
+        secrets = {name: sha256(f"{name} {self.seed}".encode()).digest() for name in ("collector", "agent")}
+        public = {name: decode(zmq.curve_public(encode(secret))).hex() for name, secret in secrets.items()}
+        return Keys(version=1, holder=holder, secret=secrets[holder].hex(), **public)
+
+
+_FILE: TypeAdapter[Keys | _Seed] = TypeAdapter(Annotated[Keys | _Seed, Field(discriminator="version")])
 
 
 def write_keys(folder: Path) -> list[Path]:
@@ -43,11 +59,19 @@ def read_keys(path: str | Path | None, holder: Holder) -> Keys | None:
     if not path:
         return None
     try:
-        keys = Keys.model_validate_json(Path(path).read_text("utf-8-sig", errors="replace"))
+        keys = _FILE.validate_json(Path(path).read_text("utf-8-sig", errors="replace"))
     except ValidationError as error:
         raise ValueError(f"{str(path)!r} is not from `kvguard keys`: {first_problem(error)}") from None
     except OSError as error:
         raise ValueError(f"cannot read the key {str(path)!r}: {error.strerror}") from None
+    if isinstance(keys, _Seed):
+        return keys.keys(holder)
     if keys.holder != holder:
         raise ValueError(f"{str(path)!r} is the {keys.holder}'s key: give {holder}.key")
     return keys
+
+
+def agents_secret(path: str) -> bytes:
+    """Returns what all agents with this key file know and no client does, or nothing without a file."""
+    keys = read_keys(path, "agent")
+    return sha256(f"seals {keys.secret.lower()}".encode()).digest() if keys else b""

@@ -73,12 +73,6 @@ TRANSFERRED_BYTES = Metric(
     ("coverage",),
     "Bytes of blocks that an engine received or loaded, as scanned, only digested or not covered.",
 )
-SKIPPED_BYTES = Metric(
-    "kvguard_prefix_hit_skipped_bytes_total",
-    "counter",
-    (),
-    "Bytes of prefix hits, on one rank, that a step's budget left unread.",
-)
 DURATION = Metric(
     "kvguard_check_duration_seconds",
     "histogram",
@@ -154,7 +148,6 @@ FROM_AGENTS = (
     SCANNED_BYTES,
     UNSCANNED_BYTES,
     TRANSFERRED_BYTES,
-    SKIPPED_BYTES,
     DURATION,
     AUDIT_DIFFERENCE,
     DROPPED_EVENTS,

@@ -68,7 +68,8 @@ class SealCache(Generic[Entry]):
 
     def get(self, key: str) -> Entry | None:
         with self._lock:
-            return self._entries[key][1] if key in self._entries else None
+            entry = self._entries.get(key)
+        return entry[1] if entry and monotonic() - entry[0] <= KEEP_SECONDS else None
 
 
 @dataclass

@@ -68,10 +68,10 @@ def test_it_observes_whatever_the_other_checks_policy_is(monkeypatch):
 
 def test_the_tolerance_is_wide_until_the_worker_has_audited_itself():
     cache = Cache()
-    assert (cache.audit(0.1).status, cache.audit(1).status) == ("ok", "corrupt")
+    assert [cache.audit(noise).status for noise in (0.002, 0.1, 1)] == ["ok", "unverified", "corrupt"]
     for _ in range(20):
         cache.audit(0, own=True)  # the same bits say nothing of other kernels
-    assert cache.audit(0.1).status == "ok"
+    assert cache.audit(0.1).reason == "inconclusive"
     assert cache.learnt().audit(0.1).status == "corrupt"
 
 
@@ -131,8 +131,11 @@ def test_one_prompt_counts_once_however_often_it_is_sent():
     assert {cache.audit(1, start_token=15, token_ids=ids).reason for _ in range(20)} == {"inconclusive"}
 
 
-def test_a_block_of_one_repeated_token_counts_as_one_token():
-    assert Cache().audit(1, token_ids=[7] * TOKENS).reason == "inconclusive"
+@pytest.mark.parametrize("start_token", [0, 15])
+def test_runs_of_one_token_are_no_finding_however_many_there_are(start_token):
+    cache = Cache()
+    verdicts = [cache.audit(1, start_token=start_token, token_ids=[token] * TOKENS) for token in range(20)]
+    assert {each.reason for each in verdicts} == {"inconclusive"}
 
 
 def test_peers_that_come_and_go_take_bounded_memory_and_series(counts):

@@ -34,7 +34,7 @@ class TestSeals:
             assert verify(target, [seal(source, extra_keys=there)], extra_keys=here).status == "ok"
 
     def test_a_key_is_not_in_the_seal(self):
-        assert b"secret" not in seal(pair()[0], extra_keys=["secret salt"]).to_bytes()
+        assert b"secret salt" not in seal(pair()[0], extra_keys=["secret salt"]).to_bytes()
 
     @pytest.mark.parametrize("keys", ["lora", {"a"}, [1], 7])
     def test_keys_that_are_no_list_of_text_are_refused(self, keys):

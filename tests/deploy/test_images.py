@@ -22,11 +22,16 @@ def test_the_collectors_install_steps_give_a_working_collector_with_no_torch(tmp
     bare = {"env": {**os.environ, "PATH": str(tmp_path / "bare/bin")}, "cwd": tmp_path}  # and so no compiler
     run("/bin/sh", "-c", steps.replace("/source", str(ROOT)), **bare)
     assert not re.search("torch|nixl|numpy", run("pip", "freeze", **bare))
-    arguments = json.loads(re.search(r"^CMD (.*)", dockerfile, re.M)[1].replace("/state", "state"))
+    arguments = json.loads(
+        re.search(r"^CMD (.*)", dockerfile, re.M)[1].replace("/state", "state").replace("/keys", "keys")
+    )
+    run("kvguard", "keys", "keys", **bare)
     command = ["kvguard", *(re.sub(r"\*:\d+", "127.0.0.1:0", each) for each in arguments)]
     with running(command, stdout=subprocess.PIPE, **bare) as process:
         collector = RunningCollector(process)
-        name = run("kvguard", "drill", "--collector", collector.events, **bare).split()[1]
+        name = run(
+            "kvguard", "drill", "--collector", collector.events, "--key-file", "keys/agent.key", **bare
+        ).split()[1]
         eventually(lambda: collector.total("kvguard_findings_total", check="drill") == 1)
         assert name in get(collector.http)
 

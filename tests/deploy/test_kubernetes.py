@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from base64 import b64decode
 from functools import partial
 
 import pytest
@@ -10,9 +11,12 @@ import yaml
 from typer.main import get_command
 
 from kvguard.cli import app
+from kvguard.events.keys import read_keys
+from kvguard.events.sockets import answers
 from kvguard.integrations.common.controls import Controls, parse_controls
 from tests.deploy import llm_d
 from tests.deploy.files import CHART, DASHBOARDS, ROOT, RULES, run
+from tests.servers import collector_at
 
 EVERYTHING = (
     "collector.keySecret=kvguard-keys,collector.persistence.enabled=true,collector.persistence.storageClass=fast,"
@@ -51,7 +55,9 @@ def test_the_chart_is_linted_and_accepted_under_restricted_pod_security(cluster,
     for deployment in deployments:
         (container,) = deployment["spec"]["template"]["spec"]["containers"]
         assert container["securityContext"]["readOnlyRootFilesystem"]
-        assert bool(parse(container["args"])["key_file"]) == ("keySecret" in values)
+        assert parse(container["args"])["key_file"]
+        assert of_kind(resources, "PersistentVolumeClaim")
+    assert bool(of_kind(resources, "Secret")) == ("keySecret" not in values)
 
 
 def test_the_example_for_sglang_is_accepted_and_guards_both_servers(cluster):
@@ -71,7 +77,17 @@ def test_the_packed_chart_installs_and_upgrades(cluster, tmp_path):
     run("helm", "package", CHART, "--destination", tmp_path)
     helm = partial(run, "helm", "upgrade", "--install", "kvguard", *tmp_path.glob("*.tgz"), env=cluster)
     assert "KVGUARD_COLLECTOR=tcp://kvguard.default:9741" in helm()
-    helm("--set", EVERYTHING)
+    read_secret = partial(
+        run, "kubectl", "get", "secret", "kvguard-keys", "-o", "jsonpath={.data}", env=cluster
+    )
+    for name, text in json.loads(secret := read_secret()).items():
+        (tmp_path / name).write_bytes(b64decode(text))
+    keys = read_keys(tmp_path / "agent.key", "agent")
+    with collector_at("tcp://127.0.0.1:0", "--key-file", tmp_path / "collector.key") as collector:
+        assert [answers(collector.events, each) for each in (keys, None)] == [True, False]
+    helm()
+    assert read_secret() == secret
+    helm("--set", EVERYTHING.replace("storageClass=fast", "size=1Gi"))
     stored = json.loads(run("kubectl", "get", "prometheusrule", "kvguard", "-o", "json", env=cluster))
     shipped = json.dumps(RULES, sort_keys=True).replace("docs/runbook.md", "/wiki/runbook")
     shipped = shipped.replace("http://localhost:9742", "https://kv.example")

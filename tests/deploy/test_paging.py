@@ -120,7 +120,7 @@ class Decoder:
         )
         settings = GuardSettings(**dict(own["identity"]), collector=self._events)
         self._boundary = ErrorBoundary(settings, "worker")
-        ControlFile("", settings.controls, settings.refuse_controls, self._boundary.reporter)
+        ControlFile("", settings.controls, self._boundary.reporter)
         self._boundary.reporter.count(TRANSFERRED_BYTES, ("scanned",), 1)
         for _ in range(3):
             self._boundary.reporter.publishers[0].count_audit(SELF, "corrupt", 0.5)

@@ -27,9 +27,9 @@ def text_of(engine, request_id, prompt, max_tokens=4):
 
 class Pair:
     def __init__(self, policy="recompute", **options):
-        self.prefill, self.decode = (
-            Engine(role=role, policy=policy, **options) for role in ("prefill", "decode")
-        )
+        """Under `fail` the prefill engine would end a request with NaN, which the tests follow further."""
+        self.prefill = Engine(role="prefill", policy=policy.replace("fail", "recompute"), **options)
+        self.decode = Engine(role="decode", policy=policy, **options)
         self._routed, self._is_held_up = {}, False
 
     def add(self, request_id, prompt, max_tokens=4, prefill_tokens=1):

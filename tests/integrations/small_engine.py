@@ -22,7 +22,7 @@ from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.guard import Completions, NullGuard, create_guard
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import PrefixCacheGuard
-from kvguard.integrations.common.request import Filled, Request
+from kvguard.integrations.common.request import Audit, Decision, Filled, Request
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import BadEntries, StorePlan
 
@@ -122,6 +122,10 @@ class Sequence:
     ready_in: int | None = None  # the step in which its blocks came
     digested: int | None = None  # blocks, from its first step on
     is_spoiled: bool = False
+    is_last_try: bool = False  # it has been computed again for NaN
+    compare_at: int = 0  # the tokens after which a doubt about it is settled
+    doubted_keys: tuple = ()
+    is_audited: bool = False  # this step computes its last token again, in place
 
 
 class Engine:
@@ -132,19 +136,17 @@ class Engine:
         self.blocks, self.waiting, self.running = BlockPool(num_blocks), [], []
         self.receiving, self.held = {}, {}  # requests whose blocks a transfer or a check may still touch
         self.outputs, self.handoffs, self.preemptions = {}, {}, 0  # an output of None is an error
-        self.errors = {}
+        self.errors, self.restarts = {}, 0  # that a decision has caused
+        self.keys = {}  # that say which weights it has
         self.after_forward = self.after_transfer = lambda sequence: None  # for tests to damage blocks
 
         self.settings = GuardSettings(**settings)
-        self.settings.refuse_contradictions()
         self._boundary = ErrorBoundary(self.settings, "worker")
         self.guard = NullGuard(self._boundary, self.settings)
         groups = [CacheGroup(BLOCK, self.cache[:, 0].nbytes)]
         self._prefix_cache = PrefixCacheGuard(self.blocks, groups, self.settings, self._boundary.reporter)
         self._controls = self.settings.controls
-        self.control_file = ControlFile(
-            self.settings.control_file, self._controls, self.settings.refuse_controls, self._boundary.reporter
-        )
+        self.control_file = ControlFile(self.settings.control_file, self._controls, self._boundary.reporter)
         with self._boundary:
             parts = (Part(tensor, "block token head dim", "f32") for tensor in self.cache)
             layers = [CacheLayer(f"layers.{index}", 0, part) for index, part in enumerate(parts)]
@@ -192,6 +194,8 @@ class Engine:
                 self.guard.sweep(due)
         for sequence, count in batch.items():
             self._forward(sequence, count)
+        with self._boundary:
+            self._compare_recomputed(batch)
         decided = self._act_on_decisions()
         batch = [each for each in batch if each in self.running]
         self._seal(
@@ -213,9 +217,28 @@ class Engine:
             return None
         self._prefix_cache.filled(blocks)
         keys = content_keys(sequence.tokens)[first : sequence.digested] if self.store else ()
-        return Filled(sequence.request_id, 0, blocks, keys)
+        return Filled(sequence.request_id, 0, blocks, keys, self.keys, on_nan=self._on_nan(sequence))
+
+    def _on_nan(self, sequence):
+        """The decode engine rejects a transfer that has NaN, and computes the prompt itself."""
+        action = self._controls.actions.on_corrupt
+        if action != "recompute":
+            return action
+        return "continue" if sequence.is_for_transfer else "fail" if sequence.is_last_try else action
+
+    def _compare_recomputed(self, batch):
+        for sequence in batch:
+            if sequence.is_audited:
+                sequence.is_audited = False
+                self.guard.recomputed(sequence.request_id, None)
+            elif 0 < sequence.compare_at <= sequence.computed:
+                sequence.compare_at = 0
+                self.guard.recomputed(sequence.request_id, [sequence.table])
 
     def _check_before_first_use(self, sequence):
+        if sequence.ready_in is not None and not sequence.loaded and self.settings.audit:
+            name, stop, sequence.is_audited = sequence.request_id, sequence.prompt_length, True
+            self.guard.save_for_audit(Audit(name, name, [sequence.table], [stop - 1], stop, "transfer"))
         if sequence.ready_in is not None:
             self.guard.first_use(sequence.request_id, self._prefix_cache.step > sequence.ready_in + 1)
         self._prefix_cache.filled(sequence.table[sequence.hit // BLOCK : sequence.loaded // BLOCK])
@@ -230,27 +253,42 @@ class Engine:
         decisions, decided = [], set()
         with self._boundary:
             decisions = self.guard.decisions()
-        for request_id, action, message, bad, _ in decisions:
+        for decision in decisions:
             for each in [*self.running, *self.receiving.values()]:
-                if each.request_id == request_id or (each in self.running and set(bad) & set(each.table)):
+                shares = each in self.running and not set(decision.bad_blocks).isdisjoint(each.table)
+                if each.request_id == decision.request_id and decision.cause == "verdict":
+                    self._bad_entries.add(each.doubted_keys)
+                elif each.request_id == decision.request_id or shares:
                     decided.add(each.request_id)
-                    self._reject(each, action, message, bad)
+                    self._reject(each, decision)
         return decided
 
-    def _reject(self, sequence, action, message, bad):
+    def _reject(self, sequence, decision):
+        _, action, message, bad, cause, compare_at = decision
+        if cause == "nan" and (
+            not self._controls.enforces or (sequence.is_last_try and action == "recompute")
+        ):
+            return
         first = next((place for place, block in enumerate(sequence.table) if block in bad), 0)
-        self._prefix_cache.found_bad(set(sequence.table[first:]))
         sequence.is_spoiled = True
         if action == "continue":
-            return
+            return self._prefix_cache.found_bad(set(sequence.table[first:]))
+        self._prefix_cache.evict(set(sequence.table[first:]))
+        sequence.is_last_try |= cause == "nan"
+        sequence.draw, sequence.compare_at = 0, compare_at
+        if cause in ("corrupt", "nan"):
+            with self._boundary:
+                self.guard.rejected(sequence.table)
         if sequence.loaded:
             by_block = zip(sequence.table, content_keys(sequence.tokens), strict=False)
-            self._bad_entries.add(key for block, key in by_block if block in bad)
-            sequence.skips_store = True
+            sequence.doubted_keys = tuple(key for block, key in by_block if block in bad)
+            self._bad_entries.add(sequence.doubted_keys if cause == "corrupt" else ())
+        sequence.skips_store = True
         if sequence in self.running:
             self.running.remove(sequence)
         self.receiving.pop(sequence.request_id, None)
         if action == "recompute" and not sequence.is_aborted:
+            self.restarts += 1
             return self._restart(sequence)
         if not sequence.is_aborted:
             self.outputs[sequence.request_id], self.errors[sequence.request_id] = None, message
@@ -290,13 +328,14 @@ class Engine:
         to_load += new
         self.receiving[sequence.request_id], sequence.steps_left = sequence, TRANSFER_STEPS
         with self._boundary:
-            expected = _described(sequence)._replace(starts=[sequence.computed])
+            expected = self._described(sequence)._replace(starts=[sequence.computed])
             if stored:
                 keys = [content_keys(sequence.tokens)]
                 expected = expected._replace(num_tokens=sequence.loaded, store=self.store, content_keys=keys)
             else:
                 expected = expected._replace(
-                    envelope=Envelope.parse(sequence.handoff.envelope, "the envelope")
+                    envelope=Envelope.parse(sequence.handoff.envelope, "the envelope"),
+                    is_envelope_clients=True,
                 )
             self.guard.expected(expected)
         return True
@@ -337,7 +376,7 @@ class Engine:
     def _seal(self, sequences):
         entries = {}
         with self._boundary:
-            entries = self.guard.prefilled(list(map(_described, sequences))) if sequences else {}
+            entries = self.guard.prefilled(list(map(self._described, sequences))) if sequences else {}
         for each in sequences:
             each.entries = [entries[each.request_id]] if each.request_id in entries else []
 
@@ -347,6 +386,11 @@ class Engine:
         # As in attention, the slots past the last token are multiplied by zero.
         values = self.cache[:, sequence.table].mean((0, 3, 4)).flatten()
         values = values[: sequence.computed] + (0 * values[sequence.computed :]).sum()
+        if not values.isfinite().all() and self._controls.enforces and self.settings.logits_guard:
+            # This stands for the `ForwardGuard`, which needs a model.
+            self._reject(sequence, Decision.nan(sequence.request_id, self._on_nan(sequence)))
+            if sequence not in self.running:
+                return
         sequence.tokens.append(next_token(values.long().tolist()) if values.isfinite().all() else GARBAGE)
         if len(sequence.tokens) - sequence.prompt_length < sequence.max_tokens:
             return
@@ -417,7 +461,8 @@ class Engine:
             self.guard.released(sequence.request_id, [sequence.table])
         self.blocks.release(sequence.table)
 
-
-def _described(sequence):
-    prompt = sequence.tokens[: sequence.prompt_length]
-    return Request(sequence.request_id, [list(sequence.table)], len(prompt), prompt, draw=sequence.draw)
+    def _described(self, sequence):
+        prompt = sequence.tokens[: sequence.prompt_length]
+        return Request(
+            sequence.request_id, [list(sequence.table)], len(prompt), prompt, self.keys, sequence.draw
+        )

@@ -64,11 +64,3 @@ def test_its_own_blocks_come_first_and_then_take_every_fourth_turn():
         turns.append(own.wants_own)
         own.plan(Origin("own" if turns[-1] else "transfer", 0, 64), cached)
     assert turns == [True] * 9 + [False, False, False, True] + [False] * 3
-
-
-@pytest.mark.parametrize(
-    ("settings", "cause"), [({"audit": False}, "audit is off"), ({"sidecar": True}, "a sidecar cannot audit")]
-)
-def test_a_policy_for_audits_that_cannot_run_is_refused(settings, cause):
-    with pytest.raises(ValueError, match=cause):
-        GuardSettings(audit_policy=" Fail", **settings).refuse_contradictions()

@@ -93,7 +93,7 @@ def test_the_policy_changes_with_no_restart(counts, file):
 
 
 def test_what_was_only_observed_leaves_the_prefix_cache_with_the_new_policy(file):
-    text_of(engine := Engine(), "first", PROMPT)
+    text_of(engine := Engine(policy="observe"), "first", PROMPT)
     engine.cache[0, engine.blocks.match(PROMPT)[0]] += 9
     assert text_of(engine, "observed", PROMPT) != right_text(PROMPT, 4)
     change(file, "policy: recompute", engine)

@@ -6,6 +6,7 @@ from torch import nn
 
 from kvguard.check_types import CheckType
 from kvguard.engine import TokenFlags
+from kvguard.engine.library import backend_on
 from kvguard.integrations.common.forward import ForwardGuard
 from kvguard.integrations.common.settings import GuardSettings
 
@@ -16,11 +17,11 @@ class Runner:
     """This is all that an engine writes for the checks of the forward pass."""
 
     device, dtype, max_tokens, max_requests, is_compiled = torch.device("cpu"), torch.float32, 8, 4, False
-    mode, samples, shards_sampling, for_peers = None, True, False, ()
+    mode, samples, shards_sampling, has_logits, on_nan = None, True, False, True, {}
 
     def __init__(self, **settings):
         self.model = nn.Sequential(nn.RMSNorm(4), nn.RMSNorm(4))
-        self.guard = ForwardGuard(self, GuardSettings(token_flags=True, logits_guard=True, **settings))
+        self.guard = ForwardGuard(self, GuardSettings(token_flags=True, **settings))
         self.guard.model_loaded()
 
     def not_covered(self, check):
@@ -40,12 +41,12 @@ class Runner:
         x, logits = torch.ones(tokens, 4), torch.zeros(2 if ends is None else ends[-1], 9)
         for tensor, row in ((x, bad_token), (logits, bad_row)):
             tensor[[] if row is None else row] = torch.nan
-        self.guard.before_forward(5, self.for_peers)
+        self.guard.before_forward(5, self.on_nan.get)
         self.model(x)
         self.guard.after_forward(5, lambda: lambda: SPANS)
         self.sample(lambda: logits.nan_to_num().argmax(1), logits, list(SPANS), ends and torch.tensor(ends))
         self.logits, read = logits, self.guard.end_step()
-        return read and read()
+        return read and {each.request_id: each.action for each in read()}
 
 
 def warm(kind=Runner, **settings):
@@ -60,33 +61,39 @@ def test_the_warm_up_has_no_verdict_and_a_healthy_step_is_ok(counts):
 
 
 @pytest.mark.parametrize(
-    ("policy", "for_peers", "ends"),
+    ("policy", "on_nan", "action"),
     [
-        ("observe", (), False),
-        ("fail", {"b"}, True),
-        ("recompute", {"a"}, True),
-        ("recompute", {"b"}, False),
+        ("observe", {}, "continue"),
+        ("recompute", {"a": "fail"}, "recompute"),
+        ("recompute", {"b": "fail"}, "fail"),
     ],
 )
-def test_a_flagged_request_is_placed_and_ends_unless_another_worker_can_recompute_it(
-    counts, policy, for_peers, ends
-):
-    (runner := warm(policy=policy, role="both")).for_peers = for_peers
-    assert runner.step(bad_token=4) == {"b": ends}
+def test_a_flagged_request_is_placed_and_its_incident_says_what_becomes_of_it(counts, policy, on_nan, action):
+    (runner := warm(policy=policy)).on_nan = on_nan
+    assert runner.step(bad_token=4) == {"b": action}
     (found,) = counts.incidents()
-    assert (found.request_id, found.layer, found.token, found.action) == (
-        "b",
-        "0",
-        51,
-        "fail" if ends else "continue",
-    )
+    assert (found.request_id, found.layer, found.token, found.action) == ("b", "0", 51, action)
+
+
+def test_nan_from_kv_that_was_found_corrupt_is_no_second_finding_until_the_request_begins_again(counts):
+    (runner := warm()).guard.explained("b")
+    assert (runner.step(bad_row=1), counts.incidents()) == ({"b": "recompute"}, [])
+    runner.guard.began_again(["b"])
+    assert (runner.step(bad_row=1), len(counts.incidents())) == ({"b": "recompute"}, 1)
+
+
+@pytest.mark.parametrize("kernel", [lambda *_: None, lambda *_: 1 / 0], ids=["wrong", "raises"])
+def test_a_kernel_that_fails_its_self_test_is_replaced_by_plain_torch(counts, monkeypatch, kernel):
+    monkeypatch.setattr(backend_on(Runner.device), "audit_logits", kernel)
+    assert (runner := warm()).step(bad_row=1) == {"b": "recompute"}
+    assert runner.logits.isfinite().all()
 
 
 @pytest.mark.parametrize("policy", ["observe", "fail"])
 def test_a_bad_row_of_a_speculative_step_flags_its_request_and_is_sanitised_unless_observed(counts, policy):
     runner = warm(policy=policy)
     runner.first_ids = lambda ids: ids[[0, 3]]
-    assert runner.step(bad_row=2, ends=[3, 4]) == {"a": policy == "fail"}
+    assert runner.step(bad_row=2, ends=[3, 4]) == {"a": policy.replace("observe", "continue")}
     assert bool(runner.logits.isfinite().all()) == (policy == "fail")
     assert counts.by("findings") == {"logits non_finite worker": 1}
 
@@ -110,9 +117,9 @@ def test_a_failure_of_the_flags_is_unverified_and_leaves_the_logits_guard_on(cou
     running = warm(policy="fail")
     with monkeypatch.context() as patch:
         patch.setattr(TokenFlags, "collect_async", lambda *_: 1 / 0)
-        assert running.step(bad_row=1) == {"b": True}
+        assert running.step(bad_row=1) == {"b": "fail"}
     monkeypatch.setattr(TokenFlags, "attach", lambda *_: 1 / 0)
-    assert warm(policy="fail").step(bad_row=0) == {"a": True}
+    assert warm(policy="fail").step(bad_row=0) == {"a": "fail"}
     assert counts.by("unverified") == {"forward internal_error": 2}
 
 

@@ -4,10 +4,12 @@ import gc
 import random
 import threading
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 
+from benchmarks.campaigns.healthy import round_otherwise
 from kvguard import KVPool, Part, Sender, Watch
 from kvguard.agents.serving import ServingReceiver
 from kvguard.integrations.common import prefix_cache
@@ -138,10 +140,10 @@ def test_a_source_that_changes_while_it_is_held_is_found_and_leaves_the_prefix_c
 
 
 def test_only_the_tokens_that_were_sent_are_compared(counts):
-    pair = Pair("fail", prefix_hit_bytes_per_step=0, sweep_bytes_per_second=0)
+    pair = Pair("fail", sweep_bytes_per_second=0)
+    pair.decode.after_forward = partial(round_otherwise, pair.decode, amount=0.001)
     pair.decode.add("local", PROMPT[:70], 1)
     pair.drain()
-    pair.decode.cache[:, 1:] += 0.001  # as another batch shape would give
     assert pair.text("a", PROMPT) == right_text(PROMPT, 4)
     assert counts.by("checks", "verify") == {"ok": 1}
     assert counts.by("scanned_bytes", "verify") == {"": (len(PROMPT) - 4 * BLOCK) * 96}
@@ -400,7 +402,7 @@ def test_with_a_sidecar_faults_are_reported_and_no_request_is_held(monkeypatch):
     for name, value in ONE_SIDED.items():
         monkeypatch.setenv(name, value)
     with sidecar_with("--seal-timeout", 60, "--read-timeout", 60, "--scan-released") as sidecar:
-        pair = Pair("observe", sidecar=sidecar.notices)
+        pair = Pair(sidecar=sidecar.notices, logits_guard=False)
         guards = pair.prefill.guard, pair.decode.guard
         pair.decode.after_transfer = damaging(pair.decode, "bad", 9000)
         eventually(lambda: all(guard._client.has_met_sidecar for guard in guards))

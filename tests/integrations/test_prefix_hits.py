@@ -38,7 +38,10 @@ def test_a_block_that_changes_right_after_it_fills_is_found_once(counts, policy,
     text = text_of(engine, "hit", PROMPT)
     assert (text == right, text is None) == (policy == "recompute", policy == "fail")
     assert (text_of(engine, "later", PROMPT) == right) == (policy != "observe")
-    (found,) = (each for each in counts.incidents() if each.check == "kept_digest")
+    found, *victims = (each for each in counts.incidents() if each.check == "kept_digest")
+    assert [(each.request_id, each.kind) for each in victims] == (
+        [("later", "known_bad")] if policy == "observe" else []
+    )
     assert (found.kind, found.request_id, found.bad_blocks) == ("late_write", "hit", [blocks[2]])
     assert found.action == policy.replace("observe", "continue")
     assert policy != "fail" or found.reference in engine.errors["hit"]
@@ -53,17 +56,35 @@ def test_requests_that_share_a_hit_in_one_step_share_its_check_and_its_verdict(c
     assert counts.by("findings", "kept_digest") == {"late_write receiver": 1}
 
 
-def test_what_the_budget_skips_is_counted_and_comes_first_next_time(counts):
-    engine, blocks = cached(policy="recompute", prefix_hit_bytes_per_step=4 * BLOCK_BYTES)
-    engine.cache[0, blocks[5]] += 9
-    assert text_of(engine, "missed", PROMPT) != right_text(PROMPT, 4)
-    assert counts.by("unverified", "kept_digest") == {"over_budget": 1}
-    assert counts.by("prefix_hit_skipped_bytes") == {"": 2 * BLOCK_BYTES}
-    assert text_of(engine, "caught", PROMPT) == right_text(PROMPT, 4)
+def test_a_hit_is_read_whole_however_large_it_is():
+    pool, settings, blocks = BlockPool(4096), GuardSettings(), list(range(1, 4000))
+    guard = PrefixCacheGuard(
+        pool, [CacheGroup(BLOCK, 2 << 20)], settings, ErrorBoundary(settings, "scheduler").reporter
+    )
+    guard.next_step()
+    assert guard.hit("a", {0: blocks}, 0, []).blocks == {0: blocks}
+    assert guard.hit("shares them in the same step", {0: blocks}, 0, []) is None
+
+
+def test_the_sweep_goes_round_a_large_pool_in_five_minutes():
+    pool, settings = BlockPool(60_000), GuardSettings()
+    pool.idle_group = lambda block: 0
+    guard = PrefixCacheGuard(
+        pool, [CacheGroup(BLOCK, 1 << 20)], settings, ErrorBoundary(settings, "scheduler").reporter
+    )
+    assert len(guard.next_round().seen[0]) == 60_000 // 300
+
+
+@pytest.mark.parametrize(("strictness", "text"), [("recompute", right_text(PROMPT, 4)), ("fail", None)])
+def test_a_strict_server_serves_no_hit_that_it_cannot_verify(strictness, text):
+    engine, blocks = cached(policy="observe", on_unverified=strictness)
+    engine.guard.rewritten(blocks[2:3])  # which drops its digest
+    engine.cache[0, blocks[2]] += 9
+    assert text_of(engine, "hit", PROMPT) == text
 
 
 def test_a_block_that_is_nan_as_it_fills_leaves_the_prefix_cache(counts):
-    engine = Engine(policy="recompute")
+    engine = Engine(policy="fail", logits_guard=False)
     engine.after_forward = lambda sequence: engine.cache[0, sequence.table[1]].fill_(torch.nan)
     text_of(engine, "bad", PROMPT[:TOKENS_A_STEP], 1)
     (found,) = counts.incidents()

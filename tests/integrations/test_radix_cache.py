@@ -16,6 +16,7 @@ from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.guard import create_guard
 from kvguard.integrations.common.pools import WorkerPools
+from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.radix_cache import Prefix, RadixCacheGuard, content_keys
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import Store, StorePlan
@@ -36,6 +37,7 @@ class Cache:
         self.guard = RadixCacheGuard(
             pools, page_size, lambda *_: np.array(self.free, int), stores, own, Reporter((), None, None)
         )
+        self.guard.guard = create_guard(pools, own, ErrorBoundary(own, "worker"))
 
     def prefix(self, pages, name="a"):
         return Prefix(name, [np.array(pages)], range(len(pages) * self.page_size))
@@ -73,7 +75,7 @@ def test_a_changed_page_is_found_at_its_token_and_only_by_those_who_use_it(
     assert cache.hit(pages[:3]) == []
     assert cache.hit(pages) == [("fail", 3 * page_size)]
     assert cache.hit(pages) == [("recompute", 3 * page_size)]  # a page that is known to be bad is a miss
-    assert counts.by("checks", "kept_digest") == {"ok": 2, "corrupt": 1, "unverified": 1}
+    assert counts.by("checks", "kept_digest") == {"ok": 2, "corrupt": 1}
 
 
 def test_a_prefix_longer_than_a_job_is_checked_to_its_end(counts):
@@ -84,11 +86,31 @@ def test_a_prefix_longer_than_a_job_is_checked_to_its_end(counts):
     assert counts.incidents()[0].token == PLACES + 5
 
 
-def test_the_budget_covers_a_long_prefix_over_several_hits_and_none_of_them_is_ok(counts):
-    (cache := Cache(prefix_hit_bytes_per_step=4 * 128)).fill(pages := list(range(1, 13)))
-    cache.kv[0, 12] += 1
-    assert [cache.hit(pages) for _ in range(3)] == [[], [], [("fail", 11)]]
-    assert counts.by("unverified", "kept_digest") == {"over_budget": 2}
+def test_under_observe_each_later_hit_on_a_bad_page_gets_an_incident(counts):
+    (cache := Cache(policy="observe")).fill([1, 2])
+    cache.kv[0, 2] += 1
+    for _ in range(3):
+        cache.hit([1, 2])
+        background.drain(60)
+    assert [each.kind for each in counts.incidents()] == ["late_write", "known_bad", "known_bad"]
+
+
+@pytest.mark.parametrize("is_damaged", [True, False])
+def test_a_doubted_load_is_settled_by_its_recomputation(counts, is_damaged):
+    (cache := Cache(store=Store("service"))).fill([1, 2])
+    stored = cache.kv[:, [1, 2]] * 1.001
+    stored[0, 1] *= -1 if is_damaged else 1
+    cache.load(stored, [3, 4])
+    assert (cache.hit([3, 4]), counts.incidents()) == ([("recompute", 0)], [])
+    cache.guard.guard.recomputed("a", [[1, 2]])
+    assert [each.kind for each in counts.incidents()] == (["bad_reload"] if is_damaged else [])
+    assert cache.hit([3, 4]) == ([("recompute", 0)] if is_damaged else [])
+
+
+def test_nan_in_the_page_of_the_padding_is_zeroed_and_is_no_finding(counts):
+    (cache := Cache()).kv[:, 0] = torch.nan
+    cache.guard.guard.sweep(SweepRound({}, {}))
+    assert (counts.incidents(), bool(cache.kv.isfinite().all())) == ([], True)
 
 
 def test_a_page_is_digested_only_once_its_step_is_over(counts):
@@ -167,8 +189,9 @@ def test_a_load_whose_pages_are_allocated_again_under_a_slow_check_is_no_alarm(c
     assert counts.by("unverified", "store_load") == {"cache_changed": 1}
 
 
-def test_the_stored_version_is_not_forgotten_before_a_later_one(counts):
-    (cache := Cache(pages=700, store=HOST, store_digests=1024)).fill([1, 2])
+def test_the_stored_version_is_not_forgotten_before_a_later_one(counts, monkeypatch):
+    monkeypatch.setattr(StorePlan, "capacity", lambda *_: 1024)
+    (cache := Cache(pages=700, store=HOST)).fill([1, 2])
     saved = cache.kv[:, [1, 2]]
 
     def fill_others(name):
@@ -209,8 +232,8 @@ def test_a_version_that_filled_while_checks_were_off_is_no_alarm(counts):
     cache.fill([3, 4])
     cache.guard.controls = on
     cache.load(cache.kv[:, [3, 4]], [5, 6])
-    assert cache.hit([5, 6]) == []
-    assert counts.by("unverified", "store_load") == {"other_writer": 1}
+    assert cache.hit([5, 6]) == [("recompute", 0)]
+    assert (counts.by("unverified", "store_load"), counts.incidents()) == ({"other_writer": 1}, [])
 
 
 def test_a_content_key_is_stable_and_covers_all_before_it():

@@ -28,13 +28,21 @@ def server():
         yield own
 
 
-def test_a_receiver_gets_the_latest_envelope_of_its_own_prompt_or_else_of_its_id(server):
+def test_a_receiver_gets_the_latest_envelope_of_its_own_prompt_and_of_no_other(server):
     for prompt, text in (([1, 2], "old"), ([1, 2], "new"), ([3], "another prompt")):
         server.publish("a\n\udc80", prompt, envelope(text))
     client = SealClient("")
     assert fetched(client, server, "a\n\udc80") == ["new"]
-    assert fetched(client, server, "a\n\udc80", [9]) == ["another prompt"]
+    assert fetched(client, server, "a\n\udc80", [1, 2, 7]) == ["new"]  # as with recurrent state
+    refusal = client.fetch(SealAddress(server.endpoint, "a\n\udc80"), [9])[0].result(60)
+    assert (refusal.seals, refusal.of_other_prompt) == ((), True)
     assert fetched(client, server, "b") == []
+
+
+def test_an_envelope_expires_although_no_other_is_published(server, monkeypatch):
+    server.publish("a", [1, 2], envelope("sealed"))
+    monkeypatch.setattr(seal_exchange, "KEEP_SECONDS", -1)
+    assert fetched(SealClient(""), server, "a") == []
 
 
 def test_the_oldest_envelopes_go_past_the_limit(server, monkeypatch):

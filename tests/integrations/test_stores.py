@@ -2,15 +2,17 @@
 
 import random
 import threading
+from functools import partial
 
 import pytest
 import torch
 
+from benchmarks.campaigns.healthy import round_otherwise
 from kvguard.agents.health import stored_digests
 from kvguard.agents.health.stored_digests import DigestRecord, StoredDigests
 from kvguard.agents.work_queue import drain_all
 from kvguard.integrations.common import stores
-from kvguard.integrations.common.stores import Store
+from kvguard.integrations.common.stores import Store, StorePlan
 from tests.integrations.leftovers import leftovers
 from tests.integrations.pair import right_text, text_of
 from tests.integrations.small_engine import BLOCK, Engine, content_keys
@@ -43,12 +45,7 @@ def damage(entries, fault):
 
 def rounding_otherwise(engine):
     """As another batch or another GPU does."""
-
-    def round_up(sequence):
-        written = engine.cache[:, sequence.table]
-        engine.cache[:, sequence.table] = torch.where(written == written.floor(), written + 0.001, written)
-
-    engine.after_forward = round_up
+    engine.after_forward = partial(round_otherwise, engine, amount=0.001)
     return engine
 
 
@@ -93,13 +90,15 @@ def test_a_restarted_or_another_worker_checks_a_shared_store(counts, tmp_path, b
     assert load(running) == load(Engine(**own)) == RIGHT
     damage(own["entries"], "finite")
     assert load(running) == load(Engine(**own)) == RIGHT
-    assert counts.by("checks", "store_load") == {"ok": 2, "corrupt": 2}
+    assert counts.by("checks", "store_load") == {"ok": 2, "unverified": 2, "corrupt": 2}
 
 
 def test_kv_of_other_weights_in_a_store_is_intact_and_wrong(counts, tmp_path):
     own = {"store": REMOTE, "entries": {}, "store_digest_dir": str(tmp_path), "policy": "fail"}
     stored(weights="monday", **own)
-    assert load(Engine(weights="tuesday", **own)) is None
+    engine = Engine(weights="tuesday", **own)
+    engine.after_forward = partial(round_otherwise, engine, amount=0.9)
+    assert load(engine) == RIGHT
     assert [(each.kind, each.differs) for each in counts.incidents()] == [("config_mismatch", "weights")]
 
 
@@ -107,7 +106,7 @@ def test_an_entry_with_no_digest_is_never_ok_and_is_still_scanned(counts):
     engine = Engine(store=HOST, entries=stored().entries, policy="recompute")
     assert load(engine) == load(engine) == RIGHT
     assert counts.by("unverified", "store_load") == {"not_kept": 2}
-    damage(engine.entries, "nan")
+    damage((engine := Engine(store=HOST, entries=engine.entries)).entries, "nan")
     assert (load(engine), counts.by("findings")) == (RIGHT, {"store_load non_finite unknown": 1})
 
 
@@ -123,12 +122,59 @@ def test_each_right_computation_of_a_block_is_ok(counts):
     assert counts.by("checks", "store_load") == {"ok": 2}
 
 
-def test_another_workers_computation_in_a_shared_store_is_no_alarm(counts):
-    engine = stored(REMOTE, "fail")
-    engine.entries.clear()
-    load(rounding_otherwise(Engine(store=REMOTE, entries=engine.entries)))
-    assert load(engine) == RIGHT
-    assert (counts.by("unverified", "store_load"), counts.by("findings")) == ({"other_writer": 1}, {})
+@pytest.mark.parametrize("loss", ["an unguarded writer", "a full disk", "a cut file", "eviction"])
+def test_a_version_whose_digest_is_lost_costs_one_recomputation_and_no_alarm(
+    counts, tmp_path, monkeypatch, loss
+):
+    monkeypatch.setattr(StorePlan, "capacity", lambda *_: 1024)
+    own = {"store": REMOTE._replace(folder=str(tmp_path)), "entries": {}, "policy": "fail"}
+    with monkeypatch.context() as patch:
+        if loss == "a full disk":
+            patch.setattr(stored_digests._Folder, "write", lambda *_: open(tmp_path / "no/room", "w"))  # noqa: SIM115
+        load(writer := rounding_otherwise(Engine(**own | ({"store": HOST} if "unguarded" in loss else {}))))
+    for file in tmp_path.rglob("*.digests") if loss == "a cut file" else ():
+        file.write_bytes(file.read_bytes()[:20])
+    for _ in range(3) if loss == "eviction" else ():
+        writer.guard._watch._stored.add(records(1000, random.Random(0)))
+        drain_all(60)
+    theirs = dict(own["entries"])
+    own["entries"].clear()
+    load(engine := Engine(**own), "computes its own")
+    own["entries"].update(theirs)
+    assert [load(engine), load(engine), engine.restarts, counts.incidents()] == [RIGHT, RIGHT, 1, []]
+    assert counts.by("checks", "store_load") == {"unverified": 1, "ok": 1}
+
+
+def test_a_service_needs_no_folder_for_its_damage_to_be_found_after_a_restart(counts):
+    damage(entries := stored(REMOTE).entries, "finite")
+    assert load(Engine(store=REMOTE, entries=entries)) == RIGHT
+    assert counts.by("findings") == {"store_load bad_reload store": 1}
+
+
+def test_a_block_with_no_digest_hides_nothing_in_the_others(counts):
+    text_of(engine := Engine(store=HOST), "short", PROMPT[: 2 * BLOCK + 1])
+    engine.entries.update(stored().entries)
+    damage(engine.entries, "finite")
+    assert (load(engine), counts.by("findings")) == (RIGHT, {"store_load bad_reload store": 1})
+
+
+def test_a_service_that_compresses_is_learnt_to_be_lossy(counts):
+    engine, prompts = Engine(store=REMOTE, policy="fail"), [list(range(n, n + 40)) for n in range(1, 400, 50)]
+    for prompt in prompts:
+        text_of(engine, "first", prompt)
+    for entry in engine.entries.values():
+        entry += 0.05
+    assert [load(engine, "load", each) for each in prompts] == [right_text(each, 4) for each in prompts]
+    assert (counts.by("unverified", "store_load"), counts.incidents()) == (
+        {"other_writer": 4, "lossy_store": 4},
+        [],
+    )
+
+
+def test_the_table_of_digests_grows_with_the_store():
+    pools = Engine().guard._cache.pools
+    store = HOST._replace(size=pools[0].layout.block_bytes << 21)
+    assert StorePlan([HOST]).capacity(pools) < 1 << 21 < StorePlan([store]).capacity(pools)
 
 
 def test_entries_from_before_the_guard_are_no_alarm_once_it_has_computed_them_too(counts, tmp_path):
@@ -139,8 +185,7 @@ def test_entries_from_before_the_guard_are_no_alarm_once_it_has_computed_them_to
     engine.entries.clear()
     load(engine, "missed")
     engine.entries.update(older)
-    assert load(engine) == RIGHT
-    assert counts.by("unverified", "store_load") == {"not_kept": 1, "other_writer": 1}
+    assert (load(engine), counts.incidents()) == (RIGHT, [])
 
 
 def test_a_lossy_store_is_only_scanned_and_says_why(counts, caplog):
@@ -184,7 +229,7 @@ def test_a_damaged_or_cut_file_of_digests_loses_only_those_records(tmp_path):
     data[32 + 9] ^= 1
     path.write_bytes(data)
     (tmp_path / "notes.txt").write_text("not ours")
-    assert (reader := StoredDigests(1024, tmp_path)).catch_up()
+    (reader := StoredDigests(1024, tmp_path)).catch_up()
     assert reader.find([each.key for each in own]) == {each.key: [each] for each in (own[0], own[2])}
 
 

@@ -28,8 +28,8 @@ def test_the_config_outranks_the_environment_and_vllm_gives_the_labels(monkeypat
     assert tuple(own.identity.model_dump().values()) == ("served", "decode", "pod-1", 1, 0, 3)
 
 
-def test_observe_is_the_default():
-    assert not settings({}).controls.enforces
+def test_recompute_is_the_default_and_a_sidecar_takes_it_too():
+    assert {settings(each).policy for each in ({}, {"kvguard": {"sidecar": True}})} == {"recompute"}
 
 
 def test_a_connector_inside_another_may_have_the_settings():

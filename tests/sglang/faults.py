@@ -6,10 +6,11 @@ id began so. The rank may be `all`.
 - `source` strikes a prefill server after the forward pass, `sealed` after its last send has begun, and
   `transit` and `state` a decode server on arrival.
   Each spares a request that is tried again, unless `-always` follows.
-- `cached` strikes the radix cache's copy of the request's prompt, `host` all of HiCache's pages on the host,
-  and `free` the free pages.
-- `positions` and `norm` make the model compute wrongly from then on: they add to its positions, and multiply
-  the output of its first norm.
+- `latest` strikes a request's latest token, once it has generated two.
+- `cached` strikes the radix cache's copy of the request's prompt, `cached-late` two of its last pages, `host`
+  all of HiCache's pages on the host, and `free` the free pages.
+- `positions`, `norm` and `mlp` make the model compute wrongly from then on: they add to its positions, and
+  multiply the output of its first norm or its second MLP.
 """
 
 import os
@@ -95,6 +96,10 @@ def _after_forward(original, scheduler, batch, *rest):
         # After a later chunk, the token might already have been sent.
         if req.prefix_len <= TOKEN < req.extend_end and (value := _value(req, "source")):
             _strike(scheduler, req, value)
+    for req in batch.reqs:
+        if len(req.output_ids) >= 2 and (value := _value(req, "latest")):
+            row = scheduler.req_to_token_pool.req_to_token[req.kv.req_pool_idx]
+            _fill(_buffers(scheduler), row[len(req.origin_input_ids)].long(), value)
     return result
 
 
@@ -120,11 +125,14 @@ def _on_intake(original, scheduler, req, *rest, **options):
     tree, size, orders = (
         scheduler.tree_cache,
         scheduler.page_size,
-        ("cached", "host", "free", "positions", "norm", "steps", "nothing"),
+        ("cached", "cached-late", "host", "free", "positions", "norm", "mlp", "steps", "nothing"),
     )
     if value := _value(req, "cached"):
         match_kv_cache(req, tree)
         _fill(_buffers(scheduler), tree.prefix_device_indices(req)[TOKEN], value)
+    if value := _value(req, "cached-late"):
+        match_kv_cache(req, tree)
+        _fill(_buffers(scheduler), tree.prefix_device_indices(req)[[-200, -20]], value)
     if value := _value(req, "host"):
         for pool in (each.host_pool for each in tree.cache_controller.mem_pool_host.entries):
             pool.kv_buffer[1, 1, :, 0] = float(value)
@@ -139,6 +147,10 @@ def _on_intake(original, scheduler, req, *rest, **options):
         layer = _first_layer(scheduler)
         norm = getattr(layer, "input_layernorm", None) or layer.operator_norm
         norm.register_forward_hook(lambda _, __, own: float(factor) * own)
+    if factor := _value(req, "mlp"):
+        _shifts.close()
+        mlp = scheduler.tp_worker.model_runner.model.model.layers[1].mlp
+        _shifts.enter_context(mlp.register_forward_hook(lambda _, __, own: float(factor) * own))
     if req.rid.startswith("steps:"):
         print("steps so far:", scheduler.forward_ct, flush=True)
     if req.rid.split(":")[0] in orders:

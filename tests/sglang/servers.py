@@ -42,13 +42,19 @@ CONFIGS = {
 }
 NO_PEER = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}  # as in SGLang's own warm-up
 
-http = httpx.Client(trust_env=False, timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
+API_KEY = "test"
+http = httpx.Client(
+    headers={"Authorization": f"Bearer {API_KEY}"},
+    trust_env=False,
+    timeout=120,
+    limits=httpx.Limits(max_keepalive_connections=0),
+)
 _random, _first_tokens = random.SystemRandom(), cycle(range(4, 500))
 
 
 class Plan(NamedTuple):
     mode: str = "null"
-    policy: str | None = "recompute"  # with None the server is not guarded
+    policy: str | None = "recompute"  # with None the server is not guarded, and with "" only attached
     arguments: str = ""
     kind: str = "plain"  # of `tests.models`, or a model's folder
     variables: tuple = ()
@@ -78,9 +84,10 @@ class Server:
             "KVGUARD_COLLECTOR": collector,
             "KVGUARD_WORKER": name,
         }
+        if plan.policy is not None:
+            variables["KVGUARD_ATTACH"] = "true"
         if plan.policy:
-            variables |= {"KVGUARD_ATTACH": "true", "KVGUARD_POLICY": plan.policy}
-            variables["KVGUARD_CONTROL_FILE"] = str(self.controls)
+            variables |= {"KVGUARD_POLICY": plan.policy, "KVGUARD_CONTROL_FILE": str(self.controls)}
         self.log.touch()
         arguments, variables = (command + plan.arguments).split(), variables | dict(plan.variables)
         self.process = ForkedProcess(["tests.sglang.on_cpu"], serve, arguments, variables, self.log)

@@ -10,8 +10,8 @@ from tests.tally import Tally
 pytestmark = pytest.mark.long
 
 
-def plan(mode, arguments="--page-size 16", kind="plain", **variables):
-    return Plan(mode, "observe", arguments, kind, tuple({"KVGUARD_AUDIT_BUDGET": "1", **variables}.items()))
+def plan(mode, arguments="--page-size 16", kind="plain", policy="observe", **variables):
+    return Plan(mode, policy, arguments, kind, tuple({"KVGUARD_AUDIT_BUDGET": "1", **variables}.items()))
 
 
 def audits(fleet, **labels):
@@ -37,18 +37,19 @@ def test_the_collector_names_the_one_prefill_worker_of_two_that_computes_wrongly
         assert [each.labels["worker"] for each in named] == ["bad"]
 
 
-def test_a_policy_of_its_own_fails_a_transfer_that_was_computed_wrongly(start_fleet):
-    with start_fleet(prefill=plan("prefill"), decode=plan("decode", KVGUARD_AUDIT_POLICY="fail")) as fleet:
+def test_a_trusted_sender_that_goes_wrong_is_found_by_a_sample_and_then_always(start_fleet):
+    with start_fleet(prefill=plan("prefill"), decode=plan("decode", policy="fail")) as fleet:
         pair = Pair(fleet.prefill, fleet.decode)
         for _ in range(8):
             tokens_of(pair.generate(new_prompt()))
         fleet.prefill.order("positions:16:all")
         eventually(lambda: failed_by_kvguard(pair.generate(new_prompt())))
+        assert all(failed_by_kvguard(pair.generate(new_prompt())) for _ in range(6))
 
 
 @pytest.mark.parametrize("arguments", ["", "--page-size 16 --tp-size 2", "--disable-overlap-schedule"])
 def test_a_wrong_prefix_hit_is_found_and_avoided_and_no_healthy_text_changes(start_fleet, arguments):
-    plans = {"server": plan("null", arguments, KVGUARD_AUDIT_POLICY="recompute"), "stock": Plan(policy=None)}
+    plans = {"server": plan("null", arguments, policy="recompute"), "stock": Plan(policy=None)}
     with start_fleet(**plans) as fleet:
         tally, server, prompts = Tally(fleet.collector), fleet.server, [new_prompt() for _ in range(16)]
         right = [tokens_of(fleet.stock.generate(each)) for each in prompts]
@@ -60,7 +61,7 @@ def test_a_wrong_prefix_hit_is_found_and_avoided_and_no_healthy_text_changes(sta
         server.order("positions:16:all")
         tokens_of(server.generate(prompts[0]))
         server.order("positions:0:all")
-        eventually(lambda: tokens_of(server.generate(prompts[0])) == right[0])
+        eventually(lambda: server.generate(prompts[0]).json().get("output_ids") == right[0])
         assert {(each["check"], each["blame"]) for each in tally.incidents()} == {("audit", "unknown")}
         server.flush()
 

@@ -58,4 +58,4 @@ def test_intact_kv_of_other_weights_is_blamed_on_the_configuration(start_fleet, 
     with start_fleet(prefill=Plan("prefill", kind=other), decode=Plan("decode", "fail")) as fleet:
         tally = Tally(fleet.collector)
         assert failed_by_kvguard(Pair(fleet.prefill, fleet.decode).generate(new_prompt()))
-        assert tally.incident()["blame"] == "config"
+        assert {each["blame"] for each in tally.incidents()} == {"config"}

@@ -12,7 +12,7 @@ from tests.sglang.servers import Plan, failed_by_kvguard, http, new_prompt, toge
 from tests.sglang.traffic import mixed_requests, texts, with_hang_ups
 
 NO_SWEEP = (("KVGUARD_SWEEP_BYTES_PER_SECOND", "0"),)
-FORWARD = ("KVGUARD_TOKEN_FLAGS", "true"), ("KVGUARD_LOGITS_GUARD", "true"), ("KVGUARD_CONTROL_FILE", "")
+FORWARD = ("KVGUARD_TOKEN_FLAGS", "true"), ("KVGUARD_CONTROL_FILE", "")
 CHUNKS = "--chunked-prefill-size 64"
 
 either_scheduler = pytest.mark.parametrize("name", ["overlap", "serial"])
@@ -78,7 +78,9 @@ def test_a_bad_prefix_hit_stops_those_who_share_the_page_and_no_other(fleet, tal
 
 @either_scheduler
 @pytest.mark.parametrize("policy", ["recompute", "fail"])
-def test_a_request_that_is_decoding_from_the_bad_page_is_stopped_too(fleet, tally, name, policy):
+def test_a_request_that_is_decoding_from_the_bad_page_fails_since_its_tokens_may_be_garbage(
+    fleet, tally, name, policy
+):
     (server := getattr(fleet, name)).control(policy)
     cached(server, tally, stem := new_prompt(48))
     body = {"input_ids": stem, "stream": True, "sampling_params": {"max_new_tokens": 600, "ignore_eos": True}}
@@ -87,11 +89,8 @@ def test_a_request_that_is_decoding_from_the_bad_page_is_stopped_too(fleet, tall
         server.order("cached:9:all", stem)
         server.generate([*stem, 5, 6])
         last = [line for line in lines if line.startswith("data: {")][-1]
-    if policy == "fail":
-        assert "kvguard failed this request" in last
-    else:
-        assert '"completion_tokens":600' in last
-        assert '"num_retractions":1' in last
+    assert "kvguard failed this request" in last
+    assert tally.incident(kind="known_bad")["action"] == "fail"
 
 
 def test_the_sweep_finds_a_changed_page_once_and_its_next_hit_is_a_miss(fleet, tally):

@@ -42,7 +42,7 @@ if os.environ.get("CONVERTS_CPU_BLOCKS"):
 LAYER = 2
 VALUES = "nan", "finite", "foreign"
 foreign, new_requests = [], {}  # a block of the request that is named so; block tables by id
-shifts = ExitStack()
+shifts, own_tokens = ExitStack(), {}
 for_next_arrival = []  # a router gives vLLM ids of its own
 workers, tensors, beginning, clock = [], [], [], {"seconds": 0, "steps": 0, "unannounced": 0, "in_flight": 0}
 
@@ -110,10 +110,26 @@ def execute_model(stock, worker, step):
             spoil_part("ssm", "nan", request.block_ids)
         if "not-reset" in request.req_id:  # as a kernel leaves it that took the request for a running one
             leave_stale_inputs(request.block_ids)
+    spoil_own_tokens(step)
     clock["told"], clock["in_flight"] = notices_sent(), max(clock["in_flight"], getattr(step, "in_flight", 0))
     if step.total_num_scheduled_tokens:
         clock.update(seconds=clock["seconds"] + time.perf_counter() - began, steps=clock["steps"] + 1)
     return output
+
+
+@torch.inference_mode()
+def spoil_own_tokens(step):
+    """A request named `nan-at-token-N` gets NaN there once. That token must be in its first blocks."""
+    for request in step.scheduled_new_reqs:
+        if (found := re.search(r"nan-at-token-(\d+)", request.req_id)) and request.req_id not in own_tokens:
+            own_tokens[request.req_id] = [request.block_ids[0], int(found[1]), request.num_computed_tokens]
+    for request_id in own_tokens.keys() & step.num_scheduled_tokens.keys():
+        table, token, before = own = own_tokens[request_id]
+        own[2] += step.num_scheduled_tokens[request_id]
+        if before <= token < own[2]:
+            size = workers[0].vllm_config.cache_config.block_size
+            if get_pp_group().is_first_rank:
+                tensors[1][table[token // size], :, token % size] = torch.nan
 
 
 @around(NixlBaseConnector)
@@ -241,7 +257,7 @@ class Faults:
     def unmap_and_wake(self, method):
         """A CPU worker itself unmaps nothing. Says if the sidecar's client is a new one."""
         before = attach._rank.guard._client
-        with suppress(NotImplementedError):
+        with suppress(RuntimeError):
             self.sleep() if method == "sleep" else self.discard(("kv_cache",))
         self.wake_up()
         return attach._rank.guard._client is not before
@@ -276,6 +292,12 @@ class Faults:
                 own for name, own in workers[0].get_model().named_modules() if name.endswith(".rotary_emb")
             )
             shifts.enter_context(shifted_positions(rotary, int(tokens)))
+
+    def multiply_mlp(self, factor):
+        """Changes no weight. With 1 the model computes rightly again."""
+        shifts.close()
+        mlp = workers[0].get_model().model.layers[1].mlp
+        shifts.enter_context(mlp.register_forward_hook(lambda _, __, output: float(factor) * output))
 
     def negate_first_norm(self):
         """Changes no weight, so the model's fingerprint stays the same."""

@@ -20,9 +20,9 @@ def new_prompt(length=100):
     return Random(next(_seeds)).choices(range(3, 500), k=length)
 
 
-def plan(model, role, arguments="", **variables):
+def plan(model, role, arguments="", policy="observe", **variables):
     transfer, own = role and connector("NixlConnector", role), {"KVGUARD_AUDIT_BUDGET": "1", **variables}
-    return Plan(transfer, f"--skip-tokenizer-init {arguments}", model, attached("observe", **own))
+    return Plan(transfer, f"--skip-tokenizer-init {arguments}", model, attached(policy, **own))
 
 
 @contextmanager
@@ -58,34 +58,21 @@ def test_the_collector_names_the_one_prefill_worker_of_two_that_computes_wrongly
         assert audits(fleet, peer="(self)", status="ok", worker="bad") > 0  # it agrees with itself
 
 
-@pytest.mark.parametrize("policy", ["recompute", "fail"])
-def test_a_policy_of_its_own_keeps_the_wrong_text_from_the_client(start_fleet, tmp_path, policy):
-    model = saved("plain", tmp_path)
-    decode = plan(model, "kv_consumer", KVGUARD_AUDIT_POLICY=policy, KVGUARD_AUDIT_BUDGET="0")
-    with start_fleet(prefill=plan(model, "kv_producer"), decode=decode) as fleet:
-        with computing_wrongly(fleet.prefill):
-            for _ in range(7):
-                route(fleet.prefill, fleet.decode, new_prompt(), "too few to tell").raise_for_status()
-            answer = route(fleet.prefill, fleet.decode, prompt := new_prompt(), "wrong", "salt")
-        right = tokens_of(fleet.prefill.complete(prompt, "alone"))
-        if policy == "fail":
-            assert answer.status_code == 500
-        else:
-            assert tokens_of(answer) == right
-        assert tokens_of(fleet.decode.complete(prompt, "no wrong block is cached", salt="salt")) == right
-
-
 def test_a_prefix_hit_that_was_computed_wrongly_is_found_and_evicted(start_fleet, tmp_path):
-    alone = plan(saved("plain", tmp_path), None, KVGUARD_AUDIT_POLICY="recompute")
+    alone = plan(saved("plain", tmp_path), None, policy="recompute")
     with start_fleet(server=alone) as fleet:
         tally, server, prompt = Tally(fleet.collector), fleet.server, new_prompt()
         right = tokens_of(server.complete(prompt, "healthy"))
         eventually(lambda: server.complete(new_prompt(), "own") and audits(fleet, peer="(self)") >= 8)
         with computing_wrongly(server):
             server.complete(prompt, "leaves wrong blocks", salt="salt").raise_for_status()
+            server.complete(other := new_prompt(), "and more of them", salt="salt").raise_for_status()
             eventually(lambda: not server.metric("vllm:num_requests_running"))
-        assert tokens_of(server.complete(prompt, "hit", salt="salt")) != right
-        eventually(lambda: tokens_of(server.complete(prompt, "hit", salt="salt")) == right)
+        assert server.complete(prompt, "hit", salt="salt").status_code == 500
+        assert tokens_of(server.complete(prompt, "again", salt="salt")) == right
+        assert tokens_of(server.complete(other, "hit", salt="salt")) == tokens_of(
+            server.complete(other, "alone")
+        )
         assert {(each["check"], each["blame"]) for each in tally.incidents()} == {("audit", "unknown")}
         assert server.metric("vllm:request_success_total") == server.metric(
             "vllm:request_prompt_tokens_count"

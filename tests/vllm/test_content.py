@@ -26,7 +26,7 @@ def fleet(start_fleet, tmp_path_factory):
 
     with start_fleet(
         prefill=plan(model, f"--enable-lora --lora-modules same={a} other={b} reused={b}"),
-        decode=plan(model, f"--enable-lora --lora-modules reused={c} same={a}"),
+        decode=plan(model, f"--enable-lora --lora-modules reused={c} same={a} alias={a}"),
         tuned=plan(other := tuned(model, folder / "tuned/plain")),
         rope=plan(tuned(model, folder / "rope/plain", **rope)),
     ) as fleet:
@@ -48,8 +48,16 @@ def test_the_same_weights_and_adapter_are_ok(fleet, tally, model):
     ("there", "here"), [("other", "same"), ("same", "tiny"), ("tiny", "same"), ("reused", "reused")]
 )
 def test_another_adapter_is_caught_even_under_the_same_name(fleet, tally, there, here):
-    assert send(fleet, fleet.decode, there, here).status_code == 500
-    assert tally.incident(check="verify", blame="config")["differs"] == "lora"
+    """The first request may be only doubted, and so be computed again under any policy."""
+    assert [send(fleet, fleet.decode, there, here).status_code for _ in range(2)][-1] == 500
+    tally.expect(2, "findings", check="verify", blame="config")
+    assert {each["differs"] for each in tally.incidents()} == {"lora"}
+
+
+def test_one_adapter_under_two_names_is_no_alarm(fleet, tally):
+    assert [send(fleet, fleet.decode, "same", "alias").status_code for _ in range(2)] == [200, 200]
+    tally.expect(1, "checks", check="verify", status="ok")
+    tally.none("findings")
 
 
 def test_an_adapter_counts_as_it_was_last_loaded(fleet, tally):
@@ -61,7 +69,7 @@ def test_an_adapter_counts_as_it_was_last_loaded(fleet, tally):
     path = shutil.copytree(fleet.adapters[0], f"{fleet.adapters[0]}-updated")
     assert [load(fleet.prefill), load(fleet.decode)] == [404, 200]
     shutil.copytree(fleet.adapters[1], path, dirs_exist_ok=True)
-    assert [load(fleet.prefill), load(fleet.decode)] == [500, 200]
+    assert [load(fleet.prefill), load(fleet.decode)] == [200, 200]
     assert tally.incident(check="verify")["differs"] == "lora"
 
 
@@ -78,6 +86,6 @@ def test_other_weights_are_caught_until_they_are_updated_to_the_same(fleet, tall
         update = {"method": "reload_weights", "kwargs": {"weights_path": weights}}
         http.post(f"{fleet.tuned.url}/collective_rpc", json=update).raise_for_status()
         statuses.append(send(fleet, fleet.tuned).status_code)
-    assert statuses == [500, 200, 500]
+    assert statuses == [200, 200, 500]
     tally.expect(2, "findings", check="verify", blame="config")
     assert {each["differs"] for each in tally.incidents()} == {"weights"}

@@ -247,10 +247,10 @@ def test_a_foreign_seal_fails_that_request_alone(fleet, tally):
     assert tally.incident(check="verify", blame="config")["differs"] == "token_ids"
 
 
-def test_kv_that_was_computed_under_another_cache_salt_is_caught(fleet, tally):
+def test_a_cache_salt_that_only_one_side_gets_is_no_alarm(fleet, tally):
     params = fleet.prefill.prefill(story(2), "salt", "one tenant")
-    assert fleet.fail.complete(story(2), "salt", params, "another").status_code == 500
-    assert tally.incident(check="verify", blame="config")["differs"] == "cache_salt"
+    assert tokens_of(fleet.fail.complete(story(2), "salt", params, "another")) == fleet.right(story(2))
+    tally.none("findings")
 
 
 def test_clients_that_hang_up_raise_no_alarm_and_leave_no_blocks_held(fleet, tally):

@@ -22,9 +22,7 @@ TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 def fleet(start_fleet, tmp_path_factory):
     controls = tmp_path_factory.mktemp("operator") / "controls"
     with start_fleet(
-        one=Plan(
-            None, variables=attached(KVGUARD_CONTROL_FILE=str(controls), KVGUARD_LOGITS_GUARD="1", **NO_SWEEP)
-        ),
+        one=Plan(None, variables=attached(KVGUARD_CONTROL_FILE=str(controls), **NO_SWEEP)),
         two=Plan(None, "--tensor-parallel-size 2", variables=attached(**NO_SWEEP)),
         unguarded=Plan(None, variables=attached(RENAMED=" ".join(map(name_of, RENAMED)))),
     ) as fleet:
@@ -57,7 +55,7 @@ def with_a_bad_block(server, value, salt):
 
 def test_a_server_with_no_connector_says_what_is_covered_and_vllm_sees_none(fleet):
     log = fleet.one.log.read_text()
-    assert "connector: none; prefix hits: up to 64.0MiB a step" in log
+    assert "connector: none; prefix hits: read whole" in log
     assert "Creating v1 connector" not in log
 
 

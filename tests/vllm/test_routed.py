@@ -7,7 +7,7 @@ import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache, partial
 
 import httpx
 import pytest
@@ -25,7 +25,8 @@ def beside_a_store(nixl):
     return connector("MultiConnector", connectors=[nixl | {"kv_buffer_device": "cpu"}, store])
 
 
-def is_up(url):
+def is_up(process, url):
+    assert process.poll() is None, "the router has ended"
     with suppress(httpx.TransportError):
         return http.get(f"{url}/health").is_success
 
@@ -46,7 +47,7 @@ def fleet(start_fleet, tmp_path_factory, version):
     # 0.36 pushes only with a `transfer_id`, which this router does not give.
     routed = set(PAIRS) - {"push" if version >= "0.36" else "mooncake_pull"}
     with start_fleet(**plans) as fleet, ExitStack() as stack:
-        fleet.routers, fleet.controls = {}, folder / "decode"
+        fleet.routers, fleet.controls, processes = {}, folder / "decode", []
         for name in routed:
             prefill, decode, port = getattr(fleet, f"{name}_prefill"), f"{name}_decode", free_port()
             command = (
@@ -57,10 +58,11 @@ def fleet(start_fleet, tmp_path_factory, version):
             )
             command += f" {prefill.peer_port} --kv-connector mooncake" if "mooncake" in name else ""
             log = stack.enter_context((folder / f"{name}.log").open("w"))
-            stack.enter_context(running(command.split(), stdout=log, stderr=subprocess.STDOUT))
+            process = stack.enter_context(running(command.split(), stdout=log, stderr=subprocess.STDOUT))
+            processes.append(process)
             fleet.routers[name] = f"http://127.0.0.1:{port}"
-        for url in fleet.routers.values():
-            eventually(lambda: is_up(url), 300)  # noqa: B023
+        for process, url in zip(processes, fleet.routers.values(), strict=True):
+            eventually(partial(is_up, process, url), 300)
         fleet.right = cache(lambda prompt: tokens_of(fleet.unguarded.complete(prompt, "right")))
         yield fleet
 

@@ -71,7 +71,7 @@ def test_healthy_traffic_is_ok_with_no_false_alarm(fleet, tally):
         ("finite-on-the-way", "digest_mismatch", "transit"),
     ],
 )
-def test_a_fault_is_reported_with_its_blame_and_the_request_goes_on(fleet, tally, fault, kind, blame):
+def test_a_fault_is_reported_with_its_blame_and_only_nan_is_stopped(fleet, tally, fault, kind, blame):
     assert len(ask(fleet, fault)) == 8
     found = tally.incident(check="verify")
     assert (found["kind"], found["blame"], found["action"]) == (kind, blame, "continue")

@@ -317,7 +317,7 @@ def test_the_tokens_that_an_mtp_of_several_modules_drafts_again_are_known_on_eve
 
 
 def test_only_the_tokens_that_were_sent_are_compared(start, tally):
-    pair = start("fail", kvguard={"prefix_hit_bytes_per_step": 0, "sweep_bytes_per_second": 0})
+    pair = start("fail", kvguard={"sweep_bytes_per_second": 0})
     pair.decode.add("local", PROMPT[:100], 1)
     pair.drain()
     pair.decode.cache.view(*pair.decode.values.shape[:3], 2, -1)[:, 1:, :, 0] += 0.001  # K, in its last bits

@@ -65,7 +65,7 @@ def lmcache(version, folder):
         f"--l2-adapter {json.dumps(files, separators=(',', ':'))}"
     )
     address = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port}
-    own = attached(KVGUARD_STORE_DIGEST_DIR=str(folder / "lmcache"), SPOIL_LOADS_OF="LMCacheMPConnector")
+    own = attached(SPOIL_LOADS_OF="LMCacheMPConnector")
     with serving(command, port, version, folder / "lmcache.log"):
         yield {"lmcache": Plan(connector("LMCacheMPConnector", **address), variables=own)}
 
@@ -84,7 +84,6 @@ def mooncake(version, folder):
     }
     path.write_text(json.dumps(config | {"global_segment_size": 64 << 20, "local_buffer_size": 16 << 20}))
     own = attached(
-        KVGUARD_STORE_DIGEST_DIR=str(folder / "mooncake"),
         WITH_MOONCAKE="1",
         MOONCAKE_CONFIG_PATH=str(path),
         SPOIL_LOADS_OF="MooncakeStoreConnector",

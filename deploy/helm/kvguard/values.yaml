@@ -6,10 +6,11 @@ collector:
   imagePullSecrets: []
   keepIncidents: 10000
   keepDays: 14
-  # A Secret with collector.key from `kvguard keys`. Without one, events are neither secret nor authenticated.
+  # A Secret with the files of `kvguard keys`. Without one, the chart makes the Secret RELEASE-keys and keeps
+  # it across upgrades. Give one if the chart is rendered with no access to the cluster, as by Argo CD.
   keySecret: ""
   # Without it, incidents survive the container's restart but not the pod's.
-  persistence: {enabled: false, size: 1Gi, storageClass: ""}
+  persistence: {enabled: true, size: 1Gi, storageClass: ""}
   # The other collectors of the same workers, such as [kvguard-b:9742]. Each must list all the others.
   peers: []
   # Five thousand agents take about half a core and 600 MiB.

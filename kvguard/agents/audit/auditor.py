@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from kvguard.agents.audit.rows import Copy, PoolRows
-from kvguard.agents.audit.tolerance import MAX_SAMPLES, Judgement, Tolerance, layer_number
+from kvguard.agents.audit.tolerance import (
+    MAX_SAMPLES,
+    MIN_SAMPLES,
+    Judgement,
+    Sample,
+    Tolerance,
+    layer_number,
+)
 from kvguard.agents.blame import audit_finding
 from kvguard.agents.execution import Agent, Blocks, Check, Jobs, Pending, Pools, Starts
 from kvguard.agents.verdict import EMPTY, NULL_BLOCK, Policy, Verdict, bad_block_fields, unless_blocks_lack
@@ -22,17 +29,17 @@ from kvguard.pool import KVPool, Report, RequestSlots
 _TOKENS_OF_A_PROMPT = 32  # prompts that end in the same ones are taken for one
 
 
-class _AuditedPool(NamedTuple):
+class AuditedPool(NamedTuple):
     place: int  # among the auditor's
     reader: PoolRows
     tolerance: Tolerance
 
 
 class _SavedRows(NamedTuple):
-    pool: _AuditedPool
+    pool: AuditedPool
     rows: list[int]
     copy: Copy
-    is_varied: bool
+    is_run: bool
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,6 +55,7 @@ class Saved:
     own: bool
     parts: list[_SavedRows] = field(default_factory=list)
     error: Exception | None = None
+    is_rough: bool = False  # as in a `Sample`
 
 
 class Auditor(Agent):
@@ -69,7 +77,7 @@ class Auditor(Agent):
         super().__init__(pool, (CheckType.AUDIT, CheckType.AUDIT_TOKEN), identity, collector, "")
         self._readers = [PoolRows(each) for each in self._pools]
         self._audited = [
-            _AuditedPool(place, own, Tolerance(own.layers, own.kinds, own.pool.layout.is_state, quantized))
+            AuditedPool(place, own, Tolerance(own.layers, own.kinds, own.pool.layout.is_state, quantized))
             for place, own in enumerate(self._readers)
             if own.layers
         ]
@@ -124,6 +132,8 @@ class Auditor(Agent):
 class _Comparison(Check[Verdict]):
     """Copies the new rows as it starts. So it claims no block, and has no evidence."""
 
+    is_odd = False  # it is far off, and proves nothing
+
     def __init__(
         self, saved: Saved, recomputed: list[RequestSlots], readers: list[PoolRows], policy: Policy
     ) -> None:
@@ -167,8 +177,10 @@ class _Comparison(Check[Verdict]):
             blocks = ((each.pool.layout.group, block) for each in saved.slots for block in each.used_blocks)
             fields |= {"layer": found.layer, "token": self._start, **bad_block_fields(blocks)}
             return audit_finding(saved.own, saved.sender, saved.store, detail=self._detail(found), **fields)
-        if any(each.status == "inconclusive" for each in judged):
-            detail = f"it differs by {fields['difference']:.1%}, but one odd token is no finding"
+        self.is_odd = any(each.status == "odd" for each in judged)
+        if any(each.status != "ok" for each in judged):
+            why = "one odd token is no finding" if self.is_odd else "the tolerance is not known so closely"
+            detail = f"it differs by {fields['difference']:.1%}, but {why}"
             return Verdict(status="unverified", reason=Reason.INCONCLUSIVE, detail=detail, **fields)
         return unless_blocks_lack(Verdict(status="ok", **fields), lacks_blocks)
 
@@ -180,8 +192,8 @@ class _Comparison(Check[Verdict]):
         measured = result if isinstance(result, Tensor) else reader.measure(part.copy, result)
         if measured.isnan().any():
             raise CheckSkipped(Reason.INCOMPARABLE, "the recomputed KV has NaN or Inf")
-        differences = reader.by_layer(measured).numpy()
-        return tolerance.judge(differences, peer, self._saved.own, self._saved.prompt, part.is_varied)
+        sample = Sample(peer, self._saved.prompt, self._saved.own, part.is_run, self._saved.is_rough)
+        return tolerance.judge(reader.by_layer(measured).numpy(), sample)
 
     def _coverage(self) -> dict[str, Any]:
         wanted = [pair for pair in zip(self._readers, self._saved.slots, strict=True) if pair[1].bounds]
@@ -200,13 +212,15 @@ class _Comparison(Check[Verdict]):
         return f"{detail}, as in most of the last {found.samples} audits" if found.samples > 1 else detail
 
 
-def _save_rows(pool: _AuditedPool, slots: RequestSlots, token_ids: Sequence[int] | None) -> _SavedRows:
+def _save_rows(pool: AuditedPool, slots: RequestSlots, token_ids: Sequence[int] | None) -> _SavedRows:
     _refuse_capture(slots.pool)
-    rows, is_varied = _sampled_rows(slots), not slots.pool.layout.is_state
-    if token_ids is not None and is_varied:
-        ids = Counter(int(token_ids[slots.pool.layout.row_to_token(row)]) for row in rows)
-        is_varied = 2 * max(ids.values()) <= len(rows)
-    return _SavedRows(pool, rows, pool.reader.read(slots.blocks, rows), is_varied)
+    rows, layout, is_run = _sampled_rows(slots), slots.pool.layout, False
+    if token_ids is not None:
+        tokens: Sequence[int] = list(map(layout.row_to_token, rows))
+        if layout.is_state or len(rows) < MIN_SAMPLES:
+            tokens = range(max(slots.tokens - MAX_SAMPLES, 0), slots.tokens)
+        is_run = 2 * max(Counter(int(token_ids[token]) for token in tokens).values()) > len(tokens)
+    return _SavedRows(pool, rows, pool.reader.read(slots.blocks, rows), is_run)
 
 
 def _sampled_rows(slots: RequestSlots) -> list[int]:

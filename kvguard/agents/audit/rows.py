@@ -4,7 +4,7 @@ All of it is torch's operations on the pool's device, and none of them waits for
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
@@ -20,6 +20,7 @@ MAX_DIFFERENCE = 2.0  # that of a row and its negative, or of a row with NaN and
 _STATE_VALUES = 2048  # about so many of each head of a state are compared
 _ORDER = {"row": 0, "head": 1, "element": 2}
 
+Table = Sequence[int] | Mapping[int, int]  # blocks, by their place in a request
 Copy = list[tuple[Tensor, Tensor | None]]  # bytes of values and their scales, as [layer, row, head, byte]
 
 
@@ -114,7 +115,7 @@ class PoolRows:
             [places[index] for index in measured], dtype=torch.int64, device="cpu"
         ).unsqueeze(1)
 
-    def read(self, table: Sequence[int], rows: Sequence[int]) -> Copy:
+    def read(self, table: Table, rows: Sequence[int]) -> Copy:
         index = {sizes: self._index(table, rows, sizes) for sizes in self._row_sizes}
         return [
             (values.read(index[values.row_sizes]), scales.read(index[scales.row_sizes]) if scales else None)
@@ -154,7 +155,7 @@ class PoolRows:
         return joined.scatter_reduce_(0, self._places.expand_as(measured), measured, how, include_self=False)
 
     def _index(
-        self, table: Sequence[int], rows: Sequence[int], sizes: Sequence[int]
+        self, table: Table, rows: Sequence[int], sizes: Sequence[int]
     ) -> tuple[int, ...] | tuple[Tensor, ...]:
         digits = []
         for size in reversed(sizes):

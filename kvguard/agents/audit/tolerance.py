@@ -30,12 +30,25 @@ _LEAST_LEVEL = 0.15
 _QUIET = np.array([[0.035], [0.06]])
 _MARGIN = 2  # over the largest figures of its own audits
 _WIDEST = np.array([[0.5], [0.25]])  # it holds until the worker knows itself, and for its own blocks
+# One row of a load is within rounding up to the first figure. The others are the marks of damage.
+_ROW_LIMIT, _LAST_LAYER_LIMIT, _LEAST_EDGE, _EDGE_FACTOR = 0.3, 0.45, 0.1, 8
 
 Profile = NDArray[np.floating]  # two rows, with each layer's difference and its jump
 
 
+class Sample(NamedTuple):
+    """Says where the rows of an audit came from."""
+
+    peer: str
+    prompt: Hashable
+    is_own: bool
+    is_run: bool  # they mostly repeat one token, which makes a healthy model chaotic
+    is_rough: bool  # other weights or a store's codec may rightly have moved them further than rounding does
+
+
 class Judgement(NamedTuple):
-    status: Literal["ok", "corrupt", "inconclusive"]
+    # It is `odd` if it departs and proves nothing, and `unknown` if only an unlearnt tolerance lets it pass.
+    status: Literal["ok", "corrupt", "odd", "unknown"]
     difference: float  # in the layer where it is largest
     layer: str | None = None  # the first that departs
     samples: int = 1  # how many audits it rests on
@@ -58,28 +71,51 @@ class Tolerance:
         self._limit: Profile = _WIDEST
         self._recent: dict[str, dict[Hashable, Profile]] = {}  # by peer, and then by prompt
 
-    def judge(
-        self, differences: NDArray[np.floating], peer: str, is_own: bool, prompt: Hashable, is_varied: bool
-    ) -> Judgement:
-        """Takes differences as [layer, row]. Rows that are not `is_varied` may all be odd for one reason."""
+    def judge(self, differences: NDArray[np.floating], sample: Sample) -> Judgement:
+        """Takes differences as [layer, row]."""
         profile = self._profile(differences)
         size, has_rows = float(profile[0].max()), differences.shape[1] >= MIN_SAMPLES
-        is_enough = has_rows and is_varied
+        is_enough = has_rows and not (sample.is_run or self._is_state)
         with self._lock:
-            limit = _WIDEST if is_own else self._limit
+            limit = _WIDEST if sample.is_own or sample.is_rough else self._limit
             departs = _departs(profile, limit)
-            if is_own and not departs.any() and (is_enough or self._is_state):
+            if sample.is_own and not departs.any() and (is_enough or self._is_state):
                 self._learn(profile, float(differences.max()))
+            is_unknown = limit is _WIDEST and not sample.is_own and _departs(profile, self._least).any()
+            passed = Judgement("unknown" if is_unknown else "ok", size)
             is_certain = self._has_first_layer and departs[0] and (self._is_state or has_rows)
             if is_enough or is_certain:
-                return self._corrupt(size, departs, 1) if departs.any() else Judgement("ok", size)
-            recent = self._with_recent(peer, prompt, profile)
+                return self._corrupt(size, departs, 1) if departs.any() else passed
+            recent = [] if sample.is_run else self._with_recent(sample.peer, sample.prompt, profile)
         if len(recent) >= MIN_SAMPLES:
             lasting = _departs(_lower_quartile(np.stack(recent, -1)), limit)
             if (lasting & departs).any():
                 return self._corrupt(size, lasting & departs, len(recent))
+        if len(recent) >= MIN_SAMPLES or sample.is_run:
             departs = _departs(profile, _WIDEST)
-        return Judgement("inconclusive" if departs.any() else "ok", size)
+        return Judgement("odd", size) if departs.any() else passed
+
+    def is_of_other_weights(self, differences: NDArray[np.floating]) -> bool:
+        """The two sides' fingerprints differ already, so an unlearnt tolerance is the narrowest here."""
+        with self._lock:
+            limit = self._least if self._limit is _WIDEST else self._limit
+        return bool(_departs(self._profile(differences), limit).any())
+
+    def is_damaged(self, differences: NDArray[np.floating]) -> bool | None:
+        """Judges every row of stored blocks. Returns None if they are far off, but may be rightly so.
+
+        A difference in computing spares the first layer, and reaches all layers after the one where it
+        begins. Damage need do neither.
+        """
+        before, after = differences[:-1], differences[1:]
+        marks = [
+            self._has_first_layer and (differences[0] > _ROW_LIMIT).any(),
+            ((before > _LEAST_EDGE) & (before > _EDGE_FACTOR * after)).any(),
+            ((after[-1:] > _LAST_LAYER_LIMIT) & (after[-1:] > 2 * _EDGE_FACTOR * before[-1:])).any(),
+        ]
+        if any(marks):
+            return True
+        return None if differences.max() > _ROW_LIMIT else False
 
     def _profile(self, differences: NDArray[np.floating]) -> Profile:
         """Each figure is one that three tokens in four reach, since routes flip in single tokens."""

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvguard.agents.blame import local_finding, scan_verdict
+from kvguard.agents.blame import config_mismatch, local_finding, scan_verdict
 from kvguard.agents.execution import BlockClaims, Check, Jobs
 from kvguard.agents.fingerprint import Fingerprint
 from kvguard.agents.health import block_identity
 from kvguard.agents.health.block_identity import LOW, Difference
 from kvguard.agents.health.sweep import Sweep
 from kvguard.agents.ranges import Run, to_bounds
+from kvguard.agents.scales import impossible_scales
 from kvguard.agents.verdict import (
     EMPTY,
     Policy,
@@ -77,6 +78,7 @@ class BlockDigestTable:
         self._sweep, self.claims = Sweep(size, _MAX_VISITS, _MAX_VISITS), BlockClaims()
         self._contents = array("Q")  # two words for each entry
         self._lasting: dict[int, tuple[FindingKind, str]] = {}  # with the request that it was reported for
+        self.has_impossible_scales = False
         self.format_tags = {pool: block_identity.format_tag(pool.layout) for pool in pools}
 
     @property
@@ -208,6 +210,12 @@ class DigestCheck(Check[Verdict]):
                 reads = [own for own in map(self._still_claimed, reads) if own[0].blocks]
             verdict = self._compare(reads, self._kind) if self._kind else self._record(reads)
             self.is_repeat = table.is_repeat(self._claimed, verdict, self.request_id)
+        mismatch = impossible_scales(scales) if scales else None
+        was_reported, table.has_impossible_scales = table.has_impossible_scales, bool(mismatch)
+        if mismatch and reads and verdict.status != "corrupt":
+            self.is_repeat = was_reported and not self.request_id
+            blocks = ((each.pool.layout.group, block) for each, _ in reads for block in each.blocks)
+            return replace(config_mismatch(mismatch, None), **bad_block_fields(blocks))
         return unless_taken_back(verdict, is_taken_back)
 
     def finish(self, verdict: Verdict) -> Verdict:

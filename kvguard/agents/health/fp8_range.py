@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from kvguard.agents.blame import local_finding
+from kvguard.agents.blame import config_mismatch, local_finding
 from kvguard.agents.execution import Check, Jobs
+from kvguard.agents.fingerprint import Fingerprint
+from kvguard.agents.scales import impossible_scales
 from kvguard.agents.verdict import EMPTY, Verdict
 from kvguard.check_types import CheckSkipped, CheckType, FindingKind, Reason
 from kvguard.kernels import Job
@@ -25,6 +27,7 @@ class Fp8Sampler:
 
     def __init__(self, pool: KVPool) -> None:
         self.pool, self.out_of_range, self._next = pool, set[int](), 0
+        self.has_impossible_scales = False
         self.fields: dict[int, list[Field]] = {}
         for index, layer in enumerate(pool.layout.layers):
             # Scales that lie among the values are made for each token, and so fit by construction.
@@ -43,7 +46,8 @@ class Fp8RangeCheck(Check[Verdict]):
 
     type = CheckType.POOL
 
-    def __init__(self, sampler: Fp8Sampler, blocks: Sequence[int]) -> None:
+    def __init__(self, sampler: Fp8Sampler, blocks: Sequence[int], fingerprint: Fingerprint) -> None:
+        self._fingerprint = fingerprint
         self._sampler, null = sampler, sampler.pool.layout.null_block
         self._blocks = [block for block in blocks if block != null][-_MAX_BLOCKS:]
 
@@ -57,6 +61,7 @@ class Fp8RangeCheck(Check[Verdict]):
             and torch.cuda.is_current_stream_capturing()
         ):
             raise CheckSkipped(Reason.GRAPH_CAPTURE, "a CUDA graph is being captured")
+        self._scales = self._fingerprint.read_scales()
         for index in layers:
             for field in self._sampler.fields[index]:
                 view = FieldBytes(pool.layout, pool.buffers, field)
@@ -66,6 +71,11 @@ class Fp8RangeCheck(Check[Verdict]):
         return [(pool, [Job(self._blocks, (0, 1), layers[:1], False, locate=False)])]
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
+        if reports:
+            mismatch, self.is_repeat = impossible_scales(self._scales()), self._sampler.has_impossible_scales
+            self._sampler.has_impossible_scales = bool(mismatch)
+            if mismatch:
+                return config_mismatch(mismatch, None)
         samples = [each for each in self._samples if each[2].numel() >= _MIN_VALUES]
         problems = {
             index: why for index, field, sample in reversed(samples) if (why := _problem(field, sample))

@@ -1,9 +1,10 @@
 """Compares blocks that were loaded from a store with the digests that were taken as they filled.
 
-A difference is a finding only if we know every version that the store can hold. Otherwise the store may have
-another worker's computation of the same tokens, which is as right as ours.
+A difference is a finding at once only if we know every version that the store can hold. Otherwise the store
+may have another computation of the same tokens, which is as right as ours, and so it is only a doubt.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -18,6 +19,7 @@ from kvguard.agents.health.digests import BlockDigestTable
 from kvguard.agents.health.stored_digests import UNKNOWN_ORIGIN, DigestRecord, StoredDigests
 from kvguard.agents.verdict import (
     EMPTY,
+    Doubt,
     Policy,
     Verdict,
     bad_block_fields,
@@ -32,6 +34,9 @@ from kvguard.check_types import CheckType, FindingKind, Reason
 from kvguard.kernels import Job
 from kvguard.pool import Finding, KVPool, Report, RequestSlots
 
+_DOUBTED_ROWS = 64  # of each pool, rounded up to a block
+_LOADS_TO_BE_LOSSY = 4
+
 
 class Store(NamedTuple):
     name: str
@@ -41,12 +46,14 @@ class Store(NamedTuple):
     lossy: str = ""  # how it changes bytes on purpose
     chunk: int = 1  # A load starts at a multiple of so many tokens, which may lie within a prefix hit.
     overwrites_hits: bool = False  # it does not pass over the tokens of that hit
+    size: int = 0  # in bytes, as far as that is known
 
 
 class _Match(Enum):
     SAME = auto()
     OTHER_WEIGHTS = auto()  # these two are intact, and were computed for something else
     OTHER_SCALES = auto()
+    SEEN_BEFORE = auto()  # in an earlier load, and nobody saw it computed
     DIFFERS = auto()
     NO_DIGEST = auto()
 
@@ -77,48 +84,47 @@ class LoadJudge:
     store: Store
     model: int
     stored: StoredDigests
-    doubt: str = ""  # why the store may hold versions that this rank cannot know of
+    knows_every_writer: bool
 
     def look_up(self, blocks: list[LoadedBlock], tag: int) -> None:
         """Compares each block with its records. This may wait for a folder."""
         if not self._compare(blocks, tag) and self.stored.is_shared:
-            if not self.stored.catch_up():
-                self.doubt = self.doubt or "the folder of digests could not be read in time"
+            self.stored.catch_up()
             self._compare(blocks, tag)
 
-    def verdict(self, blocks: Sequence[LoadedBlock]) -> Verdict:
+    def verdict(self, blocks: Sequence[LoadedBlock], has_matches: bool = False) -> Verdict:
+        """`has_matches` says that the load has other blocks too, which match their digests."""
         whole = [each for each in blocks if each.is_whole]
-        differing, gap = [each for each in whole if each.match is _Match.DIFFERS], self._gap(whole)
-        proven = [] if gap else differing
+        if has_matches := has_matches or any(each.match is _Match.SAME for each in whole):
+            del self.stored.inexact_loads[self.store.name]
+        lossy = self.store.lossy
+        if self.stored.inexact_loads[self.store.name] >= _LOADS_TO_BE_LOSSY:
+            lossy = lossy or "its loads differ, and are within rounding"
+        differing = [each for each in whole if each.match is _Match.DIFFERS and not lossy]
+        is_known = self.knows_every_writer and self.stored.has_lost_none
+        proven = [each for each in differing if is_known and not each.has_other_writer]
         if dirty := [each for each in blocks if not each.is_clean]:
             was_clean = any(each.match is _Match.DIFFERS for each in dirty)
             place = place_fields([found for each in dirty for found in each.findings])
             return self._finding(FindingKind.NON_FINITE, [*dirty, *proven], was_clean, **place)
-        if alien := [each for each in whole if each.match in (_Match.OTHER_WEIGHTS, _Match.OTHER_SCALES)]:
-            differs = "weights" if alien[0].match is _Match.OTHER_WEIGHTS else "kv_scales"
-            detail = f"block {alien[0].block} is intact, but was computed with other {differs}"
-            return self._finding(FindingKind.CONFIG_MISMATCH, alien, True, differs=differs, detail=detail)
+        if alien := [each for each in whole if each.match is _Match.OTHER_SCALES]:
+            return self._mismatch(alien, "kv_scales")
         if proven:
-            layout = proven[0].pool.layout
-            token = layout.row_to_token(proven[0].place * layout.block_size)
-            detail = f"the bytes differ from those that were stored, first in the block from token {token} on"
-            return self._finding(FindingKind.BAD_RELOAD, proven, True, token=token, detail=detail)
-        if gap and any(each.match is not _Match.SAME for each in whole):
-            return Verdict(status="unverified", reason=gap[0], detail=f"{self.store.name}: {gap[1]}")
-        if any(each.match is not _Match.SAME for each in blocks):
-            detail = "the load ends inside a block, which can only be scanned"
-            return Verdict(status="unverified", reason=Reason.PARTIAL_PAGE, detail=detail)
-        return Verdict(status="ok")
+            return self._changed(differing)
+        if alien := [each for each in whole if each.match is _Match.OTHER_WEIGHTS]:
+            settled = partial(self._settle_weights, alien)
+            finding, rows = self._mismatch([*alien, *differing], "weights"), _rows(_sampled(alien[::-1]))
+            return Doubt(CheckType.STORE_LOAD, finding, rows, settled, True).verdict(Reason.INCONCLUSIVE)
+        if differing:
+            settled = partial(self._settle_bytes, differing, has_matches)
+            finding, rows = self._changed(differing), _rows(_sampled(differing))
+            return Doubt(CheckType.STORE_LOAD, finding, rows, settled, False).verdict(Reason.OTHER_WRITER)
+        return self._unless_unknown(blocks, lossy)
 
     def note_unknown(self, blocks: Sequence[LoadedBlock]) -> None:
-        """Notes each version that nobody computed, so that our own later one does not make it an alarm."""
-        self.stored.add(
-            [
-                DigestRecord(each.key, each.digest, UNKNOWN_ORIGIN)
-                for each in blocks
-                if each.is_whole and each.key is not None
-                if all(record.digest != each.digest for record in each.records)
-            ]
+        """Notes each first version that nobody was seen to compute, so that a later change of it shows."""
+        self._note(
+            [each for each in blocks if each.is_whole and each.match is _Match.NO_DIGEST], UNKNOWN_ORIGIN
         )
 
     def _compare(self, blocks: list[LoadedBlock], tag: int) -> bool:
@@ -134,6 +140,10 @@ class LoadJudge:
             )
             unexplained = {record.digest for record in each.records} - {record.digest for record in computed}
             each.has_other_writer = bool(unexplained)
+            if each.digest in unexplained:
+                each.match = _Match.SEEN_BEFORE
+            elif each.match is _Match.NO_DIGEST and any(unexplained):
+                each.match = _Match.DIFFERS
         return all(each.match is _Match.SAME for each in blocks)
 
     def _match(self, record: DigestRecord, total: int, tag: int) -> _Match:
@@ -142,19 +152,44 @@ class LoadJudge:
             return _Match.NO_DIGEST if is_other_model else _Match.DIFFERS
         return _Match.OTHER_WEIGHTS if is_other_model else _Match.OTHER_SCALES if differs else _Match.SAME
 
-    def _gap(self, whole: list[LoadedBlock]) -> tuple[Reason, str] | None:
-        """Says why a difference would prove nothing. One unknown block shows that others wrote this entry."""
-        if self.store.lossy:
-            return (
-                Reason.LOSSY_STORE,
-                f"it changes bytes on purpose ({self.store.lossy}), so it is only scanned",
-            )
-        if unknown := sum(each.match is _Match.NO_DIGEST for each in whole):
-            return Reason.NOT_KEPT, f"{unknown} of the blocks have no digest"
-        if self.doubt or any(each.has_other_writer for each in whole):
-            why = self.doubt or "it holds blocks of this prompt that no guarded worker computed"
-            return Reason.OTHER_WRITER, f"the bytes differ from ours, which proves nothing: {why}"
-        return None
+    def _unless_unknown(self, blocks: Sequence[LoadedBlock], lossy: str) -> Verdict:
+        others = [each for each in blocks if each.match is not _Match.SAME]
+        whole = [each.match for each in others if each.is_whole]
+        if not others:
+            return Verdict(status="ok")
+        if not whole:
+            reason, why = Reason.PARTIAL_PAGE, "the load ends inside a block, which can only be scanned"
+        elif lossy:
+            reason, why = Reason.LOSSY_STORE, f"it changes bytes on purpose ({lossy}), so it is only scanned"
+        else:
+            reason, why = Reason.NOT_KEPT, f"nobody was seen to compute {len(whole)} of the blocks"
+        return Verdict(status="unverified", reason=reason, detail=f"{self.store.name}: {why}")
+
+    def _settle_bytes(self, differing: list[LoadedBlock], has_matches: bool, is_far_off: bool) -> None:
+        """Only the blocks that were compared count as computed. The others are let through as unverified."""
+        if is_far_off:
+            del self.stored.inexact_loads[self.store.name]
+            return
+        self.stored.inexact_loads[self.store.name] += not has_matches
+        self._note(differing, UNKNOWN_ORIGIN)
+        self._note(_sampled(differing), self.model)
+
+    def _settle_weights(self, alien: list[LoadedBlock], is_far_off: bool) -> None:
+        if not is_far_off:
+            self._note(alien, self.model)
+
+    def _note(self, blocks: Sequence[LoadedBlock], model: int) -> None:
+        self.stored.add([(each.key, each.digest, model) for each in blocks if each.key is not None])
+
+    def _mismatch(self, alien: list[LoadedBlock], differs: str) -> Verdict:
+        detail = f"block {alien[0].block} is intact, but was computed with other {differs}"
+        return self._finding(FindingKind.CONFIG_MISMATCH, alien, True, differs=differs, detail=detail)
+
+    def _changed(self, differing: list[LoadedBlock]) -> Verdict:
+        layout = differing[0].pool.layout
+        token = layout.row_to_token(differing[0].place * layout.block_size)
+        detail = f"the bytes differ from those that were stored, first in the block from token {token} on"
+        return self._finding(FindingKind.BAD_RELOAD, differing, True, token=token, detail=detail)
 
     def _finding(self, kind: FindingKind, bad: list[LoadedBlock], was_clean: bool, **fields: Any) -> Verdict:
         in_order = sorted(bad, key=lambda each: each.place)
@@ -235,6 +270,24 @@ class LoadCheck(Check[Verdict]):
             each.findings = [replace(found, token=first + found.token) for found in scan.findings]
         self.judge.look_up(own, tag)
         return reports
+
+
+def _sampled(blocks: Sequence[LoadedBlock]) -> list[LoadedBlock]:
+    """Returns the first few of each pool. A state is left out, since a retry need not stop where it does."""
+    chosen, rows = [], Counter[KVPool]()
+    for each in blocks:
+        if rows[each.pool] < _DOUBTED_ROWS and not each.pool.layout.is_state:
+            rows[each.pool] += each.rows
+            chosen.append(each)
+    return chosen
+
+
+def _rows(blocks: Sequence[LoadedBlock]) -> dict[KVPool, dict[int, int]]:
+    rows: dict[KVPool, dict[int, int]] = {each.pool: {} for each in blocks}
+    for each in sorted(blocks, key=lambda each: each.place):
+        first = each.place * each.rows
+        rows[each.pool].update(dict.fromkeys(range(first, first + each.rows), each.block))
+    return rows
 
 
 def _loaded_blocks(slots: RequestSlots, keys: Sequence[int]) -> list[LoadedBlock]:

@@ -24,6 +24,7 @@ from kvguard.agents.reporter import Folder
 from kvguard.agents.scales import Scales
 from kvguard.agents.verdict import (
     EMPTY,
+    Doubt,
     Policy,
     Verdict,
     bad_block_fields,
@@ -103,6 +104,9 @@ class PageRead:
     def is_current(self) -> Array:
         """Says of each page whether it has not been allocated again since."""
         return np.equal(self.table.fillings[self.pages], self._fillings)
+
+    def are_bad_in(self, verdict: Verdict) -> Array:
+        return np.isin(self.pages, verdict.bad_blocks_by_group.get(self.table.pool.layout.group, ()))
 
     def findings(self, which: Array) -> list[Finding]:
         size = self.table.pool.layout.block_size
@@ -237,18 +241,29 @@ class PageLoadCheck(_PagesCheck):
     def conclude(self, reports: list[list[Report]]) -> Verdict:
         if not all(each.is_current().all() for each in self.reads):
             return unless_taken_back(EMPTY, True)
-        verdict = self.judge.verdict(self._suspects)
+        has_matches = len(self._suspects) < sum(len(each.pages) for each in self.reads)
+        verdict = self.judge.verdict(self._suspects, has_matches)
+        if doubt := verdict._doubt:
+            verdict = replace(verdict, _doubt=doubt._replace(settled=partial(self._settled, doubt)))
         if verdict.status == "corrupt":
             self._name_slots()
         else:
             self.judge.note_unknown(self._suspects)
         for read in self.reads:
-            is_bad = np.isin(read.pages, verdict.bad_blocks_by_group.get(read.table.pool.layout.group, ()))
-            with read.table.lock:
+            is_bad = read.are_bad_in(verdict)
+            with read.table.lock:  # a doubted page stays `LOADED`, and so its next hit judges it again
                 is_current = read.is_current()
-                read.keep(is_current & ~is_bad, is_current & is_bad)
+                read.keep(is_current & ~is_bad, is_current & is_bad & (not doubt))
         coverage = coverage_fields([each for own in reports for each in own])
         return unless_not_covered(replace(verdict, **coverage), self.not_covered)
+
+    def _settled(self, doubt: Doubt, is_far_off: bool) -> None:
+        doubt.settled(is_far_off)
+        for read in self.reads if is_far_off else ():
+            with read.table.lock:
+                read.table.states[read.pages[read.is_current() & read.are_bad_in(doubt.finding)]] = (
+                    PageState.BAD
+                )
 
     def _read(self, read: PageRead, wait: Wait) -> list[Report]:
         """Looks the digests up here, where the check holds no lock."""
@@ -312,10 +327,16 @@ class PageWatch(Agent):
         return self._submit(request_id, check)
 
     def loaded_async(
-        self, request_id: str, reads: Sequence[PageRead], store: Store, model: int, doubt: str, **options: Any
+        self,
+        request_id: str,
+        reads: Sequence[PageRead],
+        store: Store,
+        model: int,
+        knows_every_writer: bool,
+        **options: Any,
     ) -> Pending[Verdict]:
         """The options are those of `PageLoadCheck`."""
         assert self._stored
         options |= {"fingerprint": self._fingerprint, "stored": self._stored, "model": model}
-        judge = LoadJudge(store, model, self._stored, doubt)
+        judge = LoadJudge(store, model, self._stored, knows_every_writer)
         return self._submit(request_id, PageLoadCheck(reads=reads, judge=judge, **options))

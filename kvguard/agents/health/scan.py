@@ -86,7 +86,7 @@ class WarmUpCheck(ScanCheck):
 class ScrubCheck(Check[Verdict]):
     """Scans recycled blocks ahead of the next request's writes. So it claims none, and has no evidence."""
 
-    type = CheckType.RECYCLE
+    type: CheckType | None = CheckType.RECYCLE
 
     def __init__(self, slots: RequestSlots, zero: bool, policy: Policy) -> None:
         self._slots, self._zero, self.policy = slots, zero, policy

@@ -8,7 +8,7 @@ import logging
 import os
 import threading
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial, reduce
@@ -46,6 +46,8 @@ class StoredDigests:
         self._records = np.full((capacity, 3), 0, "<u8")  # written now, so that memory does not grow later
         self._low_bits = np.full(capacity, 0, np.uint16)  # of each key. A search reads only these in full.
         self._count, self._lock = 0, threading.Lock()
+        # By store, how many loads in a row have matched no digest and yet were within rounding.
+        self.inexact_loads = Counter[str]()
         self._folder = folder and _Folder(folder, capacity)
         self._throttle, self._reading = LogThrottle(), threading.Event()
         self._start_reading()
@@ -53,6 +55,10 @@ class StoredDigests:
     @property
     def is_shared(self) -> bool:
         return bool(self._folder)
+
+    @property
+    def has_lost_none(self) -> bool:
+        return self._count <= len(self._records)
 
     def add(self, records: Sequence[tuple[int, int, int]] | np.ndarray) -> None:
         if not len(records):
@@ -79,12 +85,11 @@ class StoredDigests:
         if self._count > len(self._records) // 2:
             self._rows(keys)
 
-    def catch_up(self) -> bool:
-        """Reads what other processes have added. Returns False if the folder did not answer in time."""
-        if not self._reading.wait(READ_SECONDS if self._is_first_read else 0):
-            return False
-        self._start_reading()
-        return self._reading.wait(READ_SECONDS) and self._is_readable
+    def catch_up(self) -> None:
+        """Reads what other processes have added, if the folder answers in time."""
+        if self._reading.wait(READ_SECONDS if self._is_first_read else 0):
+            self._start_reading()
+            self._reading.wait(READ_SECONDS)
 
     def _rows(self, keys: np.ndarray) -> np.ndarray:
         """Returns the keys' records. It adds old ones again, so that those in use are the last to go."""
@@ -100,7 +105,7 @@ class StoredDigests:
         return np.asarray(rows)
 
     def _start_reading(self) -> None:
-        self._is_readable, self._is_first_read = True, not self._reading.is_set()
+        self._is_first_read = not self._reading.is_set()
         if self._folder:
             self._reading.clear()
             _disk.submit(partial(self._read, self._folder))
@@ -112,7 +117,6 @@ class StoredDigests:
             for rows in folder.read_new():
                 self._append(rows)
         except OSError as error:
-            self._is_readable = False
             self._throttle.log(logging.WARNING, "kvguard: the stores' digests cannot be read: %s", error)
         finally:
             self._reading.set()

@@ -4,6 +4,15 @@ import time
 from collections.abc import Callable
 
 ROUND_SECONDS = 1.0
+POOL_ROUNDS = 300  # in which a server's sweep reads its whole pool
+_LEAST_BYTES_A_ROUND = 64 << 20
+
+
+def round_bytes(bytes_per_second: int | None, pool_bytes: int = 0) -> float:
+    """Returns what one round may read. The operator's rate outranks the one that the pool's size gives."""
+    if bytes_per_second is None:
+        return max(pool_bytes / POOL_ROUNDS, _LEAST_BYTES_A_ROUND)
+    return bytes_per_second * ROUND_SECONDS
 
 
 class Rounds:

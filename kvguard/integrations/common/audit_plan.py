@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kvguard.agents.audit.tolerance import MAX_SAMPLES, MIN_OWN_AUDITS
+from kvguard.agents.audit.tolerance import MAX_SAMPLES, MIN_OWN_AUDITS, MIN_SAMPLES
 from kvguard.integrations.common.cache_spec import CacheGroup
 from kvguard.integrations.common.prefix_cache import why_no_digests
 from kvguard.integrations.common.request import Source
@@ -64,15 +64,22 @@ class AuditPlanner:
         is_turn = self._own_audits < MIN_OWN_AUDITS or not self._audits % _OWN_EVERY
         return not self._own_pause and (is_turn or self._waited > _STEPS_TO_WAIT)
 
+    def start_before(self, stop: int) -> int:
+        """Returns where a recomputation of the last rows before `stop` can begin."""
+        return max(stop - MAX_SAMPLES, 0) // self._block * self._block
+
     def any_of(self, count: int) -> int:
         return self._random.randrange(count)
 
-    def plan(self, origin: Origin, hit_for: Callable[[int, int], int | None]) -> Plan | None:
+    def plan(
+        self, origin: Origin, hit_for: Callable[[int, int], int | None], is_urgent: bool = False
+    ) -> Plan | None:
         """Spends the budget on one block. `hit_for` says how much of a block's prefix is cached."""
         is_own = origin.source == "own"
-        if origin.stop - origin.start < (1 if origin.has_state else self._block if is_own else MAX_SAMPLES):
+        fewest = self._block if is_own else MIN_SAMPLES if is_urgent else MAX_SAMPLES
+        if origin.stop - origin.start < (1 if origin.has_state else fewest):
             return None
-        if not is_own and self._random.random() >= self._settings.audit_share:
+        if not (is_own or is_urgent) and self._random.random() >= self._settings.audit_share:
             return None
         for stop in self._stops(origin):
             hit = hit_for(start := (stop - 1) // self._block * self._block, stop)

@@ -30,6 +30,11 @@ class BadPrefixes:
             if not self._count % MAX_PREFIXES:
                 self._known.clear()
 
+    def add_all(self) -> None:
+        """Gives every later request a new namespace."""
+        self._count += MAX_PREFIXES - self._count % MAX_PREFIXES
+        self._known.clear()
+
     def suffix(self, namespace: str, token_ids: Sequence[int]) -> str:
         """Returns what a request must add to the end of its namespace, which may be nothing."""
         latest = f"|kvguard:{self._count // MAX_PREFIXES}:"

@@ -26,7 +26,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 class Controls(Record):
     enabled: bool = True
-    policy: str = "observe"
+    policy: str = "recompute"
     on_unverified: str = "continue"
     share: Share = 1
 
@@ -37,6 +37,11 @@ class Controls(Record):
     @property
     def enforces(self) -> bool:
         return self.enabled and self.actions.on_corrupt != "continue"
+
+    @property
+    def may_reject(self) -> bool:
+        """Says whether any request can be stopped, as corrupt or as unverified."""
+        return self.enabled and any(action != "continue" for action in self.actions)
 
     def skips(self, draw: float) -> Reason | None:
         """Says why a request is not checked. Each request draws one number from 0 up to 1."""
@@ -96,7 +101,11 @@ class ControlFile:
     """
 
     def __init__(
-        self, path: str, at_start: Controls, refuse: Callable[[Controls], None], reporter: Reporter
+        self,
+        path: str,
+        at_start: Controls,
+        reporter: Reporter,
+        refuse: Callable[[Controls], None] = lambda controls: None,
     ) -> None:
         self._path, self._at_start, self._refuse, self._reporter = path, at_start, refuse, reporter
         self.current, self._problem = at_start, ""

@@ -1,6 +1,7 @@
 """Gathers what the checks of a step decide about its requests, before their tokens are taken."""
 
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import wait
 
 from kvguard.agents import Verdict
@@ -11,6 +12,7 @@ from kvguard.integrations.common.request import Decision
 class Decisions:
     def __init__(self, timeout: float) -> None:
         self._timeout, self._made = timeout, list[Decision]()
+        self.decide: Callable[[str, Verdict], Decision | None] = Decision.of
         self._awaited: list[tuple[str, Pending[Verdict]]] = []
         self._others: deque[tuple[str, Pending[Verdict]]] = deque()
 
@@ -32,7 +34,7 @@ class Decisions:
             wait([check for _, check in awaited], self._timeout)
             for request_id, check in awaited:
                 check.withdraw()
-                self.add(Decision.of(request_id, check.result()))
+                self.add(self.decide(request_id, check.result()))
         while self._others and self._others[0][1].done():
             request_id, check = self._others.popleft()
             self.add(Decision.of(request_id, check.result()))

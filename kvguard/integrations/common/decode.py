@@ -11,8 +11,9 @@ from kvguard.agents import Seal, Verdict
 from kvguard.agents.execution import DeferredCompletions, Pending
 from kvguard.agents.fingerprint import NamedKeys
 from kvguard.agents.reporter import Reporter
-from kvguard.agents.serving import ServingReceiver
+from kvguard.agents.serving import Arrival, ServingReceiver
 from kvguard.check_types import CheckType, Reason
+from kvguard.events.keys import agents_secret
 from kvguard.events.metrics import TRANSFERRED_BYTES
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.decisions import Decisions
@@ -31,8 +32,8 @@ _HOST_WAIT_SECONDS = 0.01
 
 class Transfer(NamedTuple):
     check: Pending[Verdict]
+    request: Request
     seals: Sequence[Seal] = ()
-    token_ids: Sequence[int] | None = None
 
 
 class DecodeSide:
@@ -50,7 +51,7 @@ class DecodeSide:
         self._receiver, self._cache, self._health, self._boundary = receiver, cache, health, boundary
         self._decisions, self._key_file, self.controls = decisions, settings.key_file, settings.controls
         self._deferred = DeferredCompletions(settings.check_timeout)
-        self._has_new_host_checks = False
+        self._secret, self._has_new_host_checks = agents_secret(settings.key_file), False
         # By request.
         self._requests: dict[str, Request | None] = {}  # None once dropped
         self._failed: set[str] = set()
@@ -108,7 +109,9 @@ class DecodeSide:
         ):
             if envelope.done() or monotonic() >= deadline:
                 del self._fetching[request_id]
-                answered = request._replace(envelope=envelope.result()) if envelope.done() else request
+                answered = request
+                if envelope.done():
+                    answered = request._replace(envelope=envelope.result(), is_envelope_clients=False)
                 is_dropped = self._requests.pop(request_id, request) is None
                 if is_dropped or not self._attempt(request_id, lambda _, own: self._hold(own), answered):
                     over.add(request_id)
@@ -116,7 +119,7 @@ class DecodeSide:
             self._has_new_host_checks = False
             self._deferred.wait(_HOST_WAIT_SECONDS)
         for request_id, verdict in self._deferred.release().items():
-            self._decisions.add(Decision.of(request_id, verdict))
+            self._decisions.add(self._decisions.decide(request_id, verdict))
             over.add(request_id)
         return over
 
@@ -171,13 +174,24 @@ class DecodeSide:
             self._boundary.reporter.unverified(_check_type(request), reason)
             return None
         if request.store:
-            return Transfer(self._health.loaded(request, request.store, zero=not is_in_use))
+            return Transfer(self._health.loaded(request, request.store, zero=not is_in_use), request)
         seals, problem = request.envelope.open(self._cache.heads)
+        is_clients = request.is_envelope_clients
+        is_unsigned = bool(is_clients and self._secret) and not request.envelope.is_signed(
+            self._cache.heads, self._secret
+        )
+        arrival = Arrival(
+            several_prompts=request.several_prompts,
+            takes_first_token=request.has_first_token,
+            is_in_use=is_in_use,
+            may_doubt=request.may_doubt and bool(self._cache.audited),
+            is_last_try=request.is_last_try,
+            is_unsigned=is_unsigned,
+            of_other_prompt=request.envelope.of_other_prompt and not is_clients,
+        )
         check = self._receiver.transfer_async(
             request.request_id,
-            request.several_prompts,
-            request.has_first_token,
-            zero=not is_in_use,
+            arrival,
             blocks=self._cache.tables(request.tables, request.num_tokens),
             num_tokens=request.num_tokens,
             seals=seals,
@@ -188,7 +202,7 @@ class DecodeSide:
             bad_seal=problem,
             lease_over=not problem and request.envelope.lease_over,
         )
-        return Transfer(check, seals, request.token_ids)
+        return Transfer(check, request, () if is_unsigned else seals)
 
 
 def count_transfer(request: Request, cache: WorkerPools, reporter: Reporter, is_checked: bool) -> None:

@@ -1,5 +1,6 @@
 """Packs the ranks' seals into one JSON object that travels with a request. What arrives is client input."""
 
+import hmac
 import time
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
@@ -17,8 +18,13 @@ MAX_LAYERS = 8192  # in the seals that one rank opens. It bounds the time that m
 EntryJson = dict[str, Any]
 
 
-def seal_entry(seal: Seal, heads: range) -> EntryJson:
-    return {"heads": [heads.start, heads.stop], "seal": b64encode(seal.to_bytes()).decode()}
+def seal_entry(seal: Seal, heads: range, secret: bytes = b"") -> EntryJson:
+    entry = {"heads": [heads.start, heads.stop], "seal": (text := b64encode(seal.to_bytes()).decode())}
+    return entry | {"mac": _mac(text, secret)} if secret else entry
+
+
+def _mac(seal: str, secret: bytes) -> str:
+    return hmac.digest(secret, seal.encode(errors="replace"), "sha256")[:16].hex()
 
 
 def ticket_entry(ticket: str, heads: range) -> EntryJson:
@@ -29,6 +35,7 @@ class Entry(Record):
     heads: tuple[Count, Count]  # from and before. A rank does not open the seals of other heads.
     seal: StrictStr = ""
     ticket: Label = ""  # in its place, from a rank that has a sidecar
+    mac: Label = ""  # of the seal, where the agents have a key
 
     @model_validator(mode="after")
     def _has_one(self) -> "Entry":
@@ -41,6 +48,7 @@ class Envelope(Record):
     seals: Annotated[tuple[Entry, ...], Field(max_length=MAX_SEALS, fail_fast=True)] = ()
     lease_ends: float | None = None  # Unix time, unless the receiver renews it
     draw: Annotated[float, Field(ge=0, lt=1)] | None = None  # so that both sides check the same requests
+    of_other_prompt: bool = False  # a side channel's answer, in the place of that prompt's seals
     _problem: str | None = PrivateAttr(None)
 
     @classmethod
@@ -79,6 +87,11 @@ class Envelope(Record):
         if sum(len(group.layers) for seal in seals for group in seal._manifest.groups) > MAX_LAYERS:
             return [], f"the seals name more than {MAX_LAYERS} layers"
         return seals, self._problem
+
+    def is_signed(self, heads: range, secret: bytes) -> bool:
+        """Says whether an agent with this secret has made all the seals of these heads."""
+        pairs = ((each.mac, _mac(each.seal, secret)) for each in self._entries(heads))
+        return all(hmac.compare_digest(given.encode(), right.encode()) for given, right in pairs)
 
     def tickets(self, heads: range) -> list[str]:
         """Returns the tickets of these heads. A malformed envelope gives one that a sidecar refuses."""

@@ -1,19 +1,22 @@
 """Runs a worker's token flags and logits guard around each step's forward pass and sampling."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from kvguard.agents.forward import ForwardChecker
 from kvguard.agents.reporter import log
+from kvguard.agents.verdict import Action
 from kvguard.check_types import CheckSkipped, CheckType, Reason
 from kvguard.engine import LogitsGuard, TokenFlags
-from kvguard.engine.selftest import self_test
+from kvguard.engine.logits import PlainLogitsGuard
+from kvguard.engine.selftest import self_test_flags, self_test_logits
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.request import Decision
 from kvguard.integrations.common.settings import GuardSettings
 
 # Takes the engine's call of its sampler, the logits, their requests, and where each request's rows end if one
@@ -21,7 +24,10 @@ from kvguard.integrations.common.settings import GuardSettings
 Sampling = Callable[[Callable[[], Any], Tensor, Sequence[str], Tensor | None], Any]
 # Gives each request's positions in a step, in the order of the batch.
 Spans = Callable[[], Mapping[str, range]]
+# Says what NaN means for a request, if that is other than the policy says.
+OnNan = Callable[[str], Action | None]
 _Readers = dict[CheckType, Callable[[], Iterable[str] | None]]  # each reports, and names the flagged requests
+_MAX_EXPLAINED = 4096
 
 
 class ModelRunner(Protocol):
@@ -31,6 +37,7 @@ class ModelRunner(Protocol):
     dtype: torch.dtype
     max_tokens: int  # of a step, with padding
     max_requests: int
+    has_logits: bool  # a pooling model has none
     shards_sampling: bool  # each rank samples for only some of the requests
 
     @property
@@ -45,8 +52,23 @@ class ModelRunner(Protocol):
     def wrap_samplers(self, around: Sampling) -> bool:
         """Sends all sampling through `around`. Returns False on a rank that does not sample."""
 
-    def first_ids(self, sampler_output: Any) -> Tensor:
-        """Returns each request's first sampled id. Those of rejected drafts may hold anything."""
+    def first_ids(self, sampler_output: Any) -> Tensor | None:
+        """Returns each request's first sampled id, if it has one. A rejected draft's may be anything."""
+
+
+class _Outcomes(NamedTuple):
+    """These are the `Outcomes` of one step, which may be read after the next has begun."""
+
+    usual: Action
+    others: OnNan
+    explained_before: frozenset[str]
+    explained_now: Callable[[], frozenset[str]]
+
+    def action(self, request_id: str) -> Action:
+        return self.others(request_id) or self.usual
+
+    def is_explained(self, request_id: str) -> bool:
+        return request_id in self.explained_before or request_id in self.explained_now()
 
 
 class ForwardGuard:
@@ -56,12 +78,12 @@ class ForwardGuard:
         self._runner, self._settings = runner, settings
         asked = {
             CheckType.FORWARD: settings.token_flags or settings.flagged_norm,
-            CheckType.LOGITS: settings.logits_guard,
+            CheckType.LOGITS: settings.logits_guard and runner.has_logits,
         }
         # Each check that was asked for, and what it is counted as in a step that has no reading of it.
         self._if_unread = {check: Reason.INTERNAL_ERROR for check, wanted in asked.items() if wanted}
         reporting = settings.engine_identity, settings.collector
-        self._checker = ForwardChecker(list(self._if_unread), "continue", *reporting)
+        self._checker = ForwardChecker(list(self._if_unread), *reporting)
         self.set_controls(settings.controls)
         # An engine may take a step's output on another thread.
         self._boundary, self._late_boundary = (
@@ -69,15 +91,16 @@ class ForwardGuard:
             ErrorBoundary(settings, "worker"),
         )
         self._flags: TokenFlags | None = None
+        self.logits_flags: Tensor | None = None  # of the step just enqueued, as [reason, request]
         self._step: _Readers | None = None
-        self._goes_on: Container[str] = ()
+        self._explained = frozenset[str]()
+        self._outcomes = self._outcomes_with(lambda request_id: None)
         self._is_warm, self._has_sampled, self._checkpoints = False, False, 0
         self._notes = dict.fromkeys(self._if_unread, "off after a failure")
 
     def set_controls(self, controls: Controls) -> None:
-        self._recomputes = controls.actions.on_corrupt == "recompute"
         self._is_on, self._sanitises = controls.enabled, controls.enforces
-        self._checker.action = "fail" if controls.enforces else "continue"
+        self._action = controls.actions.on_corrupt
 
     def model_loaded(self) -> None:
         """Attaches the checks. It must come before any compiling."""
@@ -91,9 +114,8 @@ class ForwardGuard:
             return
         self._is_warm, titles = True, {CheckType.FORWARD: "token flags", CheckType.LOGITS: "logits guard"}
         with self._boundary:
-            log.info(
-                "kvguard: %s", "; ".join(f"{titles[check]}: {note}" for check, note in self._notes.items())
-            )
+            if notes := [f"{titles[check]}: {note}" for check, note in self._notes.items()]:
+                log.info("kvguard: %s", "; ".join(notes))
             silent = self._flags.collect(0).unchecked if self._flags else ()
             # An eager model on a CPU has no warm-up.
             if silent and (self._runner.is_compiled or len(silent) < self._checkpoints):
@@ -103,10 +125,9 @@ class ForwardGuard:
                     *(len(silent), self._checkpoints, silent[0]),
                 )
 
-    def before_forward(self, num_tokens: int, for_peers: Container[str] = ()) -> None:
-        """Under `recompute`, a request that is prefilled for a peer goes on, for that peer to reject."""
+    def before_forward(self, num_tokens: int, on_nan: OnNan) -> None:
         self._step = {} if num_tokens and self._is_on else None
-        self._goes_on, self._has_sampled = for_peers if self._recomputes else (), False
+        self._outcomes, self._has_sampled, self.logits_flags = self._outcomes_with(on_nan), False, None
         if self._step is not None and self._flags:
             with self._boundary:
                 self._flags.clear()
@@ -122,29 +143,33 @@ class ForwardGuard:
                     self._checker.reporter.unverified, CheckType.FORWARD, Reason.NOT_COVERED
                 )
                 return
-            reading, spans, goes_on = self._flags.collect_async(num_tokens), batch(), self._goes_on
+            reading, spans, outcomes = self._flags.collect_async(num_tokens), batch(), self._outcomes
             self._step[CheckType.FORWARD] = lambda: self._checker.forward(
-                hits := reading.result(), spans() if hits else {}, reading.age, goes_on
+                hits := reading.result(), spans() if hits else {}, reading.age, outcomes
             )
 
-    def recomputes(self, request_id: str) -> None:
-        """A `Decision` has the request computed again, so what is flagged in this step does not end it."""
-        self._checker.recomputed.append(request_id)
+    def explained(self, request_id: str) -> None:
+        """Another check has found the request's KV corrupt, so its NaN is no second finding."""
+        earlier = self._explained if len(self._explained) < _MAX_EXPLAINED else frozenset()
+        self._explained = earlier | {request_id}
 
-    def end_step(self) -> Callable[[], dict[str, bool]] | None:
-        """Returns a call for when the device is done. It maps flagged requests to whether they must end."""
+    def began_again(self, request_ids: Iterable[str]) -> None:
+        """These requests have none of the KV that was found corrupt."""
+        self._explained = self._explained.difference(request_ids)
+
+    def end_step(self) -> Callable[[], list[Decision]] | None:
+        """Returns a call for when the device is done, which decides on each flagged request."""
         if self._step is None or not self._is_warm:
             return None
         step, self._step = self._step, None
         if self._runner.shards_sampling and not self._has_sampled:  # none of the requests was this rank's
             step[CheckType.LOGITS] = list
-        return partial(self._read, step, self._goes_on)
+        return partial(self._read, step, self._outcomes)
 
     def _attach(self, check: CheckType) -> None:
         try:
             if mode := self._runner.not_covered(check):
                 raise CheckSkipped(Reason.NOT_COVERED, f"{mode} is not covered")
-            self_test(self._runner.device, self._runner.dtype)
             self._notes[check] = (
                 self._attach_flags() if check is CheckType.FORWARD else self._attach_logits_guard()
             )
@@ -153,20 +178,27 @@ class ForwardGuard:
             log.warning("kvguard: every `%s` check is unverified, because %s", check, error)
 
     def _attach_flags(self) -> str:
+        self_test_flags(self._runner.device, self._runner.dtype)
         flags = TokenFlags(self._runner.max_tokens, device=self._runner.device)
         model, replaced = self._runner.prepare_model(self._settings.flagged_norm)
         self._checkpoints, self._flags = len(flags.attach(model)), flags
         return f"{self._checkpoints} checkpoints, {replaced} of them inside kvguard's norm"
 
     def _attach_logits_guard(self) -> str:
+        kind, how = LogitsGuard, ""
+        try:
+            self_test_logits(self._runner.device, self._runner.dtype)
+        except Exception as error:
+            log.warning("kvguard: the logits guard uses plain torch, because its kernels failed: %r", error)
+            kind, how = PlainLogitsGuard, ", in plain torch"
         guards = {
-            sanitises: LogitsGuard(self._runner.max_requests, sanitise=sanitises, device=self._runner.device)
+            sanitises: kind(self._runner.max_requests, sanitise=sanitises, device=self._runner.device)
             for sanitises in (False, True)
         }
         if not self._runner.wrap_samplers(partial(self._sample, guards)):
             del self._if_unread[CheckType.LOGITS]
             return "this rank does not sample"
-        return "sanitises" if self._sanitises else "only reports"
+        return f"{'sanitises' if self._sanitises else 'only reports'}{how}"
 
     def _sample(
         self,
@@ -186,14 +218,19 @@ class ForwardGuard:
         output = sample()
         if audited and self._step is not None:
             with self._boundary:
-                guard.audit_ids(self._runner.first_ids(output))
-                reading, batch, goes_on = guard.reasons_async(), list(request_ids), self._goes_on
+                if (ids := self._runner.first_ids(output)) is not None:
+                    guard.audit_ids(ids)
+                self.logits_flags = guard._flags
+                reading, batch, outcomes = guard.reasons_async(), list(request_ids), self._outcomes
                 self._step[CheckType.LOGITS] = lambda: self._checker.logits(
-                    reading.result(), batch, reading.age, goes_on
+                    reading.result(), batch, reading.age, outcomes
                 )
         return output
 
-    def _read(self, readers: _Readers, goes_on: Container[str]) -> dict[str, bool]:
+    def _outcomes_with(self, on_nan: OnNan) -> _Outcomes:
+        return _Outcomes(self._action, on_nan, self._explained, lambda: self._explained)
+
+    def _read(self, readers: _Readers, outcomes: _Outcomes) -> list[Decision]:
         flagged, unread = set[str](), dict(self._if_unread)
         for check, read in readers.items():
             with self._late_boundary:
@@ -201,8 +238,10 @@ class ForwardGuard:
                 unread.pop(check, None)
         for check, reason in unread.items():
             self._checker.reporter.unverified(check, reason)
-        return {each: self._checker.action == "fail" and each not in goes_on for each in flagged}
+        return [Decision.nan(each, outcomes.action(each)) for each in sorted(flagged)]
 
 
 def _request_of_row(num_rows: int, ends: Tensor) -> Tensor:
-    return torch.bucketize(torch.arange(num_rows, dtype=ends.dtype, device=ends.device), ends, right=True)
+    """Rows past the last end are padding."""
+    requests = torch.bucketize(torch.arange(num_rows, dtype=ends.dtype, device=ends.device), ends, right=True)
+    return requests.masked_fill_(requests == len(ends), -1)

@@ -25,6 +25,7 @@ from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PendingEntries, PrefillSide, sampled
 from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.request import (
+    Action,
     Audit,
     ByGroup,
     Decision,
@@ -33,6 +34,7 @@ from kvguard.integrations.common.request import (
     Request,
     Running,
     Tables,
+    Verdict,
 )
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
@@ -68,6 +70,10 @@ class WorkerGuard(Protocol):
         """Blocks that may have a digest are about to be written again, by the request that holds them."""
         return
 
+    def rejected(self, blocks: Sequence[int]) -> None:
+        """A corrupt request gives these blocks back. Their NaN is zeroed later, and is no new finding."""
+        return
+
     def prefix_hit(self, hit: PrefixHit) -> None:
         """This step first reads what `PrefixCacheGuard.hit` gave. Call it before the forward pass."""
         return
@@ -80,8 +86,19 @@ class WorkerGuard(Protocol):
         """Copies the rows that are about to be computed again. For a transfer, call it before `first_use`."""
         return
 
-    def recomputed(self, audit_id: str, tables: Tables | None) -> None:
-        """The step just enqueued has computed an audit's tokens into these blocks, or else in place."""
+    def recomputed(self, audit_id: str, tables: Tables | None, action: Action | None = None) -> None:
+        """The step just enqueued has computed an audit's or a doubted request's tokens again.
+
+        They are in these blocks, or else in place. `action` is that of a finding, if not the policy's.
+        """
+        return
+
+    def decide(self, request_id: str, verdict: Verdict) -> Decision | None:
+        """Decides on a check that the guard did not start. The request must still have its blocks."""
+        return Decision.of(request_id, verdict)
+
+    def sample(self, blocks: ByGroup) -> None:
+        """These full blocks of a prompt are computed. Call it in an engine that never calls `filled`."""
         return
 
     def filled(self, fills: Sequence[Filled]) -> None:
@@ -185,7 +202,11 @@ def create_guard(
     guard: WorkerGuard
     if settings.sidecar:
         guard = SidecarGuard(cache, settings, boundary)
-        lines = [f"checked by the sidecar at {guard.endpoint}", *cache.summary(), *notes]
+        lines = [
+            f"checked by the sidecar at {guard.endpoint}, which stops no request",
+            *cache.summary(),
+            *notes,
+        ]
     elif failure := next(filter(None, (pool.self_test_failure for pool in cache.pools)), None):
         boundary.report_unguarded(failure)
         return NullGuard(boundary, settings, Reason.SELF_TEST_FAILED)
@@ -219,8 +240,8 @@ class InProcessGuard(WorkerGuard):
         sender = Sender(cache.pools, model=model, whole_block_prefixes=True, **own)
         self._prefill = PrefillSide(sender, cache, settings, boundary)
         self._decode = DecodeSide(self._receiver, cache, self.health, self._decisions, settings, boundary)
-        has_audits = settings.audit and cache.audited
-        self._audits = AuditSide(cache, self._decode, self._decisions, settings) if has_audits else None
+        self._audits = AuditSide(cache, self._decode, self._decisions, settings) if cache.audited else None
+        self._decisions.decide = self.decide
         self.set_controls(settings.controls)
 
     def warmed_up(self) -> None:
@@ -229,7 +250,8 @@ class InProcessGuard(WorkerGuard):
 
     def set_controls(self, controls: Controls) -> None:
         self._controls = self._prefill.controls = self._decode.controls = controls
-        self._enforces = controls.enforces
+        if self._audits:
+            self._audits.controls = controls
         self._watch.set_policy(controls.actions)
         self._receiver.set_policy(controls.actions)
 
@@ -244,9 +266,12 @@ class InProcessGuard(WorkerGuard):
     def rewritten(self, blocks: Sequence[int]) -> None:
         self.health.forget(blocks)
 
+    def rejected(self, blocks: Sequence[int]) -> None:
+        self.health.rejected(blocks)
+
     def prefix_hit(self, hit: PrefixHit) -> None:
         if check := self._boundary.attempt(CheckType.KEPT_DIGEST, self.health.prefix_hit, hit):
-            self._decisions.add_check(hit.request_id, check, must_wait=self._enforces)
+            self._decisions.add_check(hit.request_id, check, must_wait=self._controls.may_reject)
 
     def first_use(self, request_id: str, waited: bool) -> None:
         self._boundary.attempt(CheckType.RECHECK, self._decode.first_use, request_id, waited)
@@ -255,9 +280,19 @@ class InProcessGuard(WorkerGuard):
         if self._audits:
             self._boundary.attempt(CheckType.AUDIT, self._audits.save, audit)
 
-    def recomputed(self, audit_id: str, tables: Tables | None) -> None:
+    def recomputed(self, audit_id: str, tables: Tables | None, action: Action | None = None) -> None:
         if self._audits:
-            self._boundary.attempt(CheckType.AUDIT, self._audits.recomputed, audit_id, tables)
+            self._boundary.attempt(CheckType.AUDIT, self._audits.recomputed, audit_id, tables, action)
+
+    def decide(self, request_id: str, verdict: Verdict) -> Decision | None:
+        """A doubt costs its request a recomputation even if no sample of it can be kept."""
+        decision = self._audits and self._boundary.attempt(None, self._audits.decide, request_id, verdict)
+        if not decision and verdict._doubt and verdict.action == "recompute":
+            return Decision.doubt(request_id, verdict.bad_blocks, 0)
+        return decision or Decision.of(request_id, verdict)
+
+    def sample(self, blocks: ByGroup) -> None:
+        self.health.sample(blocks)
 
     def filled(self, fills: Sequence[Filled]) -> None:
         sealed, is_corrupt = self._prefill.sealed, self._prefill.is_corrupt
@@ -324,7 +359,7 @@ class InProcessGuard(WorkerGuard):
         return Completions(self._prefill.poll(), self._decode.poll())
 
     def decisions(self) -> list[Decision]:
-        return self._decisions.take()
+        return self._decisions.take() + self.health.take_decisions()
 
     def take_bad_blocks(self) -> set[int]:
         return self._prefill.take_bad_blocks() | self.health.take_bad_blocks()

@@ -67,6 +67,7 @@ class WorkerPools:
             if variant != "draft" and tokens_per_row == 1 and groups[group].holds != "ring"
         ]
         self.quantized = False  # the engine says so of its model's weights
+        self.may_be_lossy = False  # and so of its stores
         self.fp8_pools = [pool for pool in self.pools if Fp8Sampler(pool).fields]
         spans = [pool.layout.heads for pool in self.pools] or [range(0)]
         self.heads = range(min(span.start for span in spans), max(span.stop for span in spans))
@@ -108,6 +109,14 @@ class WorkerPools:
         return self.by_pool(
             [own if spec.holds == "tokens" else 0 for spec, own in zip(self._specs, starts, strict=True)]
         )
+
+    def full_blocks(self, tables: Tables, num_tokens: int) -> dict[int, list[int]]:
+        by_group = enumerate(zip(self._specs, tables, strict=True))
+        return {group: list(table[: num_tokens // spec.block_size]) for group, (spec, table) in by_group}
+
+    def token_starts(self, start: int, stop: int) -> list[int]:
+        """Returns for each cache group where an audit of these tokens begins, if it leaves states out."""
+        return [start if spec.holds == "tokens" else stop for spec in self._specs]
 
     def content_keys(self, keys: Tables, num_tokens: int) -> list[Sequence[int]]:
         """Returns each pool's, to go with `tables`. A state has a key only at the end of a block."""

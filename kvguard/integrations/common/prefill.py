@@ -14,6 +14,7 @@ from kvguard.agents.execution import DeferredCompletions, Pending
 from kvguard.agents.fingerprint import NamedKeys
 from kvguard.agents.sender import failed_seal
 from kvguard.check_types import CheckType, FindingKind, Reason
+from kvguard.events.keys import agents_secret
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.envelope import EntryJson, seal_entry
 from kvguard.integrations.common.error_boundary import ErrorBoundary
@@ -65,6 +66,7 @@ class PrefillSide:
             settings.seal_timeout,
         )
         self._identity, self.controls = settings.identity, settings.controls
+        self._secret = agents_secret(settings.key_file)
         self.sealed: dict[str, _Sealed] = {}
         self._unread: deque[_Sealed] = deque()  # whose seal has not been looked at
         self._changed: set[int] = set()
@@ -108,13 +110,16 @@ class PrefillSide:
         released = self._deferred.release()
         for request_id, verdict in released.items():
             if (sealed := self.sealed.pop(request_id, None)) and verdict.kind is FindingKind.SOURCE_CHANGED:
-                self._changed.update(*sealed.tables)
+                self._changed.update(*sealed.tables if self.controls.enforces else [verdict.bad_blocks])
         return set(released)
 
     def take_bad_blocks(self) -> set[int]:
+        """A policy that acts evicts the whole request. Otherwise only a block that is proved bad is named."""
         blocks, self._changed = self._changed, set()
         while self._unread and self._unread[0].seal.done():
-            if (sealed := self._unread.popleft()).seal.result().status == "corrupt":
+            if (
+                sealed := self._unread.popleft()
+            ).seal.result().status == "corrupt" and self.controls.enforces:
                 blocks.update(*sealed.tables)
         return blocks
 
@@ -128,7 +133,7 @@ class PrefillSide:
             else:  # With no entry at all, a replica's seal would be taken for this rank's.
                 reason = Reason.TIMEOUT if pending else Reason.INTERNAL_ERROR
                 seal = failed_seal(self._identity, self._cache.pools, each.num_tokens, reason.value)
-            entries[each.request_id] = seal_entry(seal, self._cache.heads)
+            entries[each.request_id] = seal_entry(seal, self._cache.heads, self._secret)
         return entries
 
     def _seal(self, request: Request) -> Pending[Seal]:

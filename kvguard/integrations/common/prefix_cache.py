@@ -2,28 +2,28 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, Protocol
 
-from kvguard.agents.health.sweep import ROUND_SECONDS, Rounds, Sweep
+from kvguard.agents.health.sweep import POOL_ROUNDS, Rounds, Sweep, round_bytes
 from kvguard.agents.reporter import Reporter
-from kvguard.check_types import CheckType, Reason
-from kvguard.events.metrics import SKIPPED_BYTES
+from kvguard.check_types import CheckType
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import Controls
-from kvguard.integrations.common.request import ByGroup, PrefixHit
+from kvguard.integrations.common.request import ByGroup, PrefixHit, report_victim
 from kvguard.integrations.common.settings import GuardSettings
 
 __all__ = [
-    "ROUND_SECONDS",
     "PrefixCacheGuard",
     "Rounds",
     "SweepRound",
     "prefix_cache_summary",
+    "round_bytes",
     "why_no_digests",
 ]
 
 _NO_KEY_YET = object()  # a block can be full a step before the engine knows its last token
-_MAX_VISITS, _MAX_BLOCKS = 2048, 128  # of one round
+_MAX_VISITS, _MAX_BLOCKS = 2048, 128  # of one round, unless the pool needs more
 
 
 class PrefixCache(Protocol):
@@ -56,22 +56,18 @@ class PrefixCacheGuard:
         self, cache: PrefixCache, groups: Sequence[CacheGroup], settings: GuardSettings, reporter: Reporter
     ) -> None:
         self._cache, self._groups, self._reporter, self._controls = cache, groups, reporter, settings.controls
-        self._sweep_bytes = self._hit_bytes = 0.0
-        if not why_no_digests(groups, settings):
-            self._sweep_bytes = settings.sweep_bytes_per_second * ROUND_SECONDS
-            self._hit_bytes = settings.prefix_hit_bytes_per_step
-        self._sweep = Sweep(cache.num_blocks, _MAX_VISITS, _MAX_BLOCKS)
-        self._rounds = Rounds()
-        self.step, self._bytes_left = 0, 0.0
+        self.wants_digests = not why_no_digests(groups, settings)
+        pool_bytes = cache.num_blocks * max((group.block_bytes for group in groups), default=0)
+        self._sweep_bytes = (
+            round_bytes(settings.sweep_bytes_per_second, pool_bytes) if self.wants_digests else 0
+        )
+        blocks = -(-cache.num_blocks // POOL_ROUNDS)
+        self._sweep = Sweep(cache.num_blocks, max(blocks, _MAX_VISITS), max(blocks, _MAX_BLOCKS))
+        self._rounds, self.step = Rounds(), 0
         # By block.
         self._digested: list[object] = [None] * cache.num_blocks  # the key that it had then
         self._filled_in, self._checked_in = [0] * cache.num_blocks, [0] * cache.num_blocks  # steps
         self._reported: dict[int, object] = {}
-        reporter.count(SKIPPED_BYTES, (), 0)
-
-    @property
-    def wants_digests(self) -> bool:
-        return bool(self._sweep_bytes or self._hit_bytes)
 
     def set_controls(self, controls: Controls) -> None:
         self._controls = controls
@@ -80,7 +76,7 @@ class PrefixCacheGuard:
             self._reported.clear()
 
     def next_step(self) -> None:
-        self.step, self._bytes_left = self.step + 1, self._hit_bytes
+        self.step += 1
 
     def filled(self, blocks: Sequence[int], step: int | None = None) -> None:
         """The workers take these blocks' digests in this step, or took them in the one that is given."""
@@ -93,40 +89,34 @@ class PrefixCacheGuard:
         self._digested = [None] * len(self._digested)
 
     def hit(self, request_id: str, blocks: ByGroup, draw: float, rewritten: list[int]) -> PrefixHit | None:
-        """Picks what the budget allows of a prefix hit, the longest unchecked first.
+        """Returns all of a prefix hit but the blocks that this step fills or already checks.
 
-        It leaves out what this step fills or already checks, and adds blocks with a doubtful digest to
-        `rewritten`.
+        It adds blocks with a doubtful digest to `rewritten`.
         """
         filled_in, checked_in, step = self._filled_in, self._checked_in, self.step
-        due = [
-            (group, block)
-            for group, own in blocks.items()
-            for block in own
-            if block != NULL_BLOCK and filled_in[block] != step and checked_in[block] != step
-        ]
-        if not due or not self._hit_bytes:
+        if (
+            self._reported
+            and self._controls.enabled
+            and (bad := list(filter(self._is_reported, chain(*blocks.values()))))
+        ):
+            report_victim(self._reporter, request_id, bad, "continue")
+            return None
+        due = ByGroup()
+        for group, own in blocks.items():
+            if unread := [
+                b for b in own if b != NULL_BLOCK and filled_in[b] != step and checked_in[b] != step
+            ]:
+                due[group] = unread
+        if not due or not self.wants_digests:
             return None
         if reason := self._controls.skips(draw):
             self._reporter.unverified(CheckType.KEPT_DIGEST, reason)
             return None
-        unreported = [each for each in due if not self._is_reported(each[1])] if self._reported else due
-        chosen, skipped = ByGroup(), 0
-        for group, block in sorted(unreported, key=lambda each: checked_in[each[1]]):
-            if self._bytes_left <= 0:
-                skipped += self._groups[group].block_bytes
-                continue
-            self._bytes_left -= self._groups[group].block_bytes
-            chosen.setdefault(group, []).append(block)
+        for block in chain(*due.values()):
             checked_in[block] = step
             if not self._renew(block):
                 rewritten.append(block)
-        left_out = Reason.OVER_BUDGET if skipped else Reason.NOT_KEPT if len(unreported) < len(due) else None
-        if skipped:
-            self._reporter.count(SKIPPED_BYTES, (), skipped)
-        if left_out and not chosen:
-            self._reporter.unverified(CheckType.KEPT_DIGEST, left_out)
-        return PrefixHit(request_id, chosen, left_out) if chosen else None
+        return PrefixHit(request_id, due)
 
     def still_cached(self, blocks: Iterable[int], step: int) -> set[int]:
         """Returns the blocks that hold what they held in that step, and that requests may share."""
@@ -154,11 +144,14 @@ class PrefixCacheGuard:
         return chosen
 
     def found_bad(self, blocks: set[int]) -> None:
-        """Evicts blocks. Under `observe`, checks pass over them instead, so one fault is one finding."""
+        """Evicts blocks. Under `observe` they stay, and each request that hits one gets an incident."""
         if self._controls.enforces:
-            self._cache.evict(blocks - {NULL_BLOCK})
+            self.evict(blocks)
         else:
             self._reported.update((block, self._cache.key(block)) for block in blocks)
+
+    def evict(self, blocks: set[int]) -> None:
+        self._cache.evict(blocks - {NULL_BLOCK})
 
     def _renew(self, block: int) -> bool:
         """Says whether the workers' digest is of the block's present filling. After this step it will be."""
@@ -187,5 +180,4 @@ def why_no_digests(groups: Sequence[CacheGroup], settings: GuardSettings) -> str
 def prefix_cache_summary(groups: Sequence[CacheGroup], settings: GuardSettings) -> str:
     if why := why_no_digests(groups, settings):
         return f"prefix hits and stored blocks: no digests, because {why}"
-    budget = settings.prefix_hit_bytes_per_step
-    return f"prefix hits: up to {budget.human_readable()} a step" if budget else "prefix hits: not checked"
+    return "prefix hits: read whole"

@@ -11,21 +11,21 @@ import numpy as np
 from kvguard.agents import Verdict
 from kvguard.agents.execution import Pending
 from kvguard.agents.health.pages import PLACES, Array, PageRead, PageState, PageTable, PageWatch
-from kvguard.agents.health.sweep import ROUND_SECONDS, Rounds
+from kvguard.agents.health.sweep import POOL_ROUNDS, Rounds, round_bytes
 from kvguard.agents.reporter import Reporter
 from kvguard.agents.verdict import Policy
 from kvguard.check_types import CheckType, Reason
-from kvguard.events.metrics import SKIPPED_BYTES
 from kvguard.integrations.common.cache_spec import NULL_BLOCK
+from kvguard.integrations.common.guard import WorkerGuard
 from kvguard.integrations.common.pools import WorkerPools
-from kvguard.integrations.common.request import Decision
+from kvguard.integrations.common.request import Decision, report_victim
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import Store, StorePlan, stored_model_tag
 from kvguard.integrations.common.weights import short_hash
 
 __all__ = ["Array", "Prefix", "RadixCacheGuard", "Rejection", "content_keys"]
 
-_MAX_VISITS, _MAX_PAGES, _MAX_JOBS = 1 << 16, 4096, 64  # of one round of the sweep
+_MAX_VISITS, _MAX_PAGES, _MAX_JOBS = 1 << 16, 4096, 64  # of a round, unless the pool needs more
 _NOT_READ = np.uint8(255)
 
 
@@ -43,6 +43,7 @@ class Rejection(NamedTuple):
     decision: Decision
     good_tokens: int | None = None  # before the first bad page in the radix cache
     stops_others: bool = False  # the page has only now been found bad, so running requests may use it
+    of_all_pages: bool = False  # this worker has computed wrongly, so no page that it has cached is good
 
 
 class RadixCacheGuard:
@@ -74,7 +75,8 @@ class RadixCacheGuard:
             "recurrent state" if len(paged) < len(cache.pools) else None
         )
         self._page_size, self._stores, self._settings, self._reporter = page_size, stores, settings, reporter
-        self.controls, self._step, self._bytes_left = settings.controls, 0, 0
+        self.controls, self._step = settings.controls, 0
+        self.guard: WorkerGuard  # its owner sets it before the first step
         self._rounds = Rounds()
         self._cursors = {group: 0 for group, _ in self._tables}
         self._fills: deque[tuple[int, str, list[PageRead], int]] = deque()  # each with its step and model
@@ -82,8 +84,7 @@ class RadixCacheGuard:
         self._awaited: list[tuple[Prefix, Pending[Verdict] | Callable[[], Pending[Verdict]]]] = []
         self._rejections: list[Rejection] = []
         if stores.stores:
-            self._watch.open_stored_digests(settings.store_digests, stores.folder)
-        reporter.count(SKIPPED_BYTES, (), 0)
+            self._watch.open_stored_digests(stores.capacity(cache.pools), stores.folder)
 
     @property
     def is_reading(self) -> bool:
@@ -97,10 +98,8 @@ class RadixCacheGuard:
         return bool(self._fills) or self._rounds.is_due
 
     def summary(self) -> list[str]:
-        budget = self._settings.prefix_hit_bytes_per_step
-        hits = f"up to {budget.human_readable()} a step" if budget else "not checked"
-        but = f", but none is ok, because of {self._not_covered}" if budget and self._not_covered else ""
-        return [f"prefix hits: {hits}{but}", *self._stores.summary()]
+        but = f", but none is ok, because of {self._not_covered}" if self._not_covered else ""
+        return [f"prefix hits: read whole{but}", *self._stores.summary()]
 
     def forget_all(self) -> None:
         for _, table in self._tables:
@@ -133,26 +132,28 @@ class RadixCacheGuard:
                 self._started(self._watch.compare_async("", reads))
 
     def next_step(self) -> None:
-        """Renews the budget of `hit`."""
-        self._step, self._bytes_left = self._step + 1, self._settings.prefix_hit_bytes_per_step
+        """From now on, `hit` reads each page again."""
+        self._step += 1
 
-    def hit(self, prefix: Prefix, draw: float, store: Store | None) -> None:
+    def hit(self, prefix: Prefix, draw: float, store: Store | None, may_retry: bool = True) -> None:
         """A request is about to use these pages. Those that a store brings are read in `rejections`."""
         prefix = self._within_windows(prefix)
         states = [_states(table, prefix.tables[group]) for group, table in self._tables]
-        if bad := self._known_bad(prefix):
-            self._reporter.unverified(CheckType.KEPT_DIGEST, Reason.NOT_KEPT)
+        if self.controls.enabled and (bad := self._known_bad(prefix)):
             if self.controls.enforces:
                 self._rejections += bad
-                return
+            else:
+                report_victim(self._reporter, prefix.request_id, bad[0].decision.bad_blocks, "continue")
+            return
         reason = self.controls.skips(draw)
         if store and (loaded := self._unchecked(prefix, [own == PageState.LOADED for own in states])):
             if reason:
                 self._reporter.unverified(CheckType.STORE_LOAD, reason)
             else:
-                self._awaited.append((prefix, partial(self._check_load, prefix, self._mark(loaded), store)))
-        if not bad and self._settings.prefix_hit_bytes_per_step:
-            self._check_hit(prefix, states, reason)
+                check = partial(self._check_load, prefix, self._mark(loaded), store, may_retry)
+                self._awaited.append((prefix, check))
+        actions = self.controls.actions
+        self._check_hit(prefix, states, reason, actions if may_retry else actions.without_retry())
 
     def rejections(self) -> list[Rejection]:
         """Waits for the checks that `hit` began. The stores' copies must have ended."""
@@ -160,24 +161,31 @@ class RadixCacheGuard:
         with self._batch(len(awaited)):
             checks = [(prefix, each() if callable(each) else each) for prefix, each in awaited]
         rejections, self._rejections = self._rejections, []
-        if not self.controls.enforces:
+        if not self.controls.may_reject:
             return rejections
         wait([check for _, check in checks], self._settings.check_timeout)
         for prefix, check in checks:
             check.withdraw()
-            if decision := Decision.of(prefix.request_id, verdict := check.result()):
+            decision = self.guard.decide(prefix.request_id, verdict := check.result())
+            if decision and decision.action != "continue":
                 good_tokens = self._first_bad_place(prefix, verdict) * self._page_size
-                rejections.append(Rejection(decision, good_tokens, verdict.status == "corrupt"))
-            else:  # the check that took a page's digest may have ended only since `hit`
+                rejections.append(Rejection(decision, good_tokens, stops_others=True))
+            elif (
+                self.controls.enforces
+            ):  # the check that took a page's digest may have ended only since `hit`
                 rejections += self._known_bad(prefix)
         return rejections
 
     def suspect(self, prefix: Prefix, hit_tokens: int) -> None:
-        """A request was found corrupt. Its own pages give no hit, and those of its hit are compared."""
+        """A request was found corrupt. Its own pages give no hit, and those of its hit are compared.
+
+        Under `observe` a bad page gives incidents, and so needs a check's proof.
+        """
         reads, first_own = [], hit_tokens // self._page_size
         for group, table in self._tables:
             pages = prefix.tables[group]
-            table.rewritten(pages[first_own:], PageState.BAD)
+            if self.controls.enforces:
+                table.rewritten(pages[first_own:], PageState.BAD)
             if len(places := np.flatnonzero(_states(table, pages) == PageState.KEPT)):
                 reads.append(PageRead(table, pages[places], places))
         if reads:
@@ -188,6 +196,9 @@ class RadixCacheGuard:
             read.change_state(PageState.FILLING, PageState.DIGESTING)
         if self.controls.enabled:
             self._started(self._watch.keep_async(request_id, reads, model))
+            groups = {table: group for group, table in self._tables}
+            ends = {groups[each.table]: each.pages[[0, -1]].tolist() for each in reads if len(each.pages) > 1}
+            self.guard.sample(ends)
         else:
             self._watch.pass_over(reads)
 
@@ -202,51 +213,46 @@ class RadixCacheGuard:
 
     def _known_bad(self, prefix: Prefix) -> list[Rejection]:
         """A page that was reported earlier is a miss, under either policy that enforces."""
-        is_bad = (_states(table, prefix.tables[group]) == PageState.BAD for group, table in self._tables)
-        places = [int(own.argmax()) for own in is_bad if own.any()]
-        decision = places and Decision.corrupt(prefix.request_id, "recompute")
-        return [Rejection(decision, min(places) * self._page_size)] if decision else []
+        found = []
+        for group, table in self._tables:
+            if (is_bad := _states(table, prefix.tables[group]) == PageState.BAD).any():
+                found.append((int(is_bad.argmax()), int(prefix.tables[group][is_bad.argmax()])))
+        if not found:
+            return []
+        place, page = min(found)
+        return [Rejection(Decision.corrupt(prefix.request_id, "recompute", [page]), place * self._page_size)]
 
-    def _check_hit(self, prefix: Prefix, states: list[Array], skipped: Reason | None) -> None:
-        """Takes what the budget allows, the longest unchecked first."""
+    def _check_hit(self, prefix: Prefix, states: list[Array], skipped: Reason | None, policy: Policy) -> None:
+        """Reads every page but those that this step already reads, or that a step is still writing."""
         wanted = [(own <= PageState.KEPT) & (own != PageState.FILLING) for own in states]
         due, shared = self._unchecked(prefix, wanted), []
         for (group, table), is_wanted in zip(self._tables, wanted, strict=True):
             pages = prefix.tables[group][is_wanted]
             shared.append((table, pages[table.checked_in[pages] == self._step]))
         left_out = Reason.NOT_KEPT if any((own == PageState.FILLING).any() for own in states) else None
-        reads = []
-        for table, pages, places in () if skipped else due:
-            size = table.pool.layout.block_bytes
-            if (count := max(0, -(-self._bytes_left // size))) < len(pages):
-                self._reporter.count(SKIPPED_BYTES, (), (len(pages) - count) * size)
-                chosen = np.argsort(table.checked_in[pages], kind="stable")[:count]
-                left_out, pages, places = Reason.OVER_BUDGET, pages[chosen], places[chosen]
-            self._bytes_left -= len(pages) * size
-            reads += [PageRead(*each) for each in self._mark([(table, pages, places)]) if len(pages)]
-        if reads:
-            options = {"policy": Policy(self.controls.actions.on_corrupt), "not_covered": self._not_covered}
-            check = self._watch.compare_async(
-                prefix.request_id, reads, left_out=left_out, shared=shared, **options
-            )
+        if due and not skipped:
+            reads = [PageRead(*each) for each in self._mark(due)]
+            options = {"policy": policy, "not_covered": self._not_covered, "left_out": left_out}
+            check = self._watch.compare_async(prefix.request_id, reads, shared=shared, **options)
             self._awaited.append((prefix, self._started(check)))
         elif reason := (skipped if due else None) or left_out:
             self._reporter.unverified(CheckType.KEPT_DIGEST, reason)
 
     def _check_load(
-        self, prefix: Prefix, loaded: list[tuple[PageTable, Array, Array]], store: Store
+        self, prefix: Prefix, loaded: list[tuple[PageTable, Array, Array]], store: Store, may_retry: bool
     ) -> Pending[Verdict]:
         """A bad page is a miss, whichever policy enforces."""
         keys = self._content_keys(prefix)
         assert keys is not None
         on_corrupt, on_unverified = self.controls.actions
+        policy = Policy("continue" if on_corrupt == "continue" else "recompute", on_unverified)
         check = self._watch.loaded_async(
             prefix.request_id,
             [PageRead(table, pages, places, keys[places]) for table, pages, places in loaded],
             store,
             self._model(prefix),
-            self._stores.doubt(store),
-            policy=Policy("continue" if on_corrupt == "continue" else "recompute", on_unverified),
+            self._stores.knows_every_writer(store),
+            policy=policy if may_retry else policy.without_retry(),
             not_covered=self._not_covered,
         )
         return self._started(check)
@@ -267,9 +273,11 @@ class RadixCacheGuard:
 
     def _next_to_sweep(self, group: int, table: PageTable) -> PageRead | None:
         """A page that the cache has evicted harms nobody, whatever is written to it."""
-        budget = self._settings.sweep_bytes_per_second * ROUND_SECONDS / len(self._tables)
-        most = min(int(-(-budget // table.pool.layout.block_bytes)), _MAX_PAGES)
-        stop = (start := self._cursors[group]) + _MAX_VISITS
+        size, share = table.pool.layout.block_bytes, len(self._tables)
+        budget = round_bytes(self._settings.sweep_bytes_per_second, len(table.states) * size * share) / share
+        needed = -(-len(table.states) // POOL_ROUNDS)
+        most = min(int(-(-budget // size)), max(needed, _MAX_PAGES))
+        stop = (start := self._cursors[group]) + max(needed, _MAX_VISITS)
         if not most:
             return None
         if (table.states[start:stop] == PageState.KEPT).any():

@@ -5,13 +5,15 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from kvguard.agents.blame import local_finding
 from kvguard.agents.health.loads import Store
-from kvguard.agents.reporter import OtherIds, incident_reference, note_other_ids
+from kvguard.agents.reporter import OtherIds, Reporter, incident_reference, note_other_ids
 from kvguard.agents.verdict import Action, Verdict
-from kvguard.check_types import Reason
+from kvguard.check_types import CheckType, FindingKind, Reason
 from kvguard.integrations.common.envelope import Envelope
 
 __all__ = [
+    "Action",
     "Audit",
     "ByGroup",
     "Decision",
@@ -23,13 +25,17 @@ __all__ = [
     "SealAddress",
     "Source",
     "Tables",
+    "Verdict",
     "note_other_ids",
     "packed_ids",
+    "report_victim",
 ]
 
 Tables = Sequence[Sequence[int]]  # a block table for each cache group, from token 0
 ByGroup = dict[int, list[int]]  # blocks by cache group
 Source = Literal["transfer", "cache", "own"]  # the cache's are prefix hits and loads from a store
+# Why a request is stopped. `verdict` stops none: it says that a doubt about the request was right.
+Cause = Literal["corrupt", "nan", "audit", "unverified", "doubt", "verdict"]
 
 
 def packed_ids(token_ids: Sequence[int]) -> "array[int]":
@@ -55,13 +61,16 @@ class Request(NamedTuple):
     # Only a transfer or a load has these.
     starts: Sequence[int] = ()  # for each cache group, the first token that arrives
     envelope: Envelope = Envelope()
+    is_envelope_clients: bool = False  # it came with the request, so a client may have made it
     seal_address: SealAddress | None = None  # in the place of an envelope
     sender_tokens: int = 0  # how many the sender holds, if that is more than it sealed
     several_prompts: bool = False  # the client's request had other prompts too
     has_first_token: bool = False  # the sender sampled it
     store: Store | None = None
     content_keys: Sequence[Sequence[int]] = ()  # with a store: 64 bits for each block that has any
-    doubt: str = ""  # why a difference from what was stored would prove nothing
+    has_other_writer: bool = False  # another request has just computed some of the blocks that it loads
+    may_doubt: bool = True  # this worker can compute some of its tokens again
+    is_last_try: bool = False  # it cannot be computed again as a whole
 
     @property
     def shared_draw(self) -> float:
@@ -78,6 +87,7 @@ class Filled(NamedTuple):
     content_keys: Sequence[int] = ()  # one for each, if a store may take them
     keys: Mapping[str, str] = {}  # as in a `Request`
     is_read: bool = True  # if not, this only says that a store may hold a version of which we have no digest
+    on_nan: Action = "continue"
 
 
 class Running(NamedTuple):
@@ -91,7 +101,6 @@ class Running(NamedTuple):
 class PrefixHit(NamedTuple):
     request_id: str
     blocks: ByGroup
-    left_out: Reason | None = None  # why some of its blocks are not among these
 
 
 class Audit(NamedTuple):
@@ -108,20 +117,21 @@ class Audit(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """A check found a request corrupt, or rejects it as unverified. One rank's decision holds for all."""
+    """A check found a request corrupt, doubts it, or rejects it as unverified. One rank decides for all."""
 
     request_id: str
     action: Action
     message: str  # for the client of a request that fails
     bad_blocks: Sequence[int] = ()
-    by_audit: bool = False  # `request_id` is then that of the audit
+    cause: Cause = "corrupt"
+    compare_at: int = 0  # after a doubt, call `WorkerGuard.recomputed` once it has so many tokens again
 
     @classmethod
     def of(cls, request_id: str, verdict: Verdict) -> "Decision | None":
         if verdict.status == "corrupt":
             return cls.corrupt(request_id, verdict.action, verdict.bad_blocks)
         if verdict.action != "continue":
-            return cls.unverified(request_id, verdict.action, verdict.reason)
+            return cls.unverified(request_id, verdict.action, verdict.reason, verdict.bad_blocks)
         return None
 
     @classmethod
@@ -131,6 +141,26 @@ class Decision(NamedTuple):
         return cls(request_id, action, message, bad_blocks)
 
     @classmethod
-    def unverified(cls, request_id: str, action: Action, reason: Reason | None) -> "Decision":
+    def nan(cls, request_id: str, action: Action) -> "Decision":
+        return cls.corrupt(request_id, action)._replace(cause="nan")
+
+    @classmethod
+    def doubt(cls, request_id: str, blocks: Sequence[int], compare_at: int) -> "Decision":
+        return cls(request_id, "recompute", "", blocks, "doubt", compare_at)
+
+    @classmethod
+    def unverified(
+        cls, request_id: str, action: Action, reason: Reason | None, blocks: Sequence[int] = ()
+    ) -> "Decision":
         message = f"kvguard failed this request, because its KV cache could not be verified ({reason})"
-        return cls(request_id, action, message)
+        return cls(request_id, action, message, blocks, "unverified")
+
+
+def report_victim(reporter: Reporter, request_id: str, blocks: Sequence[int], action: Action) -> Decision:
+    """Gives an incident to a request that uses blocks which a check of another has found bad."""
+    detail = "it uses a block that an earlier incident found corrupt"
+    found = local_finding(
+        CheckType.KEPT_DIGEST, FindingKind.KNOWN_BAD, action=action, detail=detail, bad_blocks=list(blocks)
+    )
+    reporter.report(CheckType.KEPT_DIGEST, request_id, found)
+    return Decision.corrupt(request_id, action, blocks)

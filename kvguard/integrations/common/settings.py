@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, field_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, field_validator
 
 from kvguard.events import Identity, Settings
 from kvguard.events.keys import read_keys
@@ -18,7 +18,7 @@ PolicyName = Annotated[Literal["observe", "recompute", "fail"], _ANY_CASE]
 
 
 class GuardSettings(Settings):
-    policy: PolicyName = "observe"
+    policy: PolicyName = "recompute"
     on_unverified: Annotated[Literal["continue", "recompute", "fail"], _ANY_CASE] = "continue"
     enabled: bool = True
     share: Share = 1
@@ -27,19 +27,15 @@ class GuardSettings(Settings):
     weights: Label = ""
     seal_timeout: Annotated[float, Field(ge=0, le=60)] = 10
     check_timeout: Annotated[float, Field(gt=0, le=600)] = 10
-    sweep_bytes_per_second: Size = ByteSize(64 << 20)
-    prefix_hit_bytes_per_step: Size = ByteSize(64 << 20)
+    sweep_bytes_per_second: Size | None = None
     store_digest_dir: str = ""
-    store_digests: Annotated[int, Field(ge=1024, le=1 << 26)] = 1 << 20
-    lossy_store: bool = False
     seal_port_offset: Annotated[int, Field(ge=1, le=60_000)] = 1000
     token_flags: bool = False
-    logits_guard: bool = False
+    logits_guard: bool = True
     flagged_norm: bool = False
     audit: bool = True
     audit_share: Share = 1
     audit_budget: Share = 0.005
-    audit_policy: PolicyName = "observe"
     sidecar: bool | str = False
 
     @field_validator("sidecar", mode="before")
@@ -72,19 +68,6 @@ class GuardSettings(Settings):
     @property
     def controls(self) -> Controls:
         return Controls.model_validate(self.model_dump())
-
-    def refuse_controls(self, controls: Controls) -> None:
-        if (action := next((each for each in controls.actions if each != "continue"), None)) and self.sidecar:
-            raise ValueError(
-                f"a sidecar only observes, so it cannot have the policy {action!r}: "
-                "unset KVGUARD_SIDECAR, or else KVGUARD_POLICY and KVGUARD_ON_UNVERIFIED"
-            )
-
-    def refuse_contradictions(self) -> None:
-        self.refuse_controls(self.controls)
-        if self.audit_policy != "observe" and (self.sidecar or not self.audit):
-            why = "a sidecar cannot audit" if self.sidecar else "audit is off"
-            raise ValueError(f"KVGUARD_AUDIT_POLICY is {self.audit_policy!r}, but {why}: drop one of them")
 
 
 def read_variables() -> GuardSettings:

@@ -1,7 +1,8 @@
 """Carries envelopes where a router asks both sides at once, so that no response can.
 
 The sender publishes an envelope before its blocks leave, and each receiving rank asks once they have arrived.
-So the answer is the latest for that transfer, even if a client uses an id twice.
+So the answer is the latest for that transfer, even if a client uses an id twice. Only who knows the
+prompt as well as the id gets its seals.
 """
 
 import json
@@ -29,11 +30,14 @@ from kvguard.sidecar.seal_exchange import FETCH, MAX_PEERS, SealCache, SealFetch
 ANSWER_SECONDS = 2.0
 REQUESTS_PER_SECOND = 4000  # of one connection
 _MAX_REQUEST_BYTES = 64
+_OF_OTHER_PROMPT = b'{"of_other_prompt": true}'
 
 
-def _key(transfer_id: str, token_ids: Sequence[int] | None) -> str:
+def _key(transfer_id: str, *prompts: Sequence[int] | None) -> str:
     """Two requests may have one id at once, and then their prompts tell them apart."""
-    return f"{short_hash(transfer_id)}.{short_hash(array('q', token_ids or ()).tobytes())}"
+    return ".".join(
+        [short_hash(transfer_id), *(short_hash(array("q", ids or ()).tobytes()) for ids in prompts)]
+    )
 
 
 class SealServer:
@@ -56,7 +60,7 @@ class SealServer:
     def publish(self, transfer_id: str, token_ids: Sequence[int] | None, envelope: object) -> None:
         key, text = _key(transfer_id, token_ids), json.dumps(envelope).encode()
         self._envelopes.add(key, text, len(text))
-        self._envelopes.add(key.partition(".")[0], text, 0)  # for a receiver that has another prompt
+        self._envelopes.add(key.partition(".")[0], _OF_OTHER_PROMPT, 0)
 
     def close(self) -> None:
         self._closing.set()
@@ -71,8 +75,9 @@ class SealServer:
                 poller.poll(500)
                 for peer, message in listener.messages():
                     asked = message.removeprefix(FETCH)
-                    key = asked.decode(errors="replace")
-                    text = self._envelopes.get(key) or self._envelopes.get(key.partition(".")[0]) or b"{}"
+                    transfer, *prompts = asked.decode(errors="replace").split(".")
+                    keys = [*(f"{transfer}.{prompt}" for prompt in prompts), transfer]
+                    text = next(filter(None, map(self._envelopes.get, keys)), b"{}")
                     with suppress(zmq.Again):
                         listener.socket.send_multipart([peer, asked + b"\n" + text], zmq.NOBLOCK)
 
@@ -110,7 +115,9 @@ class SealClient:
     def fetch(self, address: SealAddress, token_ids: Sequence[int] | None) -> tuple[Future[Envelope], float]:
         """Returns the envelope's future, and the monotonic time until which it is worth waiting for."""
         deadline = min(self._wait_until.get(address.endpoint, 0), monotonic() + ANSWER_SECONDS)
-        return self._ask((address.endpoint, _key(address.transfer_id, token_ids).encode())), deadline
+        # A sender with recurrent state leaves the prompt's last token out.
+        key = _key(address.transfer_id, token_ids, token_ids and token_ids[:-1])
+        return self._ask((address.endpoint, key.encode())), deadline
 
     def _ask(self, ticket: Ticket) -> Future[Envelope]:
         self._asked.put((ticket, future := Future[Envelope]()))

@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 from kvguard.agents.health.block_identity import model_tag
 from kvguard.agents.health.loads import Store
+from kvguard.pool import KVPool
+from kvguard.state_folder import state_folder
 
 __all__ = ["BadEntries", "Store", "StorePlan", "stored_model_tag"]
 
 MAX_BAD_ENTRIES = 1 << 16
 RETRY_SECONDS = 3600  # by then the store may have replaced the entry
+_LEAST_DIGESTS, _MOST_DIGESTS, _VERSIONS_OF_A_BLOCK = 1 << 20, 1 << 25, 4
 _BESIDE_THE_DATA = "kvguard-digests"
 _MODEL_KEYS = "model", "weights/", "attention/", "lora/"
 
@@ -25,16 +28,24 @@ class StorePlan(NamedTuple):
 
     @property
     def folder(self) -> str:
+        """Where a store has no folder, the servers of one host share that of their user."""
         beside = (str(Path(each.folder, _BESIDE_THE_DATA)) for each in self.stores if each.folder)
-        return self.digest_dir or next(beside, "")
+        of_host = str(state_folder("digests")) if any(each.is_shared for each in self.stores) else ""
+        return self.digest_dir or next(beside, of_host)
 
-    def doubt(self, store: Store) -> str:
-        """Says why the store may hold right bytes of which this rank has no digest."""
-        if self.digest_dir or (store.folder and Path(store.folder, _BESIDE_THE_DATA) == Path(self.folder)):
-            return ""
-        if store.is_shared:
-            return "other workers may write to this store, and store_digest_dir is not set"
-        return "the store may keep another rank's copy of these heads" if self.is_replica else ""
+    @property
+    def may_be_lossy(self) -> bool:
+        """A service does not say whether it compresses."""
+        return any(each.is_shared and not each.folder for each in self.stores)
+
+    def capacity(self, pools: Sequence[KVPool]) -> int:
+        """Returns how many digests a rank keeps: a few for each block of its pools and of the stores."""
+        stored = sum(each.size for each in self.stores) // min(pool.layout.block_bytes for pool in pools)
+        wanted = _VERSIONS_OF_A_BLOCK * (stored + sum(pool.layout.num_blocks for pool in pools))
+        return min(max(wanted, _LEAST_DIGESTS), _MOST_DIGESTS)
+
+    def knows_every_writer(self, store: Store) -> bool:
+        return not (store.is_shared or self.is_replica)
 
     def summary(self) -> list[str]:
         return [f"loads from {store.name}: {self._coverage(store)}" for store in self.stores]
@@ -42,8 +53,6 @@ class StorePlan(NamedTuple):
     def _coverage(self, store: Store) -> str:
         if store.lossy:
             return f"only scanned for NaN, because it changes bytes on purpose ({store.lossy})"
-        if doubt := self.doubt(store):
-            return f"scanned and compared, but a finite difference is no finding, because {doubt}"
         return f"compared with the digests in {self.folder or 'memory'}"
 
 

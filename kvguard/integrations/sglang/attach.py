@@ -14,7 +14,6 @@ def read_settings() -> GuardSettings:
     """Raises ValueError for a server that must not start."""
     if (settings := read_variables()).sidecar:
         raise ValueError("a sidecar cannot check SGLang's cache: unset KVGUARD_SIDECAR")
-    settings.refuse_contradictions()
     return settings
 
 

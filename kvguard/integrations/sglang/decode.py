@@ -4,9 +4,11 @@ import uuid
 from functools import partial
 from typing import Any
 
+from sglang.srt.disaggregation.common.conn import CommonKVManager
 from sglang.srt.disaggregation.decode import DecodePreallocQueue, DecodeTransferQueue
 from sglang.srt.disaggregation.utils import pre_alloc_fill_len
 from sglang.srt.managers.req import Req
+from sglang.srt.runtime_context import get_serving
 
 from kvguard.check_types import CheckType, Reason
 from kvguard.integrations.common.decode import strictly
@@ -18,7 +20,7 @@ from kvguard.integrations.sglang.audits import Audits
 from kvguard.integrations.sglang.frames import SealFrames, envelope_from
 from kvguard.integrations.sglang.rank import RankGuard
 from kvguard.integrations.sglang.rejections import Rejections
-from kvguard.integrations.sglang.tracked import tracked
+from kvguard.integrations.sglang.tracked import may_retry, tracked
 
 # SGLang's own retry keeps the first token, and so leaves out what only that token needs.
 _FOR_SAMPLING = "json_schema", "regex", "ebnf", "structural_tag", "logit_bias", "sampling_seed"
@@ -43,6 +45,7 @@ class DecodeHooks:
         wrap(DecodeTransferQueue, "DecodeTransferQueue._commit_transfer_to_req", self._commit)
         wrap(DecodeTransferQueue, "DecodeTransferQueue._abort_failed_transfer", self._failed)
         wrap(Req, "Req.build_rebootstrap_payload", self._payload)
+        wrap(CommonKVManager, "CommonKVManager._get_prefill_recompute_session", _with_api_key)
 
     def _expect(self, original: Original, queue: Any, decode_req: Any, prefill_dp_rank: int) -> None:
         with self._boundary:
@@ -70,7 +73,7 @@ class DecodeHooks:
         with self._boundary:
             self._rank.admit(batch.reqs)
             arrived = [req for req in batch.reqs if tracked(req).has_arrived]
-            found = self._checked(arrived) if arrived else []
+            found = self._without_doubts(arrived, self._checked(arrived)) if arrived else []
             self._rejections.agree(batch.reqs, found + self._rank.rejections())
             if self._audits:
                 self._boundary.attempt(None, self._audits.arrived, arrived)
@@ -92,7 +95,20 @@ class DecodeHooks:
         checked = {each.request_id for each in requests}
         failed = [req.rid for req in reqs if req.rid not in checked]
         strict = (strictly(self._rank.controls, each, Reason.INTERNAL_ERROR) for each in failed)
-        return [Rejection(each) for each in (*decisions, *strict) if each]
+        # A pipeline acts only once the pages are in its radix cache.
+        hits = {req.rid: tracked(req).hit for req in reqs} if introspect.has_pipeline() else {}
+        return [Rejection(each, hits.get(each.request_id)) for each in (*decisions, *strict) if each]
+
+    def _without_doubts(self, reqs: list[Any], found: list[Rejection]) -> list[Rejection]:
+        """The same sender would send the same KV again, so this server settles a doubt by itself."""
+        doubts = [each for each in found if each.decision.cause == "doubt"]
+        others, by_id = [each for each in found if each not in doubts], {req.rid: req for req in reqs}
+        if self._audits:
+            for request_id, doubt in {
+                e.decision.request_id: e.decision for e in self._rejections.gather(doubts)
+            }.items():
+                others += self._boundary.attempt(None, self._audits.settle, by_id[request_id], doubt) or []
+        return others
 
     def _described(self, req: Any) -> Request:
         own = tracked(req)
@@ -100,7 +116,13 @@ class DecodeHooks:
         own.received = pre_alloc_fill_len(req)
         request, tables = self._rank.described(req, own.received)
         starts = [req.kv.cache_protected_len] * len(tables)
-        return request._replace(starts=starts, envelope=envelope_from(frames), has_first_token=True)
+        return request._replace(
+            starts=starts,
+            envelope=envelope_from(frames),
+            has_first_token=True,
+            may_doubt=bool(self._audits and not self._audits.is_off and introspect.is_only_text(req)),
+            is_last_try=not may_retry(req, "decode"),
+        )
 
     def _verify(self, requests: list[Request]) -> list[Decision]:
         self._rank.guard.verify_now(requests)
@@ -112,6 +134,14 @@ class DecodeHooks:
             if tracked(req).recomputations:
                 _ask_for_fresh_prefill(payload, req, self._rank.keys.adapter(req))
         return payload
+
+
+def _with_api_key(original: Original) -> Any:
+    """A router gives both servers the same key, and whoever has reached this server knows it."""
+    session = original()
+    if key := get_serving().api_key:
+        session.headers["Authorization"] = f"Bearer {key}"
+    return session
 
 
 def _ask_for_fresh_prefill(payload: dict[str, Any], req: Any, adapter: str) -> None:

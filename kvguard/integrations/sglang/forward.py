@@ -9,8 +9,9 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule
 from torch import Tensor, nn
 
 from kvguard.check_types import CheckType
-from kvguard.integrations.common.forward import ForwardGuard, Sampling
+from kvguard.integrations.common.forward import ForwardGuard, OnNan, Sampling
 from kvguard.integrations.common.patcher import Original, Patcher
+from kvguard.integrations.common.request import Decision
 from kvguard.integrations.common.settings import GuardSettings
 
 _PADDING = 1024  # tokens or requests that a captured graph may add
@@ -32,22 +33,34 @@ class ForwardHooks:
             arguments.max_prefill_tokens or 0, arguments.chunked_prefill_size or 0, config.context_len
         )
         self.max_tokens = longest + self.max_requests
+        self.has_logits = config.is_generation
         self.guard = ForwardGuard(self, settings)
-        self.batch: Any = None  # the one that is being launched
+        self._batch: Any = None  # the one that is being launched
+        self._on_nan: OnNan = lambda request_id: None
+        self._around: Sampling | None = None
         self.guard.model_loaded()
         patcher.wrap(self._runner, "ModelRunner.forward", self._forward)
 
-    def end_step(self) -> Callable[[], dict[str, bool]] | None:
-        self.batch = None
+    def begin_step(self, batch: Any, on_nan: OnNan) -> None:
+        self._batch, self._on_nan = batch, on_nan
+
+    def end_step(self) -> Callable[[], list[Decision]] | None:
+        self._batch = None
         return self.guard.end_step()
+
+    def flags(self, num_requests: int) -> Tensor | None:
+        """Says on the device which requests of the step just enqueued have bad logits."""
+        flags = self.guard.logits_flags
+        return None if flags is None else flags[:, :num_requests].amax(0)
 
     def not_covered(self, check: CheckType) -> str | None:
         scheduler, parallel, by_token = self._scheduler, get_parallel(), check is CheckType.FORWARD
         found = {
-            "speculative decoding": not scheduler.spec_algorithm.is_none(),
+            "speculative decoding": by_token and not scheduler.spec_algorithm.is_none(),
+            "a model that drafts for itself": scheduler.spec_algorithm.is_uno(),
             "a pooling model": not scheduler.model_config.is_generation,
             "a diffusion model": get_exec().dllm.dllm_algorithm,
-            "pipeline parallelism": parallel.pp_size > 1,
+            "pipeline parallelism": by_token and parallel.pp_size > 1,
             "data-parallel attention": by_token and parallel.attn_dp_enabled,
             "context parallelism": by_token and parallel.attn_cp_size > 1,
             "two-batch overlap": by_token and get_exec().overlap.enable_two_batch_overlap,
@@ -61,31 +74,43 @@ class ForwardHooks:
         return getattr(model, "language_model", None) or getattr(model, "model", model), 0
 
     def wrap_samplers(self, around: Sampling) -> bool:
-        self._patcher.wrap(self._runner, "ModelRunner.sample", self._sample, around)
-        return True
+        """Speculation samples in many ways, so the logits are checked as they leave the model."""
+        self._around = around
+        return bool(get_parallel().pp_rank == get_parallel().pp_size - 1)
 
-    def first_ids(self, sampler_output: Any) -> Tensor:
-        return torch.as_tensor(sampler_output)[:, None]
+    def first_ids(self, sampler_output: Any) -> None:
+        return None
 
-    def _forward(self, original: Original) -> Any:
-        if not self._has_one_row_each():
+    def _forward(self, original: Original, forward_batch: Any) -> Any:
+        """A warm-up and an audit have no batch."""
+        if not (batch := self._batch) or not batch.reqs:
             return original()
-        batch = self.batch
-        num_tokens = sum(batch.extend_lens or ()) if batch.forward_mode.is_extend() else len(batch.reqs)
-        self.guard.before_forward(num_tokens)
+        is_prefill = batch.forward_mode.is_extend() and not forward_batch.forward_mode.is_target_verify()
+        num_tokens = sum(batch.extend_lens or ()) if is_prefill else len(batch.reqs)
+        self.guard.before_forward(num_tokens, self._on_nan)
         output = original()
         self.guard.after_forward(num_tokens, partial(_spans, batch))
+        if self._around:
+            self._check_logits(self._around, batch, forward_batch, output.logits_output)
         return output
 
-    def _sample(self, around: Sampling, original: Original, output: Any) -> Any:
-        if not self._has_one_row_each() or (logits := output.next_token_logits) is None:
-            return original()
-        request_ids = [req.rid for req in self.batch.reqs]
-        return around(original, logits[: len(request_ids)], request_ids, None)
-
-    def _has_one_row_each(self) -> bool:
-        """A beam search has more rows than requests, and a warm-up has no request."""
-        return bool(self.batch and self.batch.reqs) and len(self.batch.reqs) == len(self.batch.seq_lens)
+    def _check_logits(self, around: Sampling, batch: Any, forward_batch: Any, output: Any) -> None:
+        """A shard of the vocabulary may rightly be all -Inf, or hold anything past its end."""
+        logits = getattr(output, "next_token_logits", None)
+        if logits is None or getattr(output, "next_token_logits_layout", None) is not None:
+            return
+        request_ids, ends = [req.rid for req in batch.reqs], None
+        for beams in batch.beam_tail.entries if batch.beam_tail else ():
+            request_ids += [request_ids[beams.leader_idx]] * (beams.end - beams.start)
+        num_rows = len(request_ids)
+        if forward_batch.forward_mode.is_target_verify():
+            drafts = forward_batch.spec_info
+            if ragged := getattr(drafts, "ragged_verify_layout", None):
+                ends, num_rows = ragged.verify_lens[:num_rows].cumsum(0), len(logits)
+            else:
+                ends = torch.arange(1, num_rows + 1, device=logits.device) * drafts.draft_token_num
+                num_rows *= drafts.draft_token_num
+        around(lambda: None, logits[:num_rows], request_ids, ends)
 
 
 def _spans(batch: Any) -> Callable[[], dict[str, range]]:

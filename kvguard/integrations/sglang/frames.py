@@ -23,8 +23,17 @@ class SealFrames:
     def __init__(self, patcher: Patcher) -> None:
         self.sends = False  # only a backend whose receiver is known to pass over the frame gets one
         self.rooms = WeakValueDictionary[int, TrackedRequest]()
+        self.concluding = set[int]()  # rooms that SGLang calls done before it has asked for their seals
+        patcher.wrap(CommonKVManager, "CommonKVManager.conclude_transfer", self._conclude)
         patcher.wrap(CommonKVManager, "CommonKVManager._encode_kv_status_message", self._encode)
         patcher.wrap(CommonKVManager, "CommonKVManager._serve_control_messages", self._serve)
+
+    def _conclude(self, original: Original, room: int) -> Any:
+        self.concluding.add(room)
+        try:
+            return original()
+        finally:
+            self.concluding.discard(room)
 
     def _encode(self, original: Original, room: int, status: int, version: Any) -> Any:
         return original() + self._frames_for(room, status, version)

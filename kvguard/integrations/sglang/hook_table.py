@@ -22,12 +22,17 @@ _STEPS = {
         wraps("_process_input_request", "recv_req"),
         wraps("_send_kv", "req end_idx"),
         wraps("_verify_kv_checksums", "batch"),
+        wraps("_pp_launch_batch", "_ _ pp_proxy_tensors"),
+        wraps("_pp_attach_proxy_metadata", "result"),
+        wraps("_pp_prepare_tensor_dict", "_ batch"),
+        wraps("_pp_prep_batch_result", "_ _ pp_outputs"),
         calls("_add_request_to_queue", "req is_retracted="),
         calls("request_lists"),
         calls("still_in_batch", "req"),
         *reads(
             "request_retirer waiting_queue running_batch chunked_req forward_ct decode_offload_manager "
-            "disagg_decode_prealloc_queue tree_cache token_to_kv_pool_allocator req_to_token_pool page_size"
+            "disagg_decode_prealloc_queue tree_cache token_to_kv_pool_allocator req_to_token_pool page_size "
+            "mbs running_mbs last_mbs"
         ),
     ],
     f"{_MANAGERS}.schedule_batch:ScheduleBatch": [
@@ -38,12 +43,11 @@ _STEPS = {
             "init_new",
             "reqs req_to_token_pool token_to_kv_pool_allocator tree_cache model_config spec_algorithm",
         ),
-        *reads("reqs forward_iter forward_mode batch_is_full chunked_req"),
+        *reads("reqs forward_iter forward_mode batch_is_full chunked_req beam_tail"),
     ],
-    "sglang.srt.model_executor.model_runner:ModelRunner": [
-        wraps("forward"),
-        wraps("sample", "logits_output"),
-    ],
+    "sglang.srt.model_executor.model_runner:ModelRunner": [wraps("forward", "forward_batch")],
+    "sglang.srt.model_executor.forward_batch_info": [calls("PPProxyTensors", "tensors")],
+    "sglang.srt.speculative.spec_info:SpeculativeAlgorithm": [calls("is_uno")],
     "sglang.srt.model_executor.forward_batch_info:ForwardBatch": [
         calls("init_new", "batch model_runner return_hidden_states_before_norm=")
     ],
@@ -110,6 +114,8 @@ _TRANSFERS = {
     f"{_TRANSFER}.common.conn:CommonKVManager": [
         wraps("_encode_kv_status_message", "bootstrap_room= status= version="),
         wraps("_serve_control_messages", "_ _ parse"),
+        wraps("conclude_transfer", "bootstrap_room="),
+        wraps("_get_prefill_recompute_session"),
     ],
     f"{_TRANSFER}.base.conn:BaseKVSender": [wraps("poll", "self")],
     f"{_TRANSFER}.base.conn:KVPoll": reads("Success Transferring"),

@@ -1,15 +1,18 @@
 """Hooks a scheduler's steps. Each rank is one scheduler, with the model, the pool and the radix cache."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary, give_up
 from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.radix_cache import Rejection
-from kvguard.integrations.common.request import Decision
+from kvguard.integrations.common.request import Action, Decision
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.sglang import introspect
 from kvguard.integrations.sglang.audits import Audits
@@ -21,6 +24,7 @@ from kvguard.integrations.sglang.prefill import PrefillHooks
 from kvguard.integrations.sglang.rank import RankGuard
 from kvguard.integrations.sglang.ranks import Ranks
 from kvguard.integrations.sglang.rejections import Rejections
+from kvguard.integrations.sglang.stages import Stages
 from kvguard.integrations.sglang.tracked import tracked
 
 _WEIGHT_UPDATES = "UpdateWeights", "UpdateWeightFromDisk", "PluginWeightUpdate", "BeginWeightUpdate"
@@ -35,7 +39,8 @@ class Hooks:
         self._forward: ForwardHooks | None = None
         self._audits: Audits | None = None
         self._frames: SealFrames | None = None
-        self._flags: dict[int, Callable[[], dict[str, bool]]] = {}  # by step
+        self._flags: dict[int, Callable[[], list[Decision]]] = {}  # by step
+        self._stages: Stages | None = None
         self._cannot_enforce = ""
         self._launched: Any = None  # under overlap, a result comes with only a copy of its batch
         self._failure: Exception | None = RuntimeError("SGLang did not call init_tp_model_worker")
@@ -67,13 +72,13 @@ class Hooks:
             self._failure = error
 
     def _start(self) -> None:
-        scheduler, settings, ranks = self._scheduler, self._settings, Ranks(self._scheduler)
-        may_enforce = (
-            bool(settings.control_file) or _acts(settings.controls) or settings.audit_policy != "observe"
+        scheduler, settings, ranks = (
+            self._scheduler,
+            self._settings,
+            Ranks(self._scheduler, introspect.has_pipeline()),
         )
-        if introspect.has_pipeline():
-            self._cannot_enforce = "the stages of a pipeline cannot agree to reject a request"
-        elif not ranks.all_say(f"{may_enforce} {bool(self._forward)}"):
+        may_enforce = bool(settings.control_file) or _acts(settings.controls)
+        if not ranks.all_say(f"{may_enforce} {bool(self._forward)}"):
             self._cannot_enforce = "the ranks have unlike settings, or one lacks kvguard"
         if self._cannot_enforce and _acts(settings.controls):
             self._refuse_start()
@@ -82,10 +87,14 @@ class Hooks:
         self._rank = RankGuard(
             scheduler, settings, self._boundary, self._patcher, self._refuse, self._notes(), cannot_audit
         )
-        self._rejections = Rejections(scheduler, ranks if may_enforce and not self._cannot_enforce else None)
+        may_enforce &= not self._cannot_enforce
+        if may_enforce and introspect.has_pipeline():
+            self._stages = Stages(scheduler, self._patcher, self._flags_for_stages)
+        self._rejections = Rejections(scheduler, self._rank, ranks if may_enforce else None, self._stages)
         if not cannot_audit:
             self._start_audits(ranks)
         if self._forward:
+            self._rank.forward = self._forward.guard
             self._forward.guard.set_controls(settings.controls)
             self._forward.guard.warmed_up()
         hooks: dict[str, Callable[..., Any]] = {
@@ -111,7 +120,7 @@ class Hooks:
     def _start_audits(self, ranks: Ranks) -> None:
         """A rank that ran a forward pass alone would wait for the others for ever."""
         settings, audits = self._settings, self._rank.audits and bool(self._settings.audit_budget)
-        plan = f"{audits} {settings.audit_budget} {settings.audit_share} {settings.audit_policy}"
+        plan = f"{audits} {settings.audit_budget} {settings.audit_share}"
         if not ranks.all_say(plan, "kvguard-audit"):
             logging.getLogger("kvguard").error(
                 "kvguard: there are no audits, because the ranks differ in them"
@@ -173,8 +182,8 @@ class Hooks:
 
     def _run_batch(self, original: Original, batch: Any) -> Any:
         """The checks of prefix hits run beside the forward pass, unless the prefix is sent with it."""
-        waits = False
-        if batch.forward_mode.is_extend():
+        waits, is_prefill = False, batch.forward_mode.is_extend()
+        if is_prefill:
             with self._boundary:
                 waits = self._rank.admit(batch.reqs)
                 if (
@@ -188,30 +197,40 @@ class Hooks:
         if self._audits:
             self._boundary.attempt(None, self._audits.launched, batch)
         if self._forward:
-            self._forward.batch = batch
+            self._forward.begin_step(batch, partial(self._on_nan, batch.reqs[:]))
         result = original()
-        if waits or self._forward:
-            with self._boundary:
-                if waits:
-                    self._agree_on_hits(batch)
-                if self._forward and (read := self._forward.end_step()):
-                    self._flags[batch.forward_iter] = read
+        with self._boundary:
+            if self._forward and (read := self._forward.end_step()):
+                self._flags[batch.forward_iter] = read
+            if waits:
+                self._agree_on_hits(batch)
+            if is_prefill:
+                self._rank.settle_doubts(batch.reqs)
         return result
 
     def _agree_on_hits(self, batch: Any) -> None:
         self._rejections.agree(batch.reqs, self._rank.rejections())
-        for req in batch.reqs if self._forward else ():
-            if self._forward and (decision := tracked(req).decision) and decision.action == "recompute":
-                self._forward.guard.recomputes(req.rid)
+
+    def _on_nan(self, reqs: Sequence[Any], request_id: str) -> Action:
+        req = next(req for req in reqs if req.rid == request_id)
+        return self._rejections.action_for(req, self._rank.controls.actions.on_corrupt)
+
+    def _flags_for_stages(self, batch: Any) -> tuple[Tensor, Action] | None:
+        controls = self._rank.controls
+        flags = self._forward.flags(len(batch.reqs)) if self._forward and controls.enforces else None
+        return None if flags is None else (flags, controls.actions.on_corrupt)
 
     def _process_result(self, original: Original, batch: Any, result: Any) -> None:
-        if self._forward or self._rejections.has_work:
+        with self._boundary:
+            from_last_stage = self._take_from_stages(self._stages, batch) if self._stages else []
             # This read has a boundary of its own.
-            flagged = read() if (read := self._flags.pop(batch.forward_iter, None)) else {}
-            with self._boundary:
-                if self._forward:
-                    self._agree_on_flags(batch, flagged)
+            flagged = read() if (read := self._flags.pop(batch.forward_iter, None)) else []
+            if self._forward:
+                own = self._with_nan(batch, from_last_stage if self._stages else flagged)
+                self._rejections.apply(batch.reqs, self._rejections.gather(own))
+            if self._rejections.has_work:
                 self._rejections.before_result(batch, getattr(result, "output_emitted", False))
+            self._rank.stepped()
         original()
         if self._rejections.has_work:
             with self._boundary:
@@ -219,15 +238,22 @@ class Hooks:
         if self._rank.has_work:
             self._computed(batch.forward_iter)
 
-    def _agree_on_flags(self, batch: Any, flagged: dict[str, bool]) -> None:
+    def _take_from_stages(self, stages: Stages, batch: Any) -> list[Decision]:
+        """Applies what the stages have rejected, and decides on the logits that the last has flagged."""
+        rejections, rows, action = stages.take()
+        self._rejections.apply(batch.reqs, rejections)
+        reqs = (batch.reqs[row] for row in rows)
+        return [Decision.nan(req.rid, self._rejections.action_for(req, action)) for req in reqs]
+
+    def _with_nan(self, batch: Any, flagged: list[Decision]) -> list[Rejection]:
         """A request that was rejected for its KV has NaN for that reason, and is dealt with already."""
-        reqs = [req for req in batch.reqs if req.rid in flagged] if flagged else []
-        reqs = [req for req in reqs if self._scheduler.still_in_batch(req)]
-        reqs = [req for req in reqs if not tracked(req).decision or self._rejections.may_go_on(req)]
-        for req in reqs:
-            self._boundary.attempt(None, self._rank.suspect_request, req)
-        ends = [Rejection(Decision.corrupt(req.rid, "fail")) for req in reqs if flagged[req.rid]]
-        self._rejections.agree(batch.reqs, ends)
+        by_id, rejections = {req.rid: req for req in batch.reqs} if flagged else {}, []
+        for decision in flagged:
+            req = by_id[decision.request_id]
+            if self._scheduler.still_in_batch(req) and not tracked(req).decision:
+                self._boundary.attempt(None, self._rank.suspect_request, req)
+                rejections.append(Rejection(decision))
+        return rejections
 
     def _retire_prefill(self, original: Original, req: Any) -> Any:
         with self._boundary:
@@ -243,8 +269,6 @@ class Hooks:
     def _computed(self, step: int) -> None:
         with self._boundary:
             self._rank.computed(step)
-            if self._forward:
-                self._forward.guard.set_controls(self._rank.controls)
 
     def _input(self, original: Original, message: Any) -> None:
         name = type(message).__name__

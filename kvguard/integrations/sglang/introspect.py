@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from sglang.srt.disaggregation.utils import _is_fake_transfer
-from sglang.srt.runtime_context import get_model, get_parallel, get_serving
+from sglang.srt.runtime_context import get_model, get_parallel, get_schedule, get_serving
 from sglang.srt.utils import cpu_has_amx_support
 
 from kvguard.events.record import to_label
@@ -136,18 +136,30 @@ def table_reader(scheduler: Any) -> Callable[[Any, int], list[Array]]:
     return tables
 
 
-def store(scheduler: Any, settings: GuardSettings) -> Store | None:
+def store(scheduler: Any) -> Store | None:
     """Its storage can be attached while the server runs."""
     if not scheduler.enable_hierarchical_cache or not (controller := scheduler.tree_cache.cache_controller):
         return None
     backend = controller.storage_backend if controller.enable_storage else None
-    lossy = "the setting lossy_store says so" if settings.lossy_store else ""
-    return Store("HiCache", backend is not None, getattr(backend, "file_path", ""), lossy)
+    size = sum(
+        each.host_pool.size * each.host_pool.size_per_token for each in controller.mem_pool_host.entries
+    )
+    return Store("HiCache", backend is not None, getattr(backend, "file_path", ""), size=int(size))
 
 
 def store_plan(scheduler: Any, settings: GuardSettings) -> StorePlan:
-    own = store(scheduler, settings)
+    own = store(scheduler)
     return StorePlan([own] if own else [], settings.store_digest_dir)
+
+
+def wait_for_step(scheduler: Any) -> None:
+    """Orders what the scheduler's stream does next after the step that is in flight."""
+    if get_schedule().launches_before_result:
+        scheduler.schedule_stream.wait_stream(scheduler.forward_stream)
+
+
+def is_first_rank() -> bool:
+    return not (get_parallel().attn_tp_rank or get_parallel().pp_rank)
 
 
 def has_peer(req: Any) -> bool:

@@ -47,7 +47,7 @@ class PrefillHooks:
         status = original()
         if status == KVPoll.Success and (req := self._held.get(sender.bootstrap_room)):
             with self._boundary:
-                if self._is_rechecking(req):
+                if sender.bootstrap_room in self._frames.concluding or self._is_rechecking(req):
                     return KVPoll.Transferring
         return status
 

@@ -11,17 +11,19 @@ from kvguard.integrations.common.audit_plan import describe_budget, why_no_audit
 from kvguard.integrations.common.cache_spec import CacheGroup
 from kvguard.integrations.common.controls import ControlFile, Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.forward import ForwardGuard
 from kvguard.integrations.common.guard import NullGuard, WorkerGuard, create_guard
 from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
+from kvguard.integrations.common.prefix_cache import Rounds, SweepRound
 from kvguard.integrations.common.radix_cache import Array, Prefix, RadixCacheGuard, Rejection
 from kvguard.integrations.common.request import Request
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.sglang import introspect
 from kvguard.integrations.sglang.allocations import Allocations
 from kvguard.integrations.sglang.formats import describe_cache
-from kvguard.integrations.sglang.tracked import draw, tracked
+from kvguard.integrations.sglang.tracked import draw, may_retry, tracked
 
 
 class RankGuard:
@@ -42,13 +44,15 @@ class RankGuard:
         self._scheduler, self._settings, self.controls = scheduler, settings, settings.controls
         self.boundary = boundary
         self.patcher = patcher
-        self._control_file = ControlFile(settings.control_file, self.controls, refuse, self.boundary.reporter)
+        self._control_file = ControlFile(settings.control_file, self.controls, self.boundary.reporter, refuse)
         self.keys = introspect.ModelKeys(scheduler, settings, self.boundary)
         self.guard: WorkerGuard = NullGuard(self.boundary, settings)
         self._radix: RadixCacheGuard | None = None
         self._tables: Callable[[Any, int], list[Array]] = lambda req, num_tokens: [np.zeros(0, int)]
         self._load_done: Any = None  # the event of the latest load
         self._is_loading = False
+        self._rounds = Rounds()
+        self.forward: ForwardGuard | None = None
         try:
             with patcher.all_or_nothing():
                 self._bind(notes)
@@ -70,10 +74,17 @@ class RankGuard:
         if (controls := self._control_file.current) is not self.controls:
             self.controls = controls
             self.guard.set_controls(controls)
+            if self.forward:
+                self.forward.set_controls(controls)
         if self._radix:
             self._radix.controls = controls
             self._allocations.read()
             self._radix.computed(step)
+
+    def stepped(self) -> None:
+        """A step has ended, so the cache has its memory. Once a round, this cleans the padding's page."""
+        if self._rounds.begin() and self.controls.enforces:
+            self.guard.sweep(SweepRound({}, {}))
 
     def admit(self, reqs: Sequence[Any]) -> bool:
         """Starts to check the new requests' prefix hits. It says on every rank alike whether there is any."""
@@ -84,7 +95,10 @@ class RankGuard:
                 has_own = introspect.role(self._scheduler) == "decode" or introspect.is_streaming(req)
                 own.admitted_after, own.decision = req.retraction_count, None
                 own.hit = req.kv.cache_protected_len if has_own else req.prefix_len
+                own.outputs_at_start = len(req.output_ids)
                 hitters += [req] if own.hit else []
+                if own.recomputations and self.forward:
+                    self.forward.began_again([req.rid])
         if hitters and self._radix:
             self._radix.next_step()
             with self.guard.batch(len(hitters)):
@@ -111,6 +125,22 @@ class RankGuard:
     def suspect_request(self, req: Any) -> None:
         if req.kv.holds_kv:
             self.suspect(Prefix(req.rid, self._tables(req, req.kv.cache_protected_len)), tracked(req).hit)
+
+    def rejected(self, req: Any) -> None:
+        """The request has an incident, so the NaN that it computes or leaves behind is no new one."""
+        if self.forward:
+            self.forward.explained(req.rid)
+        if req.kv.holds_kv and self._scheduler.page_size > 1:
+            self.guard.rejected(np.concatenate(self._tables(req, req.kv.kv_allocated_len)).tolist())
+
+    def settle_doubts(self, reqs: Sequence[Any]) -> None:
+        """Compares what the step just enqueued has computed again with what was doubted."""
+        for req in reqs:
+            if 0 < (own := tracked(req)).compare_at <= req.extend_end and not own.decision:
+                own.compare_at = 0
+                introspect.wait_for_step(self._scheduler)
+                self.guard.recomputed(req.rid, [each.tolist() for each in self._tables(req, req.extend_end)])
+                self.guard.decisions()  # the doubted pages now know the verdict themselves
 
     def sleep(self) -> None:
         """The cache's memory is about to be taken away. SGLang is idle, and empties the radix cache."""
@@ -149,8 +179,8 @@ class RankGuard:
         )
         cache.quantized = scheduler.model_config.quantization is not None
         self._cannot_audit = why = why_no_audits(groups, stores.stores, settings) or self._cannot_audit
-        audit = f"audit with policy {settings.audit_policy}: {describe_budget(settings)}"
-        own.append(f"audit: none, because {why}" if why else audit)
+        own.append(f"audit: none, because {why}" if why else f"audit: {describe_budget(settings)}")
+        cache.may_be_lossy = stores.may_be_lossy
         guard = create_guard(cache, settings, self.boundary, notes=[*own, *notes])
         if isinstance(guard, NullGuard):
             self.guard = guard
@@ -164,6 +194,7 @@ class RankGuard:
             self.patcher,
         )
         if radix:
+            radix.guard = guard
             self.patcher.wrap(scheduler.tree_cache, "BasePrefixCache.checkpoint", self._checkpoint, radix)
         if radix and stores.stores:
             controller = scheduler.tree_cache.cache_controller
@@ -187,8 +218,8 @@ class RankGuard:
         return prefix._replace(token_ids=ids, namespace=namespace, keys=self.keys.of(req))
 
     def _hit(self, radix: RadixCacheGuard, req: Any) -> None:
-        store = introspect.store(self._scheduler, self._settings)
-        radix.hit(self._prefix(req, tracked(req).hit), draw(req), store)
+        store, role = introspect.store(self._scheduler), introspect.role(self._scheduler)
+        radix.hit(self._prefix(req, tracked(req).hit), draw(req), store, may_retry(req, role))
 
     def _wait(self, radix: RadixCacheGuard) -> list[Rejection]:
         if (done := self._load_done) is not None:

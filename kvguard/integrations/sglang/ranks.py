@@ -15,14 +15,14 @@ Each = TypeVar("Each")
 
 
 class Ranks:
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Any, has_pipeline: bool = False) -> None:
         groups = scheduler.attn_tp_cpu_group, scheduler.attn_cp_cpu_group
         self._groups = [each for each in groups if dist.get_world_size(each) > 1]
-        self._members = dist.get_process_group_ranks(scheduler.tp_cpu_group)
+        self._members = dist.get_process_group_ranks(None if has_pipeline else scheduler.tp_cpu_group)
 
     def all_say(self, word: str, topic: str = "kvguard") -> bool:
         """Asks once, at the start. It uses no collective, since kvguard may be missing on another node."""
-        if not self._groups:
+        if len(self._members) == 1:
             return True
         store, names = dist.distributed_c10d._get_default_store(), [f"{topic}/{r}" for r in self._members]
         store.set(f"{topic}/{dist.get_rank()}", word)

@@ -30,6 +30,10 @@ class Recomputer:
         self._max_tokens = scheduler.chunked_prefill_size or scheduler.max_prefill_tokens
         pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
         self._shares_pages = not hasattr(pool, "swa_kv_pool") and not hasattr(pool, "mamba_pool")
+        layers = self._runner.model.modules()
+        self._chunking = [
+            each for each in layers if getattr(each, "disable_chunked_prefix_cache", None) is False
+        ]
 
     def hit_for(self, req: Any, start: int, stop: int) -> int | None:
         """Returns how many tokens before `start` need no computing, if the pools have room for the rest."""
@@ -38,11 +42,6 @@ class Recomputer:
             (probe := _prefix_of(req, start + 1)).init_next_round_input(scheduler.tree_cache, cow_mamba=False)
             hit = probe.prefix_len
         return hit if stop - hit <= self._max_tokens and self._has_room(stop - hit) else None
-
-    def wait_for_step(self) -> None:
-        """Orders what follows after the step that is in flight."""
-        if get_schedule().launches_before_result:
-            self._scheduler.schedule_stream.wait_stream(self._scheduler.forward_stream)
 
     def warm_up(self) -> None:
         """A decode server has run no prefill yet, so the first would compile kernels while requests wait."""
@@ -103,7 +102,7 @@ class Recomputer:
             storage.release_row(req)
 
     def _forward(self, batch: Any) -> None:
-        with self._forward_stream():
+        with self._forward_stream(), self._in_one_piece():
             batch.input_ids = batch.prefill_input_ids_cpu.to(self._scheduler.device, non_blocking=True)
             batch.prefill_input_ids_cpu = None
             forward_batch = ForwardBatch.init_new(batch, self._runner, return_hidden_states_before_norm=False)
@@ -113,6 +112,17 @@ class Recomputer:
             finally:
                 # SGLang would take our pass's event for that of its next step, and write while that reads.
                 self._runner.shared_read_done_event = None
+
+    @contextmanager
+    def _in_one_piece(self) -> Iterator[None]:
+        """MLA attends to a long prefix in chunks, for which a decode server's backend has no buffers."""
+        for layer in self._chunking:
+            layer.disable_chunked_prefix_cache = True
+        try:
+            yield
+        finally:
+            for layer in self._chunking:
+                layer.disable_chunked_prefix_cache = False
 
     @contextmanager
     def _forward_stream(self) -> Iterator[None]:
@@ -126,7 +136,7 @@ class Recomputer:
                 scheduler.forward_stream.wait_stream(scheduler.schedule_stream)
                 yield
         finally:
-            self.wait_for_step()
+            introspect.wait_for_step(scheduler)
 
     def _has_room(self, num_tokens: int) -> bool:
         scheduler = self._scheduler

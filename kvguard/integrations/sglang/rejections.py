@@ -1,6 +1,6 @@
 """Fails a request or has it computed again, on every rank alike, and keeps others from its bad pages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from http import HTTPStatus
 from typing import Any
 from zlib import crc32
@@ -11,19 +11,22 @@ from sglang.srt.managers.scheduler_components.request_retirer import _leave_owne
 
 from kvguard.integrations.common.bad_prefixes import BadPrefixes
 from kvguard.integrations.common.radix_cache import Rejection
-from kvguard.integrations.common.request import Decision
+from kvguard.integrations.common.request import Action, Decision, report_victim
 from kvguard.integrations.sglang import introspect
+from kvguard.integrations.sglang.rank import RankGuard
 from kvguard.integrations.sglang.ranks import Ranks
-from kvguard.integrations.sglang.tracked import ROOM_STRIDE, tracked
+from kvguard.integrations.sglang.stages import Stages
+from kvguard.integrations.sglang.tracked import ROOM_STRIDE, may_retry, tracked
 
-MAX_RECOMPUTATIONS = 2  # of one request
+_ALONE = "|kvguard:alone"  # a namespace in which nothing is ever cached
 
 
 class Rejections:
     """With no `ranks`, no policy can enforce here, and so the ranks have nothing to agree on."""
 
-    def __init__(self, scheduler: Any, ranks: Ranks | None) -> None:
-        self._scheduler, self._ranks, self._bad_prefixes = scheduler, ranks, BadPrefixes()
+    def __init__(self, scheduler: Any, rank: RankGuard, ranks: Ranks | None, stages: Stages | None) -> None:
+        self._scheduler, self._rank, self._ranks, self._stages = scheduler, rank, ranks, stages
+        self._bad_prefixes = BadPrefixes()
         self._due: dict[Any, None] = {}  # requests whose decision is still to be carried out
         self._retracted: list[Any] = []  # and still in a batch or in a step
 
@@ -31,35 +34,59 @@ class Rejections:
     def has_work(self) -> bool:
         return bool(self._due or self._retracted)
 
-    def agree(self, reqs: Iterable[Any], own: list[Rejection]) -> None:
+    def gather(self, own: list[Rejection]) -> list[Rejection]:
         """Every rank must call it at the same point. One rank's rejection holds for all."""
-        found = (
+        return (
             self._ranks.gather([each for each in own if each.decision.action != "continue"])
             if self._ranks
             else []
         )
+
+    def agree(self, reqs: Sequence[Any], own: list[Rejection]) -> list[Rejection]:
+        """Gathers rejections and applies them. A pipeline applies them with the micro-batch's result."""
+        found = self.gather(own)
+        if self._stages:
+            self._stages.outbox += found
+        else:
+            self.apply(reqs, found)
+        return found
+
+    def apply(self, reqs: Sequence[Any], found: list[Rejection]) -> None:
         by_id = {req.rid: req for req in reqs} if found else {}
         for rejection in found:
             if req := by_id.get(rejection.decision.request_id):
                 self._decide(req, rejection.decision)
                 if rejection.good_tokens is not None:
                     self._avoid(req, rejection, rejection.good_tokens)
+            if rejection.of_all_pages:
+                self._avoid_all()
+
+    def action_for(self, req: Any, action: Action) -> Action:
+        """Says what becomes of a corrupt request under a policy with this action."""
+        return (
+            "fail"
+            if action == "recompute" and not may_retry(req, introspect.role(self._scheduler))
+            else action
+        )
 
     def queued(self, req: Any) -> None:
         """Call it before a request is matched with the radix cache."""
+        if self._ranks and req.grammar is not None and (own := tracked(req)).grammar is None:
+            own.grammar = req.grammar.copy()
         if self._bad_prefixes and (
             suffix := self._bad_prefixes.suffix(introspect.namespace(req), introspect.token_ids(req))
         ):
             req.extra_key = (req.extra_key or "") + suffix
 
     def before_schedule(self, batches: Iterable[Any]) -> None:
-        """A prefill server does not call this: `before_result` does all of its work."""
-        self.carry_out(list(self._due))
-        self.requeue(batches)
+        """A prefill server does not call this. There and in a pipeline, `before_result` does all the work."""
+        if not self._stages:
+            self.carry_out(list(self._due))
+            self.requeue(batches)
 
     def requeue(self, batches: Iterable[Any]) -> None:
         """Takes the retracted requests out of these batches, and queues those that are in no step."""
-        for batch in filter(None, batches):
+        for batch in filter(None, self._stages.batches if self._stages else batches):
             if stopped := [req for req in self._retracted if req in batch.reqs]:
                 batch.filter_batch(reqs_to_exclude=stopped)
                 batch.batch_is_full = False
@@ -80,20 +107,15 @@ class Rejections:
         self._due = {req: None for req in self._due if not req.finished()}
         reqs = [req for req in batch.reqs if req in self._due]
         if introspect.role(self._scheduler) != "prefill":
-            # With a later step in flight, a grammar may have taken this token. So those wait for the next.
-            is_latest = batch.forward_iter == self._scheduler.forward_ct
-            self.carry_out(req for req in reqs if not is_sent and (is_latest or not self.may_go_on(req)))
+            # A pipeline's batch is a live object, which cannot lose a request while it is in flight.
+            self.carry_out(req for req in reqs if not is_sent and not (self._stages and _has_later_step(req)))
             return
         for req in (req for req in reqs if req is not batch.chunked_req):
             del self._due[req]
             if (decision := (own := tracked(req)).decision) and req.to_finish is None and not req.finished():
-                req.request_finish(_abort_reason(decision))
+                req.request_finish(self._abort_reason(req, decision))
             else:  # its client has aborted it
                 own.decision = None
-
-    def may_go_on(self, req: Any) -> bool:
-        """Says whether a rejected request may take one more token before it is computed again."""
-        return req.grammar is not None and self._recomputes(req)
 
     def prefills_again(self, req: Any) -> bool:
         """A prefill server is about to end an aborted request. If we aborted it, this may queue it again."""
@@ -119,46 +141,94 @@ class Rejections:
                 _leave_owner_list(req)
                 self._retracted.append(req)
             elif req.beam_group is not None:  # only its own end frees its other rows
-                req.request_finish(_abort_reason(decision))
+                req.request_finish(self._abort_reason(req, decision))
             else:
-                reason = _abort_reason(decision)
+                reason = self._abort_reason(req, decision)
                 scheduler.request_retirer.abort(req, reason=reason, finished_reason=reason.to_json())
 
     def _decide(self, req: Any, decision: Decision) -> None:
+        """Only proof fails a request, so one that is merely doubted goes on if it cannot be tried again."""
+        is_proved = decision.cause not in ("doubt", "unverified")
+        if not is_proved and self.action_for(req, decision.action) != decision.action:
+            return
         if not (own := tracked(req)).decision or decision.action == "fail":
             own.decision = decision
-        self._due[req] = None
+        own.compare_at, self._due[req] = max(own.compare_at, decision.compare_at), None
         _keep_out_of_cache(req)
+        if is_proved:
+            self._rank.rejected(req)
 
     def _avoid(self, req: Any, rejection: Rejection, good_tokens: int) -> None:
         """The cache gives a request its own copy of any page that it inserts, so others must not insert."""
         namespace, length = introspect.namespace(req), good_tokens + self._scheduler.page_size
-        self._bad_prefixes.add(namespace, prefix := introspect.token_ids(req, length))
-        for other in [each for own in self._scheduler.request_lists().values() for each in own]:
+        prefix, decision = introspect.token_ids(req, length), rejection.decision
+        if is_proved := decision.cause not in ("doubt", "unverified"):
+            self._bad_prefixes.add(namespace, prefix)
+        for other in self._requests():
             if introspect.namespace(other) != namespace or introspect.token_ids(other, length) != prefix:
                 continue
+            if is_proved:
+                _keep_out_of_cache(other)
+            holds_it = max(other.kv.cache_protected_len, (own := tracked(other)).hit) > good_tokens
+            if own.decision or not (
+                rejection.stops_others and holds_it and self._scheduler.still_in_batch(other)
+            ):
+                continue
+            if len(other.output_ids) <= own.outputs_at_start:
+                self._decide(other, decision._replace(request_id=other.rid, compare_at=0))
+            elif (
+                is_proved
+            ):  # nobody knows when the page went bad, so any token that it has sent may be garbage
+                self._decide(other, self._failed_for(other, decision))
+
+    def _avoid_all(self) -> None:
+        self._bad_prefixes.add_all()
+        for other in self._requests():
             _keep_out_of_cache(other)
-            holds_it = max(other.kv.cache_protected_len, tracked(other).hit) > good_tokens
-            if rejection.stops_others and holds_it and self._scheduler.still_in_batch(other):
-                self._decide(other, Decision.corrupt(other.rid, rejection.decision.action))
+        for waiting in self._scheduler.waiting_queue:
+            if not waiting.kv.holds_kv:
+                self.queued(waiting)
+
+    def _requests(self) -> list[Any]:
+        return [each for own in self._scheduler.request_lists().values() for each in own]
 
     def _recomputes(self, req: Any) -> bool:
-        own, role = tracked(req), introspect.role(self._scheduler)
-        if not own.decision or own.decision.action != "recompute" or own.recomputations >= MAX_RECOMPUTATIONS:
-            return False
-        if req.beam_group is not None or introspect.is_streaming(req):
-            return False
-        if role == "prefill":  # what has been sent cannot be sent again
-            return bool(req.start_send_idx <= req.disagg_decode_prefix_len)
-        return bool(req.resumable_by_rebootstrap if role == "decode" else req.resumable_by_reprefill)
+        decision = tracked(req).decision
+        return bool(decision and self.action_for(req, decision.action) == "recompute")
+
+    def _abort_reason(self, req: Any, decision: Decision) -> Any:
+        if decision.action == "recompute" and not self._recomputes(req):
+            decision = self._failed_for(req, decision)
+        return FINISH_ABORT(decision.message, HTTPStatus.INTERNAL_SERVER_ERROR)
+
+    def _failed_for(self, req: Any, decision: Decision) -> Decision:
+        """The request fails for what another incident found, and so it gets one that says that."""
+        if introspect.is_first_rank():
+            report_victim(self._rank.boundary.reporter, req.rid, decision.bad_blocks, "fail")
+        return Decision.corrupt(req.rid, "fail")
 
     def _retract(self, req: Any) -> None:
         if offload := self._scheduler.decode_offload_manager:
             offload.drain_before_retraction()
         self._scheduler.request_retirer.retract(req, evict_for_req_count=0, offload_kv=False)
         own = tracked(req)
+        cause = own.decision and own.decision.cause
         own.decision, own.recomputations, own.hit = None, own.recomputations + 1, 0
+        own.is_last_try |= cause == "nan"
+        if cause in ("nan", "doubt", "unverified"):  # no page is known to be bad, so others keep their hits
+            req.extra_key, own.skipped_cache = (req.extra_key or "") + _ALONE, True
         req.skip_radix_cache_insert, own.skipped_cache = bool(own.skipped_cache), None
+        if own.grammar is not None:
+            self._rewind_grammar(req, own.grammar.copy())
+
+    def _rewind_grammar(self, req: Any, grammar: Any) -> None:
+        """Under overlap a grammar has taken the token that is dropped, and not every kind can roll back."""
+        takes_last_later = introspect.role(self._scheduler) == "decode"
+        for token in req.output_ids[:-1] if takes_last_later else req.output_ids:
+            grammar.accept_token(token)
+        if takes_last_later:
+            grammar.current_token = None
+        req.grammar = grammar
 
     def _queue_again(self, req: Any) -> None:
         req.time_stats.set_retract_time()
@@ -179,5 +249,5 @@ def _keep_out_of_cache(req: Any) -> None:
     req.skip_radix_cache_insert = True
 
 
-def _abort_reason(decision: Decision) -> Any:
-    return FINISH_ABORT(decision.message, HTTPStatus.INTERNAL_SERVER_ERROR)
+def _has_later_step(req: Any) -> bool:
+    return bool(req.inflight_steps > 1)

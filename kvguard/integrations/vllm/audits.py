@@ -18,7 +18,7 @@ from kvguard.integrations.common.audit_plan import (
 )
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import Controls
-from kvguard.integrations.common.request import Audit, Decision
+from kvguard.integrations.common.request import Action, Audit, Decision
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, audit_request, is_only_text
 from kvguard.integrations.vllm.metadata import GuardMetadata
@@ -39,7 +39,8 @@ class _BlockAudit:
     request: Any  # vLLM's own object, which computes the tokens again
     audited: TrackedRequest
     plan: Plan
-    keys: dict[int, object]  # of the audited request's blocks, if a finding is to evict them
+    is_of_this_worker: bool  # and not of a sender or a store
+    keys: dict[int, object]  # of the audited request's blocks
     deadline: float
     is_queued: bool = False
     is_scheduled: bool = False
@@ -52,7 +53,7 @@ class Audits:
     def __init__(
         self, manager: BlockManager, groups: Sequence[CacheGroup], settings: GuardSettings, by_block: bool
     ) -> None:
-        self._manager, self._groups, self._enforces = manager, groups, settings.audit_policy != "observe"
+        self._manager, self._groups = manager, groups
         self._planner = AuditPlanner(groups, manager.hash_size, settings, extra_steps=1) if by_block else None
         self._current: _BlockAudit | None = None
         self._has_finished = False
@@ -69,7 +70,7 @@ class Audits:
             self._audit_last_token(state, metadata)
         is_due = self._planner and step.num_tokens and self._planner.step(step.num_tokens)
         if self._current:
-            self._follow(self._current, step, tracked, metadata)
+            self._follow(self._current, step, tracked, controls, metadata)
         elif is_due and controls.enabled and self._manager.usage < MAX_CACHE_USAGE:
             self._begin(step, admitted, tracked, controls, metadata)
 
@@ -101,16 +102,21 @@ class Audits:
             metadata.dropped.append(request_id)
 
     def decided(self, decision: Decision, tracked: Tracked) -> list[Decision]:
-        """Evicts the whole request, since a fault in computing seldom spares a block."""
-        request_id, suspects = decision.request_id, set[int]()
-        if (own := self._current) and own.request.request_id == request_id:
-            request_id = own.audited.request_id
-            suspects = {block for block, key in own.keys.items() if self._manager.key(block) is key}
-            suspects |= tracked[own.request.request_id].blocks_from(0)
-        if state := tracked.get(request_id):
+        """Evicts the whole request, or the whole cache if it is this worker that has computed wrongly."""
+        if not (own := self._current) or own.request.request_id != decision.request_id:
+            return []
+        suspects = {block for block, key in own.keys.items() if self._manager.key(block) is key}
+        suspects |= tracked[decision.request_id].blocks_from(0)
+        if state := tracked.get(own.audited.request_id):
             state.skips_stores, suspects = True, suspects | state.blocks_from(0)
+        if own.is_of_this_worker:
+            suspects = set(range(self._manager.num_blocks))
         self._manager.evict(suspects - {NULL_BLOCK})
-        return [decision._replace(request_id=request_id)] if state else []
+        return (
+            [decision._replace(request_id=state.request_id)]
+            if state and decision.action != "continue"
+            else []
+        )
 
     def _audit_last_token(self, state: TrackedRequest, metadata: GuardMetadata) -> None:
         """After a transfer of the whole prompt, vLLM computes its last token again, in place."""
@@ -125,7 +131,7 @@ class Audits:
             starts = [last if group.holds == "tokens" else load.stop for group in self._groups]
             own = Audit(state.request_id, state.request_id, state.tables, starts, load.stop, "transfer")
             metadata.saved_before.append(own)
-            metadata.recomputed[state.request_id] = None
+            metadata.recomputed[state.request_id] = None, None
 
     def _begin(
         self,
@@ -143,6 +149,9 @@ class Audits:
             candidates.insert(0, (tracked[request_id], _own(tracked[request_id], count)))
         for state, origin in candidates:
             if not planner.is_due or state.spoiled_from is not None or not is_only_text(state.request):
+                continue
+            # An adapter that is replaced in place leaves the KV of its earlier weights in the cache.
+            if origin.source != "transfer" and state.request.lora_request:
                 continue
             # A transfer's share was drawn by its sender, and one that was not verified is not audited.
             if origin.source != "transfer" and controls.skips(state.draw):
@@ -186,12 +195,19 @@ class Audits:
                 origin.store,
             )
         )
-        blocks = state.blocks_from(0) if self._enforces else ()
-        keys = {block: key for block in blocks if (key := self._manager.key(block)) is not None}
-        self._current = _BlockAudit(request, state, plan, keys, monotonic() + _MAX_WAIT_SECONDS)
+        keys = {block: key for block in state.blocks_from(0) if (key := self._manager.key(block)) is not None}
+        is_of_this_worker = origin.source != "transfer" and not origin.store
+        self._current = _BlockAudit(
+            request, state, plan, is_of_this_worker, keys, monotonic() + _MAX_WAIT_SECONDS
+        )
 
     def _follow(
-        self, own: _BlockAudit, step: ScheduledStep, tracked: Tracked, metadata: GuardMetadata
+        self,
+        own: _BlockAudit,
+        step: ScheduledStep,
+        tracked: Tracked,
+        controls: Controls,
+        metadata: GuardMetadata,
     ) -> None:
         """Gives up if another check has found the request corrupt, so that one fault is one finding."""
         request_id = own.request.request_id
@@ -202,7 +218,10 @@ class Audits:
         own.is_scheduled = True
         own.is_given_up |= tracked[request_id].started_at != own.plan.hit
         if not own.is_given_up and step.completes_prompt(own.request):
-            metadata.recomputed[request_id] = tracked[request_id].tables
+            metadata.recomputed[request_id] = (
+                tracked[request_id].tables,
+                _action(own.audited, tracked, controls),
+            )
 
 
 def create_audits(
@@ -227,7 +246,14 @@ def audit_summary(
     blocks = (
         f"no blocks, because {why}" if (why := protocols.why_no_own_requests) else describe_budget(settings)
     )
-    return f"audit with policy {settings.audit_policy}: the last token of a transfer, and {blocks}"
+    return f"audit: the last token of a transfer, and {blocks}"
+
+
+def _action(audited: TrackedRequest, tracked: Tracked, controls: Controls) -> Action:
+    """Says what a finding would do to the audited request. The tokens that it has sent cannot be recalled."""
+    if audited.request_id not in tracked:
+        return "continue"
+    return "fail" if audited.request.num_output_tokens else controls.actions.on_corrupt
 
 
 def _own(state: TrackedRequest, scheduled: int) -> Origin:

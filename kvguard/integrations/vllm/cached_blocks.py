@@ -8,12 +8,12 @@ from kvguard.integrations.common.cache_spec import CacheGroup
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.prefix_cache import PrefixCacheGuard, why_no_digests
-from kvguard.integrations.common.request import Decision, Filled, Tables
+from kvguard.integrations.common.request import Decision, Filled, Tables, report_victim
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import BadEntries
 from kvguard.integrations.vllm.content import adapter_key
 from kvguard.integrations.vllm.due_requests import DueRequests
-from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, skips_lookup
+from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, drops_output, skips_lookup
 from kvguard.integrations.vllm.metadata import GuardMetadata
 from kvguard.integrations.vllm.specs import ServerSpec
 from kvguard.integrations.vllm.tracked import TrackedRequest
@@ -38,9 +38,9 @@ class CachedBlocks:
             for each in groups
         ]
         self.prefix_cache = PrefixCacheGuard(manager, groups, settings, boundary.reporter)
-        self._hash_size, self._server, self._is_on = manager.hash_size, server, settings.enabled
+        self._hash_size, self._server, self._reporter = manager.hash_size, server, boundary.reporter
+        self._controls, self._is_on = settings.controls, settings.enabled
         self._has_keys = has_stores and not why_no_digests(groups, settings)
-        self._digests = self._has_keys or (self.prefix_cache.wants_digests and manager.caches_prefixes)
         self._has_stores, self._bad_entries = has_stores, BadEntries()
         self._due = DueRequests()
         self._filling = [  # a ring is never full
@@ -52,7 +52,7 @@ class CachedBlocks:
         self._first_steps: deque[tuple[int, str, Tables]] = deque()
 
     def set_controls(self, controls: Controls) -> None:
-        self._is_on = controls.enabled
+        self._controls, self._is_on = controls, controls.enabled
         self.prefix_cache.set_controls(controls)
 
     def content_keys(self, state: TrackedRequest, stop: int) -> list[list[int]]:
@@ -77,7 +77,7 @@ class CachedBlocks:
             self._first_steps += [
                 (number, each.request_id, each.tables) for each in admitted if each.started_at
             ]
-        if self._digests:
+        if self.prefix_cache.wants_digests:
             for state in admitted:
                 self._begin(state, metadata)
             if due := self._due.take(step.most_tokens):
@@ -99,39 +99,74 @@ class CachedBlocks:
         self._due.add(state, 0)
 
     def decided(self, decision: Decision, step: int, tracked: Tracked) -> list[Decision]:
-        """Returns the decision for its own request, and for each other one that holds a bad block."""
-        bad, stops, decisions = set(decision.bad_blocks), decision.action != "continue", []
-        shared = self.prefix_cache.still_cached(bad, step)
-        for request_id, state in tracked.items():
-            is_own = request_id == decision.request_id
-            if not (is_own or (shared and state.holds(shared))):
-                continue
-            own = bad if is_own else shared
-            first = state.first_token_in(own)
-            if is_own and state.load and not state.load.is_from_peer:
-                state.skips_stores, first = state.skips_stores or stops, min(first, state.hit)
-            if stops and own and self._has_stores:
-                self._bad_entries.add(self._stored_keys(state, own))
-            self.spoil(state, first)
-            decisions += [decision._replace(request_id=request_id)] if stops else []
-        self.prefix_cache.found_bad(shared)
+        """Returns the decision for its own request, and one for each other that has used a bad block."""
+        bad, stops = set(decision.bad_blocks), decision.action != "continue"
+        shared, decisions = self.prefix_cache.still_cached(bad, step), []
+        if state := tracked.get(decision.request_id):
+            self._take_blocks(state, decision, bad)
+            decisions += [decision] if stops else []
+        for other in tracked.values() if shared and decision.cause == "corrupt" else ():
+            if other is not state and other.holds(shared):
+                decisions += self._stop_holder(other, decision, shared)
+        (self.prefix_cache.evict if stops else self.prefix_cache.found_bad)(shared)
         decided = {each.request_id for each in decisions}
         for first_step, request_id, tables in self._first_steps if stops else ():
             if first_step >= step and (
                 spoiled := {b for own in tables for b in dropwhile(lambda b: b not in shared, own)}
             ):
-                self.prefix_cache.found_bad(spoiled)
+                self.prefix_cache.evict(spoiled)
                 decisions += [] if request_id in decided else [decision._replace(request_id=request_id)]
         return decisions
 
+    def found_nan(self, state: TrackedRequest, decision: Decision) -> list[Decision]:
+        """The request loses all its blocks, since a shared prefix may be the cause."""
+        is_stale = drops_output(state.request) or (state.is_last_try and decision.action == "recompute")
+        if is_stale or not self._controls.enforces:
+            return []
+        self.spoil(state, 0)
+        if decision.action == "continue":
+            return []
+        state.is_last_try = state.skips_stores = True
+        return [decision]
+
+    def convicted(self, state: TrackedRequest) -> None:
+        """What the request had loaded before it was doubted has turned out to be far off."""
+        self._bad_entries.add(state.doubted_keys)
+
     def spoil(self, state: TrackedRequest, token: int | None = None) -> None:
-        """Keeps a request's blocks from this token on out of the prefix cache, or out of later checks.
+        """Keeps a request's blocks from this token on out of the prefix cache, or marks them as bad.
 
         Call it again with no token once more of them may be cached.
         """
         if tokens := [each for each in (token, state.spoiled_from) if each is not None]:
             state.spoiled_from = min(tokens)
             self.prefix_cache.found_bad(state.blocks_from(state.spoiled_from))
+
+    def _take_blocks(self, state: TrackedRequest, decision: Decision, bad: set[int]) -> None:
+        first, stops = state.first_token_in(bad), decision.action != "continue"
+        if stops and (decision.cause == "audit" or (state.load and not state.load.is_from_peer)):
+            state.skips_stores, first = True, min(first, state.hit)
+        if bad and self._has_stores and decision.cause == "doubt":
+            state.doubted_keys = [*state.doubted_keys, *self._stored_keys(state, bad)]
+        elif bad and self._has_stores and stops and decision.cause != "unverified":
+            self._bad_entries.add(self._stored_keys(state, bad))
+        if stops:  # under `observe` too, if the request is rejected as unverified
+            self.prefix_cache.evict(state.blocks_from(first))
+        if self._controls.enforces or not stops:
+            self.spoil(state, first)
+
+    def _stop_holder(self, state: TrackedRequest, decision: Decision, bad: set[int]) -> list[Decision]:
+        """Nobody knows when the blocks went bad, so any token that the request has sent may be garbage."""
+        self._take_blocks(state, decision, bad)
+        action = decision.action
+        has_sent = state.is_admitted and state.request.num_output_tokens > state.outputs_at_start
+        if action == "recompute" and not has_sent:
+            return [decision._replace(request_id=state.request_id)]
+        if state.is_audit:
+            return []
+        action = "fail" if action == "recompute" else action
+        victim = report_victim(self._reporter, state.request_id, sorted(bad), action)
+        return [victim] if action == "fail" else []
 
     def _begin(self, state: TrackedRequest, metadata: GuardMetadata) -> None:
         start, load = state.started_at, state.load
@@ -188,7 +223,10 @@ class CachedBlocks:
             named = adapter_key(request) if keys else {}
             if (own := blocks[read:]) and (self._is_on or keys):
                 self.prefix_cache.filled(own)
-                metadata.filled.append(Filled(state.request_id, number, own, keys[read:], named))
+                on_nan = metadata.on_nan.get(state.request_id, self._controls.actions.on_corrupt)
+                metadata.filled.append(
+                    Filled(state.request_id, number, own, keys[read:], named, on_nan=on_nan)
+                )
             if keys and (unread := keys if skips_lookup(request) else keys[:read]):
                 metadata.filled.append(
                     Filled(state.request_id, number, blocks[: len(unread)], unread, named, False)
@@ -234,6 +272,4 @@ def _doubt_computed_loads(metadata: GuardMetadata) -> None:
                 for block in fill.blocks
             }
             if not all(map((computed - own).isdisjoint, each.tables)):
-                metadata.expected[place] = each._replace(
-                    doubt="another request has just computed some of its blocks"
-                )
+                metadata.expected[place] = each._replace(has_other_writer=True)

@@ -35,8 +35,7 @@ class RequestKeys:
         self._media = f"media/{short_hash(introspect.VERSION, model_config.model, hasher)}"
 
     def of(self, request: Any) -> dict[str, str]:
-        salt = request.cache_salt
-        keys = adapter_key(request) | {"cache_salt": short_hash(salt) if salt else ""}
+        keys = adapter_key(request)
         # With its caches off, vLLM numbers the items in the place of hashing them.
         hashes = [each.mm_hash or each.identifier for each in request.mm_features]
         # Dynamo gives a decode worker made-up embeddings in the place of the prefill worker's images.

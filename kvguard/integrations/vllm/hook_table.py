@@ -46,7 +46,7 @@ _SCHEDULER = {
         calls("get_block_ids", "request_id"),
         calls("get_computed_blocks", "request"),
         calls("evict_blocks", "block_ids"),
-        *reads("usage block_pool coordinator enable_caching"),
+        *reads("usage block_pool coordinator"),
     ],
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager": reads("req_to_blocks"),
     "vllm.v1.core.kv_cache_utils": [calls("get_group_id", "key")],

@@ -195,7 +195,7 @@ class BlockManager:
         self._manager, self._blocks, self.tables = manager, manager.block_pool.blocks, manager.get_block_ids
         self._groups = manager.coordinator.single_type_managers
         self.num_blocks, self.evict = len(self._blocks), manager.evict_blocks
-        self.caches_prefixes, self.hash_size = manager.enable_caching, manager.block_pool.hash_block_size
+        self.hash_size = manager.block_pool.hash_block_size
 
     def blocks(self, request_id: str, group: int, start: int, stop: int) -> list[int]:
         """Returns some places of one table, at a cost that does not grow with the request."""

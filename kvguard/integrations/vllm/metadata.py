@@ -9,6 +9,7 @@ from kvguard.integrations.common.envelope import EntryJson
 from kvguard.integrations.common.guard import WorkerGuard
 from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.request import (
+    Action,
     Audit,
     ByGroup,
     Decision,
@@ -34,6 +35,7 @@ class GuardMetadata:
     dropped: list[str] = field(default_factory=list)
     held: dict[str, Tables] = field(default_factory=dict)
     released: dict[str, Tables] = field(default_factory=dict)
+    rejected: list[int] = field(default_factory=list)
     allocated: ByGroup = field(default_factory=dict)
     allocated_for_load: list[int] = field(default_factory=list)
     rewritten: list[int] = field(default_factory=list)
@@ -42,11 +44,13 @@ class GuardMetadata:
     first_use: dict[str, bool] = field(default_factory=dict)
     prefix_hits: list[PrefixHit] = field(default_factory=list)
     sweep: SweepRound | None = None
-    for_peers: set[str] = field(default_factory=set)  # of `ForwardGuard.before_forward`
+    # These two are for the `ForwardGuard`.
+    began_again: list[str] = field(default_factory=list)
+    on_nan: dict[str, Action] = field(default_factory=dict)
     # These follow the forward pass.
     loaded: list[str] = field(default_factory=list)
     saved_after: list[Audit] = field(default_factory=list)
-    recomputed: dict[str, Tables | None] = field(default_factory=dict)
+    recomputed: dict[str, tuple[Tables | None, Action | None]] = field(default_factory=dict)
     running: list[Running] = field(default_factory=list)
     prefilled: dict[int, Request] = field(default_factory=dict)  # by serial: a preempted one is sealed again
     waits_for_seals: bool = False
@@ -76,6 +80,8 @@ class GuardMetadata:
                 guard.held(request_id, tables)
             for request_id, tables in self.released.items():
                 guard.released(request_id, tables)
+            if self.rejected:
+                guard.rejected(self.rejected)
             for request in self.expected:
                 guard.expected(request)
         finally:  # a guard that missed these would take the next writes for damage
@@ -101,8 +107,8 @@ class GuardMetadata:
             guard.loaded(request_id)
         for audit in self.saved_after:
             guard.save_for_audit(audit)
-        for audit_id, tables in self.recomputed.items():
-            guard.recomputed(audit_id, tables)
+        for audit_id, (tables, action) in self.recomputed.items():
+            guard.recomputed(audit_id, tables, action)
         for request in self.running:
             guard.running(request)
 
@@ -115,7 +121,6 @@ class GuardWorkerMetadata:
     awaited: list[tuple[int, int]] = field(default_factory=list)
     bad_blocks: set[int] = field(default_factory=set)
     decisions: list[tuple[int, Decision]] = field(default_factory=list)  # each with its step
-    flagged: dict[str, bool] = field(default_factory=dict)  # requests, and whether each must end
 
     def aggregate(self, other: "GuardWorkerMetadata") -> "GuardWorkerMetadata":
         """vLLM calls this to merge the ranks' results."""
@@ -126,5 +131,4 @@ class GuardWorkerMetadata:
             self.awaited + other.awaited,
             self.bad_blocks | other.bad_blocks,
             self.decisions + other.decisions,
-            self.flagged | other.flagged,
         )

@@ -95,9 +95,9 @@ _PEERS = {
 class Protocols:
     """Describes a connector and all those inside it."""
 
-    def __init__(self, connector: Any, lossy_store: bool) -> None:
+    def __init__(self, connector: Any) -> None:
         self._connector = connector
-        self._by_id = {id(each): _protocol(each, lossy_store) for each in _leaves(connector)}
+        self._by_id = {id(each): _protocol(each) for each in _leaves(connector)}
         self.peer = next((each for each in self._by_id.values() if isinstance(each, Peer)), None)
         self.stores = [each for each in self._by_id.values() if isinstance(each, Store)]
 
@@ -163,7 +163,7 @@ def _lineage(connector: Any) -> list[str]:
     return [each.__name__ for each in type(connector).__mro__ if each.__module__.split(".")[0] in _PACKAGES]
 
 
-def _protocol(connector: Any, lossy_store: bool) -> Protocol:
+def _protocol(connector: Any) -> Protocol:
     name = type(connector).__name__
     if getattr(connector, "_layerwise", False):  # its blocks leave before a seal could
         return Unknown(f"{name} in layer-wise mode")
@@ -171,7 +171,7 @@ def _protocol(connector: Any, lossy_store: bool) -> Protocol:
         if base in _PEERS:
             return _PEERS[base](name, connector)
         if store := _store(base, name, connector):
-            return store._replace(lossy="lossy_store is set") if lossy_store else store
+            return store
     return Unknown(name)
 
 
@@ -184,7 +184,10 @@ def _store(base: str, name: str, connector: Any) -> Store | None:
         is_host_only = spec in ("CPUOffloadingSpec", "TieringOffloadingSpec") and not tiers
         # With an object store or a peer's tier beside the disk, not every writer sees that folder.
         folders = [each.get("root_dir", "") for each in tiers or [extra]]
-        return Store(name, is_shared=not is_host_only, folder=folders[0] if len(folders) == 1 else "")
+        folder = folders[0] if len(folders) == 1 else ""
+        return Store(
+            name, is_shared=not is_host_only, folder=folder, size=int(extra.get("cpu_bytes_to_use") or 0)
+        )
     if base == "SimpleCPUOffloadConnector":
         return Store(name, is_shared=False)
     if base in ("LMCacheConnectorV1", "LMCacheConnectorV1Dynamic"):

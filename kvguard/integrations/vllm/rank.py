@@ -63,9 +63,7 @@ class RankGuard:
         self._awaits_cache = False
         try:
             self._attention = attention_keys(self._config.model_config)
-            self.guard = self._create_guard(
-                tensors, cache_config, Protocols(connector, self.settings.lossy_store)
-            )
+            self.guard = self._create_guard(tensors, cache_config, Protocols(connector))
         except UnguardedError:
             raise
         except Exception as error:
@@ -85,8 +83,6 @@ class RankGuard:
                     self._boundary.report_unguarded("vLLM has begun to serve, and never showed its KV cache")
                 self._due, self._step, self._is_idle = metadata, metadata.step, False
                 self._boundary.attempt(None, metadata.add_keys, self._model_keys)
-                if metadata.controls and self.forward:
-                    self.forward.set_controls(metadata.controls)
                 metadata.before_forward(self.guard)
 
     def hold_transfers(self, results: Any, load_errors: set[int]) -> None:
@@ -117,9 +113,11 @@ class RankGuard:
                 due.after_forward(self.guard)
             results.decisions = [(self._step, each) for each in self.guard.decisions()]
             for _, decision in results.decisions:
-                self._actions[decision.request_id] = decision.action
-                if self.forward and decision.action == "recompute":
-                    self.forward.recomputes(decision.request_id)
+                # A NaN may be from before the request began again.
+                if decision.cause not in ("nan", "verdict"):
+                    self._actions[decision.request_id] = decision.action
+                if self.forward and decision.cause == "corrupt":
+                    self.forward.explained(decision.request_id)
             if due:
                 self._seal_and_digest(due, results)
             if not self._due:
@@ -201,6 +199,7 @@ class RankGuard:
         self._must_wait = cache.overlaid and any(each.window or each.chunk for each in groups)
         cache.quantized = config.model_config.quantization is not None
         stores = StorePlan(protocols.stores, settings.store_digest_dir, introspect.is_replica(config))
+        cache.may_be_lossy = stores.may_be_lossy
         notes = [*protocols.summary(not settings.sidecar), prefix_cache_summary(groups, settings)]
         notes.append(audit_summary(groups, protocols, introspect.why_no_audits(config), settings))
         return create_guard(cache, settings, self._boundary, stores, notes)

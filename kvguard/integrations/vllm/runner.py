@@ -24,6 +24,7 @@ class Runner:
         self._worker, self._config = worker, worker.vllm_config
         self.device, self.dtype = torch.device(worker.model_runner.device), self._config.model_config.dtype
         self.max_requests = self._config.scheduler_config.max_num_seqs
+        self.has_logits = self._config.model_config.runner_type != "pooling"
         self.shards_sampling = bool(
             getattr(self._config.parallel_config, "enable_batch_sharded_sampling", False)
         )

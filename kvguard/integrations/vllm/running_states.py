@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from kvguard.integrations.common.cache_spec import CacheGroup
-from kvguard.integrations.common.prefix_cache import ROUND_SECONDS, Rounds
+from kvguard.integrations.common.prefix_cache import Rounds, round_bytes
 from kvguard.integrations.common.request import Running
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm.tracked import TrackedRequest
@@ -14,7 +14,7 @@ _FEW_TOKENS = 8  # more than a convolution's kernel has
 class RunningStates:
     def __init__(self, groups: Sequence[CacheGroup], settings: GuardSettings) -> None:
         size = sum(each.block_bytes for each in groups if each.holds == "state" and not each.not_covered)
-        self._per_round = -(-int(settings.sweep_bytes_per_second * ROUND_SECONDS) // size) if size else 0
+        self._per_round = -(-int(round_bytes(settings.sweep_bytes_per_second)) // size) if size else 0
         self._has_state = bool(size)
         self._rounds = Rounds()
 

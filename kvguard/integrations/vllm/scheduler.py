@@ -16,7 +16,7 @@ from kvguard.integrations.common.stores import Store
 from kvguard.integrations.vllm.audits import create_audits, is_audit
 from kvguard.integrations.vllm.cached_blocks import CachedBlocks
 from kvguard.integrations.vllm.content import RequestKeys
-from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, drops_output, other_ids
+from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, other_ids
 from kvguard.integrations.vllm.metadata import GuardMetadata, GuardWorkerMetadata
 from kvguard.integrations.vllm.protocols import Peer, Protocols, has_several_prompts, side_channel_endpoint
 from kvguard.integrations.vllm.running_states import RunningStates
@@ -53,12 +53,11 @@ class SchedulerGuard:
         )
         self._keys, self._metadata, self.seals = keys, GuardMetadata(), Seals(settings.seal_timeout)
         self._controls = settings.controls
-        self._control_file = ControlFile(
-            settings.control_file, self._controls, settings.refuse_controls, boundary.reporter
-        )
+        self._control_file = ControlFile(settings.control_file, self._controls, boundary.reporter)
         self._tracked: dict[str, TrackedRequest] = {}
         self._prefilling: dict[str, TrackedRequest] = {}
         self._restarts: list[Decision] = []
+        self._retried: dict[str, TrackedRequest] = {}  # that a decision has stopped
         address = protocols.peer.own_address() if protocols.peer else None
         self._seal_server = None
         if address and server.role != "decode" and not settings.sidecar:
@@ -145,17 +144,12 @@ class SchedulerGuard:
                 self._cached.fill_again(state, state.first_token_in(failed), state.digested, self._metadata)
         if not results:
             return decisions
-        for step, decision in results.decisions:
-            if decision.by_audit and self.audits:
-                decisions += self.audits.decided(decision, self._tracked)
-            else:
-                decisions += self._cached.decided(decision, step, self._tracked)
-        decided = {each.request_id for each in decisions}
-        for request_id, ends in results.flagged.items():
-            state = self._tracked.get(request_id)
-            if state and request_id not in decided and not drops_output(state.request):
-                self._cached.spoil(state, 0)  # a shared prefix may be the cause
-                decisions += [Decision.corrupt(request_id, "fail")] if ends else []
+        # A request that was rejected for its KV has NaN for that reason.
+        for step, decision in sorted(results.decisions, key=lambda each: each[1].cause == "nan"):
+            if decision.cause != "nan" or all(each.request_id != decision.request_id for each in decisions):
+                decisions += self._decided(decision, step)
+        for decision in decisions:
+            self._note_stop(decision)
         self._prefix_cache.found_bad(results.bad_blocks)
         return decisions
 
@@ -169,6 +163,7 @@ class SchedulerGuard:
         if self._settings.sidecar:
             self._metadata.released[request_id] = self._manager.tables(request_id)
         self._prefilling.pop(request_id, None)
+        self._retried.pop(request_id, None)
         if self.audits:
             self.audits.finished(request_id, self._metadata)
         if not (state := self._tracked.pop(request_id, None)):
@@ -178,6 +173,27 @@ class SchedulerGuard:
         if (state.load and not state.is_admitted) or (state.seals and not is_sent):
             self._metadata.dropped.append(request_id)
         self._drop_seal(state)
+
+    def _decided(self, decision: Decision, step: int) -> list[Decision]:
+        if decision.cause == "audit" and is_audit(decision.request_id) and self.audits:
+            return self.audits.decided(decision, self._tracked)
+        if decision.cause not in ("nan", "verdict"):
+            return self._cached.decided(decision, step, self._tracked)
+        if not (state := self._tracked.get(decision.request_id)):
+            return []
+        if decision.cause == "verdict":
+            self._cached.convicted(state)
+            return []
+        return self._cached.found_nan(state, decision)
+
+    def _note_stop(self, decision: Decision) -> None:
+        """A retry is always checked, whatever share of requests is."""
+        if not (state := self._tracked.get(decision.request_id)):
+            return
+        self._retried[state.request_id] = state
+        state.draw, state.compare_at = 0, max(state.compare_at, decision.compare_at)
+        if decision.cause in ("corrupt", "nan"):
+            self._metadata.rejected += state.blocks_from(0)
 
     def _send_envelope(self, state: TrackedRequest, response: dict[str, Any] | None) -> bool:
         """Says whether a peer will read the request's blocks, which a store may hold too as it saves them."""
@@ -227,9 +243,10 @@ class SchedulerGuard:
             if new := [b for blocks in own for b in blocks if b != NULL_BLOCK and b not in unscanned]:
                 self._metadata.allocated[group] = new
         self._metadata.allocated_for_load += unscanned
-        if self._settings.checks_forward:
-            sealing = (each.request_id for each in self.seals.by_serial.values())
-            self._metadata.for_peers = step.scheduled.keys() & {*self._prefilling, *sealing}
+        if self._retried:
+            self._follow_retries(step)
+        if (self._prefilling or self.seals.by_serial) and self._controls.actions.on_corrupt == "recompute":
+            self._leave_nan_to_peers(step)
         for request_id, state in list(self._prefilling.items()) if self._prefilling else ():
             if step.completes_prompt(state.request):
                 del self._prefilling[request_id]
@@ -242,6 +259,21 @@ class SchedulerGuard:
                 None, self.audits.plan, step, admitted, self._tracked, self._controls, self._metadata
             )
 
+    def _follow_retries(self, step: ScheduledStep) -> None:
+        for request_id in self._retried.keys() & step.scheduled.keys():
+            state = self._retried[request_id]
+            if state.is_last_try and self._controls.enforces:
+                self._metadata.on_nan[request_id] = "fail"
+            computed = state.request.num_computed_tokens + step.scheduled[request_id]
+            if 0 < state.compare_at <= computed and not (state.load or state.restart):
+                self._metadata.recomputed[request_id], state.compare_at = (state.tables, None), 0
+
+    def _leave_nan_to_peers(self, step: ScheduledStep) -> None:
+        """The decode worker rejects the transfer and computes the prompt itself, which is a better retry."""
+        sealing = (each.request_id for each in self.seals.by_serial.values())
+        for request_id in step.scheduled.keys() & {*self._prefilling, *sealing}:
+            self._metadata.on_nan[request_id] = "continue"
+
     def _track(self, request: Any) -> TrackedRequest:
         if (state := self._tracked.get(request.request_id)) is None:
             state = TrackedRequest(request.request_id, request, self._manager, self._groups)
@@ -253,6 +285,8 @@ class SchedulerGuard:
         """The request has no blocks, as when it is new, was preempted or had its load fail."""
         if state.load or state.seals:
             self._metadata.dropped.append(state.request_id)
+        if state.request_id in self._retried:
+            self._metadata.began_again.append(state.request_id)
         self._drop_seal(state)
         state.load, state.restart, state.spoiled_from, state.is_admitted = None, None, None, False
 
@@ -280,6 +314,7 @@ class SchedulerGuard:
             envelope = envelope.model_copy(update={"lease_ends": None})
         return expected._replace(
             envelope=envelope,
+            is_envelope_clients=True,
             seal_address=peer.seal_address(request_id, params, self._settings.seal_port_offset),
             sender_tokens=held + 1 if isinstance(held, int) and held > 0 else 0,
             several_prompts=has_several_prompts(request_id, params.get("remote_request_id")),
@@ -291,6 +326,7 @@ class SchedulerGuard:
         if state.is_admitted:  # with no connector to say so, it was preempted or has more streamed input
             self._begin_again(state)
         load, state.is_admitted, state.started_at = state.load, True, computed
+        state.outputs_at_start = state.request.num_output_tokens
         state.hit = min(state.hit, computed) if load else computed
         self._note_ids(state.request)
         if load and load.is_async:

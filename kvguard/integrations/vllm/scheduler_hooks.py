@@ -75,7 +75,7 @@ class SchedulerHooks:
         return SchedulerGuard(
             introspect.BlockManager(scheduler.kv_cache_manager),
             cache_groups(config, scheduler.kv_cache_config, bool(settings.sidecar), is_worker=False),
-            Protocols(scheduler.connector, settings.lossy_store),
+            Protocols(scheduler.connector),
             introspect.server_spec(config),
             RequestKeys(config.model_config),
             settings,

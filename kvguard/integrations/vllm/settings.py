@@ -33,7 +33,6 @@ def read_settings(transfer: Mapping[str, Any]) -> GuardSettings:
         settings = GuardSettings(**given)
     except ValidationError as error:
         raise wrong_value(error, {name: f"{KEY}.{name}" for name in given}) from None
-    settings.refuse_contradictions()
     return settings
 
 

@@ -150,7 +150,11 @@ def _load_model(guard: ForwardGuard, original: Original, *_: Any) -> None:
 
 def _execute_model(guard: ForwardGuard, runner: Runner, original: Original, step: Any) -> Any:
     metadata = getattr(introspect.metadata_carrier(step), "kvguard", None)
-    guard.before_forward(step.total_num_scheduled_tokens, metadata.for_peers if metadata else ())
+    if metadata and metadata.controls:
+        guard.set_controls(metadata.controls)
+    if metadata and metadata.began_again:
+        guard.began_again(metadata.began_again)
+    guard.before_forward(step.total_num_scheduled_tokens, (metadata.on_nan if metadata else {}).get)
     output = original()
     guard.after_forward(step.total_num_scheduled_tokens, partial(runner.batch, step))
     return _with_flags(guard, output)
@@ -159,7 +163,12 @@ def _execute_model(guard: ForwardGuard, runner: Runner, original: Original, step
 def _with_flags(guard: ForwardGuard, output: Any) -> Any:
     if output is None or not (read := guard.end_step()):
         return output
-    return _OutputWithResults(output, lambda: GuardWorkerMetadata(flagged=own) if (own := read()) else None)
+
+    def results() -> GuardWorkerMetadata | None:
+        decisions = read()
+        return GuardWorkerMetadata(decisions=[(0, each) for each in decisions]) if decisions else None
+
+    return _OutputWithResults(output, results)
 
 
 class _OutputWithResults(AsyncModelRunnerOutput):  # type: ignore[misc]

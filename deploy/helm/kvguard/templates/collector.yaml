@@ -40,9 +40,7 @@ spec:
             - --state-dir=/state
             - --keep-incidents={{ int64 .keepIncidents }}
             - --keep-days={{ int64 .keepDays }}
-            {{- if .keySecret }}
             - --key-file=/keys/collector.key
-            {{- end }}
           env:
             - {name: SQLITE_TMPDIR, value: /state}
           ports:
@@ -64,9 +62,7 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: state, mountPath: /state}
-            {{- if .keySecret }}
             - {name: keys, mountPath: /keys, readOnly: true}
-            {{- end }}
       volumes:
         - name: state
           {{- if .persistence.enabled }}
@@ -74,12 +70,10 @@ spec:
           {{- else }}
           emptyDir: {}
           {{- end }}
-        {{- with .keySecret }}
         - name: keys
           secret:
-            secretName: {{ quote . }}
+            secretName: {{ default (printf "%s-keys" (include "kvguard.name" $)) .keySecret | quote }}
             items: [{key: collector.key, path: collector.key}]
-        {{- end }}
 ---
 apiVersion: v1
 kind: Service

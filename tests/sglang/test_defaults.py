@@ -1,0 +1,139 @@
+"""Real servers with nothing but KVGUARD_ATTACH. A client gets the right text or an error, never garbage."""
+
+import random
+from functools import partial
+
+import pytest
+
+from tests.models import BAD_IN_LOGITS
+from tests.servers import get, samples
+from tests.sglang.servers import API_KEY, Pair, Plan, failed_by_kvguard, new_prompt, together, tokens_of
+from tests.sglang.traffic import mixed_requests, texts
+from tests.tally import Tally
+
+LONG = "--page-size 16 --context-length 4096 --max-total-tokens 16384"
+KEYED = f"--page-size 16 --api-key {API_KEY}"
+GRAMMAR = {"regex": "(Lisbon|Osaka|Quito){3}(day|ferry){3}", "ignore_eos": False, "max_new_tokens": 40}
+
+
+@pytest.fixture(scope="module")
+def fleet(start_fleet):
+    with start_fleet(
+        stock=Plan(policy=None, arguments=LONG),
+        one=Plan(policy="", arguments=LONG),
+        stages=Plan(policy="", arguments=f"{LONG} --pp-size 2 --chunked-prefill-size 64"),
+        prefill=Plan("prefill", "", KEYED),
+        decode=Plan("decode", "", KEYED),
+    ) as started:
+        started.pair = Pair(started.prefill, started.decode)
+        yield started
+
+
+def right(fleet, prompt, **options):
+    return tokens_of(fleet.stock.generate(prompt, **options))
+
+
+def is_right_beside_a_neighbour(fleet, server, prompt, name=None):
+    other = new_prompt()
+    answers = together([partial(server.generate, prompt, name), partial(server.generate, other)])
+    return list(map(tokens_of, answers)) == [right(fleet, prompt), right(fleet, other)]
+
+
+@pytest.mark.parametrize("fault", ["transit:nan:all", "transit:9:all", "source:nan:all"])
+def test_a_bad_transfer_between_servers_with_an_api_key(fleet, tally, fault):
+    assert is_right_beside_a_neighbour(fleet, fleet.pair, new_prompt(), fault)
+    assert tally.incident(check="verify")["action"] == "recompute"
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "fault"), [("one", 3000, "cached-late"), ("stages", 300, "cached")]
+)
+def test_changed_pages_in_a_long_prefix(fleet, tally, name, length, fault):
+    server, prompt = getattr(fleet, name), new_prompt(length)
+    right_text = tokens_of(server.generate(prompt))
+    assert tokens_of(server.generate(prompt)) == right_text
+    server.order(f"{fault}:9:all", prompt)
+    assert [tokens_of(server.generate(prompt)) for _ in range(2)] == [right_text] * 2
+    tally.expect_at_least(1, "findings", kind="late_write")
+
+
+@pytest.mark.parametrize("name", ["one", "stages"])
+@pytest.mark.parametrize(
+    ("length", "fault"),
+    [(70, "source"), (44, "source"), (70, "latest")],
+    ids=["full", "partial", "generated"],
+)
+def test_nan_in_a_requests_own_kv(fleet, tally, name, length, fault):
+    assert is_right_beside_a_neighbour(
+        fleet, getattr(fleet, name), new_prompt(length), f"{fault}:nan:all:{length}"
+    )
+    assert tally.incident(check="logits")["action"] == "recompute"
+    tally.none("findings", kind="stale_block")
+
+
+@pytest.mark.parametrize("name", ["one", "pair"])
+def test_a_request_with_a_grammar_takes_no_token_from_nan(fleet, tally, name):
+    answer = getattr(fleet, name).generate(prompt := new_prompt(), "latest:nan:all:grammar", **GRAMMAR)
+    assert tokens_of(answer) == right(fleet, prompt, **GRAMMAR)
+    assert tally.incident(check="logits")["action"] == "recompute"
+
+
+@pytest.mark.parametrize("name", ["one", "stages"])
+def test_nan_that_returns_fails_the_request(fleet, tally, name):
+    assert failed_by_kvguard(getattr(fleet, name).generate(new_prompt(), "latest-always:nan:all"))
+    tally.expect(2, "findings", check="logits")
+    assert {each["action"] for each in tally.incidents(check="logits")} == {"recompute", "fail"}
+
+
+def test_a_busy_pipeline_gives_the_unmodified_text_and_no_alarm(fleet, tally):
+    requests = mixed_requests(40)
+    assert texts(fleet.stages.generate, requests) == texts(fleet.stock.generate, requests)
+    tally.none("findings")
+
+
+def test_a_prefill_worker_with_one_mlp_times_minus_three(fleet, start_fleet):
+    with start_fleet(prefill=Plan("prefill", ""), decode=Plan("decode", "")) as own:
+        tally, pair = Tally(own.collector), Pair(own.prefill, own.decode)
+        own.prefill.order("mlp:-3:all")
+        assert all(failed_by_kvguard(pair.generate(new_prompt())) for _ in range(3))
+        assert {(each["check"], each["sender"]["worker"]) for each in tally.incidents()} == {
+            ("audit", "prefill")
+        }
+        own.prefill.order("mlp:1:all")
+        assert tokens_of(pair.generate(prompt := new_prompt())) == right(fleet, prompt)
+
+
+@pytest.mark.long
+def test_a_pipeline_on_each_side_of_a_transfer(fleet, start_fleet):
+    arguments = "--page-size 16 --pp-size 2 --disaggregation-transfer-backend mooncake"
+    with start_fleet(prefill=Plan("prefill", "", arguments), decode=Plan("decode", "", arguments)) as own:
+        for fault in ("transit:9:all", "transit:nan:all", "source:nan:all", "latest:nan:all"):
+            assert is_right_beside_a_neighbour(fleet, Pair(own.prefill, own.decode), new_prompt(), fault)
+
+
+@pytest.mark.long
+def test_a_prompt_that_overflows_the_model_fails_and_names_no_worker(start_fleet):
+    with start_fleet(**{mode: Plan(mode, "", kind="head_norms") for mode in Pair._fields}) as own:
+        for _ in range(12):
+            assert not Pair(own.prefill, own.decode).generate([*new_prompt(), BAD_IN_LOGITS]).is_success
+        assert not samples(own.collector.settled(), "kvguard_suspect")
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_healthy_requests_with_other_rounding_on_each_side_raise_no_alarm(start_fleet):
+    arguments, source = "--dtype bfloat16 --page-size 16", random.Random(0)
+    requests = [
+        ([source.randrange(4, 500)] * len(prompt) if number % 10 == 0 else prompt, 3)
+        for number, (prompt, _) in enumerate(mixed_requests(500))
+    ]
+    sides = {
+        "prefill": Plan("prefill", "", f"{arguments} --tp-size 2"),
+        "decode": Plan("decode", "", arguments),
+    }
+    with start_fleet(**sides) as own:
+        tally = Tally(own.collector)
+        texts(Pair(own.prefill, own.decode).generate, requests)
+        tally.none("findings")
+        tally.expect(500, "checks", check="verify")  # so none was prefilled again
+        assert not samples(get(f"{own.collector.http}/metrics"), "kvguard_suspect")

@@ -1,11 +1,13 @@
 """Tests with real agents, real sockets, a real collector process and real Prometheus."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from urllib.error import HTTPError, URLError
 from urllib.parse import quote
 
@@ -16,6 +18,7 @@ import zmq
 from kvguard import Identity, Receiver, Sender, Watch
 from kvguard.events import publisher
 from tests.agents.transfers import pair, seal
+from tests.compatibility.record import damaged_transfer
 from tests.servers import KVGUARD, collector_at, eventually, free_port, get, running, samples
 
 
@@ -174,3 +177,16 @@ def test_prometheus_accepts_the_metrics_and_sees_the_first_finding_as_an_increas
     subprocess.run(
         ["promtool", "check", "metrics"], input=get(f"{collector.http}/metrics").encode(), check=True
     )
+
+
+def test_incidents_survive_a_restart_by_default_in_files_that_only_their_owner_reads():
+    address = f"127.0.0.1:{free_port()}"
+    with collector_at("tcp://127.0.0.1:0", "--http", address) as collector:
+        damaged_transfer(collector=collector.events)
+        before = eventually(collector.incidents)
+        files = [each for each in Path(os.environ["XDG_STATE_HOME"]).rglob("*") if each.is_file()]
+        assert {each.stat().st_mode & 0o777 for each in files} == {0o600}
+        collector.process.terminate()
+        collector.process.wait()
+    with collector_at("tcp://127.0.0.1:0", "--http", address) as collector:
+        assert [each["id"] for each in collector.incidents()] == [each["id"] for each in before]

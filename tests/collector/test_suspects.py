@@ -16,7 +16,7 @@ from kvguard.collector.peers import Summary
 from kvguard.events import decode, publisher
 from kvguard.events.recent import RecentCounts
 from tests.agents.transfers import pair
-from tests.collector.messages import ClockedState
+from tests.collector.messages import ClockedState, finding
 from tests.servers import collector_at, eventually, free_port, get
 
 
@@ -258,3 +258,15 @@ def test_real_collectors_confirm_each_others_seals():
             assert each.total("kvguard_collector_peer_up") == 1
         for each in list(publisher._publishers.values()):
             each.close()
+
+
+@pytest.mark.parametrize("receiver_gets_nan_too", [False, True])
+def test_a_prompt_that_overflows_on_every_worker_counts_against_no_sender(receiver_gets_nan_too):
+    clocked, nan = ClockedState(), {"kind": "non_finite", "blame": "sender"}
+    for worker, bad in (("p0", 0), ("p1", 20)):
+        clocked.state.ingest(beat(worker, [("seal", "", 20, bad)]))
+    for request in map(str, range(20)):
+        clocked.state.ingest(finding(request, "p1", check="verify", **nan))
+        if receiver_gets_nan_too:
+            clocked.state.ingest(finding(request, None, check="logits", **nan | {"blame": "worker"}))
+    assert [each["worker"] for each in clocked.suspects()] == ([] if receiver_gets_nan_too else ["p1"])

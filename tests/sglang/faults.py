@@ -154,6 +154,6 @@ def _on_intake(original, scheduler, req, *rest, **options):
     if req.rid.startswith("steps:"):
         print("steps so far:", scheduler.forward_ct, flush=True)
     if req.rid.split(":")[0] in orders:
-        del req.origin_input_ids[1:]
+        req.origin_input_ids = req.origin_input_ids[:1]  # the next stage of a pipeline gets the original
         req.origin_input_ids[0], req.prefix_len, req.skip_radix_cache_insert = 3, 0, True
     original(scheduler, req, *rest, **options)

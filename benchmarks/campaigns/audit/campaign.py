@@ -10,12 +10,13 @@ import sys
 import tempfile
 from collections import Counter, defaultdict
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from transformers import AutoTokenizer
 
 from benchmarks.campaigns.audit import prompts, recurrent
-from benchmarks.campaigns.audit.engine import BLOCK, DTYPES, Engine, Setup
+from benchmarks.campaigns.audit.engine import ACTIVATIONS, BLOCK, DTYPES, Engine, Setup
 from benchmarks.campaigns.audit.worker import (
     CACHE_FAULTS,
     COMPUTING_FAULTS,
@@ -47,6 +48,15 @@ def healthy(worker, source, tokenizer, verdicts):
         verdicts[name, "token"] += worker.audit(ids, single(ends), f"{name} chats", bool(third))
 
 
+def hostile(worker, source, tokenizer, verdicts):
+    """One client fills the whole window of a healthy sender's recent prompts."""
+    setup, name = Setup.drawn(source), "healthy, hostile prompts"
+    for _ in range(20):
+        worker.receive(ids := prompts.hostile(source, tokenizer, 3 * BLOCK), setup)
+        verdicts[name, "block"] += worker.audit(ids, blocks_of(ids), name)
+        verdicts[name, "token"] += worker.audit(ids, single([len(ids) - 1]), name)
+
+
 def faulty(worker, source, verdicts, fault):
     """A token is a finding only together with those of other prompts, so only the last two of ten count."""
     ids = worker.unlike_prompt(6 * BLOCK)
@@ -57,8 +67,8 @@ def faulty(worker, source, verdicts, fault):
         verdicts[fault, "token"] += worker.audit(ids, single(tokens), fault)[8:]
 
 
-def run_model(name, dtype, options):
-    engine, tokenizer = Engine(MODELS[name]), AutoTokenizer.from_pretrained(MODELS[name])
+def run_model(name, dtype, activations, options):
+    engine, tokenizer = Engine(MODELS[name], activations), AutoTokenizer.from_pretrained(MODELS[name])
     source, verdicts = random.Random(f"{options.seed} {name} {dtype}"), defaultdict(list)
     faults = [each for each in (*COMPUTING_FAULTS, *CACHE_FAULTS) if dtype == "fp8" or "fnuz" not in each]
     while True:
@@ -70,6 +80,7 @@ def run_model(name, dtype, options):
         verdicts["healthy", "own block"] += worker.audit_itself()
         if done < options.healthy:
             healthy(worker, source, tokenizer, verdicts)
+            hostile(worker, source, tokenizer, verdicts)
         for fault in due:
             faulty(worker, source, verdicts, fault)
 
@@ -109,6 +120,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=(every := [*MODELS, "state"]), default=every)
     parser.add_argument("--caches", nargs="+", choices=list(DTYPES), default=list(DTYPES))
+    parser.add_argument("--activations", nargs="+", choices=list(ACTIVATIONS), default=list(ACTIVATIONS))
     parser.add_argument("--healthy", type=int, default=2500, help="audits for each model and cache")
     parser.add_argument(
         "--faults", type=int, default=100, help="block audits of each fault, for each of them"
@@ -119,8 +131,10 @@ def main():
     for name in options.models:
         if name == "state":
             alarms += report("a tiny Mamba-2 hybrid with random weights", run_state(options))
-        for dtype in options.caches if name in MODELS else ():
-            alarms += report(f"{MODELS[name]}, {dtype} cache", run_model(name, dtype, options))
+        for dtype, activations in product(options.caches, options.activations) if name in MODELS else ():
+            if activations == "bf16" or (name, dtype) == ("dense", "bf16"):
+                title = f"{MODELS[name]}, {dtype} cache, {activations} activations"
+                alarms += report(title, run_model(name, dtype, activations, options))
     sys.exit(f"{alarms} false alarms" if alarms else 0)
 
 

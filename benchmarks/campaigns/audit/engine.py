@@ -11,6 +11,24 @@ from kvguard import KVPool
 
 BLOCK = 16
 DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def _in_fp8(x):
+    """Each token has a scale, as in W8A8."""
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 448
+    return (x / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+def _in_nvfp4(x):
+    """Every 16 values have a scale. A rank's shard may end within them, and is then padded."""
+    groups = functional.pad(x, (0, -x.shape[-1] % 16)).unflatten(-1, (-1, 16))
+    scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 6
+    codes = torch.bucketize(groups.abs() / scale, (_E2M1[1:] + _E2M1[:-1]) / 2)
+    return (_E2M1[codes] * scale * groups.sign()).flatten(-2)[..., : x.shape[-1]]
+
+
+ACTIVATIONS = {"bf16": lambda x: x, "fp8": _in_fp8, "nvfp4": _in_nvfp4}
 
 
 class Setup(NamedTuple):
@@ -42,7 +60,8 @@ class Cache:
 class Engine:
     """Computes in bf16. Like a GPU, it sums a product in float32, which a CPU without bf16 does quickly."""
 
-    def __init__(self, name):
+    def __init__(self, name, activations="bf16"):
+        self.is_quantised, self._quantise = activations != "bf16", ACTIVATIONS[activations]
         AttentionInterface.register("kvguard_audit", self._attend)
         self.network = AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.bfloat16, attn_implementation="kvguard_audit", experts_implementation="eager"
@@ -78,7 +97,7 @@ class Engine:
         assert bias is None
         ranks = self._setup.tp if weight.untyped_storage().data_ptr() in self._row_parallel else 1
         shards = zip(x.float().chunk(ranks, -1), weight.chunk(ranks, -1), strict=True)
-        return sum((part @ own.T).bfloat16() for part, own in shards)
+        return sum((self._quantise(part) @ own.T).bfloat16() for part, own in shards)
 
     def _attend(self, module, query, key, value, *_, scaling, **__):
         cache, setup = self._cache.values[module.layer_idx], self._setup

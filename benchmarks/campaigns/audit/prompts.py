@@ -9,6 +9,8 @@ from pydoc_data.topics import topics
 
 from tests.models import story
 
+_RUNS = *"\n \t-!=.*_#0", " a", "\r\n", "\u200b"
+
 
 @cache
 def _texts():
@@ -32,6 +34,19 @@ def drawn(random, tokenizer, length):
         prose = prose[: random.randrange(3, 60)] * length
     ids = tokenizer.encode(code if kind == "code" else prose[:16384], verbose=False)
     return (ids * (length // len(ids) + 1))[:length]
+
+
+def hostile(random, tokenizer, length):
+    """Returns a prompt that any client can send, and on which a healthy model is chaotic."""
+    run = tokenizer.encode(random.choice(_RUNS) * 20 * length, verbose=False)
+    kind = random.choice(["run", "run after text", "two tokens", "a special token"])
+    if kind == "run after text":
+        run = drawn(random, tokenizer, random.randrange(1, 24)) + run
+    elif kind == "two tokens":
+        run = [random.randrange(tokenizer.vocab_size) for _ in range(2)]
+    elif kind == "a special token":
+        run = [random.choice(tokenizer.all_special_ids)]
+    return (run * length)[:length]
 
 
 def last_tokens_of_chats(tokenizer, ids):

@@ -38,7 +38,8 @@ class Worker:
         self._table, self._cached, self._other, self._scratch = (blocks[first::4] for first in range(4))
         ranks = min(self._setup.tp, heads := engine.config.num_key_value_heads)
         ranks = heads if heads % ranks else ranks
-        self._auditor = Auditor(self._cache.pool(random.randrange(ranks), ranks), collector="")
+        pool = self._cache.pool(random.randrange(ranks), ranks)
+        self._auditor = Auditor(pool, quantized=engine.is_quantised, collector="")
 
     def audit_itself(self):
         """Returns the verdicts of as many audits as it needs to learn its tolerance. Call it first."""

@@ -62,7 +62,7 @@ class FilledBlocks(NamedTuple):
     request_id: str
     keys: Sequence[int] = ()  # of the content of the first so many, if a store may take them
     model: int = UNKNOWN_ORIGIN
-    on_nan: Action = "continue"
+    on_nan: Action | None = "continue"
 
 
 class ServingWatch(Watch):
@@ -219,7 +219,7 @@ class _FillCheck(DigestCheck):
                 own = (each for each in self._fills if each.pool is pool and dirty & {*each.blocks})
                 self._is_dirty = True
                 self.with_nan.update(
-                    {e.request_id: e.on_nan for e in own if not self._is_reported(e.request_id)}
+                    {e.request_id: e.on_nan for e in own if e.on_nan and not self._is_reported(e.request_id)}
                 )
         self.request_id, action = next(iter(self.with_nan.items()), ("", self.policy.on_corrupt))
         self.policy = Policy(action)

@@ -31,6 +31,8 @@ def _keep_async_scheduling(original, config):
     chosen = config.scheduler_config.async_scheduling
     original(config)
     config.scheduler_config.async_scheduling = chosen
+    if os.environ.get("ONLY_TRACED"):  # vLLM's own switch skips the warm-up, and may so trace a batch of one
+        config.compilation_config.backend = "eager"
 
 
 def _count_step(original, scheduler, *arguments, **options):

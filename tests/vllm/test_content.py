@@ -68,7 +68,7 @@ def test_an_adapter_counts_as_it_was_last_loaded(fleet, tally):
 
     path = shutil.copytree(fleet.adapters[0], f"{fleet.adapters[0]}-updated")
     assert [load(fleet.prefill), load(fleet.decode)] == [404, 200]
-    shutil.copytree(fleet.adapters[1], path, dirs_exist_ok=True)
+    shutil.copytree(fleet.adapters[2], path, dirs_exist_ok=True)
     assert [load(fleet.prefill), load(fleet.decode)] == [200, 200]
     assert tally.incident(check="verify")["differs"] == "lora"
 
@@ -86,6 +86,6 @@ def test_other_weights_are_caught_until_they_are_updated_to_the_same(fleet, tall
         update = {"method": "reload_weights", "kwargs": {"weights_path": weights}}
         http.post(f"{fleet.tuned.url}/collective_rpc", json=update).raise_for_status()
         statuses.append(send(fleet, fleet.tuned).status_code)
-    assert statuses == [200, 200, 500]
+    assert statuses == [200] * 3  # a difference that is new is only doubted, and so computed again
     tally.expect(2, "findings", check="verify", blame="config")
     assert {each["differs"] for each in tally.incidents()} == {"weights"}

@@ -136,7 +136,8 @@ def test_one_servers_state_is_checked_at_prefix_hits_at_its_start_and_while_it_r
     start_fleet, tmp_path, kind
 ):
     arguments = f"--skip-tokenizer-init {BF16} --enable-prefix-caching --max-model-len 2048"
-    with start_fleet(one=Plan(None, arguments, saved(kind, tmp_path), attached())) as fleet:
+    variables = attached(KVGUARD_LOGITS_GUARD="false")  # which would see the NaN first
+    with start_fleet(one=Plan(None, arguments, saved(kind, tmp_path), variables)) as fleet:
         server, tally, prompt = fleet.one, Tally(fleet.collector), PROMPTS[-1] * 8
         right = tokens_of(server.complete(prompt, "remember", salt="salt"))
         assert tokens_of(server.complete(prompt, "remember-hit", salt="salt")) == right

@@ -9,7 +9,7 @@ from tests.servers import eventually
 from tests.vllm.servers import Plan, guarded, http, route, stock, tokens_of
 
 CHECKS = {"token_flags": True, "logits_guard": True, "sweep_bytes_per_second": 0}
-ONLY_TRACED = {"VLLM_CPU_CI_ENV": "1"}  # by Dynamo, without Inductor, which takes a minute
+ONLY_TRACED = {"ONLY_TRACED": "1"}  # by Dynamo, without Inductor, which takes a minute
 HEALTHY = [[3 + (7 * place + length) % 500 for place in range(length)] for length in (1, 33, 100, 300)]
 NEXT_CHECKPOINT = {
     BAD_IN_MLP_1: "model.layers.2.input_layernorm",
@@ -57,6 +57,10 @@ def with_token(token, place):
     return [*HEALTHY[-1][:place], token, *HEALTHY[-1][place + 1 :]]
 
 
+def tries(name):
+    return 2 if name == "drafting" else 1
+
+
 def among_neighbours(fleet, server, prompt, name, salt=None):
     with ThreadPoolExecutor(1) as thread:
         neighbours = thread.submit(texts, server)
@@ -100,7 +104,7 @@ def test_a_flagged_request_is_placed_and_ends_alone_and_leaves_no_prefix(fleet, 
     rank = str(int(name == "sharded"))  # only the last has the bad head
     for number, request in enumerate(("first-try", "second-try"), 1):  # a prefix hit would skip the token
         assert among_neighbours(fleet, server, prompt, request, salt).status_code == 500
-        tally.expect(number, "findings", check="forward", blame="worker", tp_rank=rank)
+        tally.expect(number * tries(name), "findings", check="forward", blame="worker", tp_rank=rank)
         own = {"layer": NEXT_CHECKPOINT[token], "token": place, "action": "fail"}
         assert eventually(lambda: [each for each in tally.incidents(**own) if request in each["request_id"]])  # noqa: B023
     eventually(lambda: not server.metric("vllm:kv_cache_usage_perc"))
@@ -129,8 +133,9 @@ def test_bad_logits_end_a_stream_before_their_token_is_sent(fleet, tally, name):
         events = http.post(f"{server.url}/v1/completions", json=body, headers={"X-Request-Id": "stream"}).text
         assert neighbours.result() == fleet.right
     assert (events.count(str(BAD_IN_LOGITS) + "]"), '"code":500' in events.replace(" ", "")) == (1, True)
-    found = tally.incident(check="logits")
-    assert (found["kind"], found["action"], "stream" in found["request_id"]) == ("non_finite", "fail", True)
+    found = tally.incident(check="logits", action="fail")
+    assert (found["kind"], "stream" in found["request_id"]) == ("non_finite", True)
+    tally.expect(tries(name), "findings", check="logits")
     tally.none("findings", check="forward")
 
 

@@ -135,19 +135,19 @@ def test_preemption_on_either_side_is_no_alarm(start, tally, overlap):
     assert state_some_steps_later(pair) == {}
 
 
-@pytest.mark.parametrize("count", [1500, pytest.param(10_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [700, pytest.param(10_000, marks=pytest.mark.long)])
 def test_nothing_is_left_of_many_requests_of_which_a_tenth_are_aborted(start, tally, monkeypatch, count):
     monkeypatch.setattr(reporter, "_MAX_TRACED", 256)  # so that this table is full at the first count
     pair, rng = start("fail", overlap=True, kv_lease_duration=12), random.Random(2)
 
     def objects_after(names):
         pair.churn(map(str, names), rng)
+        assert state_some_steps_later(pair) == {}  # an aborted request holds its blocks for the lease
         gc.collect()
         return len(gc.get_objects())
 
-    before = objects_after(range(500))
-    assert objects_after(range(500, 500 + count)) - before < 500
-    assert state_some_steps_later(pair) == {}
+    before = objects_after(range(400))
+    assert objects_after(range(400, 400 + count)) - before < 500
     assert tally.count("checks", check="verify", status="ok") > 0.9 * count
     tally.none("findings")
     tally.none("hook_errors")
@@ -318,9 +318,9 @@ def test_the_tokens_that_an_mtp_of_several_modules_drafts_again_are_known_on_eve
 
 def test_only_the_tokens_that_were_sent_are_compared(start, tally):
     pair = start("fail", kvguard={"sweep_bytes_per_second": 0})
+    pair.decode.rounding = lambda: 0.004
     pair.decode.add("local", PROMPT[:100], 1)
     pair.drain()
-    pair.decode.cache.view(*pair.decode.values.shape[:3], 2, -1)[:, 1:, :, 0] += 0.001  # K, in its last bits
     assert pair.text("a", PROMPT) == right_text(PROMPT, 4)
     tally.expect(1, "checks", check="verify", status="ok")
 

@@ -101,7 +101,7 @@ def test_a_load_that_the_store_itself_fails_is_vllms_to_handle_and_no_alarm(star
 
 
 @either_scheduler
-def test_a_bad_prefix_hit_restarts_a_request_that_was_already_decoding_from_it(start, tally, overlap):
+def test_a_bad_prefix_hit_fails_a_request_that_was_already_decoding_from_it(start, tally, overlap):
     engine = start(OFFLOADING, "recompute", overlap)
     engine.add("early", PROMPT, 40)
     while len(engine.texts["early"]) < 3:
@@ -109,10 +109,9 @@ def test_a_bad_prefix_hit_restarts_a_request_that_was_already_decoding_from_it(s
     background.drain(60)  # or the block's digest may be taken of the damage
     engine.values[:, engine.scheduler.kv_cache_manager.get_block_ids("early")[0][1]] += 1
     assert run(engine, cold=False, late=PROMPT) == [RIGHT]
-    assert engine.preemptions == 2
-    # The step before the late request's had used the block unchecked.
-    assert engine.texts["early"][: 3 + overlap] == RIGHT[: 3 + overlap]
-    assert tally.incident()["kind"] == "late_write"
+    assert (engine.preemptions, engine.finished["early"].finish_reason.name) == (1, "ERROR")
+    assert tally.incident(kind="late_write")["action"] == "recompute"
+    assert tally.incident(request_id="early", kind="known_bad")["action"] == "fail"
 
 
 @either_scheduler
@@ -158,7 +157,7 @@ def described(base, extra=None, **attributes):
     kind = type("Theirs", (type(base, (), {"__module__": "vllm"}),), {})
     own = kind()
     vars(own).update(attributes, _kv_transfer_config=SimpleNamespace(kv_connector_extra_config=extra or {}))
-    return protocols.Protocols(own, False)
+    return protocols.Protocols(own)
 
 
 @pytest.mark.parametrize(

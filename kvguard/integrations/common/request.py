@@ -87,7 +87,7 @@ class Filled(NamedTuple):
     content_keys: Sequence[int] = ()  # one for each, if a store may take them
     keys: Mapping[str, str] = {}  # as in a `Request`
     is_read: bool = True  # if not, this only says that a store may hold a version of which we have no digest
-    on_nan: Action = "continue"
+    on_nan: Action | None = "continue"  # an audit's request has none, since it gets its NaN from another
 
 
 class Running(NamedTuple):

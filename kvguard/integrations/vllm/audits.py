@@ -215,7 +215,7 @@ class Audits:
         if request_id not in step.scheduled:
             own.is_given_up |= monotonic() > own.deadline
             return
-        own.is_scheduled = True
+        own.is_scheduled, metadata.explained = True, request_id  # any NaN is the audited request's
         own.is_given_up |= tracked[request_id].started_at != own.plan.hit
         if not own.is_given_up and step.completes_prompt(own.request):
             metadata.recomputed[request_id] = (

@@ -124,7 +124,7 @@ class CachedBlocks:
         if is_stale or not self._controls.enforces:
             return []
         self.spoil(state, 0)
-        if decision.action == "continue":
+        if decision.action == "continue" or state.is_audit:
             return []
         state.is_last_try = state.skips_stores = True
         return [decision]
@@ -223,7 +223,8 @@ class CachedBlocks:
             named = adapter_key(request) if keys else {}
             if (own := blocks[read:]) and (self._is_on or keys):
                 self.prefix_cache.filled(own)
-                on_nan = metadata.on_nan.get(state.request_id, self._controls.actions.on_corrupt)
+                usual = None if state.is_audit else self._controls.actions.on_corrupt
+                on_nan = metadata.on_nan.get(state.request_id, usual)
                 metadata.filled.append(
                     Filled(state.request_id, number, own, keys[read:], named, on_nan=on_nan)
                 )

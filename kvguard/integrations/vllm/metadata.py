@@ -44,7 +44,8 @@ class GuardMetadata:
     first_use: dict[str, bool] = field(default_factory=dict)
     prefix_hits: list[PrefixHit] = field(default_factory=list)
     sweep: SweepRound | None = None
-    # These two are for the `ForwardGuard`.
+    # These three are for the `ForwardGuard`.
+    explained: str | None = None
     began_again: list[str] = field(default_factory=list)
     on_nan: dict[str, Action] = field(default_factory=dict)
     # These follow the forward pass.

@@ -154,6 +154,8 @@ def _execute_model(guard: ForwardGuard, runner: Runner, original: Original, step
         guard.set_controls(metadata.controls)
     if metadata and metadata.began_again:
         guard.began_again(metadata.began_again)
+    if metadata and metadata.explained:
+        guard.explained(metadata.explained)
     guard.before_forward(step.total_num_scheduled_tokens, (metadata.on_nan if metadata else {}).get)
     output = original()
     guard.after_forward(step.total_num_scheduled_tokens, partial(runner.batch, step))

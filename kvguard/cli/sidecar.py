@@ -1,4 +1,5 @@
 import os
+from multiprocessing.util import Finalize
 from typing import Annotated
 
 from typer import Option
@@ -47,3 +48,5 @@ def sidecar(
     addresses = f"notices on {service.notices}, metrics on {service.http}/metrics, seals on {service.seals}"
     print(addresses, flush=True)
     service.run()
+    # NIXL's libraries crash at exit beside the system's RDMA providers. This runs after the last events.
+    Finalize(None, os._exit, (0,), exitpriority=-1)

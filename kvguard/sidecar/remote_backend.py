@@ -38,6 +38,7 @@ class BlockEpochs:
         self._heard = 0  # the latest sequence number
         self._lost = 0  # the latest that never came, or could not be read
         self._epochs = array("q")
+        self.messages = 0
 
     def record(self, sequence: int, is_new: bool, recycled: list[int] | None = None) -> None:
         """Takes note of a message. `is_new` is false for one that only repeats the latest number."""
@@ -48,7 +49,7 @@ class BlockEpochs:
                 self._epochs.frombytes(bytes(8 * max(0, max(recycled) + 1 - len(self._epochs))))
                 for block in recycled:
                     self._epochs[block] = sequence
-            self._heard = max(self._heard, sequence)
+            self._heard, self.messages = max(self._heard, sequence), self.messages + 1
             self._changed.notify_all()
 
     def assert_unchanged(self, blocks: Iterable[int], since: int, until: int = 0, timeout: float = 0) -> None:
@@ -71,6 +72,7 @@ class WorkerMemory:
     def __init__(self, staging: Staging, hello: Hello, epochs: BlockEpochs) -> None:
         self.staging, self._hello, self._epochs = staging, hello, epochs
         self.problem = ""  # with the latest read
+        self._messages_at_problem = 0
         self.begin_check(0)
         staging.nixl.connect(hello.nixl)
         # So that a sidecar that cannot read says so before the first request.
@@ -88,6 +90,9 @@ class WorkerMemory:
         self._epochs.assert_unchanged(blocks, self._sequence)
         if self.staging.is_awaited(self._hello.nixl_name):
             raise CheckSkipped(Reason.TIMEOUT, "the worker has still not answered an earlier read")
+        # UCX keeps a socket of each try to reach a dead process. A live one soon sends another message.
+        if self.problem and self._epochs.messages == self._messages_at_problem:
+            raise CheckSkipped(Reason.PEER_LOST, "the worker has been silent since a read failed")
         self.staging.spend(size, self._is_optional)
         try:
             if self.problem:  # NIXL drops a peer at its first failure
@@ -100,6 +105,7 @@ class WorkerMemory:
             self.problem = ""
         except TransferError as error:
             self.problem = "" if error.reason == Reason.TIMEOUT else _UNREADABLE
+            self._messages_at_problem = self._epochs.messages
             raise CheckSkipped(Reason(error.reason), str(error)) from None
         finally:
             for each in self.staging.buffers:

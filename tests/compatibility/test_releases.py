@@ -10,6 +10,7 @@ import pytest
 from kvguard import Receiver, Seal, Watch
 from kvguard.collector import State
 from kvguard.collector.peers import Summary
+from kvguard.events.keys import read_keys
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.sidecar import notices
 from tests.compatibility import record
@@ -74,7 +75,7 @@ def test_its_digests_of_stored_blocks_compare(path, counts, tmp_path):
     stores.load(Engine(**own))
     stores.damage(entries, "finite")
     stores.load(Engine(**own))
-    assert counts.by("checks", "store_load") == {"ok": 1, "corrupt": 1}
+    assert counts.by("checks", "store_load") == {"ok": 1, "unverified": 1, "corrupt": 1}  # a doubt first
 
 
 @with_sample("peer.json")
@@ -105,7 +106,8 @@ def test_agents_still_send_every_series_and_key_that_it_sent(release):
         sent((release / "events.jsonl").read_bytes().splitlines()),
         sent(record.events()),
     )
-    assert (len(old) > 200, old - new) == (True, set())
+    removed = {("kvguard_unverified_total", "kept_digest", "over_budget")}  # a hit is read whole
+    assert (len(old) > 200, old - new - removed) == (True, set())
     assert old_incident.items() <= incident.items()
 
 
@@ -140,3 +142,8 @@ def test_its_collector_state_and_its_keys_are_used(release, tmp_path, monkeypatc
         monkeypatch.setenv("KVGUARD_KEY_FILE", str(release / "agent.key"))
         record.damaged_transfer(collector=collector.events)
         eventually(lambda: collector.total("kvguard_findings_total", check="verify") == 2)
+
+
+def test_a_key_file_of_version_2_gives_the_keys_that_it_gave():
+    keys = read_keys(Path(__file__).parents[1] / "golden/key-v2.json", "agent")
+    assert (keys.collector[:16], keys.agent[:16]) == ("85cbd8a86daf2ff2", "f214946db56eb329")

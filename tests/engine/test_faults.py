@@ -1,5 +1,7 @@
 """The rows of docs/faults.md that arise inside the forward pass: the check, the place and the blame."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -12,6 +14,7 @@ from tests.servers import eventually
 
 SPANS = {"a": range(3), "b": range(50, 52)}
 OWNERS = [*"aaabb", None]
+FAILS = SimpleNamespace(action=lambda _: "fail", is_explained=lambda _: False)
 
 
 class Model(nn.Module):
@@ -41,31 +44,31 @@ def by_a_mask(x):
 
 @pytest.fixture
 def checker(collector):
-    return ForwardChecker((CheckType.FORWARD, CheckType.LOGITS), "fail")
+    return ForwardChecker((CheckType.FORWARD, CheckType.LOGITS))
 
 
-def places(verdicts):
-    return {name: (each.layer, each.token, each.blame) for name, each in verdicts.items()}
+def places(collector):
+    return {
+        each["request_id"]: (each["layer"], each["token"], each["blame"]) for each in collector.incidents()
+    }
 
 
 def test_nan_in_padding_is_no_alarm_until_it_enters_a_shared_scale(checker, collector):
-    for mix, right in (
-        (torch.neg, {}),
-        (by_one_scale, {"a": ("after", 0, "worker"), "b": ("after", 50, "worker")}),
-    ):
+    for mix, flagged in ((torch.neg, []), (by_one_scale, ["a", "b"])):
         with spoiled((model := Model(mix)).embed, 5):
             model()
-        assert places(checker.forward(model.flags.collect(5), SPANS)) == right
+        assert checker.forward(model.flags.collect(5), SPANS, 0, FAILS) == flagged
+    eventually(lambda: places(collector) == {"a": ("after", 0, "worker"), "b": ("after", 50, "worker")})
     eventually(lambda: collector.total("kvguard_findings_total", check="forward", kind="non_finite") == 2)
     assert collector.total("kvguard_checks_total", check="forward", status="ok") == 1
     assert collector.total("kvguard_padding_flags_total") == 2
 
 
-def test_a_neighbours_nan_through_a_mask_shows_one_checkpoint_later_and_in_isolation(checker):
+def test_a_neighbours_nan_through_a_mask_shows_one_checkpoint_later_and_in_isolation(checker, collector):
     with spoiled((model := Model(by_a_mask)).embed, 2):
         model()
-    verdicts = checker.forward(model.flags.collect(5), SPANS)
-    assert places(verdicts) == {"a": ("before", 2, "worker"), "b": ("after", 50, "worker")}
+    checker.forward(model.flags.collect(5), SPANS, 0, FAILS)
+    eventually(lambda: places(collector) == {"a": ("before", 2, "worker"), "b": ("after", 50, "worker")})
     assert find_leaks(by_a_mask, torch.ones(6, 4), OWNERS, modes=["eager"])[0][:3] == ("a", ["b"], "nan")
 
 
@@ -74,9 +77,9 @@ def test_nan_logits_are_one_finding_of_their_request_however_many_steps_have_the
     for _ in range(3):
         with spoiled(model.head, 4):
             guard.audit(logits := model())
-        assert list(checker.logits(guard.reasons(), list(SPANS))) == ["b"]
+        assert checker.logits(guard.reasons(), list(SPANS), 0, FAILS) == ["b"]
     assert (model.flags.collect(5), bool(logits.isfinite().all())) == ([], True)
-    checker.logits({}, [])
+    checker.logits({}, [], 0, FAILS)
     eventually(lambda: collector.total("kvguard_checks_total", check="logits", status="ok"))
     (found,) = collector.incidents()
     told = [found[name] for name in ("check", "kind", "blame", "request_id", "action")]
@@ -84,6 +87,6 @@ def test_nan_logits_are_one_finding_of_their_request_however_many_steps_have_the
 
 
 def test_a_step_is_not_ok_while_a_checkpoint_is_silent(checker, collector):
-    checker.forward(Model().flags.collect(5), SPANS)
+    checker.forward(Model().flags.collect(5), SPANS, 0, FAILS)
     eventually(lambda: collector.total("kvguard_unverified_total", check="forward", reason="not_covered"))
     assert collector.total("kvguard_checks_total", status="ok") == 0

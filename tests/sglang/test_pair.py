@@ -149,11 +149,10 @@ def test_a_bad_prefix_of_an_unmodified_sender_is_recomputed_with_its_first_token
     assert tally.incident(check="verify")["blame"] == "unknown"
 
 
-def test_nan_in_an_early_chunk_is_the_senders_and_gives_no_hit(pair, right, tally):
-    prompt = new_prompt(200)
-    assert tokens_of(pair.generate(prompt, "source:nan:all")) == right(prompt)
-    found = tally.incident(check="verify")
-    assert (found["kind"], found["blame"]) == ("non_finite", "sender")
+def test_nan_in_a_chunk_that_has_been_sent_fails_the_request_and_gives_no_hit(pair, right, tally):
+    assert pair.generate(prompt := new_prompt(200), "source:nan:all").status_code == 500
+    found = tally.incident(check="logits")
+    assert (found["agent"]["worker"], found["action"]) == ("prefill", "fail")
     assert tokens_of(pair.generate(prompt)) == right(prompt)
 
 
@@ -214,7 +213,7 @@ def test_a_strict_server_fails_a_transfer_that_has_no_seal(fleet, pair):
 def test_stale_nan_in_a_recycled_page_is_zeroed_on_either_side(pair, right, tally):
     for server in pair:
         server.order("free:nan:all")
-    prompt = new_prompt()
+    prompt = new_prompt(700)  # past the pages of rejected requests, whose NaN is zeroed with no finding
     assert tokens_of(pair.generate(prompt, max_new_tokens=40)) == right(prompt, max_new_tokens=40)
     for worker in ("prefill", "decode"):
         tally.expect_at_least(1, "findings", kind="stale_block", worker=worker)

@@ -4,6 +4,7 @@ import signal
 from collections import Counter
 from contextlib import ExitStack
 
+import psutil
 import pytest
 
 from tests.servers import LOOPBACK, ONE_SIDED, collector_at, eventually, free_port, frozen, sidecar_with
@@ -135,4 +136,19 @@ def test_a_sidecar_that_ends_in_the_middle_of_a_read_leaves_its_worker_serving(p
     sidecar.process.send_signal(number)
     assert sidecar.process.wait(60) == status
     pods.start("prefill sidecar")
+    pods.checks_resume()
+
+
+@one_sided
+def test_a_worker_that_is_killed_with_checks_waiting_leaves_few_descriptors(pods):
+    sidecar = pods.running["prefill sidecar"]
+    process, before = psutil.Process(sidecar.process.pid), sidecar.outcomes("seal").get("peer_lost", 0)
+    descriptors = process.num_fds()
+    with frozen(sidecar.process):
+        pods.call("prefill", "keep_sidecar_busy")
+        pods.call("prefill", "flush")
+        end(pods, "prefill")
+    eventually(lambda: sidecar.outcomes("seal").get("peer_lost", 0) > before + 20)
+    assert process.num_fds() < descriptors + 10
+    pods.start("prefill")
     pods.checks_resume()

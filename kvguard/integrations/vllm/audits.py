@@ -23,6 +23,7 @@ from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, audit_request, is_only_text
 from kvguard.integrations.vllm.metadata import GuardMetadata
 from kvguard.integrations.vllm.protocols import Protocols
+from kvguard.integrations.vllm.specs import ServerSpec
 from kvguard.integrations.vllm.tracked import TrackedRequest
 
 Tracked = Mapping[str, TrackedRequest]
@@ -51,10 +52,9 @@ class Audits:
     """At most one block is being audited at a time."""
 
     def __init__(
-        self, manager: BlockManager, groups: Sequence[CacheGroup], settings: GuardSettings, by_block: bool
+        self, manager: BlockManager, groups: Sequence[CacheGroup], planner: AuditPlanner | None
     ) -> None:
-        self._manager, self._groups = manager, groups
-        self._planner = AuditPlanner(groups, manager.hash_size, settings, extra_steps=1) if by_block else None
+        self._manager, self._groups, self._planner = manager, groups, planner
         self._current: _BlockAudit | None = None
         self._has_finished = False
 
@@ -228,14 +228,15 @@ def create_audits(
     manager: BlockManager,
     groups: Sequence[CacheGroup],
     protocols: Protocols,
-    why_not: str | None,
+    server: ServerSpec,
     settings: GuardSettings,
 ) -> Audits | None:
-    if why_not or why_no_audits(groups, protocols.stores, settings):
+    if server.why_no_audits or why_no_audits(groups, protocols.stores, settings):
         return None
-    return Audits(
-        manager, groups, settings, bool(settings.audit_budget) and not protocols.why_no_own_requests
-    )
+    by_block = settings.audit_budget and not protocols.why_no_own_requests
+    # An audit's step takes every data-parallel rank off its full CUDA graph.
+    planner = AuditPlanner(groups, manager.hash_size, settings, server.dp_size) if by_block else None
+    return Audits(manager, groups, planner)
 
 
 def audit_summary(

@@ -45,6 +45,7 @@ def server_spec(config: Any) -> ServerSpec:
         config.speculative_config is not None,
         max(getattr(config, "num_prefill_lookahead_tokens", 0) - 1, 0),
         why_no_audits(config),
+        parallel.data_parallel_size,
     )
 
 

@@ -46,7 +46,7 @@ class SchedulerGuard:
         self._cached = CachedBlocks(manager, groups, bool(protocols.stores), server, settings, boundary)
         self._prefix_cache, self._lease = self._cached.prefix_cache, server.lease
         self._groups, self._states = groups, RunningStates(groups, settings)
-        self.audits = create_audits(manager, groups, protocols, server.why_no_audits, settings)
+        self.audits = create_audits(manager, groups, protocols, server, settings)
         self._has_connector, self._has_state = (
             bool(server.connector),
             any(each.holds != "tokens" for each in groups),

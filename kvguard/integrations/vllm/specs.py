@@ -16,6 +16,7 @@ class ServerSpec:
     has_drafts: bool = False
     redrafted: int = 0  # how many of the latest tokens a drafter may compute again
     why_no_audits: str | None = None
+    dp_size: int = 1  # ranks that step together
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ def audit(rounds, folder):
         {"KVGUARD_CONTROL_FILE": "", "SGLANG_ENABLE_RUNNING_REQS_CHECK": "0"},
     )
     plans = {
-        f"{form}-{mode}": Plan(mode, "observe", "--page-size 16", model, tuple((own | FORMS[form]).items()))
+        f"{form}-{mode}": Plan(mode, "recompute", "--page-size 16", model, tuple((own | FORMS[form]).items()))
         for form in forms
         for mode in modes
     }

@@ -144,9 +144,9 @@ def audit(version, rounds, folder):
 
 def beside_a_store(kind, *arguments, **options):
     nixl = kind(*arguments, **options) | {"kv_buffer_device": "cpu"}
-    return connector(
-        "MultiConnector", connectors=[nixl, connector("OffloadingConnector", cpu_bytes_to_use=32 << 20)]
-    )
+    own = {"kvguard": nixl["kv_connector_extra_config"].pop("kvguard")} if kind is guarded else {}
+    store = connector("OffloadingConnector", cpu_bytes_to_use=32 << 20)
+    return connector("MultiConnector", connectors=[nixl, store], **own)
 
 
 def memory(version, folder):

@@ -156,10 +156,10 @@ def saved_with_tokenizer(folder, texts):
 
 
 def tuned(model, folder, **config):
-    """Saves a copy in which one matrix has moved a little or, given `config`, only that has changed."""
+    """Saves a copy in which one matrix has moved or, given `config`, only that has changed."""
     own = AutoModelForCausalLM.from_pretrained(model, **config)
     if not config:
-        own.model.layers[1].self_attn.o_proj.weight.data *= 1.01
+        own.model.layers[1].self_attn.o_proj.weight.data *= 1.5
     own.save_pretrained(folder)
     return str(folder)
 

@@ -3,15 +3,17 @@
 import json
 import sys
 import time
+from functools import wraps
 
 import torch
 
 from benchmarks.host.no_device import launched, no_device
 from kvguard.agents.execution import background
-from kvguard.integrations.common import plugin
+from kvguard.integrations.common import patcher
+from tests.wrapping import wrap
 
 MARK = "so far: "
-_wrap, _now = plugin.wrap, time.thread_time_ns
+_now = time.thread_time_ns
 
 
 class _Hooks:
@@ -20,10 +22,9 @@ class _Hooks:
     nanoseconds = depth = calls = our_calls = 0
 
     @classmethod
-    def wrap(cls, owner, method, wrapper, *first):
-        original = getattr(owner, method)
-
+    def hooked(cls, original, stock, *rest):
         def timed(work, sign):
+            @wraps(work)
             def run(*arguments, **options):
                 cls.depth += sign
                 cls.nanoseconds -= sign * _now()
@@ -35,8 +36,7 @@ class _Hooks:
 
             return run
 
-        theirs = timed(original, -1)
-        setattr(owner, method, timed(lambda *given, **named: wrapper(*first, theirs, *given, **named), 1))
+        return timed(original(timed(stock, -1), *rest), 1)
 
     @classmethod
     def count(cls, frame, event, _):
@@ -51,9 +51,9 @@ def serve(arguments):
     from tests.sglang import on_cpu  # noqa: I001, which makes the next import possible
     from sglang.srt.managers.scheduler import Scheduler
 
-    plugin.wrap = _Hooks.wrap
-    _wrap(Scheduler, "init_tp_model_worker", _without_model)
-    _wrap(Scheduler, "run_batch", _log_step)
+    wrap(patcher, "_hooked", _Hooks.hooked)
+    wrap(Scheduler, "init_tp_model_worker", _without_model)
+    wrap(Scheduler, "run_batch", _log_step)
     with no_device():
         on_cpu.serve(arguments)
 

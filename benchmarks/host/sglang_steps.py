@@ -68,7 +68,7 @@ def report(name, server, requests):
 
 
 def decode_steps(model, folder, page_size):
-    with started(model, folder, page_size, stock=(None, "null"), guarded=("observe", "null")) as fleet:
+    with started(model, folder, page_size, stock=(None, "null"), guarded=("recompute", "null")) as fleet:
         for server, prefix in (
             (fleet["stock"], "time"),
             (fleet["guarded"], "time"),
@@ -86,7 +86,9 @@ def decode_steps(model, folder, page_size):
 
 
 def transfers(model, folder):
-    with started(model, folder, BLOCK, prefill=("observe", "prefill"), decode=("observe", "decode")) as fleet:
+    with started(
+        model, folder, BLOCK, prefill=("recompute", "prefill"), decode=("recompute", "decode")
+    ) as fleet:
         pair = Pair(**fleet)
         for name in (f"{prefix}-{number}" for prefix in ("time", "count") for number in range(REQUESTS)):
             tokens_of(pair.generate(new_prompt(PROMPT), name, max_new_tokens=2))

@@ -128,7 +128,7 @@ def main(model):
         template = template_for(model, Path(folder))
         # The sweep comes once a second, and so would count for more in a slower run.
         settings = {"collector": collector.events, "required": True, "sweep_bytes_per_second": 0}
-        connectors = stock, lambda role: guarded(role, kvguard=settings)
+        connectors = stock, lambda role: guarded(role, "recompute", kvguard=settings)
         print_head(f"What kvguard adds in vLLM, {model}")
         for running in (256, 2560):
             for name, is_staggered in (("with nothing to check", False), ("with new blocks", True)):

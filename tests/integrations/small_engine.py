@@ -254,6 +254,9 @@ class Engine:
         with self._boundary:
             decisions = self.guard.decisions()
         for decision in decisions:
+            if decision.cause == "sender":
+                self._prefix_cache.evict(set(range(self.blocks.num_blocks)))
+                continue
             for each in [*self.running, *self.receiving.values()]:
                 shares = each in self.running and not set(decision.bad_blocks).isdisjoint(each.table)
                 if each.request_id == decision.request_id and decision.cause == "verdict":

@@ -15,7 +15,7 @@ from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.guard import create_guard
 from kvguard.integrations.common.pools import WorkerPools
-from kvguard.integrations.common.request import Filled, PrefixHit
+from kvguard.integrations.common.request import Audit, Filled, PrefixHit
 from kvguard.integrations.common.settings import GuardSettings
 from tests.integrations.pair import Pair, right_text, text_of
 from tests.integrations.small_engine import BLOCK, Engine
@@ -84,6 +84,15 @@ def test_a_sender_that_computes_wrongly_gives_no_wrong_answer_and_is_trusted_aga
     assert counts.by("checks", "audit") == {"corrupt": 3, "ok": PASSES_TO_BE_TRUSTED}
 
 
+def test_what_a_sender_sent_before_it_was_found_wrong_gives_no_more_hits():
+    pair, (earlier, wrong) = Pair(), prompts(2)
+    pair.text("earlier", earlier)
+    assert pair.decode.blocks.match(earlier)
+    compute_wrongly(pair.prefill)
+    pair.text("wrong", wrong)
+    assert not pair.decode.blocks.match(earlier)
+
+
 def test_a_run_of_one_token_that_is_far_off_is_computed_again_and_is_no_alarm(counts):
     compute_wrongly((pair := Pair("fail")).prefill)
     for token in range(1, 21):
@@ -112,6 +121,10 @@ def test_a_sender_that_is_quantised_otherwise_gets_the_widest_tolerance(counts):
     for first in range(1, 13):
         prompt = [*range(100 + first, 140 + first), 10 + first]
         assert pair.text("a", prompt) == right_text(prompt, 4)
+    guard, table = pair.decode.guard, pair.decode.blocks.match(prompt)
+    guard.save_for_audit(Audit("audit", "hit", [table], [BLOCK], 2 * BLOCK, "cache", prompt))
+    pair.decode.cache[:, table] *= 1.03  # as this worker's own weights would compute it
+    guard.recomputed("audit", [table])
     assert (counts.incidents(), pair.decode.restarts) == ([], 0)
 
 

@@ -112,6 +112,22 @@ def test_a_pipeline_on_each_side_of_a_transfer(fleet, start_fleet):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("decode_stages", [1, 2])
+def test_a_prefill_pipeline_sends_no_request_that_it_rejects(fleet, start_fleet, decode_stages):
+    arguments = "--page-size 16 --disaggregation-transfer-backend mooncake --pp-size"
+    sizes = {"prefill": 2, "decode": decode_stages}
+    plans = {mode: Plan(mode, "", f"{arguments} {size}", "head_norms") for mode, size in sizes.items()}
+    with start_fleet(**plans) as own:
+        pair, prompt = Pair(own.prefill, own.decode), new_prompt()
+        right_text = tokens_of(pair.generate(prompt))
+        own.prefill.order("cached:9:all", prompt)
+        answer = pair.generate(prompt)
+        assert answer.status_code == 500 or tokens_of(answer) == right_text
+        assert pair.generate([*new_prompt(), BAD_IN_LOGITS]).status_code == 500
+        assert tokens_of(pair.generate(prompt)) == right_text
+
+
+@pytest.mark.long
 def test_a_prompt_that_overflows_the_model_fails_and_names_no_worker(start_fleet):
     with start_fleet(**{mode: Plan(mode, "", kind="head_norms") for mode in Pair._fields}) as own:
         for _ in range(12):

@@ -100,12 +100,12 @@ def test_a_prefill_worker_with_one_mlp_times_minus_three(fleet, tally):
     "arguments",
     [
         "--pipeline-parallel-size 2",
-        '--speculative-config {"method":"ngram","num_speculative_tokens":2,"prompt_lookup_max":2}',
+        '--speculative-config {"method":"draft_model","model":"MODEL","num_speculative_tokens":2}',
         "--no-enable-prefix-caching",
     ],
 )
 def test_nan_in_other_modes(fleet, start_fleet, model, arguments):
-    with start_fleet(server=plan(model, arguments=arguments)) as own:
+    with start_fleet(server=plan(model, arguments=arguments.replace("MODEL", model))) as own:
         tally = Tally(own.collector)
         for token in (5, 72):
             assert is_right_beside_a_neighbour(

@@ -114,6 +114,20 @@ def test_a_bad_prefix_hit_fails_a_request_that_was_already_decoding_from_it(star
     assert tally.incident(request_id="early", kind="known_bad")["action"] == "fail"
 
 
+def test_all_who_begin_with_a_bad_block_are_stopped_even_if_it_is_evicted_before_the_verdict(start, tally):
+    run(engine := start(OFFLOADING, "recompute", overlap=True), first=PROMPT)
+    background.drain(60)
+    for name in "ab":
+        engine.add(name, PROMPT, 6)
+    manager = engine.scheduler.kv_cache_manager
+    block = manager.get_computed_blocks(engine.scheduler.requests["a"])[0].get_block_ids()[0][1]
+    engine.values[:, block] += 1
+    engine.step()
+    manager.evict_blocks({block})
+    engine.drain()
+    assert [engine.texts[name] for name in "ab"] == [RIGHT] * 2
+
+
 @either_scheduler
 @pytest.mark.parametrize("is_damaged", [False, True])
 def test_a_request_that_waits_after_its_transfer_is_rechecked(template, tally, overlap, is_damaged):

@@ -18,6 +18,7 @@ from kvguard.integrations.common.request import Audit, Decision, Tables
 from kvguard.integrations.common.settings import GuardSettings
 
 PASSES_TO_BE_TRUSTED = 4  # audits in a row, of a sender that was found to compute wrongly
+_PASS_WITHOUT_SAMPLE = 1 / 256  # so that distrust ends in a model with only recurrent state too
 _MAX_DOUBTS = 16  # whose rows are kept at once
 
 
@@ -51,7 +52,7 @@ class AuditSide:
         )
         self._audited: dict[str, _Audited] = {}  # by audit
         self._doubted: dict[str, _Doubted | Saved] = {}  # by request
-        self._passes_due: dict[str, int] = {}  # by sender
+        self._passes_due: dict[str, float] = {}  # by sender
         self._random = random.Random(0)
 
     def save(self, audit: Audit) -> None:
@@ -86,6 +87,7 @@ class AuditSide:
             seals = [seal for seal in transfer.seals if seal.num_tokens >= stop]
             token_ids = token_ids or transfer.request.token_ids
             is_rough = any(is_quantised_otherwise(seal, transfer.request.keys) for seal in seals)
+            self._cache.may_be_lossy |= is_rough  # its blocks become prefix hits
             # Only a seal proves that the sender computed the last token, and so that its row is not stale.
             if not seals and min(audit.starts) == stop - 1:
                 return None
@@ -130,6 +132,8 @@ class AuditSide:
         audit = Audit(request.request_id, request.request_id, request.tables, starts, stop, "transfer")
         if saved := self._save(audit, transfer):
             self._remember(request.request_id, saved)
+        elif transfer.seals:
+            self._count_passes(transfer.seals[0].sender.worker, _PASS_WITHOUT_SAMPLE)
         return Decision.doubt(request.request_id, more_blocks, stop if saved else 0)
 
     def _keep(self, request_id: str, doubt: Doubt) -> Decision | None:
@@ -158,13 +162,19 @@ class AuditSide:
     def _judge_sender(self, saved: Saved, verdict: Verdict, is_far_off: bool) -> None:
         if not saved.sender:
             return
-        due = self._passes_due.pop(saved.sender.worker, 0)
+        sender = saved.sender.worker
         if verdict.status == "corrupt":
-            due = PASSES_TO_BE_TRUSTED
+            if sender not in self._passes_due:
+                self._decisions.add(Decision(saved.request_id, "continue", "", cause="sender"))
+            self._passes_due[sender] = PASSES_TO_BE_TRUSTED
+            if len(self._passes_due) > MAX_PEERS:
+                del self._passes_due[next(iter(self._passes_due))]
         elif verdict.difference is not None and not is_far_off:
-            due -= 1
-        if due > 0 and len(self._passes_due) < MAX_PEERS:
-            self._passes_due[saved.sender.worker] = due
+            self._count_passes(sender, 1)
+
+    def _count_passes(self, sender: str, passes: float) -> None:
+        if (due := self._passes_due.pop(sender, 0) - passes) > 0:
+            self._passes_due[sender] = due
 
     def _tables(self, tables: Tables, num_tokens: int) -> Tables:
         by_pool = self._cache.tables(tables, num_tokens)

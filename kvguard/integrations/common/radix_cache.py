@@ -43,7 +43,7 @@ class Rejection(NamedTuple):
     decision: Decision
     good_tokens: int | None = None  # before the first bad page in the radix cache
     stops_others: bool = False  # the page has only now been found bad, so running requests may use it
-    of_all_pages: bool = False  # this worker has computed wrongly, so no page that it has cached is good
+    of_all_pages: bool = False  # this worker or a sender has computed wrongly, so no cached page is good
 
 
 class RadixCacheGuard:
@@ -170,9 +170,7 @@ class RadixCacheGuard:
             if decision and decision.action != "continue":
                 good_tokens = self._first_bad_place(prefix, verdict) * self._page_size
                 rejections.append(Rejection(decision, good_tokens, stops_others=True))
-            elif (
-                self.controls.enforces
-            ):  # the check that took a page's digest may have ended only since `hit`
+            elif self.controls.enforces:  # the check that took a digest may have ended only since `hit`
                 rejections += self._known_bad(prefix)
         return rejections
 

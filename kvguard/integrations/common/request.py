@@ -34,8 +34,9 @@ __all__ = [
 Tables = Sequence[Sequence[int]]  # a block table for each cache group, from token 0
 ByGroup = dict[int, list[int]]  # blocks by cache group
 Source = Literal["transfer", "cache", "own"]  # the cache's are prefix hits and loads from a store
-# Why a request is stopped. `verdict` stops none: it says that a doubt about the request was right.
-Cause = Literal["corrupt", "nan", "audit", "unverified", "doubt", "verdict"]
+# Why a request is stopped. The last two stop none: `verdict` says that a doubt about the request was right,
+# and `sender` that its sender computes wrongly, so that any cached block may be wrong.
+Cause = Literal["corrupt", "nan", "audit", "unverified", "doubt", "verdict", "sender"]
 
 
 def packed_ids(token_ids: Sequence[int]) -> "array[int]":

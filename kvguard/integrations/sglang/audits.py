@@ -121,7 +121,8 @@ class Audits:
         if not is_transfer and len(req.output_ids) > tracked(req).outputs_at_start:
             action = "fail"  # the tokens that it has sent cannot be recalled
         self._recompute(req, plan.hit, plan.stop, action)
-        own = [Rejection(each, of_all_pages=not is_transfer) for each in rank.guard.decisions()]
+        # A sender that was trusted may have been wrong for some time.
+        own = [Rejection(each, of_all_pages=not is_urgent) for each in rank.guard.decisions()]
         is_wrong = bool(self._rejections.agree([req], own))
         if is_transfer:
             if len(self._passes_due) > _MAX_SENDERS:

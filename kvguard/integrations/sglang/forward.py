@@ -48,10 +48,19 @@ class ForwardHooks:
         self._batch = None
         return self.guard.end_step()
 
-    def flags(self, num_requests: int) -> Tensor | None:
-        """Says on the device which requests of the step just enqueued have bad logits."""
-        flags = self.guard.logits_flags
-        return None if flags is None else flags[:, :num_requests].amax(0)
+    @property
+    def samples(self) -> bool:
+        return bool(get_parallel().pp_rank == get_parallel().pp_size - 1)
+
+    def flags(self, num_requests: int, enforces: bool) -> Tensor:
+        """Says on the device which requests of the step just enqueued are to be stopped for their logits.
+
+        There is always an answer, since all ranks of a stage must send the same tensors.
+        """
+        flags, self.guard.logits_flags = self.guard.logits_flags, None
+        if flags is None or not enforces:
+            return torch.zeros(num_requests, dtype=torch.int32, device=self.device)
+        return flags[:, :num_requests].amax(0).int()
 
     def not_covered(self, check: CheckType) -> str | None:
         scheduler, parallel, by_token = self._scheduler, get_parallel(), check is CheckType.FORWARD
@@ -76,7 +85,7 @@ class ForwardHooks:
     def wrap_samplers(self, around: Sampling) -> bool:
         """Speculation samples in many ways, so the logits are checked as they leave the model."""
         self._around = around
-        return bool(get_parallel().pp_rank == get_parallel().pp_size - 1)
+        return self.samples
 
     def first_ids(self, sampler_output: Any) -> None:
         return None

@@ -9,6 +9,7 @@ _CACHE = "sglang.srt.mem_cache"
 _STEPS = {
     "sglang.srt.plugins.hook_registry:HookRegistry": [calls("register", "target hook hook_type")],
     "sglang.srt.plugins.hook_registry:HookType": reads("AROUND"),
+    f"{_MANAGERS}.scheduler_pp_mixin": [calls("_pp_can_skip_output_comm", "batch")],
     f"{_MANAGERS}.scheduler:Scheduler": [
         wraps("init_tp_model_worker"),
         wraps("_add_request_to_queue", "req"),
@@ -22,6 +23,7 @@ _STEPS = {
         wraps("_process_input_request", "recv_req"),
         wraps("_send_kv", "req end_idx"),
         wraps("_verify_kv_checksums", "batch"),
+        wraps("_pp_pd_early_send_enabled"),
         wraps("_pp_launch_batch", "_ _ pp_proxy_tensors"),
         wraps("_pp_attach_proxy_metadata", "result"),
         wraps("_pp_prepare_tensor_dict", "_ batch"),

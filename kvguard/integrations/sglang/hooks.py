@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary, give_up
 from kvguard.integrations.common.patcher import Original, Patcher
@@ -89,7 +87,7 @@ class Hooks:
         )
         may_enforce &= not self._cannot_enforce
         if may_enforce and introspect.has_pipeline():
-            self._stages = Stages(scheduler, self._patcher, self._flags_for_stages)
+            self._stages = Stages(scheduler, self._patcher)
         self._rejections = Rejections(scheduler, self._rank, ranks if may_enforce else None, self._stages)
         if not cannot_audit:
             self._start_audits(ranks)
@@ -200,6 +198,10 @@ class Hooks:
             self._forward.begin_step(batch, partial(self._on_nan, batch.reqs[:]))
         result = original()
         with self._boundary:
+            if self._stages and self._forward and self._forward.samples:  # within the step's event
+                controls = self._rank.controls
+                flags = self._forward.flags(len(batch.reqs), controls.enforces)
+                self._stages.flags = flags, controls.actions.on_corrupt
             if self._forward and (read := self._forward.end_step()):
                 self._flags[batch.forward_iter] = read
             if waits:
@@ -214,11 +216,6 @@ class Hooks:
     def _on_nan(self, reqs: Sequence[Any], request_id: str) -> Action:
         req = next(req for req in reqs if req.rid == request_id)
         return self._rejections.action_for(req, self._rank.controls.actions.on_corrupt)
-
-    def _flags_for_stages(self, batch: Any) -> tuple[Tensor, Action] | None:
-        controls = self._rank.controls
-        flags = self._forward.flags(len(batch.reqs)) if self._forward and controls.enforces else None
-        return None if flags is None else (flags, controls.actions.on_corrupt)
 
     def _process_result(self, original: Original, batch: Any, result: Any) -> None:
         with self._boundary:
@@ -241,7 +238,8 @@ class Hooks:
     def _take_from_stages(self, stages: Stages, batch: Any) -> list[Decision]:
         """Applies what the stages have rejected, and decides on the logits that the last has flagged."""
         rejections, rows, action = stages.take()
-        self._rejections.apply(batch.reqs, rejections)
+        if rejections:  # SGLang may have retracted a request since, and would restore its KV
+            self._rejections.apply([*batch.reqs, *self._rejections.requests()], rejections)
         reqs = (batch.reqs[row] for row in rows)
         return [Decision.nan(req.rid, self._rejections.action_for(req, action)) for req in reqs]
 
@@ -252,7 +250,8 @@ class Hooks:
             req = by_id[decision.request_id]
             if self._scheduler.still_in_batch(req) and not tracked(req).decision:
                 self._boundary.attempt(None, self._rank.suspect_request, req)
-                rejections.append(Rejection(decision))
+                has_cached = req.kv.holds_kv and req.kv.cache_protected_len > tracked(req).hit
+                rejections.append(Rejection(decision, tracked(req).hit if has_cached else None))
         return rejections
 
     def _retire_prefill(self, original: Original, req: Any) -> Any:

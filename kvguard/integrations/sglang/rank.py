@@ -92,8 +92,10 @@ class RankGuard:
         for req in reqs:
             if (own := tracked(req)).admitted_after != req.retraction_count:
                 # Its prefix then has pages that are not the radix cache's.
-                has_own = introspect.role(self._scheduler) == "decode" or introspect.is_streaming(req)
-                own.admitted_after, own.decision = req.retraction_count, None
+                is_decode = introspect.role(self._scheduler) == "decode"
+                has_own = is_decode or introspect.is_streaming(req)
+                own.admitted_after = req.retraction_count
+                own.decision = own.decision if is_decode else None  # where a retraction keeps the KV
                 own.hit = req.kv.cache_protected_len if has_own else req.prefix_len
                 own.outputs_at_start = len(req.output_ids)
                 hitters += [req] if own.hit else []

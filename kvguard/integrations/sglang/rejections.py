@@ -34,6 +34,9 @@ class Rejections:
     def has_work(self) -> bool:
         return bool(self._due or self._retracted)
 
+    def requests(self) -> list[Any]:
+        return [each for own in self._scheduler.request_lists().values() for each in own]
+
     def gather(self, own: list[Rejection]) -> list[Rejection]:
         """Every rank must call it at the same point. One rank's rejection holds for all."""
         return (
@@ -164,7 +167,7 @@ class Rejections:
         prefix, decision = introspect.token_ids(req, length), rejection.decision
         if is_proved := decision.cause not in ("doubt", "unverified"):
             self._bad_prefixes.add(namespace, prefix)
-        for other in self._requests():
+        for other in self.requests():
             if introspect.namespace(other) != namespace or introspect.token_ids(other, length) != prefix:
                 continue
             if is_proved:
@@ -176,21 +179,16 @@ class Rejections:
                 continue
             if len(other.output_ids) <= own.outputs_at_start:
                 self._decide(other, decision._replace(request_id=other.rid, compare_at=0))
-            elif (
-                is_proved
-            ):  # nobody knows when the page went bad, so any token that it has sent may be garbage
+            elif is_proved:  # nobody knows when the page went bad, so any of its tokens may be garbage
                 self._decide(other, self._failed_for(other, decision))
 
     def _avoid_all(self) -> None:
         self._bad_prefixes.add_all()
-        for other in self._requests():
+        for other in self.requests():
             _keep_out_of_cache(other)
         for waiting in self._scheduler.waiting_queue:
             if not waiting.kv.holds_kv:
                 self.queued(waiting)
-
-    def _requests(self) -> list[Any]:
-        return [each for own in self._scheduler.request_lists().values() for each in own]
 
     def _recomputes(self, req: Any) -> bool:
         decision = tracked(req).decision

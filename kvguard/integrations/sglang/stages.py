@@ -3,9 +3,9 @@
 A rejection rides forward with its micro-batch's hidden states, and then to every stage with the tokens.
 """
 
-from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.managers.scheduler_pp_mixin import _pp_can_skip_output_comm
 from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from torch import Tensor
 
@@ -16,17 +16,15 @@ _REJECTIONS, _FLAGS, _POLICY = "kvguard_rejections", "kvguard_flags", "kvguard_p
 
 
 class Stages:
-    """`flags` gives the logits guard's flags of the step just enqueued, and the action of the policy.
-
-    They travel as a tensor, so that the last stage need not wait for its device.
-    """
-
-    def __init__(
-        self, scheduler: Any, patcher: Patcher, flags: Callable[[Any], tuple[Tensor, str] | None]
-    ) -> None:
-        self._scheduler, self._flags = scheduler, flags
+    def __init__(self, scheduler: Any, patcher: Patcher) -> None:
+        self._scheduler = scheduler
+        # The logits guard's flags of the step just enqueued, and the action of the policy. They travel as a
+        # tensor, so that the last stage need not wait for its device.
+        self.flags: tuple[Tensor, str] | None = None
         self.outbox: list[Rejection] = []  # for the micro-batch that is about to be launched
         self._arrived: dict[str, Any] = {}
+        # A stage would otherwise send a request's KV before it has heard of that request's rejection.
+        patcher.wrap(scheduler, "Scheduler._pp_pd_early_send_enabled", lambda original: False)
         patcher.wrap(scheduler, "Scheduler._pp_launch_batch", self._launch)
         patcher.wrap(scheduler, "Scheduler._pp_attach_proxy_metadata", self._pass_on)
         patcher.wrap(scheduler, "Scheduler._pp_prepare_tensor_dict", self._add_to_outputs)
@@ -56,10 +54,10 @@ class Stages:
 
     def _add_to_outputs(self, original: Original, batch: Any) -> Any:
         outputs = original()
-        if self.outbox:
+        if self.outbox and not _pp_can_skip_output_comm(batch):
             outputs[_REJECTIONS], self.outbox = self.outbox, []
-        if flags := self._flags(batch):
-            outputs[_FLAGS], outputs[_POLICY] = flags
+        if self.flags:
+            outputs[_FLAGS], outputs[_POLICY] = self.flags
         return outputs
 
     def _receive(self, original: Original, outputs: Any) -> Any:

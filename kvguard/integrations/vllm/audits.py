@@ -254,7 +254,9 @@ def _action(audited: TrackedRequest, tracked: Tracked, controls: Controls) -> Ac
     """Says what a finding would do to the audited request. The tokens that it has sent cannot be recalled."""
     if audited.request_id not in tracked:
         return "continue"
-    return "fail" if audited.request.num_output_tokens else controls.actions.on_corrupt
+    request = audited.request  # whose first token may be in flight
+    has_token = request.num_output_tokens or request.num_computed_tokens >= request.num_prompt_tokens
+    return "fail" if has_token else controls.actions.on_corrupt
 
 
 def _own(state: TrackedRequest, scheduled: int) -> Origin:

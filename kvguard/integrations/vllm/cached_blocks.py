@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, dropwhile
 
-from kvguard.integrations.common.cache_spec import CacheGroup
+from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.prefix_cache import PrefixCacheGuard, why_no_digests
@@ -110,10 +110,11 @@ class CachedBlocks:
                 decisions += self._stop_holder(other, decision, shared)
         (self.prefix_cache.evict if stops else self.prefix_cache.found_bad)(shared)
         decided = {each.request_id for each in decisions}
+        # One request reads a block for all that begin with it, even if that has since been evicted.
+        is_hit = any(each[:2] == (step, decision.request_id) for each in self._first_steps)
         for first_step, request_id, tables in self._first_steps if stops else ():
-            if first_step >= step and (
-                spoiled := {b for own in tables for b in dropwhile(lambda b: b not in shared, own)}
-            ):
+            used = bad - {NULL_BLOCK} if is_hit and first_step == step else shared
+            if first_step >= step and (spoiled := _from_first_of(used, tables)):
                 self.prefix_cache.evict(spoiled)
                 decisions += [] if request_id in decided else [decision._replace(request_id=request_id)]
         return decisions
@@ -259,6 +260,10 @@ class CachedBlocks:
         if state.is_admitted or (state.load and state.load.store):
             for table, keys in zip(state.tables, self._all_keys(state, stop), strict=True):
                 yield from (key for block, key in zip(table, keys, strict=False) if block in bad)
+
+
+def _from_first_of(blocks: set[int], tables: Tables) -> set[int]:
+    return {block for own in tables for block in dropwhile(lambda each: each not in blocks, own)}
 
 
 def _doubt_computed_loads(metadata: GuardMetadata) -> None:

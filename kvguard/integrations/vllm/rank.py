@@ -114,7 +114,7 @@ class RankGuard:
             results.decisions = [(self._step, each) for each in self.guard.decisions()]
             for _, decision in results.decisions:
                 # A NaN may be from before the request began again.
-                if decision.cause not in ("nan", "verdict"):
+                if decision.cause not in ("nan", "verdict", "sender"):
                     self._actions[decision.request_id] = decision.action
                 if self.forward and decision.cause == "corrupt":
                     self.forward.explained(decision.request_id)

@@ -26,6 +26,8 @@ from kvguard.integrations.vllm.tracked import Load, TrackedRequest
 
 _KEY = "kvguard"  # of the envelope, in `kv_transfer_params`
 _NOTHING = GuardMetadata()
+# Proof comes before a doubt evicts its blocks, and a request that was rejected has NaN for that reason.
+_ORDER = {"corrupt": 0, "nan": 2}
 
 
 class SchedulerGuard:
@@ -144,8 +146,7 @@ class SchedulerGuard:
                 self._cached.fill_again(state, state.first_token_in(failed), state.digested, self._metadata)
         if not results:
             return decisions
-        # A request that was rejected for its KV has NaN for that reason.
-        for step, decision in sorted(results.decisions, key=lambda each: each[1].cause == "nan"):
+        for step, decision in sorted(results.decisions, key=lambda each: _ORDER.get(each[1].cause, 1)):
             if decision.cause != "nan" or all(each.request_id != decision.request_id for each in decisions):
                 decisions += self._decided(decision, step)
         for decision in decisions:
@@ -169,6 +170,8 @@ class SchedulerGuard:
         if not (state := self._tracked.pop(request_id, None)):
             return
         self._cached.finished(state)
+        if state.is_audit:  # any NaN that it leaves is the audited request's
+            self._metadata.rejected += state.blocks_from(state.started_at)
         is_sent = is_held and self._send_envelope(state, response)
         if (state.load and not state.is_admitted) or (state.seals and not is_sent):
             self._metadata.dropped.append(request_id)
@@ -177,6 +180,9 @@ class SchedulerGuard:
     def _decided(self, decision: Decision, step: int) -> list[Decision]:
         if decision.cause == "audit" and is_audit(decision.request_id) and self.audits:
             return self.audits.decided(decision, self._tracked)
+        if decision.cause == "sender":
+            self._manager.evict(set(range(NULL_BLOCK + 1, self._manager.num_blocks)))
+            return []
         if decision.cause not in ("nan", "verdict"):
             return self._cached.decided(decision, step, self._tracked)
         if not (state := self._tracked.get(decision.request_id)):

@@ -1,7 +1,7 @@
 """Healthy requests on the small engine, with all that can look like a fault: `make campaign-healthy`.
 
 Two pairs and two single servers each round in their own way. The single servers share a store that evicts,
-and a folder of digests. Their tables of digests are small, and now and then one of them is killed while it
+and a folder of digests. Their tables of digests evict too, and now and then one of them is killed while it
 writes, or finds the disk full. It fails on any alarm, and on any request without its right text.
 """
 
@@ -21,12 +21,13 @@ import torch
 from kvguard.agents.health import stored_digests
 from kvguard.agents.work_queue import drain_all
 from kvguard.events import Identity
-from kvguard.integrations.common.stores import Store, StorePlan
+from kvguard.integrations.common import stores
+from kvguard.integrations.common.stores import Store
 from tests.counts import Counts
 from tests.integrations.pair import Pair, right_text, text_of
-from tests.integrations.small_engine import Engine
+from tests.integrations.small_engine import BLOCK, DIM, HEADS, LAYERS, Engine
 
-STORED_BLOCKS, DIGESTS = 600, 1024
+STORED_BLOCKS = 600
 REQUESTS_A_MISHAP = 100
 
 
@@ -53,20 +54,23 @@ def _prompt(source, stems):
     return stem[: source.choice((0, 32, 64, 96))] + source.choices(range(1, 500), k=source.randint(1, 40))
 
 
-def _cut_newest_file(folder, source):
+def _cut_newest_file(server, folder, source):
     """A writer that is killed loses its last records, and may leave part of one."""
-    if files := list(folder.rglob("*.digests")):
+    if files := list(folder.rglob(f"{server.guard._watch._stored._folder._writer}*")):
         newest = max(files, key=lambda file: file.stat().st_mtime_ns)
         os.truncate(newest, max(newest.stat().st_size - source.randint(1, 2000), 0))
 
 
+# The product's least sizes would let no digest be evicted in so short a run.
+@patch.object(stores, "_LEAST_DIGESTS", 0)
+@patch.object(stored_digests, "FILE_RECORDS", 256)
 def run(num_requests, folder, seed=0):
     source, entries = random.Random(seed), {}
     stems = [source.choices(range(1, 500), k=96) for _ in range(200)]
 
     def new_server():
-        with patch.object(StorePlan, "capacity", return_value=DIGESTS):
-            return _rounding(Engine(store=Store("service", folder=str(folder)), entries=entries), source)
+        store = Store("service", folder=str(folder), size=STORED_BLOCKS * 4 * LAYERS * BLOCK * HEADS * DIM)
+        return _rounding(Engine(store=store, entries=entries), source)
 
     pairs, servers = [Pair(), Pair()], [new_server(), new_server()]
     in_pairs = [_rounding(engine, source) for pair in pairs for engine in (pair.prefill, pair.decode)]
@@ -86,7 +90,7 @@ def run(num_requests, folder, seed=0):
                     del entries[key]
             drain_all(60)
         if mishap == "kill":
-            _cut_newest_file(folder, source)
+            _cut_newest_file(servers[0], folder, source)
             restarts += servers.pop(0).restarts
             servers.append(new_server())
     return Result(wrong, restarts + sum(engine.restarts for engine in (*servers, *in_pairs)))

@@ -26,6 +26,7 @@ from tests.agents.transfers import pair
 from tests.caches import DIMS, Paged, request
 from tests.deploy.files import DASHBOARDS, PANELS, PROMETHEUS, ROOT, run
 from tests.deploy.pods import Namespace
+from tests.engine.test_faults import FAILS
 from tests.servers import KVGUARD, LOOPBACK, collector_at, eventually, free_port, get, running
 from tests.test_transport import PEER
 
@@ -115,8 +116,8 @@ class Decoder:
         self.transfer(worker, sealed=False)
         Watch(self._cache.pool, **own).recycled([0])
         flags.check("norm", x)
-        ForwardChecker([CheckType.FORWARD], "continue", **own).forward(
-            flags.collect(3), {f"r{time.time()}": range(3)}
+        ForwardChecker([CheckType.FORWARD], **own).forward(
+            flags.collect(3), {f"r{time.time()}": range(3)}, 0, FAILS
         )
         settings = GuardSettings(**dict(own["identity"]), collector=self._events)
         self._boundary = ErrorBoundary(settings, "worker")

@@ -93,10 +93,11 @@ def test_what_a_sender_sent_before_it_was_found_wrong_gives_no_more_hits():
     assert not pair.decode.blocks.match(earlier)
 
 
-def test_a_run_of_one_token_that_is_far_off_is_computed_again_and_is_no_alarm(counts):
+@pytest.mark.parametrize("step", [0, 1], ids=["one token", "two by turns"])
+def test_a_run_that_is_far_off_is_computed_again_and_is_no_alarm(counts, step):
     compute_wrongly((pair := Pair("fail")).prefill)
     for token in range(1, 21):
-        assert pair.text("run", run := [token] * 40) == right_text(run, 4)
+        assert pair.text("run", run := [token, token + step] * 20) == right_text(run, 4)
     assert not counts.incidents()
 
 

@@ -145,6 +145,18 @@ def test_a_version_whose_digest_is_lost_costs_one_recomputation_and_no_alarm(
     assert counts.by("checks", "store_load") == {"unverified": 1, "ok": 1}
 
 
+def test_digests_that_a_full_disk_refused_are_saved_once_it_has_room(tmp_path, monkeypatch):
+    writer = stored_digests.StoredDigests(64, tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(stored_digests._Folder, "write", lambda *_: open(tmp_path / "no/room", "w"))  # noqa: SIM115
+        writer.add([(1, 11, 5)])
+        drain_all(60)
+    writer.add([(2, 22, 5)])
+    reader = stored_digests.StoredDigests(64, tmp_path)
+    drain_all(60)
+    assert set(reader.find([1, 2])) == {1, 2}
+
+
 def test_a_service_needs_no_folder_for_its_damage_to_be_found_after_a_restart(counts):
     damage(entries := stored(REMOTE).entries, "finite")
     assert load(Engine(store=REMOTE, entries=entries)) == RIGHT

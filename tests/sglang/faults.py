@@ -147,10 +147,10 @@ def _on_intake(original, scheduler, req, *rest, **options):
         layer = _first_layer(scheduler)
         norm = getattr(layer, "input_layernorm", None) or layer.operator_norm
         norm.register_forward_hook(lambda _, __, own: float(factor) * own)
-    if factor := _value(req, "mlp"):
+    if times := _value(req, "mlp"):
         _shifts.close()
         mlp = scheduler.tp_worker.model_runner.model.model.layers[1].mlp
-        _shifts.enter_context(mlp.register_forward_hook(lambda _, __, own: float(factor) * own))
+        _shifts.enter_context(mlp.register_forward_hook(lambda _, __, own: float(times) * own))
     if req.rid.startswith("steps:"):
         print("steps so far:", scheduler.forward_ct, flush=True)
     if req.rid.split(":")[0] in orders:

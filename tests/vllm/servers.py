@@ -73,9 +73,10 @@ def connector(name, role="kv_both", **extra):
     return {"kv_connector": name, "kv_role": role, "kv_connector_extra_config": extra}
 
 
-def attached(policy="recompute", **variables):
+def attached(policy=None, **variables):
     """Returns a plan's variables. With them a server's arguments are those that it has with no guard."""
-    return tuple({"KVGUARD_ATTACH": "true", "KVGUARD_POLICY": policy, **variables}.items())
+    chosen = {"KVGUARD_POLICY": policy} if policy else {}
+    return tuple({"KVGUARD_ATTACH": "true", **chosen, **variables}.items())
 
 
 class Plan(NamedTuple):

@@ -10,9 +10,9 @@ import pytest
 from tests.models import saved
 from tests.servers import get, samples
 from tests.tally import Tally
-from tests.vllm.servers import BLOCK, Plan, route, stock, tokens_of
+from tests.vllm.servers import BLOCK, Plan, attached, route, stock, tokens_of
 
-ATTACH = (("KVGUARD_ATTACH", "true"),)
+ATTACH = attached()
 _seeds = count()
 
 

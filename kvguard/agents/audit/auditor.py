@@ -28,6 +28,8 @@ from kvguard.pool import KVPool, Report, RequestSlots
 
 _TOKENS_OF_A_PROMPT = 32  # prompts that end in the same ones are taken for one
 
+_RUN_SHARE = 0.4  # of the commonest token, so that two tokens by turns are a run too
+
 
 class AuditedPool(NamedTuple):
     place: int  # among the auditor's
@@ -219,7 +221,7 @@ def _save_rows(pool: AuditedPool, slots: RequestSlots, token_ids: Sequence[int] 
         tokens: Sequence[int] = list(map(layout.row_to_token, rows))
         if layout.is_state or len(rows) < MIN_SAMPLES:
             tokens = range(max(slots.tokens - MAX_SAMPLES, 0), slots.tokens)
-        is_run = 2 * max(Counter(int(token_ids[token]) for token in tokens).values()) > len(tokens)
+        is_run = max(Counter(int(token_ids[token]) for token in tokens).values()) > _RUN_SHARE * len(tokens)
     return _SavedRows(pool, rows, pool.reader.read(slots.blocks, rows), is_run)
 
 

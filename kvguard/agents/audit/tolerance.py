@@ -42,7 +42,7 @@ class Sample(NamedTuple):
     peer: str
     prompt: Hashable
     is_own: bool
-    is_run: bool  # they mostly repeat one token, which makes a healthy model chaotic
+    is_run: bool  # they mostly repeat one or two tokens, which makes a healthy model chaotic
     is_rough: bool  # other weights or a store's codec may rightly have moved them further than rounding does
 
 

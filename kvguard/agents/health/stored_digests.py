@@ -24,7 +24,7 @@ from kvguard.events.rate import LogThrottle
 FORMAT_VERSION = 1
 FILE_RECORDS, MAX_FILES = 1 << 14, 1024
 READ_SECONDS = 1.0  # for which a check waits for the folder
-_RECORD_BYTES, _MAX_WAITING = 32, 4096
+_RECORD_BYTES, _MAX_WAITING, _MAX_UNSAVED = 32, 4096, 1 << 14
 _CHECKSUM_FACTORS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9], "<u8")
 
 # The folder may be on a network, where any call can block for long.
@@ -48,7 +48,7 @@ class StoredDigests:
         self._count, self._lock = 0, threading.Lock()
         # By store, how many loads in a row have matched no digest and yet were within rounding.
         self.inexact_loads = Counter[str]()
-        self._folder = folder and _Folder(folder, capacity)
+        self._folder, self._unsaved = folder and _Folder(folder, capacity), self._records[:0]
         self._throttle, self._reading = LogThrottle(), threading.Event()
         self._start_reading()
 
@@ -122,9 +122,12 @@ class StoredDigests:
             self._reading.set()
 
     def _write(self, folder: "_Folder", rows: np.ndarray) -> None:
+        """What a full disk refuses is tried again with the next records."""
+        rows, self._unsaved = np.concatenate([self._unsaved, rows]), rows[:0]
         try:
             folder.write(rows)
         except OSError as error:
+            self._unsaved = rows[-_MAX_UNSAVED:]
             self._throttle.log(logging.WARNING, "kvguard: the stores' digests cannot be saved: %s", error)
 
     def _append(self, rows: np.ndarray) -> None:

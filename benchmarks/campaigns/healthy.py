@@ -28,7 +28,7 @@ from tests.integrations.pair import Pair, right_text, text_of
 from tests.integrations.small_engine import BLOCK, DIM, HEADS, LAYERS, Engine
 
 STORED_BLOCKS = 600
-REQUESTS_A_MISHAP = 100
+REQUESTS_A_MISHAP, MISHAPS = 100, {100: "kill", 200: "full disk"}  # in every 1,000 requests
 
 
 class Result(NamedTuple):
@@ -55,10 +55,10 @@ def _prompt(source, stems):
 
 
 def _cut_newest_file(server, folder, source):
-    """A writer that is killed loses its last records, and may leave part of one."""
+    """A writer that is killed loses up to a request's records, and may leave part of one."""
     if files := list(folder.rglob(f"{server.guard._watch._stored._folder._writer}*")):
         newest = max(files, key=lambda file: file.stat().st_mtime_ns)
-        os.truncate(newest, max(newest.stat().st_size - source.randint(1, 2000), 0))
+        os.truncate(newest, max(newest.stat().st_size - source.randint(1, 8 * 32), 0))
 
 
 # The product's least sizes would let no digest be evicted in so short a run.
@@ -76,7 +76,7 @@ def run(num_requests, folder, seed=0):
     in_pairs = [_rounding(engine, source) for pair in pairs for engine in (pair.prefill, pair.decode)]
     wrong = restarts = 0
     for first in range(0, num_requests, REQUESTS_A_MISHAP):
-        mishap = ("kill", "full disk", "none")[first // REQUESTS_A_MISHAP % 3]
+        mishap = MISHAPS.get(first % 1000)
         full = patch.object(stored_digests._Folder, "write", side_effect=OSError("No space left on device"))
         with full if mishap == "full disk" else nullcontext():
             for number in range(first, first + REQUESTS_A_MISHAP):

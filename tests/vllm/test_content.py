@@ -86,6 +86,6 @@ def test_other_weights_are_caught_until_they_are_updated_to_the_same(fleet, tall
         update = {"method": "reload_weights", "kwargs": {"weights_path": weights}}
         http.post(f"{fleet.tuned.url}/collective_rpc", json=update).raise_for_status()
         statuses.append(send(fleet, fleet.tuned).status_code)
-    assert statuses == [200] * 3  # a difference that is new is only doubted, and so computed again
+    assert statuses == [200, 200, 500]  # at first the difference is only doubted, and so computed again
     tally.expect(2, "findings", check="verify", blame="config")
     assert {each["differs"] for each in tally.incidents()} == {"weights"}

@@ -27,7 +27,6 @@ from kvguard.kernels import Job
 from kvguard.pool import KVPool, Report, RequestSlots
 
 _TOKENS_OF_A_PROMPT = 32  # prompts that end in the same ones are taken for one
-
 _RUN_SHARE = 0.4  # of the commonest token, so that two tokens by turns are a run too
 
 

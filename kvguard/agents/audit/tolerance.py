@@ -47,7 +47,7 @@ class Sample(NamedTuple):
 
 
 class Judgement(NamedTuple):
-    # It is `odd` if it departs and proves nothing, and `unknown` if only an unlearnt tolerance lets it pass.
+    # It is `odd` if it departs and proves nothing, and `unknown` if only the widest tolerance lets it pass.
     status: Literal["ok", "corrupt", "odd", "unknown"]
     difference: float  # in the layer where it is largest
     layer: str | None = None  # the first that departs
@@ -91,6 +91,8 @@ class Tolerance:
             lasting = _departs(_lower_quartile(np.stack(recent, -1)), limit)
             if (lasting & departs).any():
                 return self._corrupt(size, lasting & departs, len(recent))
+        if sample.is_run and departs.any():
+            passed = Judgement("unknown", size)
         if len(recent) >= MIN_SAMPLES or sample.is_run:
             departs = _departs(profile, _WIDEST)
         return Judgement("odd", size) if departs.any() else passed

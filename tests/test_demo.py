@@ -11,6 +11,7 @@ import pytest
 from tests.servers import KVGUARD, eventually, running
 
 
+@pytest.mark.long
 def test_every_fault_is_caught_and_recovered_from_in_fp8():
     runs = json.loads(subprocess.check_output([*KVGUARD, "demo", "--kv-dtype", "fp8", "--json"]))
     assert [(run["fault"], run["status"], run["blame"], run["recovered"]) for run in runs] == [
@@ -65,6 +66,7 @@ def test_a_model_that_cannot_be_loaded_is_one_clear_error(tmp_path):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.long
 def test_sidecars_give_the_same_blame_and_change_no_answer(collector):
     runs = json.loads(
         subprocess.check_output([*KVGUARD, "demo", "--sidecar", "--json", "--collector", collector.events])

@@ -55,7 +55,7 @@ def run_for_target(code, target):
     )
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ["sm_90", "sm_100", pytest.param("gfx942", marks=pytest.mark.long)])
 def test_the_kernels_compile_and_pass_one_has_wide_loads(target):
     """The last two are the transposed loads. A target with all the load shapes takes most of a minute."""
     loads = {

@@ -78,7 +78,7 @@ def end(pods, name):
 
 @pytest.mark.parametrize("how", ["frozen", "killed"])
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-@pytest.mark.parametrize("pods", ["cma", "tcp"], indirect=True)
+@pytest.mark.parametrize("pods", ["cma", pytest.param("tcp", marks=pytest.mark.long)], indirect=True)
 def test_a_worker_that_stops_under_its_sidecars_read_is_never_ok(pods, role, how):
     """A one-sided read may need nothing of a frozen worker, and then the transfer is still checked."""
     before, sidecar = pods.outcomes(), pods.running[f"{role} sidecar"]

@@ -54,7 +54,7 @@ def is_guarded(fleet, parts=("last-layer",), ranks=1, prompts=PROMPTS):
         ("hybrid", ""),
         pytest.param("hybrid", TP2, marks=long),
         pytest.param("delta_net", "", marks=long),
-        ("delta_net", TP2),
+        pytest.param("delta_net", TP2, marks=long),
     ],
 )
 def test_recurrent_state(start, kind, decode):

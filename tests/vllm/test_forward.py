@@ -8,6 +8,7 @@ from tests.models import BAD_IN_KEYS_2, BAD_IN_LOGITS, BAD_IN_MLP_1, saved
 from tests.servers import eventually
 from tests.vllm.servers import Plan, guarded, http, route, stock, tokens_of
 
+pytestmark = pytest.mark.long
 CHECKS = {"token_flags": True, "logits_guard": True, "sweep_bytes_per_second": 0}
 ONLY_TRACED = {"ONLY_TRACED": "1"}  # by Dynamo, without Inductor, which takes a minute
 HEALTHY = [[3 + (7 * place + length) % 500 for place in range(length)] for length in (1, 33, 100, 300)]

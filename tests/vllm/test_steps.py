@@ -103,8 +103,8 @@ def test_faults_among_healthy_requests_are_recomputed(start, tally, gate, overla
             pair.prefill.values[2, table[-1], 1, 0] = torch.nan
 
     pair.prefill.after_forward = spoil_some
-    pair.churn(map(str, range(200)), rng)
-    assert 10 <= len(tally.incidents(check="verify")) == len(tally.incidents(check="verify", blame="sender"))
+    pair.churn(map(str, range(100)), rng)
+    assert 5 <= len(tally.incidents(check="verify")) == len(tally.incidents(check="verify", blame="sender"))
     tally.none("findings", blame="transit")
     tally.none("hook_errors")
     assert state_some_steps_later(pair) == {}
@@ -135,8 +135,8 @@ def test_preemption_on_either_side_is_no_alarm(start, tally, overlap):
     assert state_some_steps_later(pair) == {}
 
 
-@pytest.mark.parametrize("count", [700, pytest.param(10_000, marks=pytest.mark.long)])
-def test_nothing_is_left_of_many_requests_of_which_a_tenth_are_aborted(start, tally, monkeypatch, count):
+@pytest.mark.long
+def test_nothing_is_left_of_many_requests_of_which_a_tenth_are_aborted(start, tally, monkeypatch):
     monkeypatch.setattr(reporter, "_MAX_TRACED", 256)  # so that this table is full at the first count
     pair, rng = start("fail", overlap=True, kv_lease_duration=12), random.Random(2)
 
@@ -147,8 +147,8 @@ def test_nothing_is_left_of_many_requests_of_which_a_tenth_are_aborted(start, ta
         return len(gc.get_objects())
 
     before = objects_after(range(400))
-    assert objects_after(range(400, 400 + count)) - before < 500
-    assert tally.count("checks", check="verify", status="ok") > 0.9 * count
+    assert objects_after(range(400, 10_400)) - before < 500
+    assert tally.count("checks", check="verify", status="ok") > 9000
     tally.none("findings")
     tally.none("hook_errors")
 

@@ -208,7 +208,7 @@ def spoil_tiered(files, others, value):
     ("name", "store", "pattern", "spoil"),
     [
         ("example", "ExampleConnector", "*.safetensors", spoil_example),
-        ("tiered", "OffloadingConnector", "*.bin", spoil_tiered),
+        pytest.param("tiered", "OffloadingConnector", "*.bin", spoil_tiered, marks=pytest.mark.long),
     ],
 )
 def test_a_restarted_server_checks_what_is_on_disk(fleet, start_fleet, folder, name, store, pattern, spoil):

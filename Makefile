@@ -114,7 +114,7 @@ campaign-audit: $(VENV)/.has-dev
 campaign-suspects: $(VENV)/.has-dev
 	@$(BIN)/python -m benchmarks.campaigns.suspects $(ARGS)
 
-test-deploy: $(VENV)/.has-dev $(VENV)/.has-deploy .tools/bin/helm
+test-deploy: $(VENV)/.has-dev $(VENV)/.has-deploy $(VENV)/.has-libraries .tools/bin/helm
 	@command -v promtool >/dev/null && command -v prometheus-alertmanager >/dev/null || { apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
 		prometheus prometheus-alertmanager >/dev/null; }

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from kvguard.agents import blame
+from kvguard.agents.audit.tolerance import MAX_SAMPLES
 from kvguard.agents.blame import HeadResult
 from kvguard.agents.execution import Check, Jobs
 from kvguard.agents.fingerprint import OTHER_PROMPT, Content, Fingerprint
@@ -35,7 +36,6 @@ from kvguard.pool import Digest, Report, RequestSlots
 
 # Honest seals have each layer read once. This keeps made-up ones from costing much more.
 _MAX_READS_OF_A_LAYER = 4
-_DOUBTED_ROWS = 16
 
 _OTHER_COUNT = Reason.TOKENS_NOT_SEALED, "the seal is for another number of tokens"
 _NOT_SEALED = Reason.TOKENS_NOT_SEALED, "the sender did not seal some tokens that this side holds"
@@ -153,7 +153,7 @@ class VerifyCheck(Check[Verdict]):
         rows = {}
         for pool, table, bounds, *_ in self.slots:
             if bounds and not pool.layout.is_state:
-                last = range(max(bounds[-2], bounds[-1] - _DOUBTED_ROWS), bounds[-1])
+                last = range(max(bounds[-2], bounds[-1] - MAX_SAMPLES), bounds[-1])
                 rows[pool] = {row: table[row // pool.layout.block_size] for row in last}
         blocks = ((each.pool.layout.group, block) for each in self.slots for block in each.used_blocks)
         settled = partial(self.fingerprint.settle, differences)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.deploy.files import ROOT, run
 from tests.deploy.test_kubernetes import parse
-from tests.servers import RunningCollector, eventually, get, running
+from tests.servers import ONE_SIDED, RunningCollector, eventually, get, running, sidecar_with
 
 IMAGES = ROOT / "deploy/images"
 
@@ -34,6 +34,16 @@ def test_the_collectors_install_steps_give_a_working_collector_with_no_torch(tmp
         ).split()[1]
         eventually(lambda: collector.total("kvguard_findings_total", check="drill") == 1)
         assert name in get(collector.http)
+
+
+def test_a_sidecar_beside_the_rdma_providers_of_its_image_stops_with_status_0(tmp_path):
+    assert "ibverbs-providers" in (IMAGES / "sidecar.Dockerfile").read_text()
+    run("sh", "-c", "apt-get download ibverbs-providers && dpkg -x *.deb .", cwd=tmp_path)
+    (libraries,) = tmp_path.glob("usr/lib/*-linux-gnu")
+    with sidecar_with(variables=ONE_SIDED | {"LD_LIBRARY_PATH": str(libraries)}) as sidecar:
+        get(f"{sidecar.http}/healthz")
+        sidecar.process.terminate()
+        assert sidecar.process.wait(60) == 0
 
 
 def test_the_collectors_requirements_are_the_packages():

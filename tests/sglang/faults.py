@@ -11,11 +11,15 @@ id began so. The rank may be `all`.
   all of HiCache's pages on the host, and `free` the free pages.
 - `positions`, `norm` and `mlp` make the model compute wrongly from then on: they add to its positions, and
   multiply the output of its first norm or its second MLP.
+- `late` has every check answer so many seconds after it began, as on a busy GPU.
 """
 
 import os
+import time
 from contextlib import ExitStack
+from functools import partial
 from pkgutil import resolve_name
+from unittest.mock import patch
 
 import torch
 from sglang.srt.disaggregation.decode import DecodeTransferQueue
@@ -23,10 +27,13 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.common import match_kv_cache
 from sglang.srt.runtime_context import get_parallel
 
+from kvguard.kernels.cpu import CpuBackend
+from kvguard.pool import KVPool
 from kvguard.testing import shifted_positions
 from tests.wrapping import wrap
 
 TOKEN = 40  # that a fault strikes, or the last one if there are fewer
+_ORDERS = "cached", "cached-late", "host", "free", "positions", "norm", "mlp", "late", "steps", "nothing"
 
 _donor, _shifts = [], ExitStack()
 
@@ -37,6 +44,7 @@ def install():
     wrap(DecodeTransferQueue, "_commit_transfer_to_req", _on_arrival)
     wrap(Scheduler, "_send_kv", _after_send)
     wrap(Scheduler, "__init__", _after_warm_up)
+    wrap(Scheduler, "init_tp_model_worker", _refuse_chunked_prefixes)
     for target in os.environ.get("BREAK", "").split():  # methods of kvguard's, each with `@RANK` or for all
         name, _, rank = target.partition("@")
         owner, _, method = name.rpartition(".")
@@ -90,6 +98,27 @@ def _after_warm_up(original, scheduler, *arguments, **options):
         _fill(_buffers(scheduler), page * scheduler.page_size, "nan")
 
 
+def _refuse_chunked_prefixes(original, scheduler):
+    """On a GPU, MLA attends to a long prefix in chunks. A decode server's flashinfer raises at that."""
+
+    def refuse(layer, _, arguments):
+        batch = arguments["forward_batch"]
+        if batch.forward_mode.is_extend() and not layer.disable_chunked_prefix_cache:
+            raise AttributeError("a decode server has no buffers for a chunked prefix")
+
+    original(scheduler)
+    if scheduler.server_args.disaggregation_mode == "decode":
+        for layer in scheduler.tp_worker.model_runner.model.modules():
+            if hasattr(layer, "disable_chunked_prefix_cache"):
+                layer.disable_chunked_prefix_cache = False
+                layer.register_forward_pre_hook(refuse, with_kwargs=True)
+
+
+def _start_late(start, seconds, backend, jobs, in_background):
+    wait = start(backend, jobs, in_background)
+    return (lambda: time.sleep(seconds) or wait()) if in_background else wait
+
+
 def _after_forward(original, scheduler, batch, *rest):
     result = original(scheduler, batch, *rest)
     for req in batch.reqs if batch.forward_mode.is_extend() else ():
@@ -122,11 +151,7 @@ def _on_arrival(original, queue, decode_req):
 
 def _on_intake(original, scheduler, req, *rest, **options):
     """The request that carries such an order is then cut to one token, so that it meets no fault itself."""
-    tree, size, orders = (
-        scheduler.tree_cache,
-        scheduler.page_size,
-        ("cached", "cached-late", "host", "free", "positions", "norm", "mlp", "steps", "nothing"),
-    )
+    tree, size = scheduler.tree_cache, scheduler.page_size
     if value := _value(req, "cached"):
         match_kv_cache(req, tree)
         _fill(_buffers(scheduler), tree.prefix_device_indices(req)[TOKEN], value)
@@ -151,9 +176,15 @@ def _on_intake(original, scheduler, req, *rest, **options):
         _shifts.close()
         mlp = scheduler.tp_worker.model_runner.model.model.layers[1].mlp
         _shifts.enter_context(mlp.register_forward_hook(lambda _, __, own: float(times) * own))
+    if seconds := _value(req, "late"):
+        _shifts.close()
+        if float(seconds):
+            late = partial(_start_late, CpuBackend.start, float(seconds))
+            _shifts.enter_context(patch.object(CpuBackend, "start", lambda *given: late(*given)))
+            _shifts.enter_context(patch.object(KVPool, "is_async", True))
     if req.rid.startswith("steps:"):
         print("steps so far:", scheduler.forward_ct, flush=True)
-    if req.rid.split(":")[0] in orders:
+    if req.rid.split(":")[0] in _ORDERS:
         req.origin_input_ids = req.origin_input_ids[:1]  # the next stage of a pipeline gets the original
         req.origin_input_ids[0], req.prefix_len, req.skip_radix_cache_insert = 3, 0, True
     original(scheduler, req, *rest, **options)

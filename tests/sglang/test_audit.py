@@ -66,7 +66,7 @@ def test_a_wrong_prefix_hit_is_found_and_avoided_and_no_healthy_text_changes(sta
         server.flush()
 
 
-@pytest.mark.parametrize("method", ["_forward", "_prepare@1"])
+@pytest.mark.parametrize("method", ["_forward", "_forward@1"])
 def test_a_recomputation_that_fails_ends_the_audits_of_all_ranks_and_loses_no_page(start_fleet, method):
     server = plan("null", "--tp-size 2", BREAK=f"kvguard.integrations.sglang.recompute:Recomputer.{method}")
     with start_fleet(has_hook_errors=True, server=server) as fleet:

@@ -178,6 +178,16 @@ def test_a_source_that_changes_after_its_seal_takes_the_blame_and_gives_no_hit(p
     assert tokens_of(pair.generate(prompt)) == right(prompt)
 
 
+def test_a_seal_that_is_still_being_made_when_the_transfer_ends_is_sent(pair, right, tally):
+    pair.prefill.order("late:0.3:all")
+    try:
+        assert tokens_of(pair.generate(prompt := new_prompt())) == right(prompt)
+    finally:
+        pair.prefill.order("late:0:all")
+    tally.expect(1, "checks", check="verify", status="ok")
+    tally.expect(1, "checks", check="source_recheck", status="ok")
+
+
 def test_a_fault_that_lasts_fails_the_request_after_two_more_prefills(pair, tally):
     assert failed_by_kvguard(pair.generate(new_prompt(), "transit-always:nan:all"))
     tally.expect(3, "checks", check="verify", status="corrupt")

@@ -78,6 +78,9 @@ def test_a_bad_synchronous_load_stops_all_who_share_it_before_a_token(start, tal
     assert run(engine, later=PROMPT) == [RIGHT]
     assert tally.incident(check="store_load")["blame"] == "store"
     tally.expect(2, "checks", check="store_load")
+    for first in range(200, 200 + engine.num_blocks // 4):  # which uses every block again
+        assert run(engine, **{f"other {first}": (other := [first, *PROMPT])}) == [right_text(other, 6)]
+    tally.none("findings", check="recycle")
 
 
 @either_scheduler

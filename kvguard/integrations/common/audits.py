@@ -113,11 +113,10 @@ class AuditSide:
             self._auditor.compare_async(saved, blocks)
             return
         verdict, is_far_off = self._auditor.compare_for(saved, blocks, action)
-        if verdict.status == "corrupt":
-            self._judge_sender(saved, verdict, is_far_off)
         # Either the transfer is wrong, or the prefix hit over which its last token was computed again.
         in_place = list(chain(*transfer.request.tables)) if transfer and tables is None else []
         if verdict.status == "corrupt":
+            self._judge_sender(saved, verdict, is_far_off)
             decision = Decision.corrupt(saved.request_id, action, in_place)
             self._decisions.add(decision._replace(request_id=audit_id, cause="audit"))
         elif is_far_off and transfer and in_place:

@@ -127,6 +127,10 @@ class Decision(NamedTuple):
     cause: Cause = "corrupt"
     compare_at: int = 0  # after a doubt, call `WorkerGuard.recomputed` once it has so many tokens again
 
+    @property
+    def is_proved(self) -> bool:
+        return self.cause not in ("doubt", "unverified")
+
     @classmethod
     def of(cls, request_id: str, verdict: Verdict) -> "Decision | None":
         if verdict.status == "corrupt":

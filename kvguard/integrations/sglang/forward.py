@@ -24,7 +24,6 @@ class ForwardHooks:
     is_compiled = False
 
     def __init__(self, scheduler: Any, settings: GuardSettings, patcher: Patcher) -> None:
-        self._patcher = patcher
         self._scheduler, self._runner = scheduler, scheduler.tp_worker.model_runner
         config, arguments = scheduler.model_config, get_schedule()
         self.device, self.dtype = next(self._runner.model.parameters()).device, config.dtype

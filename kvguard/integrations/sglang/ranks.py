@@ -1,7 +1,7 @@
 """Lets the ranks that share a batch take one decision. Each is a scheduler, and all must act alike."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -44,16 +44,28 @@ class Ranks:
         return own
 
     @contextmanager
-    def failing_together(self, has_collectives: bool = False) -> Iterator[None]:
-        """Raises on every rank if its body raises on one."""
-        error = None
+    def failing_together(self) -> Iterator[Callable[[], None]]:
+        """Raises on every rank if its body raises on one.
+
+        The body must call what it is given before its first collective. The ranks wait there for each other.
+        """
+        states: list[str] = []
+
+        def begin() -> None:
+            if not states:
+                states.extend(self.gather(["ready"]))
+            if "failed" in states:
+                raise RuntimeError("it failed on another rank")
+
         try:
-            yield
-        except Exception as caught:
-            error = caught
-        failed = self.gather([error is not None])
-        if has_collectives and any(failed) and not all(failed):
+            yield begin
+        except Exception as error:
+            if "failed" not in states:
+                self._end("failed", error)
+            raise
+        self._end("done", None)
+
+    def _end(self, state: str, error: Exception | None) -> None:
+        if {"failed", "done"} <= set(self.gather([state])):
             # The ranks' later collectives would be paired wrongly, and every request would get garbage.
-            sys.exit(f"kvguard: a forward pass failed on only some ranks, so they cannot go on: {error!r}")
-        if any(failed):
-            raise error or RuntimeError("it failed on another rank")
+            sys.exit(f"kvguard: the model failed on only some ranks, so they cannot go on: {error!r}")

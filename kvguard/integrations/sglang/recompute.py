@@ -1,8 +1,8 @@
 """Computes some of a request's tokens again between two steps, into pages that are freed at once."""
 
 from array import array
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from sglang.srt.layers.dp_attention import set_is_extend_in_batch
@@ -60,10 +60,8 @@ class Recomputer:
         """Gives a request whose pages have the new KV. No queue, batch or cache ever holds it."""
         own = _prefix_of(req, hit + 1)
         try:
-            with self._ranks.failing_together():
-                batch = self._prepare(own, req, hit, stop)
-            with self._ranks.failing_together(has_collectives=True):
-                self._forward(batch)
+            with self._ranks.failing_together() as begin, self._before_the_model(begin):
+                self._forward(self._prepare(own, req, hit, stop))
             yield own
         finally:
             self._release(own)
@@ -112,6 +110,14 @@ class Recomputer:
             finally:
                 # SGLang would take our pass's event for that of its next step, and write while that reads.
                 self._runner.shared_read_done_event = None
+
+    @contextmanager
+    def _before_the_model(self, call: Callable[[], None]) -> Iterator[None]:
+        """SGLang calls the model's `forward` directly, and so only its parts run hooks."""
+        with ExitStack() as hooks:
+            for part in self._runner.model.children():
+                hooks.enter_context(part.register_forward_pre_hook(lambda *_: call()))
+            yield
 
     @contextmanager
     def _in_one_piece(self) -> Iterator[None]:

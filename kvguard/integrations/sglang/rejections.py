@@ -151,26 +151,25 @@ class Rejections:
 
     def _decide(self, req: Any, decision: Decision) -> None:
         """Only proof fails a request, so one that is merely doubted goes on if it cannot be tried again."""
-        is_proved = decision.cause not in ("doubt", "unverified")
-        if not is_proved and self.action_for(req, decision.action) != decision.action:
+        if not decision.is_proved and self.action_for(req, decision.action) != decision.action:
             return
         if not (own := tracked(req)).decision or decision.action == "fail":
             own.decision = decision
         own.compare_at, self._due[req] = max(own.compare_at, decision.compare_at), None
         _keep_out_of_cache(req)
-        if is_proved:
+        if decision.is_proved:
             self._rank.rejected(req)
 
     def _avoid(self, req: Any, rejection: Rejection, good_tokens: int) -> None:
         """The cache gives a request its own copy of any page that it inserts, so others must not insert."""
         namespace, length = introspect.namespace(req), good_tokens + self._scheduler.page_size
         prefix, decision = introspect.token_ids(req, length), rejection.decision
-        if is_proved := decision.cause not in ("doubt", "unverified"):
+        if decision.is_proved:
             self._bad_prefixes.add(namespace, prefix)
         for other in self.requests():
             if introspect.namespace(other) != namespace or introspect.token_ids(other, length) != prefix:
                 continue
-            if is_proved:
+            if decision.is_proved:
                 _keep_out_of_cache(other)
             holds_it = max(other.kv.cache_protected_len, (own := tracked(other)).hit) > good_tokens
             if own.decision or not (
@@ -179,7 +178,9 @@ class Rejections:
                 continue
             if len(other.output_ids) <= own.outputs_at_start:
                 self._decide(other, decision._replace(request_id=other.rid, compare_at=0))
-            elif is_proved:  # nobody knows when the page went bad, so any of its tokens may be garbage
+            elif (
+                decision.is_proved
+            ):  # nobody knows when the page went bad, so any of its tokens may be garbage
                 self._decide(other, self._failed_for(other, decision))
 
     def _avoid_all(self) -> None:

@@ -39,7 +39,7 @@ class CachedBlocks:
         ]
         self.prefix_cache = PrefixCacheGuard(manager, groups, settings, boundary.reporter)
         self._hash_size, self._server, self._reporter = manager.hash_size, server, boundary.reporter
-        self._controls, self._is_on = settings.controls, settings.enabled
+        self._controls = settings.controls
         self._has_keys = has_stores and not why_no_digests(groups, settings)
         self._has_stores, self._bad_entries = has_stores, BadEntries()
         self._due = DueRequests()
@@ -52,7 +52,7 @@ class CachedBlocks:
         self._first_steps: deque[tuple[int, str, Tables]] = deque()
 
     def set_controls(self, controls: Controls) -> None:
-        self._controls, self._is_on = controls, controls.enabled
+        self._controls = controls
         self.prefix_cache.set_controls(controls)
 
     def content_keys(self, state: TrackedRequest, stop: int) -> list[list[int]]:
@@ -61,7 +61,7 @@ class CachedBlocks:
 
     def may_load(self, state: TrackedRequest, num_tokens: int) -> bool:
         """A store's match that has a bad entry is taken for a miss."""
-        if state.skips_stores or not (self._is_on and self._bad_entries):
+        if state.skips_stores or not (self._controls.enabled and self._bad_entries):
             return not state.skips_stores
         return not self._bad_entries.has_any(
             state.content_keys(self._hash_size, state.hit, state.hit + num_tokens + 1)
@@ -149,7 +149,7 @@ class CachedBlocks:
             state.skips_stores, first = True, min(first, state.hit)
         if bad and self._has_stores and decision.cause == "doubt":
             state.doubted_keys = [*state.doubted_keys, *self._stored_keys(state, bad)]
-        elif bad and self._has_stores and stops and decision.cause != "unverified":
+        elif bad and self._has_stores and stops and decision.is_proved:
             self._bad_entries.add(self._stored_keys(state, bad))
         if stops:  # under `observe` too, if the request is rejected as unverified
             self.prefix_cache.evict(state.blocks_from(first))
@@ -222,7 +222,7 @@ class CachedBlocks:
                 is_final = stop == step_end <= request.num_prompt_tokens and not stop % size
                 read = len(blocks) - is_final
             named = adapter_key(request) if keys else {}
-            if (own := blocks[read:]) and (self._is_on or keys):
+            if (own := blocks[read:]) and (self._controls.enabled or keys):
                 self.prefix_cache.filled(own)
                 usual = None if state.is_audit else self._controls.actions.on_corrupt
                 on_nan = metadata.on_nan.get(state.request_id, usual)

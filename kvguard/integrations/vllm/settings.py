@@ -30,10 +30,9 @@ def read_settings(transfer: Mapping[str, Any]) -> GuardSettings:
         fix = did_you_mean(min(unknown).lower().removeprefix("kvguard_"), sorted(names))
         raise ValueError(f"kvguard has no setting {min(unknown)!r}: {fix}")
     try:
-        settings = GuardSettings(**given)
+        return GuardSettings(**given)
     except ValidationError as error:
         raise wrong_value(error, {name: f"{KEY}.{name}" for name in given}) from None
-    return settings
 
 
 def with_identity(settings: GuardSettings, server: ServerSpec, ranks: dict[str, int]) -> GuardSettings:

@@ -57,7 +57,7 @@ test-sanitized: $(VENV)/.has-dev
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$$(realpath ../../$(VENV)/lib/python*/site-packages)" \
 		../../$(BIN)/python -S -m pytest --capture=sys \
-		tests/backends tests/agents tests/test_pool.py -k "not triton" $(ARGS)
+		tests/backends tests/agents tests/test_pool.py --ignore tests/backends/test_compile.py -k "not triton" $(ARGS)
 
 # The engine-side ops are left out: the driver serves only the two passes.
 test-arm: $(VENV)/.has-dev build/arm/driver

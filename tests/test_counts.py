@@ -4,9 +4,10 @@ import pytest
 
 from benchmarks.host.checks import SHAPES, Checks
 from benchmarks.host.meter import counted
+from kvguard.agents import work_queue
 
 LLAMA = SHAPES["Llama 70B"]
-# The most calls on both threads, with a tenth to spare for other releases of Python, and the launches.
+# The most calls on all threads, with a tenth to spare for other releases of Python, and the launches.
 LIMITS = {
     Checks.new_blocks: (490, 2),
     Checks.fill: (265, 1),
@@ -21,7 +22,7 @@ LIMITS = {
 def cost(row, checks):
     counted(row(checks))  # the first makes the plans
     own = counted(row(checks))
-    return own.engine + own.ours, own.launches
+    return own.total, own.launches
 
 
 @pytest.mark.parametrize("row", LIMITS, ids=lambda row: row.__name__)
@@ -32,3 +33,13 @@ def test_a_check_keeps_within_its_calls_and_launches_at_ten_times_the_layers_and
     assert cost(row, Checks(LLAMA._replace(layers=800))) == (pytest.approx(calls, abs=10), launches)
     more_calls, launched = cost(row, Checks(LLAMA, blocks=5120))  # a longer seal has a few more jobs
     assert (more_calls < 2 * calls, launched) == (True, launches), more_calls
+
+
+def test_the_meter_sees_the_work_on_each_of_our_threads_and_inside_map():
+    def work():
+        for queue in work_queue._queues:
+            queue.submit(lambda: [len("") for _ in range(100)])
+        eval("list(map(abs, range(50)))", {"__name__": "kvguard.somewhere"})
+
+    calls = counted(work)
+    assert (calls.ours // 100, calls.mapped) == (len(work_queue._queues), 50)

@@ -33,7 +33,7 @@ def test_every_fault_is_caught_and_recovered_from_in_fp8():
     assert {run["fault"] for run in runs} - {"none", "bit_flip", "swapped_blocks"} <= harmed
 
 
-@pytest.mark.timeout(1500)  # beside the engines' servers it has taken six minutes
+@pytest.mark.timeout(1500)  # it takes minutes beside the engines' servers
 def test_the_story_ends_with_the_collectors_metrics():
     lines = subprocess.check_output([*KVGUARD, "demo"], text=True).splitlines()
     assert sum(line.startswith("  recovered") for line in lines) == 9

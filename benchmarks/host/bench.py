@@ -1,6 +1,6 @@
 """`make bench-host`: the host's time for each check, and its growth. The engines have files of their own."""
 
-from time import perf_counter
+from time import perf_counter, process_time, sleep
 from types import SimpleNamespace
 
 import zmq
@@ -36,6 +36,13 @@ def median_time(row, checks, rounds):
     return Cost.median(timed(row(checks)) for _ in range(rounds))
 
 
+def print_idle_cost(seconds=10):
+    """Heartbeats come by the clock, so no median of steps shows them. This has ZeroMQ's threads too."""
+    began = process_time()
+    sleep(seconds)
+    print(f"\nAn idle guard takes {1e6 * (process_time() - began) / seconds:,.0f} µs of each second.")
+
+
 def growth(collector):
     shape = SHAPES["Llama 70B"]
     base = Checks(shape, collector=collector)
@@ -43,9 +50,9 @@ def growth(collector):
         "requests and blocks": Checks(shape, 5120, 2560, collector),
         "layers": Checks(shape._replace(layers=10 * shape.layers), collector=collector),
     }
-    print(f"\n| Times as long, on both threads, at ten times the | {' | '.join(larger)} |\n|---|---|---|")
+    print(f"\n| Times as long, on all threads, at ten times the | {' | '.join(larger)} |\n|---|---|---|")
     for name, row in ROWS.items():
-        first, *rest = (sum(median_time(row, each, 15)[:2]) for each in (base, *larger.values()))
+        first, *rest = (median_time(row, each, 15).total for each in (base, *larger.values()))
         print(f"| {name} | {' | '.join(f'{each / first:.1f}' for each in rest)} |", flush=True)
 
 
@@ -57,4 +64,5 @@ if __name__ == "__main__":
             checks = Checks(shape, collector=collector.events)
             for name, row in ROWS.items():
                 print_row(name, median_time(row, checks, ROUNDS), counted(row(checks)))
+        print_idle_cost()
         growth(collector.events)

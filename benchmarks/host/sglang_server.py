@@ -3,17 +3,20 @@
 import json
 import sys
 import time
+from contextlib import ExitStack
 from functools import wraps
 
 import torch
 
+from benchmarks.host.meter import MappedCalls, is_call, our_microseconds, profile_our_threads
 from benchmarks.host.no_device import launched, no_device
-from kvguard.agents.execution import background
 from kvguard.integrations.common import patcher
 from tests.wrapping import wrap
 
 MARK = "so far: "
 _now = time.thread_time_ns
+_mapped = MappedCalls()
+_until_exit = ExitStack()
 
 
 class _Hooks:
@@ -40,11 +43,11 @@ class _Hooks:
 
     @classmethod
     def count(cls, frame, event, _):
-        cls.calls += cls.depth > 0 and event in ("call", "c_call") and frame.f_code.co_name != "run"
+        cls.calls += cls.depth > 0 and is_call(frame, event) and frame.f_code.co_name != "run"
 
     @classmethod
     def count_ours(cls, frame, event, _):
-        cls.our_calls += event in ("call", "c_call")
+        cls.our_calls += is_call(frame, event)
 
 
 def serve(arguments):
@@ -71,18 +74,19 @@ def _without_model(original, scheduler):
 
 def _log_step(original, scheduler, batch, *rest):
     """A request whose id starts with `count` turns the counting of calls on."""
-    name, thread = batch.reqs[0].rid, background._thread
+    name = batch.reqs[0].rid
     if name.startswith("count") and not sys.getprofile():
+        profile_our_threads(_Hooks.count_ours)
+        _until_exit.enter_context(_mapped.counting())
         sys.setprofile(_Hooks.count)
-        background.submit(lambda: sys.setprofile(_Hooks.count_ours))
-    ours = time.clock_gettime_ns(time.pthread_getcpuclockid(thread.ident)) if thread else 0
     totals = (
         _now() / 1000,
         _Hooks.nanoseconds / 1000,
-        ours / 1000,
+        our_microseconds(),
         _Hooks.calls,
         _Hooks.our_calls,
         launched.checks,
+        _mapped.so_far(),
     )
     print(MARK + json.dumps([name, len(batch.reqs), *totals]), flush=True)
     return original(scheduler, batch, *rest)

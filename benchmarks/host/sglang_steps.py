@@ -26,15 +26,13 @@ ARGUMENTS = (
     f"--context-length {PROMPT + BLOCK} --chunked-prefill-size {2 * PROMPT} "
     f"--max-prefill-tokens {2 * PROMPT} --mem-fraction-static 0.7"
 )
-VARIABLES = ("KVGUARD_CONTROL_FILE", ""), ("SGLANG_ENABLE_RUNNING_REQS_CHECK", "0")
+VARIABLES = (("SGLANG_ENABLE_RUNNING_REQS_CHECK", "0"),)
 
 
 @contextmanager
-def started(model, folder, page_size, **policies_and_modes):
+def started(model, folder, page_size, **modes):
     arguments = f"{ARGUMENTS} --page-size {page_size}"
-    plans = {
-        name: Plan(mode, own, arguments, model, VARIABLES) for name, (own, mode) in policies_and_modes.items()
-    }
+    plans = {name: Plan(mode, "", arguments, model, VARIABLES) for name, mode in modes.items()}
     with (
         TemporaryDirectory(dir=folder) as logs,
         collector_at() as collector,
@@ -61,34 +59,28 @@ def costs(server, prefix, requests):
 
 
 def report(name, server, requests):
-    (_, hooks, ours, *_), (*_, calls, our_calls, launches) = (
-        costs(server, each, requests) for each in ("time", "count")
-    )
-    print_row(name, Cost(hooks, ours), Cost(calls, our_calls, launches))
+    scheduler, hooks, ours = costs(server, "time", requests)[:3]
+    calls = Cost(*costs(server, "count", requests)[3:])
+    theirs = scheduler - hooks  # between two lone requests, that is mostly an idle loop
+    shares = (f"{theirs:,.0f}", f"{(hooks + ours) / theirs:.0%}") if requests > 1 else ("", "")
+    print_row(name, Cost(hooks, ours), calls, *shares)
 
 
 def decode_steps(model, folder, page_size):
-    with started(model, folder, page_size, stock=(None, "null"), guarded=("recompute", "null")) as fleet:
-        for server, prefix in (
-            (fleet["stock"], "time"),
-            (fleet["guarded"], "time"),
-            (fleet["guarded"], "count"),
-        ):
+    with started(model, folder, page_size, server="null") as fleet:
+        server = fleet["server"]
+        for prefix in ("time", "count"):
             body = {
                 "input_ids": [new_prompt(2 + number % BLOCK) for number in range(RUNNING)],
                 "rid": [f"{prefix}-{number}" for number in range(RUNNING)],
                 "sampling_params": {"max_new_tokens": STEPS, "temperature": 0, "ignore_eos": True},
             }
             http.post(f"{server.url}/generate", json=body).raise_for_status()
-        unguarded = costs(fleet["stock"], "time", RUNNING)[0]
-        name = f"A step of {RUNNING} requests, with pages of {page_size} ({unguarded:,.0f} µs unguarded)"
-        report(name, fleet["guarded"], RUNNING)
+        report(f"A step of {RUNNING} requests, with pages of {page_size}", server, RUNNING)
 
 
 def transfers(model, folder):
-    with started(
-        model, folder, BLOCK, prefill=("recompute", "prefill"), decode=("recompute", "decode")
-    ) as fleet:
+    with started(model, folder, BLOCK, prefill="prefill", decode="decode") as fleet:
         pair = Pair(**fleet)
         for name in (f"{prefix}-{number}" for prefix in ("time", "count") for number in range(REQUESTS)):
             tokens_of(pair.generate(new_prompt(PROMPT), name, max_new_tokens=2))
@@ -101,7 +93,7 @@ if __name__ == "__main__":
         with TemporaryDirectory() as folder:
             own = {"num_hidden_layers": SHAPES[title].layers, "max_position_embeddings": 2 * PROMPT, **sizes}
             save_tokenizer(model := saved(kind, Path(folder), **own), map(story, range(7)))
-            print_head(f"kvguard's hooks in SGLang, {title}")
+            print_head(f"kvguard's hooks in SGLang, {title}", "SGLang's own, µs", "kvguard adds")
             for page_size in (1, BLOCK):
                 decode_steps(model, folder, page_size)
             transfers(model, folder)

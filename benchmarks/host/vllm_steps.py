@@ -1,29 +1,28 @@
-"""vLLM's scheduler and NIXL connector, with a model that takes no time. Run by `make bench-host`."""
+"""What kvguard and vLLM's own checksum add to vLLM's steps. Run by `make bench-host`."""
 
 import argparse
 import logging
+import os
 import random
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 
 from benchmarks.host.checks import BLOCK, SHAPES
 from benchmarks.host.meter import Cost, counted, print_head, print_row, timed
-from benchmarks.host.no_device import no_device, untouched
 from tests.models import saved
 from tests.servers import collector_at
 from tests.vllm.install import USUAL
-from tests.vllm.servers import guarded, stock, use_in_this_process
+from tests.vllm.servers import use_in_this_process
 
 use_in_this_process(USUAL)
 
+from benchmarks.host.vllm_engines import Checksummed, Guarded, Stock  # noqa: E402
 from tests.vllm import rig  # noqa: E402
-from tests.wrapping import wrap  # noqa: E402
 
 PROMPT, STEPS, REQUESTS = 8192, 25 * BLOCK, 20
+KINDS = Stock, Guarded, Checksummed
 MODELS = {
     "Llama 70B": ("plain", {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 128}),
     "DeepSeek": ("mla", {"first_k_dense_replace": 1000}),
@@ -31,49 +30,23 @@ MODELS = {
 _names = map(str, count())
 
 
-class Engine(rig.Engine):
-    """Its transfers move one block of one layer, since a real one takes no time of the host either."""
-
-    def __init__(self, template, transfer, blocks):
-        cache = template.scheduler.kv_cache_config
-        scheduler = SimpleNamespace(kv_cache_config=replace(cache, num_blocks=blocks))
-        with no_device():
-            super().__init__(SimpleNamespace(**vars(template) | {"scheduler": scheduler}), transfer)
-        wrap(self.worker.connector_worker.nixl_wrapper, "make_prepped_xfer", _first_descriptor)
-
-    def _new_cache(self, layers, like):
-        """An MLA layer keeps its cache without the axis of heads, which a connector is given."""
-        return untouched((layers, self.num_blocks, 1, *like.shape[-2:]), like.dtype)
-
-    def _forward(self, name, count):
-        request = self.scheduler.requests[name]
-        return [1] if request.num_computed_tokens >= request.num_tokens else []
-
-
-def _first_descriptor(original, kind, local, local_ids, remote, remote_ids, **options):
-    return original(kind, local, local_ids[:1], remote, remote_ids[:1], **options)
-
-
 def new_prompt(length):
     return random.choices(range(3, 500), k=length)
 
 
-def decode_steps(template, connectors, running, is_staggered):
+def decode_steps(template, running, is_staggered):
     """Returns each engine's times and calls for a step. If all fill their blocks together, most have none."""
-    blocks, steps = running * (STEPS // BLOCK + 8), STEPS * 256 // running
-    engines, times = [Engine(template, each("kv_consumer"), blocks) for each in connectors], ([], [])
+    engines = [kind(template, "kv_consumer", running * (STEPS // BLOCK + 8)) for kind in KINDS]
     for engine in engines:
         for number in range(running):
             engine.add(next(_names), new_prompt(2 + is_staggered * (number % BLOCK)), 2 * STEPS)
         for _ in range(2 * BLOCK):
             engine.step()
-    for _ in range(steps):
-        for engine, own in zip(engines, times, strict=True):
-            own.append(timed(engine.step))
-    calls = [Cost.median(counted(engine.step) for _ in range(BLOCK)) for engine in engines]
+    rounds = [[timed(engine.step) for engine in engines] for _ in range(STEPS * 256 // running)]
+    calls = [Cost.median(counted(engine.step) for _ in range(BLOCK // 2)) for engine in engines]
     for engine in engines:
         engine.close()
-    return times, calls
+    return rounds, calls
 
 
 def transfer(prefill, decode, meter):
@@ -92,21 +65,27 @@ def transfer(prefill, decode, meter):
     return sent + until(prefill, lambda: prefill.is_idle), received
 
 
-def transfers(template, connectors):
+def transfers(template):
     roles = "kv_producer", "kv_consumer"
-    pairs = [[Engine(template, each(role), 4 * PROMPT // BLOCK) for role in roles] for each in connectors]
+    pairs = [[kind(template, role, 4 * PROMPT // BLOCK) for role in roles] for kind in KINDS]
     rounds = [[transfer(*pair, timed) for pair in pairs] for _ in range(REQUESTS + 2)][2:]
     calls = [transfer(*pair, counted) for pair in pairs]
-    for engine in (engine for pair in pairs for engine in pair):
-        engine.close()
+    assert all(engine.checked == REQUESTS + 3 for engine in pairs[-1]), "vLLM's checksum has not run"
+    for pair in pairs:
+        for engine in pair:
+            engine.close()
     for side, name in enumerate(("prefill", "decode")):
-        times = [[each[kind][side] for each in rounds] for kind in (0, 1)]
-        report(f"A request of 8K tokens, on the {name} side", times, [each[side] for each in calls])
+        times = [[sides[side] for sides in kinds] for kinds in rounds]
+        report(f"A request of 8K tokens, on the {name} side", times, [sides[side] for sides in calls])
 
 
-def report(name, times, calls):
-    added = Cost.median(ours - theirs for theirs, ours in zip(*times, strict=True))
-    print_row(f"{name} ({Cost.median(times[0]).engine:,.0f} µs unguarded)", added, calls[1] - calls[0])
+def report(name, rounds, calls):
+    """Each round has a time for each of KINDS, and so has `calls` a count."""
+    unguarded = Cost.median(stock for stock, _, _ in rounds).engine
+    ours = Cost.median(guarded - stock for stock, guarded, _ in rounds)
+    theirs = Cost.median(checksummed - stock for stock, _, checksummed in rounds)
+    shares = f"{ours.total / unguarded:.0%}", f"{theirs.engine / unguarded:.0%}"
+    print_row(name, ours, calls[1] - calls[0], f"{unguarded:,.0f}", *shares)
 
 
 def template_for(model, folder):
@@ -125,16 +104,17 @@ def template_for(model, folder):
 
 def main(model):
     with TemporaryDirectory() as folder, collector_at() as collector:
+        os.environ["KVGUARD_COLLECTOR"] = collector.events
         template = template_for(model, Path(folder))
-        # The sweep comes once a second, and so would count for more in a slower run.
-        settings = {"collector": collector.events, "required": True, "sweep_bytes_per_second": 0}
-        connectors = stock, lambda role: guarded(role, "recompute", kvguard=settings)
-        print_head(f"What kvguard adds in vLLM, {model}")
+        print_head(
+            f"What kvguard adds in vLLM, {model}", "vLLM alone, µs", "kvguard adds", "its checksum adds"
+        )
         for running in (256, 2560):
             for name, is_staggered in (("with nothing to check", False), ("with new blocks", True)):
-                costs = decode_steps(template, connectors, running, is_staggered)
-                report(f"A step of {running:,} requests, {name}", *costs)
-        transfers(template, connectors)
+                report(
+                    f"A step of {running:,} requests, {name}", *decode_steps(template, running, is_staggered)
+                )
+        transfers(template)
 
 
 if __name__ == "__main__":

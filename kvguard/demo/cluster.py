@@ -18,7 +18,7 @@ ENVIRONMENT = {
     "NIXL_LOG_LEVEL": "ERROR",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     # The workers take turns, and one that has finished must not spin on the other's cores.
-    "OMP_NUM_THREADS": str(min(4, os.cpu_count() or 1)),
+    "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(min(4, os.cpu_count() or 1))),
     "GOMP_SPINCOUNT": "10000",
 }
 

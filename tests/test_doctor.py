@@ -60,7 +60,16 @@ def test_a_checkout_that_would_hide_the_installed_package_fails(monkeypatch, tmp
 
 
 @pytest.mark.parametrize(
-    "variable", ["", "POLICY=observe", "SHARE=0.5", "SIDECAR=true", "LOGITS_GUARD=false", "AUDIT=false"]
+    "variable",
+    [
+        "",
+        "POLICY=observe",
+        "SHARE=0.5",
+        "SIDECAR=true",
+        "LOGITS_GUARD=false",
+        "AUDIT=false",
+        "AUDIT_BUDGET=0",
+    ],
 )
 def test_only_settings_that_stop_garbage_are_called_protected(monkeypatch, variable):
     name, _, value = variable.partition("=")

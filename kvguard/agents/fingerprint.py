@@ -70,7 +70,8 @@ class Fingerprint:
         self.model, self._has_warned = model, False
         self._is_far_off: dict[Difference, bool] = {}  # as a recomputation has shown
         self._secret = agents_secret(Settings.from_environment().key_file)
-        self._secret_id = self._secret and blake2b(self._secret, digest_size=4).digest()
+        self._secret_id = blake2b(self._secret, digest_size=4).hexdigest() if self._secret else ""
+        self._secrets = {"": b"", self._secret_id: self._secret}  # by id. A sender with no key file has none.
         layers = {name for pool in pools for name in pool.layout.layer_names}
         devices = {pool.buffers[0].device for pool in pools if pool.buffers}
         self.device = devices.pop() if len(devices) == 1 else None
@@ -83,8 +84,8 @@ class Fingerprint:
         if token_hash := content.token_hash(num_tokens):
             private = {_TOKENS: token_hash, **private}
         salt = os.urandom(16).hex()
-        hashes = tuple((name, self._salted(value, salt)) for name, value in private.items())
-        salted = SaltedHashes(salt=salt, secret_id=self._secret_id.hex(), hashes=hashes) if hashes else None
+        hashes = tuple((name, _salted(value, salt, self._secret)) for name, value in private.items())
+        salted = SaltedHashes(salt=salt, secret_id=self._secret_id, hashes=hashes) if hashes else None
         return {"model": self.model, "keys": public or None, "salted": salted}
 
     def mismatch(self, seal: Seal, content: Content, hashes: dict[int, str | None]) -> Mismatch | None:
@@ -95,10 +96,11 @@ class Fingerprint:
         hashes[count] = hashes.get(count) or content.token_hash(count)
         if hashes[count] and seal._manifest.token_hash not in (None, hashes[count]):
             return OTHER_PROMPT
-        if (salted := seal._manifest.salted) and salted.secret_id == self._secret_id.hex():
+        if (salted := seal._manifest.salted) and salted.secret_id in self._secrets:
+            secret = self._secrets[salted.secret_id]
             for name, sent in salted.hashes:
                 value = hashes[count] if name == _TOKENS else content.keys.get(name)
-                if value is not None and (own := self._salted(value, salted.salt)) != sent:
+                if value is not None and (own := _salted(value, salted.salt, secret)) != sent:
                     return OTHER_PROMPT if name == _TOKENS else _key_mismatch(name, sent, own)
         if differences := self._differences(seal, content):
             return _key_mismatch(*differences[0])
@@ -109,6 +111,14 @@ class Fingerprint:
                 "are not compared. Everything else is. This is said only once."
             )
         return None
+
+    def lacks_key_for(self, seal: Seal, content: Content) -> bool:
+        """Says whether `mismatch` leaves something out, because the sender has another key file."""
+        salted = seal._manifest.salted
+        if not salted or salted.secret_id in self._secrets:
+            return False
+        has_ids = content.token_ids is not None
+        return any(has_ids if name == _TOKENS else name in content.keys for name, _ in salted.hashes)
 
     def unsettled(self, seals: Sequence[Seal], content: Content) -> set[Difference]:
         """Returns the keys that differ, if all of them may be other names for the same weights."""
@@ -121,9 +131,6 @@ class Fingerprint:
             self._is_far_off.clear()
         self._is_far_off.update(dict.fromkeys(differences, is_far_off))
 
-    def _salted(self, value: str, salt: str) -> str:
-        return blake2b(value.encode(), digest_size=8, key=self._secret, salt=bytes.fromhex(salt)).hexdigest()
-
     def _differences(self, seal: Seal, content: Content) -> list[Difference]:
         own, sent = content.keys, seal._manifest.keys or ()
         found = [(name, there, own[name]) for name, there in sent if own.get(name, there) != there]
@@ -135,6 +142,10 @@ def is_quantised_otherwise(seal: Seal, keys: Mapping[str, str]) -> bool:
     there = {name for name, _ in seal._manifest.keys or () if name.startswith("weights/")}
     here = {name for name in keys if name.startswith("weights/")}
     return bool(there and here) and not there & here
+
+
+def _salted(value: str, salt: str, secret: bytes) -> str:
+    return blake2b(value.encode(), digest_size=8, key=secret, salt=bytes.fromhex(salt)).hexdigest()
 
 
 def _hashed_keys(extra_keys: Sequence[str | bytes]) -> dict[str, str]:

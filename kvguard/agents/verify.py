@@ -41,6 +41,7 @@ _OTHER_COUNT = Reason.TOKENS_NOT_SEALED, "the seal is for another number of toke
 _NOT_SEALED = Reason.TOKENS_NOT_SEALED, "the sender did not seal some tokens that this side holds"
 _PARTIAL_PAGE = Reason.PARTIAL_PAGE, "an opaque block that is only partly filled cannot be compared"
 _REPLACED = Reason.BAD_SEAL, "the bytes match only a seal that its sender has since replaced"
+_OTHER_KEY = "the bytes are intact, but the sender has another key file, so its prompt cannot be compared"
 
 
 class Read(NamedTuple):
@@ -109,6 +110,8 @@ class VerifyCheck(Check[Verdict]):
             verdict = blame.unless_sender_had_nan(verdict, self.seals)
         if verdict.status != "corrupt" and doubt:
             return doubt.verdict(Reason.INCONCLUSIVE)
+        if verdict.status == "ok" and self._lacks_a_key():
+            verdict = replace(verdict, status="unverified", reason=Reason.BAD_SEAL, detail=_OTHER_KEY)
         if verdict.status != "corrupt":
             theirs = (seal._manifest.not_covered for seal in self.seals)
             verdict = unless_not_covered(verdict, self.not_covered or next(filter(None, theirs), None))
@@ -143,6 +146,10 @@ class VerifyCheck(Check[Verdict]):
             if mismatch:
                 return blame.config_mismatch(mismatch, seal)
         return None
+
+    def _lacks_a_key(self) -> bool:
+        fingerprint = self.fingerprint
+        return bool(fingerprint and any(fingerprint.lacks_key_for(seal, self.content) for seal in self.seals))
 
     def _doubt(self, finding: Verdict) -> Doubt | None:
         """Takes the last rows, since an adapter may begin to act only late in a prompt."""

@@ -105,6 +105,7 @@ def _test_settings() -> Iterator[Diagnosis]:
         "a sidecar reports a bad transfer, and does not stop it: unset KVGUARD_SIDECAR": settings.sidecar,
         "NaN in the logits would become text: unset KVGUARD_LOGITS_GUARD": not settings.logits_guard,
         "a sender that computes wrongly would not be found: unset KVGUARD_AUDIT": not settings.audit,
+        "SGLang would run no audit, and vLLM few: unset KVGUARD_AUDIT_BUDGET": not settings.audit_budget,
     }
     gap = next((why for why, is_open in gaps.items() if is_open), None)
     yield Diagnosis("settings", "absent" if gap else "ok", gap or str(controls))

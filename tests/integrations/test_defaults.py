@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.campaigns import healthy
-from kvguard import Part, Seal
+from kvguard import KVPool, Part, Receiver, Seal, Sender
 from kvguard.agents.fingerprint import Content
 from kvguard.agents.work_queue import drain_all
 from kvguard.events.keys import write_keys
@@ -165,6 +165,29 @@ def test_only_who_has_the_key_can_test_a_guess_against_a_seal(signing, monkeypat
     assert signing.decode.guard._receiver._fingerprint.mismatch(seals[0], guess, {}).differs == "token_ids"
     monkeypatch.delenv("KVGUARD_KEY_FILE")
     assert Engine().guard._receiver._fingerprint.mismatch(seals[0], guess, {}) is None
+
+
+@pytest.mark.parametrize(
+    ("sender", "receiver", "outcomes"),
+    [
+        ("one", "other", [("unverified", "bad_seal")] * 2),
+        ("one", None, [("unverified", "bad_seal")] * 2),
+        (None, "one", [("ok", None), ("corrupt", None)]),
+    ],
+)
+def test_a_prompt_that_could_not_be_compared_for_want_of_a_key_is_never_ok(
+    tmp_path, monkeypatch, sender, receiver, outcomes
+):
+    def agent(kind, key):
+        monkeypatch.setenv("KVGUARD_KEY_FILE", str(write_keys(tmp_path / key)[1]) if key else "")
+        return kind(pool)
+
+    pool = KVPool.from_tensors([torch.ones(2, BLOCK, 8)], "block token dim")
+    seal = agent(Sender, sender).seal("a", [1], 3, token_ids=[1, 2, 3])
+    verify = agent(Receiver, receiver).verify
+    verdicts = [verify("a", [1], 3, [seal], token_ids=ids) for ids in ([1, 2, 3], [3, 2, 1])]
+    assert [(verdict.status, verdict.reason) for verdict in verdicts] == outcomes
+    assert verify("a", [1], 3, [seal]).status == "ok"
 
 
 @pytest.mark.parametrize(("scale", "value", "kind"), [(0.0, 1, "config_mismatch"), (1.0, 0, "fp8_range")])

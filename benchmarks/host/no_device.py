@@ -9,6 +9,8 @@ from unittest.mock import patch
 
 import torch
 
+from kvguard.engine import gpu, library
+from kvguard.integrations.common import forward
 from kvguard.kernels import dispatch
 from kvguard.kernels.gpu import backend, queue
 from kvguard.kernels.gpu.kernel_set import COPY_OUT
@@ -16,9 +18,8 @@ from kvguard.kernels.gpu.streams import Interpreter
 
 _MAP_NORESERVE = 0x4000
 
-launched = SimpleNamespace(
-    checks=0
-)  # each is three kernels: the table's copy, the pass, and the results' copy
+# Each is three kernels: the table's copy, the pass, and the results' copy.
+launched = SimpleNamespace(checks=0)
 
 
 class _Stream(Interpreter):
@@ -46,6 +47,17 @@ def no_device():
         patch.object(dispatch, "backend_name", lambda _: "triton"),
         patch.object(dispatch, "self_test_failure", lambda *_: None),
         patch.object(backend, "get_queue", lambda *_: _Queue(_Stream())),
+    ):
+        yield
+
+
+@contextmanager
+def no_logits_kernels():
+    """Inside it, the logits guard runs its host code for a GPU, and launches nothing."""
+    with (
+        patch.object(library, "backend_on", lambda _: gpu),
+        patch.object(gpu.checks, "launch", lambda *arguments, **constants: None),
+        patch.object(forward, "self_test_logits", lambda *_: None),
     ):
         yield
 

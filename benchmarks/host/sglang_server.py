@@ -9,7 +9,7 @@ from functools import wraps
 import torch
 
 from benchmarks.host.meter import MappedCalls, is_call, our_microseconds, profile_our_threads
-from benchmarks.host.no_device import launched, no_device
+from benchmarks.host.no_device import launched, no_device, no_logits_kernels
 from kvguard.integrations.common import patcher
 from tests.wrapping import wrap
 
@@ -57,7 +57,7 @@ def serve(arguments):
     wrap(patcher, "_hooked", _Hooks.hooked)
     wrap(Scheduler, "init_tp_model_worker", _without_model)
     wrap(Scheduler, "run_batch", _log_step)
-    with no_device():
+    with no_device(), no_logits_kernels():
         on_cpu.serve(arguments)
 
 

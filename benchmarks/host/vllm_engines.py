@@ -98,7 +98,7 @@ class Checksummed(Stock):
 
 
 class _Sampler:
-    """Stands for the model runner under the logits guard. So few logits take its kernel no time."""
+    """Stands for the model runner under the logits guard."""
 
     device = torch.device("cpu")
     dtype = torch.float32

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.host.checks import BLOCK, SHAPES
 from benchmarks.host.meter import Cost, counted, print_head, print_row, timed
+from benchmarks.host.no_device import no_logits_kernels
 from tests.models import saved
 from tests.servers import collector_at
 from tests.vllm.install import USUAL
@@ -103,7 +104,7 @@ def template_for(model, folder):
 
 
 def main(model):
-    with TemporaryDirectory() as folder, collector_at() as collector:
+    with TemporaryDirectory() as folder, collector_at() as collector, no_logits_kernels():
         os.environ["KVGUARD_COLLECTOR"] = collector.events
         template = template_for(model, Path(folder))
         print_head(

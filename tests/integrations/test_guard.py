@@ -21,7 +21,7 @@ from kvguard.integrations.common.request import Request
 from kvguard.kernels.cpu import CpuBackend
 from tests.integrations.leftovers import leftovers
 from tests.integrations.pair import Pair, right_text
-from tests.integrations.small_engine import BLOCK, GARBAGE, TOKENS_A_STEP, Engine
+from tests.integrations.small_engine import BLOCK, DEVICE, GARBAGE, TOKENS_A_STEP, Engine
 from tests.servers import ONE_SIDED, eventually, sidecar_with
 
 PROMPT, OTHER = list(range(1, 2 * TOKENS_A_STEP + 5)), list(range(300, 340))
@@ -82,8 +82,13 @@ def test_the_bad_blocks_of_a_rejected_request_are_zeroed_and_no_others():
 
 
 def test_a_rejected_request_is_zeroed_off_the_engines_thread(monkeypatch):
-    pair, threads, zero = Pair("fail"), [], CpuBackend.zero
-    monkeypatch.setattr(CpuBackend, "zero", lambda *own: (threads.append(threading.get_ident()), zero(*own)))
+    pair, threads, zero = Pair("fail"), [], KVPool.zero_from
+
+    def noted(*arguments, **named):
+        threads.append(threading.get_ident())
+        zero(*arguments, **named)
+
+    monkeypatch.setattr(KVPool, "zero_from", noted)
     pair.decode.after_transfer = damaging(pair.decode, "a", 9000)
     assert pair.text("a", OTHER) is None
     assert (len(threads), threading.get_ident() in threads) == (1, False)
@@ -351,7 +356,11 @@ def test_a_poisoned_null_block_is_zeroed_and_an_idle_step_reads_nothing(counts):
 
 
 BROKEN = {
-    "seal": (Sender, "seal", {"seal internal_error": 1, "verify sender_unverified": 1}),
+    "seal": (
+        Sender,
+        "seal_async" if DEVICE == "cuda" else "seal",
+        {"seal internal_error": 1, "verify sender_unverified": 1},
+    ),
     "source recheck": (Sender, "recheck_async", {"source_recheck internal_error": 1}),
     "verify": (ServingReceiver, "transfer_async", {"verify internal_error": 1}),
     "scrub": (Watch, "scrub", {}),
@@ -399,6 +408,7 @@ def test_a_cache_with_no_layer_that_can_be_checked_is_never_ok(counts, caplog):
 
 
 def test_with_a_sidecar_faults_are_reported_and_no_request_is_held(monkeypatch):
+    pytest.importorskip("nixl", reason="`make test-gpu` does not need it")
     for name, value in ONE_SIDED.items():
         monkeypatch.setenv(name, value)
     with sidecar_with("--seal-timeout", 60, "--read-timeout", 60, "--scan-released") as sidecar:

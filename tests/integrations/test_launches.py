@@ -1,5 +1,7 @@
 """The checks that begin together in one of SGLang's steps share a launch."""
 
+from functools import partialmethod
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from kvguard.agents.execution import background
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.request import Request
 from kvguard.kernels.cpu import CpuBackend
+from kvguard.kernels.gpu import TritonBackend
 from tests.integrations.pair import Pair
 from tests.integrations.test_radix_cache import Cache
 
@@ -15,13 +18,14 @@ from tests.integrations.test_radix_cache import Cache
 @pytest.fixture
 def launches(monkeypatch):
     """Every pool is taken for a GPU's."""
-    start, launched = CpuBackend.start, []
+    launched = []
 
-    def counted(backend, jobs, in_background):
+    def counted(backend, start, jobs, in_background):
         launched.append(len(jobs))
         return start(backend, jobs, in_background)
 
-    monkeypatch.setattr(CpuBackend, "start", counted)
+    for kind in (CpuBackend, TritonBackend):
+        monkeypatch.setattr(kind, "start", partialmethod(counted, kind.start))
     monkeypatch.setattr(KVPool, "is_async", True)
     return launched
 

@@ -22,14 +22,16 @@ from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import Store, StorePlan
 from kvguard.pool import Part
 from tests.integrations.pair import held_up
+from tests.integrations.small_engine import DEVICE
 
 HOST = Store("host", is_shared=False)
 
 
 class Cache:
-    def __init__(self, page_size=1, pages=64, store=None, window=None, **settings):
+    def __init__(self, page_size=1, pages=64, store=None, window=None, device="cpu", **settings):
         torch.manual_seed(0)
-        self.kv, self.page_size, self.store = torch.randn(2, pages, page_size, 2, 8), page_size, store
+        self.kv = torch.randn(2, pages, page_size, 2, 8, device=device)
+        self.page_size, self.store = page_size, store
         layers = [CacheLayer(str(n), 0, Part(own, "block token head dim")) for n, own in enumerate(self.kv)]
         pools = WorkerPools(layers, [CacheGroup(page_size, window=window)], separate_pools=True)
         own = GuardSettings(**{"policy": "fail", "sweep_bytes_per_second": 0, **settings})
@@ -69,7 +71,8 @@ def test_a_changed_page_is_found_at_its_token_and_only_by_those_who_use_it(
     counts, monkeypatch, backend, page_size
 ):
     monkeypatch.setenv("KVGUARD_BACKEND", backend)
-    (cache := Cache(page_size)).fill(pages := [9, 3, 4, 20, 1])
+    cache = Cache(page_size, device=DEVICE if backend == "triton" else "cpu")
+    cache.fill(pages := [9, 3, 4, 20, 1])
     assert cache.hit(pages) == []
     cache.kv[1, 20, -1, 1, 7] += 1
     assert cache.hit(pages[:3]) == []

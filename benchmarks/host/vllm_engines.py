@@ -3,7 +3,7 @@
 import pickle
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import torch
@@ -107,8 +107,7 @@ class _Sampler:
 
     def __init__(self, max_requests):
         self.max_requests = max_requests
-        self._logits = torch.zeros(max_requests, 2)
-        self._ids = torch.ones(max_requests, 1, dtype=torch.int64)
+        self._rows = cache(lambda count: (torch.ones(count, 1, dtype=torch.int64), torch.zeros(count, 2)))
 
     def not_covered(self, check):
         return None
@@ -118,14 +117,14 @@ class _Sampler:
         return True
 
     def first_ids(self, sampler_output):
-        return sampler_output
+        return sampler_output[:, :1]
 
     def batch(self, step):
         raise NotImplementedError("only the token flags ask for this, and they are off by default")
 
     def sample(self, request_ids):
-        count = len(request_ids)
-        self._around(lambda: self._ids[:count], self._logits[:count], request_ids, None)
+        ids, logits = self._rows(len(request_ids))
+        self._around(lambda: ids, logits, request_ids, None)
 
 
 def _first_descriptor(original, kind, local, local_ids, remote, remote_ids, **options):

@@ -62,7 +62,7 @@ class LogitsGuard:
         return self.reasons_async().result()
 
     def reasons_async(self) -> Reading[dict[int, FindingKind]]:
-        return Reading(self._flags, _reasons)
+        return Reading(self._flags, reasons_in)
 
     def _prepared(self, rows: Tensor, requests: Tensor | Sequence[int] | None) -> Tensor | None:
         if self._may_move and self._flags.device != rows.device:
@@ -78,7 +78,7 @@ class PlainLogitsGuard(LogitsGuard):
     _ops = reference
 
 
-def _reasons(columns: Tensor | None, detail: Detail) -> dict[int, FindingKind]:
+def reasons_in(columns: Tensor | None, detail: Detail) -> dict[int, FindingKind]:
     if columns is None:
         return {}
     if columns[-1]:

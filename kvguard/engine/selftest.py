@@ -5,7 +5,8 @@ from torch import Tensor
 
 from kvguard.check_types import CheckSkipped, Reason
 from kvguard.engine.flags import TokenFlags
-from kvguard.engine.logits import LogitsGuard, PlainLogitsGuard
+from kvguard.engine.logits import PlainLogitsGuard
+from kvguard.engine.step_logits import StepLogitsGuard
 
 _VOCABULARY = 50_257  # odd, and more than a kernel takes at once
 
@@ -22,7 +23,7 @@ def self_test_logits(device: torch.device, dtype: torch.dtype) -> None:
     for requests in (None, [0, 1, 1, 3]):
         for logits_dtype in {dtype, torch.float32}:
             answers = []
-            for guard in (LogitsGuard(4, device=device), PlainLogitsGuard(4, device=device)):
+            for guard in (StepLogitsGuard(4, device=device), PlainLogitsGuard(4, device=device)):
                 guard.audit(logits := _rows(device, logits_dtype), requests)
                 guard.audit_ids(ids := torch.tensor([[0], [1], [_VOCABULARY], [2]], device=device))
                 answers.append((guard.reasons(), logits, ids))

@@ -1,5 +1,7 @@
 """What `ForwardGuard` does in a step, with a model of two norms and a greedy sampler."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -96,6 +98,17 @@ def test_a_bad_row_of_a_speculative_step_flags_its_request_and_is_sanitised_unle
     assert runner.step(bad_row=2, ends=[3, 4]) == {"a": policy.replace("observe", "continue")}
     assert bool(runner.logits.isfinite().all()) == (policy == "fail")
     assert counts.by("findings") == {"logits non_finite worker": 1}
+
+
+def test_a_steps_flags_outlast_the_next_step_and_reach_no_later_one(counts):
+    runner, reads = warm(), []
+    for step in range(70):
+        (logits := torch.zeros(2, 9))[1] = torch.nan if step == 3 else 0
+        runner.guard.before_forward(2, runner.on_nan.get)
+        runner.sample(partial(logits.argmax, 1), logits, list(SPANS), None)
+        reads.append(runner.guard.end_step())
+        if step:
+            assert [each.request_id for each in reads[step - 1]()] == (["b"] if step == 4 else [])
 
 
 def test_a_rank_that_has_only_some_of_the_tokens_names_no_request(counts):

@@ -14,6 +14,7 @@ from kvguard.check_types import CheckSkipped, CheckType, Reason
 from kvguard.engine import LogitsGuard, TokenFlags
 from kvguard.engine.logits import PlainLogitsGuard
 from kvguard.engine.selftest import self_test_flags, self_test_logits
+from kvguard.engine.step_logits import StepLogitsGuard
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.request import Decision
@@ -91,7 +92,8 @@ class ForwardGuard:
             ErrorBoundary(settings, "worker"),
         )
         self._flags: TokenFlags | None = None
-        self.logits_flags: Tensor | None = None  # of the step just enqueued, as [reason, request]
+        # Of the step just enqueued, as [reason, request]. They may lie in pinned memory.
+        self.logits_flags: Tensor | None = None
         self._step: _Readers | None = None
         self._explained = frozenset[str]()
         self._outcomes = self._outcomes_with(lambda request_id: None)
@@ -185,7 +187,8 @@ class ForwardGuard:
         return f"{self._checkpoints} checkpoints, {replaced} of them inside kvguard's norm"
 
     def _attach_logits_guard(self) -> str:
-        kind, how = LogitsGuard, ""
+        kind: type[LogitsGuard] = StepLogitsGuard
+        how = ""
         try:
             self_test_logits(self._runner.device, self._runner.dtype)
         except Exception as error:

@@ -59,7 +59,7 @@ class ForwardHooks:
         flags, self.guard.logits_flags = self.guard.logits_flags, None
         if flags is None or not enforces:
             return torch.zeros(num_requests, dtype=torch.int32, device=self.device)
-        return flags[:, :num_requests].amax(0).int()
+        return flags.to(self.device, non_blocking=True)[:, :num_requests].amax(0).int()
 
     def not_covered(self, check: CheckType) -> str | None:
         scheduler, parallel, by_token = self._scheduler, get_parallel(), check is CheckType.FORWARD

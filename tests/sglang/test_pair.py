@@ -9,8 +9,8 @@ from tests.servers import eventually
 from tests.sglang.servers import Pair, Plan, failed_by_kvguard, new_prompt, router, together, tokens_of
 from tests.sglang.traffic import mixed_requests, texts, with_hang_ups
 
-PAGE = 16
-PREFILL = f"--page-size {PAGE} --chunked-prefill-size 96"
+PAGE, CHUNK = 16, 96
+PREFILL = f"--page-size {PAGE} --chunked-prefill-size {CHUNK}"
 DECODE = f"--page-size {PAGE} --disaggregation-decode-enable-radix-cache"
 RETRACTS = (("RETRACT_EVERY", "20"),)
 
@@ -89,7 +89,8 @@ def test_a_fault_is_caught_with_its_blame_and_harms_no_other_request(
 ):
     pair.control(policy)
     pair.generate(new_prompt(), "donor")
-    prompt, *others = (new_prompt() for _ in range(4))
+    # The others fill whole chunks, so that none of the struck prompt is sent ahead, in whatever order.
+    prompt, others = new_prompt(), [new_prompt(CHUNK) for _ in range(3)]
     calls = [
         partial(pair.generate, prompt, f"{fault}:all"),
         *(partial(pair.generate, each) for each in others),

@@ -35,10 +35,11 @@ docs: $(VENV)/.has-dev
 test: $(VENV)/.has-dev $(VENV)/.has-mlx
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
-# Installs and builds nothing: $(PYTHON) must have torch, triton and pytest.
+# Installs and builds nothing: $(PYTHON) must have triton, pytest, and kvguard with its requirements but NIXL.
 test-gpu:
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('test-gpu: torch sees no GPU')"
-	$(PYTHON) -m pytest tests/backends $(ARGS)
+	$(PYTHON) -m pytest tests/backends tests/engine tests/integrations --ignore tests/backends/test_compile.py $(ARGS)
+	$(PYTHON) -m benchmarks.overlapped_steps
 	$(PYTHON) -c "from kvguard.bench import main; main('cuda')"
 
 test-triton: $(VENV)/.has-dev
@@ -57,7 +58,8 @@ test-sanitized: $(VENV)/.has-dev
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$$(realpath ../../$(VENV)/lib/python*/site-packages)" \
 		../../$(BIN)/python -S -m pytest --capture=sys \
-		tests/backends tests/agents tests/test_pool.py --ignore tests/backends/test_compile.py -k "not triton" $(ARGS)
+		tests/backends tests/agents tests/test_pool.py --ignore tests/backends/test_compile.py \
+		-k "not triton and not plain-torch" $(ARGS)
 
 # The engine-side ops are left out: the driver serves only the two passes.
 test-arm: $(VENV)/.has-dev build/arm/driver

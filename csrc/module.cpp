@@ -21,8 +21,8 @@ nb::bytes packed(const std::vector<uint64_t>& sums) {
 }
 
 nb::tuple scan(const Plan& plan, Integers blocks, Integers bounds, Integers layers, bool digest,
-               bool by_block, int threads, uint64_t revoked) {
-    const Job job{std::move(blocks), std::move(bounds), std::move(layers), by_block,
+               Integers positions, int threads, uint64_t revoked) {
+    const Job job{std::move(blocks), std::move(bounds), std::move(layers), std::move(positions),
                   (const std::atomic<uint8_t>*)revoked};
     FirstPass result;
     {

@@ -71,7 +71,8 @@ void Plan::validate(const Job& job) const {
     };
     bool valid = job.bounds.size() % 2 == 0 && std::is_sorted(job.bounds.begin(), job.bounds.end()) &&
                  within(job.bounds, job.blocks.size() * block_rows_ + 1) && within(job.blocks, num_blocks_) &&
-                 within(job.layers, layers_.size());
+                 within(job.layers, layers_.size()) &&
+                 (job.positions.empty() || job.positions.size() == job.blocks.size());
     for (size_t i = 0; valid && i < job.bounds.size(); i += 2) valid = job.bounds[i] < job.bounds[i + 1];
     if (!valid) throw std::invalid_argument("the blocks, token ranges or layers do not fit this pool");
 }

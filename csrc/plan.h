@@ -14,7 +14,8 @@ struct Job {
     std::vector<int64_t> blocks;  // the request's block table
     std::vector<int64_t> bounds;  // start, stop, start, stop, ...: the token ranges to read, ascending
     std::vector<int64_t> layers;
-    bool by_block = false;  // each block is digested as if it were a request's first
+    // For each block, the place in a request at which it is digested. If empty, its place in `blocks`.
+    std::vector<int64_t> positions = {};
     // Another thread may set this. Pass one then stops within a slice, and its result means nothing.
     const std::atomic<uint8_t>* revoked = nullptr;
 };

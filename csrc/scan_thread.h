@@ -102,7 +102,9 @@ private:
             first_range_ = first_range;
             used_ = std::max(used_, used);
             if (sums_.size() < used * geometry.field_heads) sums_.resize(used * geometry.field_heads);
-            const int64_t keyed = job_.by_block ? first % plan_.block_rows_ : first;
+            const int64_t size = plan_.block_rows_;
+            const int64_t keyed =
+                job_.positions.empty() ? first : job_.positions[first / size] * size + first % size;
             for (uint32_t i = 0; i < 2 * rows; ++i)
                 row_keys_[i] = mix32((uint32_t)(2 * keyed) + i + kRowKeyStart) | 1;
         }

@@ -13,7 +13,8 @@ class Counts(Publisher):
     def by(self, metric, *labels):
         """Returns what is above zero in the series that begin with these labels, by their other labels."""
         drain_all(60)
-        series = self._counters.series()[f"kvguard_{metric}_total"]
+        with self._lock:
+            series = self._counters.series()[f"kvguard_{metric}_total"]
         return {
             " ".join(own[len(labels) :]): count
             for own, count in series

@@ -56,7 +56,7 @@ def _prompt(source, stems):
 
 def _cut_newest_file(server, folder, source):
     """A writer that is killed loses up to a request's records, and may leave part of one."""
-    if files := list(folder.rglob(f"{server.guard._watch._stored._folder._writer}*")):
+    if files := list(folder.rglob(f"{server.guard.blocks.stored._folder._writer}*")):
         newest = max(files, key=lambda file: file.stat().st_mtime_ns)
         os.truncate(newest, max(newest.stat().st_size - source.randint(1, 8 * 32), 0))
 

@@ -55,15 +55,20 @@ class Checks:
         self._request = Request("r", [self._blocks], len(ids), ids, {"weights/a": "b"}, starts=[0])
 
     def seal(self):
-        return partial(self._guard.prefilled_async, [self._request])
+        def work():
+            self._guard.prefilled([self._request])
+            self._guard.advance()
+
+        return work
 
     def verify(self):
         envelope = Envelope.parse({"seals": list(self._guard.prefilled([self._request]).values())}, "")
-        self._guard.poll()
+        self._guard.advance()
 
         def work():
             self._guard.expected(self._request._replace(envelope=envelope))
             assert self._guard.received("r", False)
+            assert self._guard.poll().received == {"r"}
 
         return work
 
@@ -74,16 +79,25 @@ class Checks:
         def work():
             self._guard.allocated({0: blocks}, ())
             self._guard.filled(fills)
+            self._guard.advance()
 
         return work
 
     def fill(self):
-        self._guard.rewritten(self._blocks)
-        return partial(self._guard.filled, [Filled("r", 0, self._blocks)])
+        def work():
+            self._guard.filled([Filled("r", 0, self._blocks)])
+            self._guard.advance()
+
+        return work
 
     def prefix_hit(self):
         self.fill()()
-        return partial(self._guard.prefix_hit, PrefixHit("r", {0: self._blocks}))
+
+        def work():
+            self._guard.prefix_hit(PrefixHit("r", {0: self._blocks}))
+            assert not self._guard.decisions()
+
+        return work
 
     def public_transfer(self):
         (pool,), blocks, tokens = self._cache.pools, self._blocks, self._request.num_tokens

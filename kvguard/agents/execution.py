@@ -1,4 +1,4 @@
-"""Runs each check from its call to its answer, and so decides when a check may touch blocks.
+"""Defines a check, and runs those of the public agents. A server runs its own with a `Checker`.
 
 A check starts on the caller's thread. Once its arguments are accepted, it is counted and never raises. A
 blocking call also finishes there. Any other returns a `Pending`, and goes through these states:
@@ -16,20 +16,18 @@ blocking call also finishes there. Any other returns a `Pending`, and goes throu
 - The verdict is reported after the commit, so an incident says what the engine was really told.
 
 `BlockClaims.revoke`, which `Watch.forget` calls, takes single blocks away from that watch's checks.
-`DeferredCompletions` keeps a request's blocks from being used or freed until its checks are over.
 """
 
 import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import partial
-from math import inf
 from pathlib import Path
-from time import monotonic, perf_counter
+from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 from kvguard.agents.reporter import Folder, Reporter
@@ -39,7 +37,7 @@ from kvguard.agents.work_queue import WorkQueue
 from kvguard.check_types import CheckSkipped, CheckType, Reason
 from kvguard.events import Identity
 from kvguard.evidence import Snapshot
-from kvguard.kernels import Access, Job
+from kvguard.kernels import Access, FirstPass, Job
 from kvguard.layout.arguments import whole_number
 from kvguard.pool import KVPool, Report, RequestSlots
 from kvguard.pool.pool import WITHDRAWN
@@ -52,7 +50,8 @@ Blocks = Iterable[int] | Sequence[Iterable[int]]  # an agent with a list of pool
 Starts = int | Sequence[int]
 Jobs = list[tuple[KVPool, list[Job]]]
 Wait = Callable[[], list[Report]]
-_Results = list[list[Report]] | Exception
+Results = list[list[Report]] | Exception
+ReadBytes = tuple[int, int]  # that were scanned, and that only a digest covers
 
 
 class Check(Generic[Answer]):
@@ -64,12 +63,21 @@ class Check(Generic[Answer]):
     seals: Sequence[Seal] = ()
     request_id = ""  # `Agent` sets it
     is_repeat = False  # `conclude` sets it for a finding that has been reported and still lasts
+    zero = False  # whether `repair` writes to its slots
+    is_slow = False  # `study` may wait
 
     def jobs(self) -> Jobs:
         raise NotImplementedError
 
     def start(self, pool: KVPool, jobs: list[Job], in_background: bool) -> Wait:
         return pool.start(jobs, in_background)
+
+    def passes(self, answers: list[list[FirstPass]]) -> ReadBytes | None:
+        """Says what was read, if pass one shows that all is well. A `Checker` then calls nothing more."""
+        return None
+
+    def study(self, reports: list[list[Report]]) -> None:
+        """Does what must not hold up an engine's thread. Only a `Checker` calls it."""
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
         """Makes a verdict of the jobs' reports. It is left out if the check failed or was withdrawn."""
@@ -84,7 +92,7 @@ class Check(Generic[Answer]):
         raise NotImplementedError
 
 
-class _Run(Generic[Answer]):
+class Run(Generic[Answer]):
     """Takes one check through its steps, on whichever threads call them."""
 
     def __init__(self, reporter: Reporter, check: Check[Answer]) -> None:
@@ -100,7 +108,7 @@ class _Run(Generic[Answer]):
         except Exception as error:
             self._waits.append(partial(_raise, error))
 
-    def read(self) -> _Results:
+    def read(self) -> Results:
         """Waits for all jobs even if one fails, so that no launch is left uncollected."""
         reports, errors = [], []
         for finish in self._waits:
@@ -110,7 +118,11 @@ class _Run(Generic[Answer]):
                 errors.append(error)
         return errors[0] if errors else reports
 
-    def commit(self, results: _Results, in_background: bool) -> Verdict:
+    def commit(self, results: Results, in_background: bool) -> Verdict:
+        return self.repair(self.judge(results), in_background)
+
+    def judge(self, results: Results) -> Verdict:
+        """Makes the verdict, and copies a finding's evidence."""
         check = self.check
         try:
             verdict = self._unverified(results) if isinstance(results, Exception) else check.conclude(results)
@@ -124,8 +136,11 @@ class _Run(Generic[Answer]):
             self._snapshot = None if check.is_repeat else self._reporter.snapshot(verdict, check.slots)
         except Exception as error:
             self._reporter.log(logging.ERROR, "a finding's blocks could not be copied", error=error)
+        return verdict
+
+    def repair(self, verdict: Verdict, in_background: bool) -> Verdict:
         try:
-            return check.repair(verdict, in_background)
+            return self.check.repair(verdict, in_background) if verdict.status == "corrupt" else verdict
         except Exception as error:
             self._reporter.log(logging.ERROR, "a finding's blocks could not be zeroed", error=error)
             return verdict
@@ -154,7 +169,7 @@ class State(Enum):
 class Pending(Future[Answer]):
     """A check that does not block returns this future. Its state changes only under its access's lock."""
 
-    def __init__(self, run: _Run[Answer] | None = None) -> None:
+    def __init__(self, run: Run[Answer] | None = None) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()  # a check that was asked for is always counted
         self.access, self.state = Access(), State.QUEUED if run else State.COMMITTED
@@ -177,7 +192,7 @@ class Pending(Future[Answer]):
                 self._resolve(run)
         return self.result() if self.state is State.COMMITTED else None
 
-    def _advance(self, run: _Run[Answer]) -> None:
+    def _advance(self, run: Run[Answer]) -> None:
         """Runs on `background`. A withdrawn check reads nothing here, and only collects its launches."""
         with self.access.lock:
             if self.state is State.QUEUED:
@@ -189,7 +204,7 @@ class Pending(Future[Answer]):
             self._verdict, self.state = run.commit(results, True), State.COMMITTED
         self._resolve(run)
 
-    def _resolve(self, run: _Run[Answer]) -> None:
+    def _resolve(self, run: Run[Answer]) -> None:
         assert self._verdict
         self.set_result(run.answer(self._verdict))
         _unfinished.pop(self, None)
@@ -260,42 +275,6 @@ class BlockClaims:
                 self.lock.wait_for(lambda: all(map(blocks.isdisjoint, self._being_zeroed.values())))
 
 
-class DeferredCompletions:
-    """Holds requests whose transfer is over, so that the engine hears of that only after their checks."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds, self.waiting = seconds, dict[str, tuple[Sequence[Pending[Verdict]], float]]()
-
-    def add(self, request_id: str, *checks: Pending[Verdict]) -> None:
-        self.waiting[request_id] = checks, monotonic() + self._seconds
-
-    def wait(self, seconds: float = inf) -> None:
-        """Returns when `release` would give every request, or after so many seconds."""
-        latest = monotonic() + seconds
-        for checks, deadline in self.waiting.values():
-            wait(checks, min(deadline, latest) - monotonic())
-
-    def withdraw(self, request_id: str) -> None:
-        for check in self.waiting.pop(request_id, ((), 0))[0]:
-            check.withdraw()
-
-    def release(self) -> dict[str, Verdict]:
-        """Returns each request that is done or overdue, with its first check's verdict."""
-        if not self.waiting:
-            return {}
-        released, now = {}, monotonic()
-        # Checks finish in order, and deadlines come in order.
-        for request_id, (checks, deadline) in self.waiting.items():
-            if now < deadline and not all(check.done() for check in checks):
-                break
-            for check in checks:
-                check.withdraw()
-            released[request_id] = checks[0].result()
-        for request_id in released:
-            del self.waiting[request_id]
-        return released
-
-
 def checked_pools(pools: Pools) -> tuple[KVPool, ...]:
     listed: tuple[Any, ...] = tuple(pools) if isinstance(pools, list | tuple) else (pools,)
     for pool in listed or (pools,):
@@ -340,12 +319,12 @@ class Agent:
         ]
 
     def _run(self, request_id: str, check: Check[Answer]) -> Answer:
-        check.request_id, run = request_id, _Run(self._reporter, check)
+        check.request_id, run = request_id, Run(self._reporter, check)
         run.start(None)
         return run.answer(run.commit(run.read(), in_background=False))
 
     def _submit(self, request_id: str, check: Check[Answer]) -> Pending[Answer]:
-        check.request_id, run = request_id, _Run(self._reporter, check)
+        check.request_id, run = request_id, Run(self._reporter, check)
         pending = Pending(run)
         try:
             if background.waiting >= MAX_WAITING:

@@ -69,9 +69,9 @@ class Fingerprint:
             raise ValueError(f"model must be text of 1 to {MAX_LABEL_LENGTH} characters, not {model!r}")
         self.model, self._has_warned = model, False
         self._is_far_off: dict[Difference, bool] = {}  # as a recomputation has shown
-        self._secret = agents_secret(Settings.from_environment().key_file)
-        self._secret_id = blake2b(self._secret, digest_size=4).hexdigest() if self._secret else ""
-        self._secrets = {"": b"", self._secret_id: self._secret}  # by id. A sender with no key file has none.
+        self.secret = agents_secret(Settings.from_environment().key_file)
+        self._secret_id = blake2b(self.secret, digest_size=4).hexdigest() if self.secret else ""
+        self._secrets = {"": b"", self._secret_id: self.secret}  # by id. A sender with no key file has none.
         layers = {name for pool in pools for name in pool.layout.layer_names}
         devices = {pool.buffers[0].device for pool in pools if pool.buffers}
         self.device = devices.pop() if len(devices) == 1 else None
@@ -84,7 +84,7 @@ class Fingerprint:
         if token_hash := content.token_hash(num_tokens):
             private = {_TOKENS: token_hash, **private}
         salt = os.urandom(16).hex()
-        hashes = tuple((name, _salted(value, salt, self._secret)) for name, value in private.items())
+        hashes = tuple((name, _salted(value, salt, self.secret)) for name, value in private.items())
         salted = SaltedHashes(salt=salt, secret_id=self._secret_id, hashes=hashes) if hashes else None
         return {"model": self.model, "keys": public or None, "salted": salted}
 

@@ -15,7 +15,6 @@ from kvguard.events import Identity
 from kvguard.events.metrics import PADDING_FLAGS
 
 _REMEMBERED = 4096  # a bad request stays bad, and is one finding
-_OK = Verdict(status="ok")
 _DETAILS = {
     FindingKind.NON_FINITE: "its logits have NaN or +Inf",
     FindingKind.ALL_MASKED: "all of its logits are -Inf",
@@ -76,6 +75,9 @@ class ForwardChecker:
         seconds: float,
         outcomes: Outcomes,
     ) -> list[str]:
+        if not reasons:
+            self.reporter.passed(CheckType.LOGITS, 0, 0, seconds)
+            return []
         verdicts = {
             request_ids[place]: local_finding(CheckType.LOGITS, kind, detail=_DETAILS[kind])
             for place, kind in reasons.items()
@@ -87,7 +89,7 @@ class ForwardChecker:
         self, check: CheckType, verdicts: dict[str, Verdict], seconds: float, outcomes: Outcomes
     ) -> None:
         if not verdicts:
-            self.reporter.report(check, "", _OK, seconds)
+            self.reporter.passed(check, 0, 0, seconds)
         for request_id, verdict in verdicts.items():
             action = outcomes.action(request_id)
             if (check, request_id, action) not in self._reported and not outcomes.is_explained(request_id):

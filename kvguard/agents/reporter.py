@@ -146,6 +146,11 @@ class Reporter:
         except Exception as error:
             self.log(logging.ERROR, "%s: a verdict could not be reported", check, error=error)
 
+    def passed(self, check: CheckType, scanned_bytes: int, unscanned_bytes: int, seconds: float) -> None:
+        """Counts a check that is ok, and has made no verdict."""
+        for publisher in self.publishers:
+            publisher.passed(check, scanned_bytes, unscanned_bytes, seconds)
+
     def log(self, level: int, message: str, *values: object, error: BaseException | None = None) -> None:
         _log_later(partial(self._throttle.log, level, f"kvguard: {message}", *values, error=error))
 

@@ -18,6 +18,10 @@ Scales = Mapping[str, float | Tensor | Sequence[float | Tensor]]
 PackedScales = Mapping[str, str]  # each layer's, as float32 in hexadecimal
 
 
+class FrozenScales(dict[str, Sequence[float | Tensor]]):
+    """Only the values inside its tensors change, so a reader need not look at each layer again."""
+
+
 class ScaleReader:
     """Reads the live scales for every check, since an engine may calibrate them late."""
 
@@ -26,19 +30,21 @@ class ScaleReader:
     ) -> None:
         self._scales, self._layers, self._device = scales, layers, device
         self._plan: _Plan | None = None
+        self._frozen: Scales | None = None
 
     def read(self, wait: bool = False) -> Callable[[], PackedScales]:
         """Those on a device are copied on its stream. So call the result only once a later job is done."""
         scales = self._scales() if callable(self._scales) else self._scales
-        if scales is None:
+        if scales is None or (type(scales) is FrozenScales and not scales):
             return dict
-        if wait or not (plan := self._plan) or not plan.is_for(scales):
+        if wait or not (plan := self._plan) or not (scales is self._frozen or plan.is_for(scales)):
             if not isinstance(scales, Mapping):
                 raise ValueError("kv_scales must map a layer's name to its scales")
             if unknown := scales.keys() - self._layers:
                 raise ValueError(f"kv_scales names {min(unknown, key=str)!r}, which is no layer of the pool")
             plan = _Plan(scales, None if wait else self._device)
             self._plan = None if wait else plan
+        self._frozen = scales if type(scales) is FrozenScales else None
         return plan.read()
 
 

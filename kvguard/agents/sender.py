@@ -90,11 +90,7 @@ class Sender(Agent):
         self, blocks: Blocks, num_tokens: int, token_ids: Sequence[int] | None, extra_keys: ExtraKeys | None
     ) -> "SealCheck":
         slots = self._slots(blocks, num_tokens)
-        plans = [
-            GroupPlan(layers, own, layers.ranges(own), layers.tag_steps(own.pool.layout, self._whole_blocks))
-            for each, own in zip(self._layer_sets, slots, strict=True)
-            for layers in each
-        ]
+        plans = seal_plans(self._layer_sets, slots, self._whole_blocks)
         content = Content.checked(token_ids, extra_keys, slots[0].tokens)
         known = self._fingerprint, content, self._not_covered, self._source
         return SealCheck(CheckType.SEAL, self._reporter.identity, slots, plans, *known)
@@ -157,6 +153,17 @@ class GroupPlan(NamedTuple):
     start: int | None = None  # in a partial seal
 
 
+def seal_plans(
+    layer_sets: Sequence[Sequence[LayerSet]], slots: Sequence[RequestSlots], whole_blocks: bool
+) -> list[GroupPlan]:
+    """Takes the layer sets and the slots of each pool."""
+    return [
+        GroupPlan(layers, own, layers.ranges(own), layers.tag_steps(own.pool.layout, whole_blocks))
+        for sets, own in zip(layer_sets, slots, strict=True)
+        for layers in sets
+    ]
+
+
 @dataclass(eq=False)
 class SealCheck(Check[Seal]):
     """Scans and digests a request, for a sender's seal or a receiver's partial one."""
@@ -200,39 +207,45 @@ class SealCheck(Check[Seal]):
             work.append((pool, jobs))
         return work
 
+    def seal(self, reports: list[list[Report]]) -> Seal:
+        """Any thread may call it, and all get the same seal."""
+        if "_seal" not in vars(self):
+            vars(self).setdefault("_seal", self._new_seal(reports))
+        return vars(self)["_seal"]  # type: ignore[no-any-return]
+
     def conclude(self, reports: list[list[Report]]) -> Verdict:
-        scales = self._scales()
-        sealed = [_sealed(*each, scales) for each in zip(self.plans, self._tag_plans, reports, strict=True)]
-        groups, lacks_blocks = [group for group, _ in sealed], any(each.lacks_blocks for each in self.slots)
-        manifest = _manifest(
-            self.identity,
-            self.slots[0].tokens,
-            groups=groups,
-            not_covered=to_label(self.not_covered) if self.not_covered else None,
-            lacks_blocks=lacks_blocks or None,
-            source=self.source,
-            time_ns=self._time,
-            **(
-                self.fingerprint.manifest_fields(self.content, self.slots[0].tokens)
-                if self.fingerprint
-                else {}
-            ),
-        )
-        seal = Seal(manifest, tuple(digest for _, digest in sealed))
-        scans = [(group.group, report) for group, own in zip(groups, reports, strict=True) for report in own]
+        seal, scales = self.seal(reports), self._scales()
+        by_group = zip(seal._manifest.groups, reports, strict=True)
+        scans = [(group.group, report) for group, own in by_group for report in own]
         verdict = scan_verdict(CheckType.SEAL, FindingKind.NON_FINITE, scans)
         if scales and verdict.status != "corrupt" and (mismatch := impossible_scales(scales)):
             verdict = config_mismatch(mismatch, None)
         self.seals = [seal]
         if verdict.status == "corrupt":
             return replace(verdict, seal_ids=[seal.id])
-        return unless_not_covered(unless_blocks_lack(verdict, lacks_blocks), self.not_covered)
+        verdict = unless_blocks_lack(verdict, bool(seal._manifest.lacks_blocks))
+        return unless_not_covered(verdict, self.not_covered)
 
     def finish(self, verdict: Verdict) -> Seal:
         if self.seals:
             return self.seals[0]
         pools = [each.pool for each in self.slots]
         return failed_seal(self.identity, pools, self.slots[0].tokens, str(verdict.reason))
+
+    def _new_seal(self, reports: list[list[Report]]) -> Seal:
+        scales, tokens = self._scales(), self.slots[0].tokens
+        sealed = [_sealed(*each, scales) for each in zip(self.plans, self._tag_plans, reports, strict=True)]
+        manifest = _manifest(
+            self.identity,
+            tokens,
+            groups=[group for group, _ in sealed],
+            not_covered=to_label(self.not_covered) if self.not_covered else None,
+            lacks_blocks=any(each.lacks_blocks for each in self.slots) or None,
+            source=self.source,
+            time_ns=self._time,
+            **(self.fingerprint.manifest_fields(self.content, tokens) if self.fingerprint else {}),
+        )
+        return Seal(manifest, tuple(digest for _, digest in sealed))
 
 
 def failed_seal(identity: Identity, pools: Sequence[KVPool], num_tokens: int, reason: str) -> Seal:

@@ -89,7 +89,7 @@ class VerifyCheck(Check[Verdict]):
         ]
         self._reads = any(each.bounds for each in self.slots)
         self._mismatch = self._match_seals() if self._reads else None
-        # An engine's thread leaves the hash of the token ids to the thread of the checks.
+        # A whole prompt's content is compared after the read, since a difference may be only a doubt.
         if self._reads and (self._mismatch or not self.is_whole_prompt):
             self._mismatch = self._match_content() or self._mismatch
         if self._mismatch:

@@ -8,7 +8,7 @@ from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint
 from kvguard.agents.health.block_identity import completed, content_bits
 from kvguard.agents.health.digests import MAX_POOLS, BlockDigestTable, DigestCheck, KeptBlocks
 from kvguard.agents.health.fp8_range import Fp8RangeCheck, Fp8Sampler
-from kvguard.agents.health.scan import ScanCheck, ScrubCheck, WarmUpCheck
+from kvguard.agents.health.scan import ScanCheck, ScrubCheck, WarmUpCheck, tails
 from kvguard.agents.reporter import Folder
 from kvguard.agents.scales import Scales
 from kvguard.agents.verdict import Policy, Verdict
@@ -74,7 +74,7 @@ class Watch(Agent):
         """
         pool, ids = self._find(blocks, group)
         self._table.forget(pool, ids)
-        check = ScrubCheck(RequestSlots.whole(pool, ids), self._zero, self._policy)
+        check = ScrubCheck(FindingKind.STALE_BLOCK, [RequestSlots.whole(pool, ids)], self._zero, self._policy)
         return self._submit(request_id, check) if pool.is_async else Pending.of(self._run(request_id, check))
 
     def tail(self, blocks: Blocks, num_tokens: int, request_id: str = "") -> Verdict:
@@ -100,9 +100,9 @@ class Watch(Agent):
     ) -> Pending[Verdict]:
         return self._submit(request_id, self._state(blocks, group))
 
-    def warmed_up(self) -> Verdict:
+    def warmed_up(self, *, first_block: int = 0) -> Verdict:
         """Scans every block, after profiling and graph capture and before the first request."""
-        return self._run("", self._warm_up(0))
+        return self._run("", self._warm_up(whole_number(first_block, "first_block")))
 
     def fp8_range(self, blocks: Iterable[int], *, group: int | None = None) -> Verdict:
         """Samples full blocks for fp8 values that are nearly all zero, or mostly saturated."""
@@ -239,14 +239,8 @@ class Watch(Agent):
         )
 
     def _tail(self, blocks: Blocks, num_tokens: int) -> ScanCheck:
-        tails = [
-            each._replace(bounds=(each.rows, each.rows + unwritten))
-            for each in self._slots(blocks, num_tokens)
-            if each.rows in each.bounds[-1:] and (unwritten := -each.rows % each.pool.layout.block_size)
-        ]
-        # An opaque block's rows need not be tokens, so no part of it is known to be unwritten.
-        opaque = any(each.pool.layout.has_opaque_layers for each in tails)
-        return ScanCheck(FindingKind.DIRTY_TAIL, self._table, tails, self._zero and not opaque, self._policy)
+        slots, zero = tails(self._slots(blocks, num_tokens), self._zero)
+        return ScanCheck(FindingKind.DIRTY_TAIL, self._table, slots, zero, self._policy)
 
     def _null_block(self) -> ScanCheck:
         nulls = ((pool, pool.layout.null_block) for pool in self._pools)

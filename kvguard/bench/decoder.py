@@ -95,7 +95,7 @@ class Decoder(nn.Module):
         digested = pool.start([job._replace(digest=True)], background=True)
         self.read_results()
         self._unread += (
-            lambda: not scrubbed()[0].clean,
+            lambda: bool(scrubbed()[0].suspects),
             lambda: not digested()[0].clean,
             lambda: bool(flags.result()),
             lambda: bool(reasons.result()),

@@ -1,6 +1,9 @@
 """Keeps an agent's cumulative counts."""
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from kvguard.check_types import POSSIBLE_FINDINGS, POSSIBLE_REASONS, CheckType, Reason
 from kvguard.events import metrics
@@ -12,9 +15,21 @@ MAX_OPEN_SERIES = 256
 OTHER = "(other)"
 
 
+@dataclass(slots=True)
+class _Costs:
+    """Holds what one kind of check has added since the series were last read."""
+
+    passed: int = 0
+    scanned_bytes: int = 0
+    unscanned_bytes: int = 0
+    seconds: float = 0
+    by_bucket: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
+
+
 class Counters:
     def __init__(self) -> None:
         self._values: dict[str, dict[tuple[str, ...], float]] = {m.name: {} for m in metrics.FROM_AGENTS}
+        self._costs: dict[str, _Costs] = {}
         self._peers: dict[str, None] = {}  # in the order of their latest audits
         self.add(metrics.DROPPED_EVENTS, (), 0)
 
@@ -38,10 +53,18 @@ class Counters:
         if reason:
             self.add(metrics.UNVERIFIED, (check, reason), count)
 
-    def count_cost(self, check: str, scanned_bytes: int, unscanned_bytes: int, seconds: float) -> None:
-        self.add(metrics.SCANNED_BYTES, (check,), scanned_bytes)
-        self.add(metrics.UNSCANNED_BYTES, (check,), unscanned_bytes)
-        self._observe(metrics.DURATION, (check,), seconds)
+    def count_cost(
+        self, check: str, scanned_bytes: int, unscanned_bytes: int, seconds: float, passed: int = 0
+    ) -> None:
+        """`passed` checks are counted as ok with it."""
+        if check not in self._costs:
+            self._costs[check] = _Costs()
+        costs = self._costs[check]
+        costs.passed += passed
+        costs.scanned_bytes += scanned_bytes
+        costs.unscanned_bytes += unscanned_bytes
+        costs.seconds += seconds
+        costs.by_bucket[bisect_left(metrics.DURATION.bounds, seconds)] += 1
 
     def count_audit(self, peer: str, status: str, difference: float) -> None:
         """Peers come and go, so the one that was audited longest ago makes room for a new one."""
@@ -75,6 +98,15 @@ class Counters:
         self._values[metric.name][labels] = value
 
     def series(self) -> dict[str, Series]:
+        while self._costs:
+            check, costs = self._costs.popitem()
+            if costs.passed:
+                self.add(metrics.CHECKS, (check, "ok"), costs.passed)
+            self.add(metrics.SCANNED_BYTES, (check,), costs.scanned_bytes)
+            self.add(metrics.UNSCANNED_BYTES, (check,), costs.unscanned_bytes)
+            self.add(metrics.DURATION, (check, metrics.SUM), costs.seconds)
+            for bucket, count in costs.by_bucket.items():
+                self.add(metrics.DURATION, (check, metrics.DURATION.buckets[bucket]), count)
         return {name: list(values.items()) for name, values in self._values.items()}
 
     def _observe(self, histogram: Metric, labels: tuple[str, ...], value: float) -> None:

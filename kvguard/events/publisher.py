@@ -92,6 +92,13 @@ class Publisher:
                 self._wake.set()
             self._start()
 
+    def passed(self, check: str, scanned_bytes: int, unscanned_bytes: int, seconds: float) -> None:
+        """Counts a check that is ok, and says nothing of a peer. Every step has some, so it must be quick."""
+        with self._lock:
+            self._counters.count_cost(check, scanned_bytes, unscanned_bytes, seconds, passed=1)
+            if self._thread is None:
+                self._start()
+
     def count(self, metric: Metric, labels: tuple[str, ...], amount: float) -> None:
         with self._lock:
             self._counters.add(metric, labels, amount)

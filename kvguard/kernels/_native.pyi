@@ -30,7 +30,7 @@ class Plan:
         bounds: Sequence[int],
         layers: Sequence[int],
         digest: bool,
-        by_block: bool,
+        positions: Sequence[int],
         threads: int,
         revoked: int,
         /,

@@ -2,8 +2,11 @@
 
 import ctypes
 import threading
+import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple, Protocol
 
 # A cache full of NaN has a finding in every layer and block. An agent's check stops after this many.
@@ -30,7 +33,8 @@ class Job(NamedTuple):
     digest: bool
     locate: bool = True  # False where only the digest matters
     access: Access | None = None
-    by_block: bool = False  # each block is a range, and is digested as if it were a request's first
+    # With these, each block is a range, and is digested as if it had this place in a request's table.
+    positions: Sequence[int] = ()
 
 
 class Hit(NamedTuple):
@@ -65,12 +69,25 @@ class FirstPass(NamedTuple):
 
 NOT_READ = FirstPass((), b"", b"")
 
+PassOne = Callable[[], list[FirstPass]]  # waits for the answer to each job, or does the work
+
+
+@dataclass(slots=True)
+class Launch:
+    """A device runs this pass one by itself, so the host can ask whether it is over."""
+
+    wait: PassOne
+    is_done: Callable[[], bool]
+
+    def __call__(self) -> list[FirstPass]:
+        return self.wait()
+
 
 class Backend(Protocol):
     name: str
 
-    def start(self, jobs: Sequence[Job], background: bool) -> Callable[[], list[FirstPass]]:
-        """Starts pass one and returns at once. Calling the result waits for the work, or does it.
+    def start(self, jobs: Sequence[Job], background: bool) -> PassOne:
+        """Starts pass one and returns at once.
 
         `background` says that the engine goes on computing meanwhile.
         """
@@ -81,12 +98,22 @@ class Backend(Protocol):
     def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
         """Zeroes from this row of the first block on. `background` means off the engine's thread."""
 
-    def scrub(self, job: Job, zero: bool) -> Callable[[], Located]:
+    def scrub(self, job: Job, zero: bool) -> PassOne:
         """Runs both passes over whole blocks ahead of the engine's next work, with no wait for a device.
 
         A block's hits may be merged into its first. With `zero` no NaN or Inf is left, and other bytes of the
         job's blocks may be zeroed too.
         """
+
+
+def wait_until(condition: Callable[[], object], seconds: float = inf) -> bool:
+    """Polls, and so makes no call to a GPU's runtime. It is late by an eighth of the wait, or by 1 ms."""
+    began = time.monotonic()
+    while not condition():
+        if (waited := time.monotonic() - began) >= seconds:
+            return False
+        time.sleep(min(waited / 8, 0.001))
+    return True
 
 
 def read_unless_revoked(job: Job, read: Callable[[Job], FirstPass]) -> FirstPass:
@@ -134,14 +161,14 @@ def blocks_with_hits(locate: Callable[[Job], list[Hit]], job: Job, block_size: i
     return [each for each in job.blocks if each in dirty]
 
 
-def scrub_now(backend: Backend, job: Job, zero: bool) -> Callable[[], Located]:
+def scrub_now(backend: Backend, job: Job, zero: bool) -> PassOne:
     """Implements `scrub` for a backend that works on the caller's thread."""
     (first,) = backend.start([job], False)()
-    if not first.suspects:
-        return Located
-    size = job.bounds[-1] // len(job.blocks)
-    found = locate_first(backend.locate, job._replace(layers=first.suspects), size, MAX_FINDINGS)
-    if zero:
-        rest = () if found.stop is None else job.blocks[found.stop :]
-        backend.zero([*{job.blocks[hit.place] for hit in found.hits}, *rest], 0, False)
-    return lambda: found
+    if first.suspects:
+        size = job.bounds[-1] // len(job.blocks)
+        found = locate_first(backend.locate, job._replace(layers=first.suspects), size, MAX_FINDINGS)
+        first = first._replace(located=found)
+        if zero:
+            rest = () if found.stop is None else job.blocks[found.stop :]
+            backend.zero([*{job.blocks[hit.place] for hit in found.hits}, *rest], 0, False)
+    return Launch(lambda: [first], lambda: True)

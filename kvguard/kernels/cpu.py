@@ -43,13 +43,13 @@ class CpuBackend:
 
         def read(job: Job) -> FirstPass:
             revoked = ctypes.addressof(job.access.revoked) if job.access else 0
-            return FirstPass(*self._plan.scan(*job[:4], job.by_block, threads, revoked))
+            return FirstPass(*self._plan.scan(*job[:4], job.positions, threads, revoked))
 
         return lambda: [read_unless_revoked(job, read) if job.access else read(job) for job in jobs]
 
     def locate(self, job: Job) -> list[Hit]:
         # Pass one is several times as fast, and the blocks of one step are mostly clean.
-        suspects, _, _ = self._plan.scan(job.blocks, job.bounds, job.layers, False, False, 1, 0)
+        suspects, _, _ = self._plan.scan(job.blocks, job.bounds, job.layers, False, (), 1, 0)
         return list(map(Hit._make, self._plan.locate(job.blocks, job.bounds, suspects)))
 
     def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> None:

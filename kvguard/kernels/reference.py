@@ -60,13 +60,19 @@ class ReferenceBackend:
                     if any(bad.any() for bad in _find_nonfinite(rows, field)):
                         suspects.add(index)
                     if job.digest:
-                        keyed = tokens % self._layout.block_size if job.by_block else tokens
-                        sums = _digest(rows, keyed, head_weights(layer, field))
+                        sums = _digest(rows, self._keyed(job, tokens), head_weights(layer, field))
                         by_range[own].index_add_(1, ranges, sums.T)
                         by_layer[place, own] += sums.sum(0)
         tables = (table.flatten().tolist() if job.digest else [] for table in (by_range, by_layer))
         ranges_table, layers_table = (pack(f"<{len(sums)}q", *sums) for sums in tables)
         return FirstPass(sorted(suspects), ranges_table, layers_table)
+
+    def _keyed(self, job: Job, tokens: Tensor) -> Tensor:
+        """Returns the numbers by which these rows are keyed."""
+        if not job.positions:
+            return tokens
+        size = self._layout.block_size
+        return torch.tensor(list(job.positions), device="cpu")[tokens // size] * size + tokens % size
 
     def _rows(self, job: Job, field: Field) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yields chunks of tokens, each token's range index, and their bytes as [token, head, byte]."""

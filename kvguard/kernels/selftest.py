@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from kvguard.kernels.backend import Backend, Hit, Job
+from kvguard.kernels.backend import Backend, Hit, Job, Located
 from kvguard.layout import KINDS, Axis, Field, Layer, Layout
 
 BackendFactory = Callable[[Layout, Sequence[torch.UntypedStorage]], Backend]
@@ -74,10 +74,12 @@ def _test(
     def bound() -> Backend:
         return make(Layout(layers, 2), [memory.to(device, copy=True).untyped_storage()])
 
-    (clean,) = bound().start([job], False)()
-    if clean.suspects:
+    swapped = job._replace(blocks=_BLOCKS[::-1], bounds=(0, 3, _ROWS, 2 * _ROWS), positions=(1, 0))
+    answers = bound().start([job, swapped], False)()
+    if any(answer.suspects for answer in answers):
         return "it found NaN in clean bytes"
-    if {sum(memoryview(table).cast("Q")) % 2**64 for table in clean[1:3]} != {golden}:
+    tables = (table for answer in answers for table in (answer.by_range, answer.by_layer))
+    if {sum(memoryview(table).cast("Q")) % 2**64 for table in tables} != {golden}:
         return "its digest of known bytes is wrong"
 
     # Each fault gets a token of its own, so that each must raise the flag by itself.
@@ -93,7 +95,8 @@ def _test(
     if sorted(backend.locate(whole)) != expected:
         return "it placed or counted known faults wrongly"
     both = Job(_BLOCKS, (0, 2 * _ROWS), job.layers, False)
-    scrubbed = sum(hit.nan + hit.inf for hit in backend.scrub(both, True)().hits)
+    located = backend.scrub(both, True)()[0].located or Located()
+    scrubbed = sum(hit.nan + hit.inf for hit in located.hits)
     if scrubbed != len(cases) or backend.start([both], False)()[0].suspects:
         return "it did not scrub known faults"
     return None

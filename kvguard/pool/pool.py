@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 
 from kvguard.check_types import CheckSkipped, Reason
-from kvguard.kernels import Backend, FirstPass, Hit, Job, Located, bind
-from kvguard.kernels.backend import MAX_FINDINGS, NOT_READ, blocks_with_hits, locate_first
+from kvguard.kernels import Backend, FirstPass, Hit, Job, Launch, PassOne, bind
+from kvguard.kernels.backend import MAX_FINDINGS, blocks_with_hits, locate_first
 from kvguard.layout import Format, Layout
 from kvguard.layout.arguments import block_table, checked_request, in_order, switch, whole_number
 from kvguard.pool.batch import Batch, OpenBatch
@@ -40,6 +40,7 @@ class KVPool:
         self.all_layers = tuple(range(len(layout.layers)))
         self._threads = None if threads is None else whole_number(threads, "threads", least=1)
         self._all_coverage = self._coverage(self.all_layers)
+        self.row_bytes = self._all_coverage[:2]  # that are scanned, and that only a digest covers
         self._open, self._addresses = OpenBatch(), list[int]()
         self.id, self._tensors = os.urandom(8).hex(), tuple(_tensors)
         self._places = self._find_places()
@@ -136,45 +137,57 @@ class KVPool:
             yield
         finally:
             self._open.batch = None
-            batch.launch(lambda jobs: self._current().start(jobs, True))
+            batch.launch(lambda jobs: self.pass_one(jobs, True))
 
     def start(self, jobs: Sequence[Job], background: bool = False) -> Callable[[], list[Report]]:
         """Starts the agents' jobs. Call the result, once and on any thread, for each job's report."""
         if not jobs:
             return list
-        batch, backend = self._open.batch if background else None, self._current()
-        wait, addresses = batch.join(jobs) if batch else backend.start(jobs, background), self._addresses
+        batch = self._open.batch if background else None
+        wait = batch.join(jobs) if batch else self.pass_one(jobs, background)
+        return lambda: self.reports(jobs, wait())
 
-        def reports() -> list[Report]:
-            if background and not self.is_async:  # the reading is still to come
-                self._assert_unmoved(addresses)
-            found, limit = [], MAX_FINDINGS
-            for job, first in zip(jobs, wait(), strict=True):
-                if job.access and job.access.revoked:
-                    raise CheckSkipped(*WITHDRAWN)
-                if not (first.suspects and job.locate):
-                    found.append(self._report(job, first))
-                    continue
-                locate, suspect = (
-                    partial(self._locate, backend, addresses),
-                    job._replace(layers=first.suspects),
-                )
-                hits, stop = first.located or locate_first(locate, suspect, self.layout.block_size, limit)
-                if not hits and stop is None:
-                    raise CheckSkipped(*_WRITTEN_TO)
-                found.append(report := self._report(job, first, hits, stop))
-                limit -= len(report.findings)
-                if job.by_block and report.unlocated:  # they may be other requests' blocks
-                    rest = suspect._replace(blocks=report.unlocated)
-                    report.unlocated = blocks_with_hits(locate, rest, self.layout.block_size)
-            return found
+    def pass_one(self, jobs: Sequence[Job], background: bool) -> PassOne:
+        wait = self._current().start(jobs, background)
+        if isinstance(wait, Launch) or not background:
+            return wait
+        addresses = self._addresses
 
-        return reports
+        def read() -> list[FirstPass]:
+            self._assert_unmoved(addresses)
+            return wait()
 
-    def scrub(self, job: Job, zero: bool) -> Callable[[], list[Report]]:
-        """Works like `start`, but the engine may write to the job's whole blocks at once."""
-        wait: Callable[[], Located] = self._current().scrub(job, zero)
-        return lambda: [self._report(job, NOT_READ, *wait())]
+        return read
+
+    def scrub(self, job: Job, zero: bool) -> PassOne:
+        """Works like `pass_one`, but the engine may write to the job's slots at once."""
+        return self._current().scrub(job, zero)
+
+    def reports(self, jobs: Sequence[Job], answers: Sequence[FirstPass]) -> list[Report]:
+        """Runs pass two for each job in which pass one has seen NaN or Inf."""
+        found, limit, size = [], MAX_FINDINGS, self.layout.block_size
+        for job, first in zip(jobs, answers, strict=True):
+            if job.access and job.access.revoked:
+                raise CheckSkipped(*WITHDRAWN)
+            if not (first.suspects and job.locate):
+                found.append(self._report(job, first))
+                continue
+            locate = partial(self._locate, self._backend, self._addresses)
+            suspect = job._replace(layers=first.suspects)
+            hits, stop = first.located or locate_first(locate, suspect, size, limit)
+            if not hits and stop is None:
+                raise CheckSkipped(*_WRITTEN_TO)
+            found.append(report := self._report(job, first, hits, stop))
+            limit -= len(report.findings)
+            if job.positions and report.unlocated:  # they may be other requests' blocks
+                report.unlocated = blocks_with_hits(locate, suspect._replace(blocks=report.unlocated), size)
+        return found
+
+    def watch_one_tensor(self) -> None:
+        """Takes the first tensor's address for all. An engine moves the layers of its cache together."""
+        self._tensors = self._tensors[:1]
+        self._places = self._places[:1]
+        self._addresses = self._addresses[:1]
 
     def _locate(self, backend: Backend, addresses: list[int], job: Job) -> list[Hit]:
         if job.access is None:
@@ -188,14 +201,14 @@ class KVPool:
     def _report(
         self, job: Job, first: FirstPass, hits: Sequence[Hit] = (), stop: int | None = None
     ) -> Report:
-        if job.by_block:
+        if job.positions:
             hits = [each._replace(token=each.token % self.layout.block_size) for each in hits]
         findings = merge_hits(hits, self.layout, job.blocks) if hits else []
         whole = len(job.layers) == len(self.all_layers)
         scanned, unscanned, parts = self._all_coverage if whole else self._coverage(job.layers)
         digest = Digest(first.by_range, first.by_layer) if job.digest else None
         bounds = job.bounds
-        is_one_run = len(bounds) == 2 or job.by_block
+        is_one_run = len(bounds) == 2 or job.positions
         rows = bounds[-1] - bounds[0] if is_one_run else sum(bounds[1::2]) - sum(bounds[::2])
         report = Report(findings, digest, scanned * rows, unscanned * rows, parts)
         if stop is not None:

@@ -58,7 +58,7 @@ void serve() {
     };
     auto layers = list([&] { return list(field); });
     const Plan plan(std::move(layers), word(), find_isa("neon"));
-    const Job job{list(word), list(word), list(word), word() != 0};
+    const Job job{list(word), list(word), list(word), list(word)};
     const bool is_pass_two = word(), digest = word();
     const int threads = word();
     if (is_pass_two) {

@@ -38,12 +38,12 @@ class Plan:
                 self._spans.append((address, address + (num_blocks - 1) * stride + within))
         self._words.append(num_blocks)
 
-    def scan(self, blocks, bounds, layers, digest, by_block, threads, revoked):
-        suspects, *tables = self._ask((blocks, bounds, layers), (by_block, False, digest, threads), 3)
+    def scan(self, blocks, bounds, layers, digest, positions, threads, revoked):
+        suspects, *tables = self._ask((blocks, bounds, layers, positions), (False, digest, threads), 3)
         return array("q", suspects).tolist(), *tables
 
     def locate(self, blocks, bounds, layers):
-        words = array("q", *self._ask((blocks, bounds, layers), (False, True, False, 1), 1))
+        words = array("q", *self._ask((blocks, bounds, layers, ()), (True, False, 1), 1))
         return [tuple(words[first : first + 7]) for first in range(0, len(words), 7)]
 
     def _ask(self, lists, options, num_answers):

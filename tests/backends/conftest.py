@@ -21,7 +21,7 @@ def select(name, monkeypatch):
     return "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
 
 
-@pytest.fixture(params=["reference", *KERNELS])
+@pytest.fixture(params=[pytest.param("reference", id="plain-torch"), *KERNELS])
 def device(request, monkeypatch):
     """Selects each backend in turn, and gives the device for its tensors."""
     return select(request.param, monkeypatch)

@@ -73,7 +73,8 @@ def random_job(rng, layout):
     layers = [index for index in range(len(layout.layers)) if rng.random() < 0.9]
     if rng.random() < 0.2:
         edges = range(0, capacity + 1, layout.block_size)
-        return Job(blocks, [edge for pair in pairwise(edges) for edge in pair], layers, True, by_block=True)
+        bounds = [edge for pair in pairwise(edges) for edge in pair]
+        return Job(blocks, bounds, layers, True, positions=[rng.choice([0, 1, 1023]) for _ in blocks])
     return Job(blocks, bounds, layers, rng.random() < 0.7)
 
 
@@ -175,7 +176,8 @@ def test_a_scrub_counts_each_blocks_faults_and_leaves_none_if_it_may_zero(device
     cache.put(torch.nan, layer=0, token=47, head=2)
     cache.put(torch.nan, layer=0, token=48)  # in a block that is not named
     before = {name: bits(tensor).clone() for name, tensor in cache.tensors.items()}
-    (report,) = cache.pool.scrub(Job([3, 0, 2], (0, 48), (0, 1), False), zero)()
+    job = Job([3, 0, 2], (0, 48), (0, 1), False)
+    (report,) = cache.pool.reports([job], cache.pool.scrub(job, zero)())
     found = [(f.layer, f.block, f.nan, f.inf, f.token, f.head) for f in report.findings]
     assert found == [("layers.0", 2, 1, 0, 47, 2), ("layers.1", 3, 1, 1, 3, 4)]
     assert cache.pool.scan([3, 0, 2]).clean == zero

@@ -53,10 +53,12 @@ def test_a_scrub_comes_between_the_writes_around_it_and_does_not_wait(cache):
     torch.cuda.synchronize()
     keep_busy()
     stale.fill_(torch.nan)
-    wait = cache.pool.scrub(Job([7], (0, 16), cache.pool.all_layers, False), zero=True)
+    job = Job([7], (0, 16), cache.pool.all_layers, False)
+    wait = cache.pool.scrub(job, zero=True)
     new.fill_(2)
     assert not torch.cuda.current_stream().query()
-    assert [(found.block, found.nan) for found in wait()[0].findings] == [(7, len(stale))]
+    (report,) = cache.pool.reports([job], wait())
+    assert [(found.block, found.nan) for found in report.findings] == [(7, len(stale))]
     assert (stale.sum(), new.mean()) == (0, 2)
 
 

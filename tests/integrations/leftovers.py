@@ -3,12 +3,12 @@
 import gc
 from collections import deque
 
-from kvguard.agents.execution import Check, Pending
+from kvguard.agents.execution import Check
 from kvguard.events import Publisher
 
 
 def leftovers(*guards, request_ids):
-    """Returns the request ids, checks and futures that the guards reach through kvguard's objects."""
+    """Returns the request ids and the checks that the guards reach through kvguard's objects."""
     found, seen, waiting, request_ids = [], set(), list(guards), set(request_ids)
     while waiting:
         if id(each := waiting.pop()) in seen or isinstance(each, Publisher):
@@ -16,8 +16,6 @@ def leftovers(*guards, request_ids):
         seen.add(id(each))
         if (isinstance(each, str) and each in request_ids) or isinstance(each, Check):
             found.append(each)
-        elif isinstance(each, Pending):
-            found += [each] if not each.done() or hasattr(each.result(), "num_tokens") else []
         elif isinstance(each, dict):
             waiting += *each.keys(), *each.values()
         elif isinstance(each, list | tuple | set | deque) or type(each).__module__.startswith("kvguard"):

@@ -20,16 +20,17 @@ def text_of(engine, request_id, prompt, max_tokens=4):
     engine.add(request_id, prompt, max_tokens)
     while not engine.is_idle:
         engine.step()
+        engine.guard.drain()
         drain_all(60)
     engine.step()
     return engine.outputs[request_id]
 
 
 class Pair:
-    def __init__(self, policy="recompute", **options):
+    def __init__(self, policy="recompute", new_engine=Engine, **options):
         """Under `fail` the prefill engine would end a request with NaN, which the tests follow further."""
-        self.prefill = Engine(role="prefill", policy=policy.replace("fail", "recompute"), **options)
-        self.decode = Engine(role="decode", policy=policy, **options)
+        self.prefill = new_engine(role="prefill", policy=policy.replace("fail", "recompute"), **options)
+        self.decode = new_engine(role="decode", policy=policy, **options)
         self._routed, self._is_held_up = {}, False
 
     def add(self, request_id, prompt, max_tokens=4, prefill_tokens=1):
@@ -46,15 +47,19 @@ class Pair:
         (self.prefill if self._routed.pop(request_id, None) else self.decode).abort(request_id)
 
     def step(self):
-        """Lets every check finish within the step, so that a run is the same each time."""
         self.prefill.step()
         for request_id in [each for each in self.prefill.handoffs if each in self._routed]:
             self.decode.add(
                 request_id, *self._routed.pop(request_id), handoff=self.prefill.handoffs.pop(request_id)
             )
         self.decode.step()
+        self.end_checks()
+
+    def end_checks(self):
+        """Lets every check finish within the step, so that a run is the same each time."""
         if not self._is_held_up:
-            background.drain(60)
+            self.prefill.guard.drain()
+            self.decode.guard.drain()
 
     @contextmanager
     def checks_held_up(self):
@@ -62,6 +67,7 @@ class Pair:
         with held_up():
             yield
         self._is_held_up = False
+        background.drain(60)
 
     def until(self, condition):
         for _ in range(5000):

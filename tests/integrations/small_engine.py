@@ -129,10 +129,12 @@ class Sequence:
 
 
 class Engine:
+    device = DEVICE
+
     def __init__(self, num_blocks=64, store=None, entries=None, **settings):
         """`store` describes a store, and `entries` are its blocks by content key. Engines may share those."""
         self.store, self.entries, self._bad_entries = store, {} if entries is None else entries, BadEntries()
-        self.cache = torch.zeros(LAYERS, num_blocks, BLOCK, HEADS, DIM, device=DEVICE)
+        self.cache = torch.zeros(LAYERS, num_blocks, BLOCK, HEADS, DIM, device=self.device)
         self.blocks, self.waiting, self.running = BlockPool(num_blocks), [], []
         self.receiving, self.held = {}, {}  # requests whose blocks a transfer or a check may still touch
         self.outputs, self.handoffs, self.preemptions = {}, {}, 0  # an output of None is an error
@@ -192,8 +194,7 @@ class Engine:
                 self._check_before_first_use(sequence)
             if batch and (due := self._prefix_cache.next_round()):
                 self.guard.sweep(due)
-        for sequence, count in batch.items():
-            self._forward(sequence, count)
+        self._run_model(batch)
         with self._boundary:
             self._compare_recomputed(batch)
         decided = self._act_on_decisions()
@@ -207,6 +208,8 @@ class Engine:
             self._sample(sequence)
         self._advance_transfers()
         with self._boundary:
+            if self.is_idle:
+                self.guard.drain()
             self._prefix_cache.found_bad(self.guard.take_bad_blocks())
 
     def _fill(self, sequence, count):
@@ -363,14 +366,18 @@ class Engine:
         sequence.entries = sequence.handoff = sequence.digested = sequence.ready_in = None
         self.waiting.insert(0, sequence)
 
+    def _run_model(self, batch):
+        for sequence, count in batch.items():
+            self._forward(sequence, count)
+
+    def _slots(self, sequence, start):
+        tokens = range(start, sequence.computed)
+        return [sequence.table[token // BLOCK] * BLOCK + token % BLOCK for token in tokens]
+
     def _forward(self, sequence, count):
         start, sequence.computed = sequence.computed, sequence.computed + count
-        slots = [
-            sequence.table[token // BLOCK] * BLOCK + token % BLOCK
-            for token in range(start, sequence.computed)
-        ]
         values = torch.tensor(sequence.tokens[start : sequence.computed], dtype=torch.float32, device=DEVICE)
-        self.cache.flatten(1, 2)[:, slots] = values[:, None, None]
+        self.cache.flatten(1, 2)[:, self._slots(sequence, start)] = values[:, None, None]
         self.after_forward(sequence)
         self.blocks.cache(tokens := sequence.tokens[: sequence.computed], sequence.table)
         for key, block in zip(content_keys(tokens) if self.store else (), sequence.table, strict=False):
@@ -395,8 +402,10 @@ class Engine:
             if sequence not in self.running:
                 return
         sequence.tokens.append(next_token(values.long().tolist()) if values.isfinite().all() else GARBAGE)
-        if len(sequence.tokens) - sequence.prompt_length < sequence.max_tokens:
-            return
+        if len(sequence.tokens) - sequence.prompt_length == sequence.max_tokens:
+            self._finish(sequence)
+
+    def _finish(self, sequence):
         self.running.remove(sequence)
         if not sequence.is_for_transfer:
             self.outputs[sequence.request_id] = sequence.tokens[sequence.prompt_length :]

@@ -32,16 +32,13 @@ def prompts(count):
 
 def spoil_token(engine, token, times):
     """Puts NaN into a token's KV just after the forward pass has written it."""
-    left, written = [None] * times, {}
+    spoiled_tries = set()
 
     def spoil(sequence):
-        if (
-            sequence.request_id == "struck"
-            and left
-            and written.get(id(sequence.table), 0) <= token < sequence.computed
-        ):
-            engine.cache[1, sequence.table[token // BLOCK], token % BLOCK] = left.pop() or torch.nan
-        written[id(sequence.table)] = sequence.computed
+        is_due = len(spoiled_tries) < times and engine.restarts not in spoiled_tries
+        if sequence.request_id == "struck" and is_due and token < sequence.computed:
+            engine.cache[1, sequence.table[token // BLOCK], token % BLOCK] = torch.nan
+            spoiled_tries.add(engine.restarts)
 
     engine.after_forward = spoil
 
@@ -162,9 +159,9 @@ def test_only_who_has_the_key_can_test_a_guess_against_a_seal(signing, monkeypat
     assert [each._manifest.token_hash for each in seals] == [None, None]
     assert seals[0]._manifest.salted.hashes != seals[1]._manifest.salted.hashes
     guess = Content.checked(PROMPT[::-1], None, 0)
-    assert signing.decode.guard._receiver._fingerprint.mismatch(seals[0], guess, {}).differs == "token_ids"
+    assert signing.decode.guard._decode._fingerprint.mismatch(seals[0], guess, {}).differs == "token_ids"
     monkeypatch.delenv("KVGUARD_KEY_FILE")
-    assert Engine().guard._receiver._fingerprint.mismatch(seals[0], guess, {}) is None
+    assert Engine().guard._decode._fingerprint.mismatch(seals[0], guess, {}) is None
 
 
 @pytest.mark.parametrize(

@@ -10,18 +10,22 @@ import pytest
 import torch
 
 from benchmarks.campaigns.healthy import round_otherwise
-from kvguard import KVPool, Part, Sender, Watch
-from kvguard.agents.serving import ServingReceiver
+from kvguard import KVPool, Part
+from kvguard.agents.checker import Checker
+from kvguard.agents.sender import SealCheck
 from kvguard.integrations.common import prefix_cache
 from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
+from kvguard.integrations.common.decode import DecodeSide
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.guard import InProcessGuard, create_guard
 from kvguard.integrations.common.pools import WorkerPools
+from kvguard.integrations.common.prefill import PrefillSide
 from kvguard.integrations.common.request import Request
+from kvguard.integrations.common.scans import PoolScans
 from kvguard.kernels.cpu import CpuBackend
 from tests.integrations.leftovers import leftovers
 from tests.integrations.pair import Pair, right_text
-from tests.integrations.small_engine import BLOCK, DEVICE, GARBAGE, TOKENS_A_STEP, Engine
+from tests.integrations.small_engine import BLOCK, GARBAGE, TOKENS_A_STEP, Engine
 from tests.servers import ONE_SIDED, eventually, sidecar_with
 
 PROMPT, OTHER = list(range(1, 2 * TOKENS_A_STEP + 5)), list(range(300, 340))
@@ -100,7 +104,7 @@ def test_a_strict_server_serves_no_unverified_transfer(counts, monkeypatch, acti
     pair = Pair(action, on_unverified=action, check_timeout=1e-9 if cause == "timeout" else 60)
     handoff, pair.decode.after_transfer = pair.prefilled("a", PROMPT), damaging(pair.decode, "a", 9000)
     if cause == "internal_error":
-        monkeypatch.setattr(ServingReceiver, "transfer_async", lambda *_, **__: 1 / 0)
+        monkeypatch.setattr(DecodeSide, "_check", lambda *_, **__: 1 / 0)
     pair.decode.add(
         "a", PROMPT, 4, handoff=handoff._replace(envelope=None) if cause == "no_seal" else handoff
     )
@@ -356,15 +360,11 @@ def test_a_poisoned_null_block_is_zeroed_and_an_idle_step_reads_nothing(counts):
 
 
 BROKEN = {
-    "seal": (
-        Sender,
-        "seal_async" if DEVICE == "cuda" else "seal",
-        {"seal internal_error": 1, "verify sender_unverified": 1},
-    ),
-    "source recheck": (Sender, "recheck_async", {"source_recheck internal_error": 1}),
-    "verify": (ServingReceiver, "transfer_async", {"verify internal_error": 1}),
-    "scrub": (Watch, "scrub", {}),
-    "tail": (Watch, "tail_async", {}),
+    "seal": (SealCheck, "__init__", {"seal internal_error": 1, "verify sender_unverified": 1}),
+    "source recheck": (PrefillSide, "_recheck", {"source_recheck internal_error": 1}),
+    "verify": (DecodeSide, "_check", {"verify internal_error": 1}),
+    "scrub": (Checker, "scrub", {}),
+    "tail": (PoolScans, "tail", {}),
     "start-up": (WorkerPools, "__init__", {"seal internal_error": 1, "verify internal_error": 1}),
     "expected": (InProcessGuard, "expected", {"verify internal_error": 1}),
 }
@@ -385,7 +385,9 @@ def test_a_prompts_fp8_values_are_sampled_and_a_block_of_padding_is_no_alarm(cou
     tensor[zeroed] = 0
     part = Part(tensor.to(torch.float8_e4m3fn), "block token head dim", "fp8_e4m3")
     cache = WorkerPools([CacheLayer("a", 0, part)], [CacheGroup(BLOCK)])
-    create_guard(cache, engine.settings, engine._boundary).prefilled([Request("r", [[1, 2]], 2 * BLOCK)])
+    guard = create_guard(cache, engine.settings, engine._boundary)
+    guard.prefilled([Request("r", [[1, 2]], 2 * BLOCK)])
+    guard.drain()
     assert counts.by("findings") == findings
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from kvguard import KVPool
-from kvguard.agents.execution import background
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.request import Request
 from kvguard.kernels.cpu import CpuBackend
@@ -37,7 +36,7 @@ def test_the_pages_that_a_step_has_filled_are_digested_with_one_launch(launches)
     for pages in tables:
         cache.guard.cached(cache.prefix(pages), 0)
     cache.guard.computed(0)
-    background.drain(60)
+    cache.worker.drain()
     assert len(launches) == 1
     cache.kv[0, 3] += 1
     assert [cache.hit(pages) for pages in tables] == [[], [("fail", 0)], []]

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from kvguard.agents.execution import background
-from kvguard.agents.health.pages import PLACES
 from kvguard.agents.reporter import Reporter
 from kvguard.integrations.common import bad_prefixes
 from kvguard.integrations.common.bad_prefixes import BadPrefixes
+from kvguard.integrations.common.block_checks import PLACES
 from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.guard import create_guard
@@ -20,6 +20,7 @@ from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.radix_cache import Prefix, RadixCacheGuard, content_keys
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import Store, StorePlan
+from kvguard.kernels.cpu import CpuBackend
 from kvguard.pool import Part
 from tests.integrations.pair import held_up
 from tests.integrations.small_engine import DEVICE
@@ -36,10 +37,10 @@ class Cache:
         pools = WorkerPools(layers, [CacheGroup(page_size, window=window)], separate_pools=True)
         own = GuardSettings(**{"policy": "fail", "sweep_bytes_per_second": 0, **settings})
         self.free, stores = [], StorePlan([store] if store else [])
+        self.worker = create_guard(pools, own, ErrorBoundary(own, "worker"), stores)
         self.guard = RadixCacheGuard(
-            pools, page_size, lambda *_: np.array(self.free, int), stores, own, Reporter((), None, None)
+            self.worker, page_size, lambda *_: np.array(self.free, int), own, Reporter((), None, None)
         )
-        self.guard.guard = create_guard(pools, own, ErrorBoundary(own, "worker"))
 
     def prefix(self, pages, name="a"):
         return Prefix(name, [np.array(pages)], range(len(pages) * self.page_size))
@@ -48,7 +49,7 @@ class Cache:
         self.guard.allocated(0, np.array(pages))
         self.guard.cached(self.prefix(pages), 0)
         self.guard.computed(0)
-        background.drain(60)
+        self.worker.drain()
 
     def hit(self, pages):
         """Returns the action, and the tokens before the first bad page."""
@@ -62,7 +63,7 @@ class Cache:
 
     def sweep(self):
         self.guard.computed(0)
-        background.drain(60)
+        self.worker.drain()
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
@@ -81,7 +82,7 @@ def test_a_changed_page_is_found_at_its_token_and_only_by_those_who_use_it(
     assert counts.by("checks", "kept_digest") == {"ok": 2, "corrupt": 1}
 
 
-def test_a_prefix_longer_than_a_job_is_checked_to_its_end(counts):
+def test_a_prefix_with_more_pages_than_there_are_positions_is_checked_to_its_end(counts):
     pages = random.Random(0).sample(range(1, 4000), 2 * PLACES + 9)
     (cache := Cache(pages=4000)).fill(pages)
     cache.kv[0, pages[PLACES + 5], 0, 0, 0] = torch.nan
@@ -94,7 +95,7 @@ def test_under_observe_each_later_hit_on_a_bad_page_gets_an_incident(counts):
     cache.kv[0, 2] += 1
     for _ in range(3):
         cache.hit([1, 2])
-        background.drain(60)
+        cache.worker.drain()
     assert [each.kind for each in counts.incidents()] == ["late_write", "known_bad", "known_bad"]
 
 
@@ -105,14 +106,15 @@ def test_a_doubted_load_is_settled_by_its_recomputation(counts, is_damaged):
     stored[0, 1] *= -1 if is_damaged else 1
     cache.load(stored, [3, 4])
     assert (cache.hit([3, 4]), counts.incidents()) == ([("recompute", 0)], [])
-    cache.guard.guard.recomputed("a", [[1, 2]])
+    cache.worker.recomputed("a", [[1, 2]])
     assert [each.kind for each in counts.incidents()] == (["bad_reload"] if is_damaged else [])
     assert cache.hit([3, 4]) == ([("recompute", 0)] if is_damaged else [])
 
 
 def test_nan_in_the_page_of_the_padding_is_zeroed_and_is_no_finding(counts):
     (cache := Cache()).kv[:, 0] = torch.nan
-    cache.guard.guard.sweep(SweepRound({}, {}))
+    cache.worker.sweep(SweepRound({}, {}))
+    cache.worker.drain()
     assert (counts.incidents(), bool(cache.kv.isfinite().all())) == ([], True)
 
 
@@ -131,11 +133,21 @@ def test_a_page_that_is_allocated_again_under_a_slow_check_is_no_alarm(counts):
     (cache := Cache(policy="observe")).fill([1, 2])
     with held_up():
         cache.hit([1, 2])
-        assert cache.guard.is_reading
         cache.guard.allocated(0, np.array([2]))
         cache.kv[:, 2] = torch.nan
+    cache.worker.drain()
     assert counts.by("unverified", "kept_digest") == {"cache_changed": 1}
     assert not counts.incidents()
+
+
+def test_an_allocation_that_is_told_late_is_asked_for_before_a_difference_counts(counts):
+    (cache := Cache(policy="observe")).fill([1, 2])
+    cache.guard.hears_late(lambda: cache.guard.allocated(0, np.array([2])))
+    with held_up():
+        cache.hit([1, 2])
+        cache.kv[:, 2] += 1
+    cache.worker.drain()
+    assert (counts.by("unverified", "kept_digest"), counts.incidents()) == ({"cache_changed": 1}, [])
 
 
 def test_a_page_that_is_filled_with_nan_is_a_finding_and_then_a_miss(counts):
@@ -158,9 +170,34 @@ def test_a_hit_on_a_page_whose_digest_is_under_way_waits_for_what_that_finds(cou
     assert len(counts.incidents()) == 1
 
 
+def test_nan_in_one_page_costs_its_neighbours_in_the_same_read_neither_their_hit_nor_their_records(counts):
+    cache = Cache(store=HOST)
+    cache.kv[0, 3] = torch.nan
+    with held_up():
+        cache.guard.cached(cache.prefix([1, 2, 3]), 0)
+        cache.guard.computed(0)
+        cache.guard.next_step()
+        cache.guard.hit(cache.prefix([1, 2]), 0, None)
+    background.drain(60)
+    assert (cache.guard.rejections(), counts.by("checks", "kept_digest")["ok"]) == ([], 1)
+    cache.worker.drain()
+    cache.load(cache.kv[:, [1, 2]] + 1, [5, 6])
+    assert cache.hit([5, 6]) == [("recompute", 0)]
+    assert [each.kind for each in counts.incidents()] == ["non_finite", "bad_reload"]
+
+
+def test_a_change_whose_pass_two_fails_is_found_by_the_next_read(counts, monkeypatch):
+    (cache := Cache()).fill([1, 2])
+    cache.kv[0, 2] = torch.nan
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuBackend, "locate", lambda *_: [])
+        cache.hit([1, 2])
+    assert (cache.hit([1, 2]), [each.kind for each in counts.incidents()]) == ([("fail", 1)], ["late_write"])
+
+
 def test_the_sweep_reaches_every_cached_page_and_no_free_one(counts, sweep_clock):
     cache = Cache(pages=400, sweep_bytes_per_second=1 << 20)
-    for page in range(1, 400):  # all at the same place, so that each needs a job
+    for page in range(1, 400):
         cache.fill([page])
     cache.free = [5]
     cache.kv[:, [5, 399]] += 1
@@ -189,6 +226,7 @@ def test_a_load_whose_pages_are_allocated_again_under_a_slow_check_is_no_alarm(c
         cache.hit([3, 4])
         cache.guard.allocated(0, np.array([4]))
         cache.kv[:, 4] += 1
+    cache.worker.drain()
     assert counts.by("unverified", "store_load") == {"cache_changed": 1}
 
 
@@ -201,6 +239,7 @@ def test_the_stored_version_is_not_forgotten_before_a_later_one(counts, monkeypa
         cache.guard.allocated(0, pages := np.arange(10, 610))
         cache.guard.cached(cache.prefix(pages)._replace(namespace=name), 0)
         cache.guard.computed(0)
+        cache.worker.drain()
 
     fill_others("a")
     cache.fill([3, 4])  # the same tokens, with other values
@@ -276,5 +315,4 @@ def test_a_page_is_scrubbed_although_the_windows_smaller_pool_has_no_such_page()
     )
     full[40] = torch.nan
     guard.allocated({0: [40], 1: [3]}, ())
-    background.drain(60)
     assert not full.isnan().any()

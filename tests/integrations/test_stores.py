@@ -135,7 +135,7 @@ def test_a_version_whose_digest_is_lost_costs_one_recomputation_and_no_alarm(
     for file in tmp_path.rglob("*.digests") if loss == "a cut file" else ():
         file.write_bytes(file.read_bytes()[:20])
     for _ in range(3) if loss == "eviction" else ():
-        writer.guard._watch._stored.add(records(1000, random.Random(0)))
+        writer.guard.blocks.stored.add(records(1000, random.Random(0)))
         drain_all(60)
     theirs = dict(own["entries"])
     own["entries"].clear()

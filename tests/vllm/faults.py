@@ -17,6 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlBaseConnector,
 from vllm.v1.worker.gpu_worker import Worker
 
 from kvguard.agents.execution import background
+from kvguard.integrations.common.request import Filled
 from kvguard.integrations.vllm import attach
 from kvguard.integrations.vllm.hook_table import TABLE
 from kvguard.kernels.cpu import CpuBackend
@@ -265,9 +266,10 @@ class Faults:
     def lend_cache_under_a_check(self):
         """Does what a weight update does when memory is short. Says if that waited for the check."""
         background.submit(lambda: time.sleep(0.3))
-        check = attach._rank.guard._watch.recycled_async([1, 2])
+        guard = attach._rank.guard
+        guard.filled([Filled("r", 0, [1, 2])])
         self.model_runner.extensible_kv_cache.release_physical()
-        was_over = check.done()
+        was_over = guard.is_idle()
         background.drain(60)
         self.model_runner.extensible_kv_cache.recommit()
         return was_over

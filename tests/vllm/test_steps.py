@@ -11,12 +11,16 @@ from contextlib import ExitStack, closing
 import pytest
 import torch
 
-from kvguard.agents import Seal, Sender, Watch, reporter
+from kvguard.agents import Seal, reporter
+from kvguard.agents.checker import Checker
 from kvguard.agents.execution import background
-from kvguard.agents.serving import ServingReceiver
+from kvguard.agents.health.blocks import KEPT
+from kvguard.agents.sender import SealCheck
+from kvguard.integrations.common.decode import DecodeSide
 from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
-from kvguard.integrations.common.prefill import PendingEntries
+from kvguard.integrations.common.prefill import PendingEntries, PrefillSide
+from kvguard.integrations.common.scans import PoolScans
 from kvguard.integrations.vllm import scheduler_hooks, seals
 from kvguard.integrations.vllm.audits import is_audit
 from kvguard.integrations.vllm.introspect import ScheduledStep
@@ -79,6 +83,10 @@ def state_of(pair):
         )
         found[f"{side} scheduler"] = leftovers(scheduler, request_ids=engine.request_ids)
     return {name: entries for name, entries in found.items() if entries}
+
+
+def holds_a_request(engine):
+    return bool(engine.guard._checker._held)
 
 
 def state_some_steps_later(pair):
@@ -206,7 +214,7 @@ def test_a_seal_that_comes_too_late_says_so_and_still_cleans_the_prefix_cache(st
     (entry,) = params["kvguard"]["seals"]
     assert Seal.from_bytes(b64decode(entry["seal"])).reason == "timeout"
     gate.set()
-    tally.expect(1, "findings", check="seal")
+    pair.until(lambda: tally.incidents(check="seal"))
     pair.prefill.after_forward = lambda name, table: None
     pair.decode.add("late", OTHER, 4, params)
     pair.drain()
@@ -221,9 +229,7 @@ def test_a_slow_check_holds_its_own_request_and_its_source_and_no_other(start, t
     params = prefilled(pair, "held", PROMPT)
     gate.clear()
     pair.decode.add("held", PROMPT, 4, params)
-    pair.until(
-        lambda: pair.decode.guard._decode._deferred.waiting and pair.prefill.guard._prefill._deferred.waiting
-    )
+    pair.until(lambda: holds_a_request(pair.decode) and holds_a_request(pair.prefill))
     for engine in (pair.prefill, pair.decode):
         engine.add("local", OTHER, 20)
         pair.until(lambda engine=engine: "local" in engine.finished)
@@ -259,7 +265,7 @@ def test_an_abort_frees_the_blocks_only_when_they_are_no_longer_read_or_written(
     pair.decode.add("a", PROMPT, 4, params)
     pair.decode.step()
     if moment == "check":
-        pair.until(lambda: pair.decode.guard._decode._deferred.waiting)
+        pair.until(lambda: holds_a_request(pair.decode))
     pair.decode.abort("a")
     if moment == "check":
         pair.step()
@@ -344,7 +350,7 @@ def test_the_sweep_finds_a_cached_block_that_changed_once_and_passes_over_refill
     pair.decode.add("cached", PROMPT, 2)
     pair.decode.step()
     block = pair.decode.scheduler.kv_cache_manager.get_block_ids("cached")[0][1]
-    idle_until(lambda: pair.decode.guard.health._watch.digests([block]) != [None])
+    idle_until(lambda: pair.decode.guard.blocks.tables[0][1].states[block] == KEPT)
     tally.none("findings")
     pair.decode.values[:, block] += 1
     idle_until(lambda: tally.incidents())
@@ -375,11 +381,11 @@ def test_a_step_that_computes_nothing_reads_nothing(start, tally):
 
 
 BROKEN = {
-    "seal": (Sender, "seal", {"seal": "internal_error", "verify": "sender_unverified"}),
-    "source recheck": (Sender, "recheck_async", {"source_recheck": "internal_error"}),
-    "verify": (ServingReceiver, "transfer_async", {"verify": "internal_error"}),
-    "scrub": (Watch, "scrub", {}),
-    "tail": (Watch, "tail_async", {}),
+    "seal": (SealCheck, "__init__", {"seal": "internal_error", "verify": "sender_unverified"}),
+    "source recheck": (PrefillSide, "_recheck", {"source_recheck": "internal_error"}),
+    "verify": (DecodeSide, "_check", {"verify": "internal_error"}),
+    "scrub": (Checker, "scrub", {}),
+    "tail": (PoolScans, "tail", {}),
     "start-up": (WorkerPools, "__init__", {"seal": "internal_error", "verify": "internal_error"}),
     "metadata": (GuardMetadata, "before_forward", {"verify": "internal_error"}),
     "scheduler": (SchedulerGuard, "allocated", {"seal": "internal_error", "verify": "internal_error"}),

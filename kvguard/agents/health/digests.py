@@ -30,6 +30,7 @@ from kvguard.check_types import CheckType, FindingKind, Reason
 from kvguard.kernels import Job
 from kvguard.pool import KVPool, Report, RequestSlots
 
+_ZERO = array("q", [0])
 _REPORTED = 0x80
 MAX_POOLS = _REPORTED - 1
 _MAX_VISITS = 4096
@@ -62,11 +63,11 @@ class KeptBlocks(NamedTuple):
 class BlockDigestTable:
     """Has an entry of 9 bytes for each block, or of 25 once a digest is bound to tokens or keys.
 
-    Pools over the same memory share their blocks' entries, unless `shares` is off.
+    Pools over the same memory share their blocks' entries.
     """
 
-    def __init__(self, pools: Sequence[KVPool], shares: bool = True) -> None:
-        memory = {pool: {buffer.data_ptr() for buffer in pool.buffers if shares} for pool in pools}
+    def __init__(self, pools: Sequence[KVPool]) -> None:
+        memory = {pool: {buffer.data_ptr() for buffer in pool.buffers} for pool in pools}
         self._pools, self._tags = pools, {pool: tag for tag, pool in enumerate(pools, 1)}
         self.starts, size = dict[KVPool, int](), 0  # a block's entry is its pool's start plus its id
         for pool in pools:
@@ -147,10 +148,10 @@ class BlockDigestTable:
         return [KeptBlocks(pool, own, digests=self.get(pool, own)) for pool, own in by_pool.items()]
 
 
-def job_by_block(pool: KVPool, blocks: Sequence[int]) -> Job:
-    """A block is digested as a request's first, so that it compares in any place and under any id."""
+def job_by_block(pool: KVPool, blocks: Sequence[int], positions: Sequence[int] = ()) -> Job:
+    """Digests each block by itself. By default as a request's first, so that it compares in any place."""
     bounds = to_bounds((Run(0, pool.layout.block_size, len(blocks)),))
-    return Job(blocks, bounds, pool.all_layers, True, by_block=True)
+    return Job(blocks, bounds, pool.all_layers, True, positions=positions or _ZERO * len(blocks))
 
 
 def block_digests(pool: KVPool, report: Report, tag: int) -> list[int]:

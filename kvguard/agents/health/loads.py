@@ -4,23 +4,22 @@ A difference is a finding at once only if we know every version that the store c
 may have another computation of the same tokens, which is as right as ours, and so it is only a doubt.
 """
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kvguard.agents.blame import store_finding
-from kvguard.agents.execution import Check, Jobs, Wait
-from kvguard.agents.fingerprint import Fingerprint
 from kvguard.agents.health import block_identity
-from kvguard.agents.health.digests import BlockDigestTable
+from kvguard.agents.health.blocks import BAD, NO_KEY, Array, BlockRead, ReadsCheck
 from kvguard.agents.health.stored_digests import UNKNOWN_ORIGIN, DigestRecord, StoredDigests
 from kvguard.agents.verdict import (
     EMPTY,
     Doubt,
-    Policy,
     Verdict,
     bad_block_fields,
     coverage_fields,
@@ -31,7 +30,6 @@ from kvguard.agents.verdict import (
 )
 from kvguard.agents.verify import zero_rejected
 from kvguard.check_types import CheckType, FindingKind, Reason
-from kvguard.kernels import Job
 from kvguard.pool import Finding, KVPool, Report, RequestSlots
 
 _DOUBTED_ROWS = 64  # of each pool, rounded up to a block
@@ -199,77 +197,93 @@ class LoadJudge:
 
 
 @dataclass(eq=False, kw_only=True)
-class LoadCheck(Check[Verdict]):
-    """It also keeps the digests of good blocks, for later prefix hits."""
+class LoadCheck(ReadsCheck):
+    """Compares the blocks that a store has brought, and keeps the digests of the good ones for later hits.
 
-    slots: Sequence[RequestSlots]
-    keys: Mapping[KVPool, Sequence[int]]  # of each block from token 0, as far as they are known
+    Only the blocks that match no record are looked at one by one.
+    """
+
+    type = CheckType.STORE_LOAD
+    is_slow = True
     judge: LoadJudge
-    table: BlockDigestTable
-    fingerprint: Fingerprint
-    policy: Policy = Policy()  # noqa: RUF009
+    request: Sequence[RequestSlots] = ()  # its loaded slots, if those are not just the reads' whole blocks
     zero: bool = False
-    not_covered: str | None = None
 
     def __post_init__(self) -> None:
-        self.type = CheckType.STORE_LOAD
-        self._blocks = {each.pool: _loaded_blocks(each, self.keys[each.pool]) for each in self.slots}
-        self._every = [each for own in self._blocks.values() for each in own]
-        entries = (self.table.starts[each.pool] + each.block for each in self._every)
-        self._claimed = self.table.claims.claim(self, entries)
-        self._num_claimed = len(self._claimed)
+        self._suspects: list[LoadedBlock] = []
+        self._rows = {slots.pool: slots.rows for slots in self.request}
+        if self.request:
+            self.slots = self.request
 
-    def jobs(self) -> Jobs:
-        self._scales, work = self.fingerprint.read_scales(), []
-        for pool, own in self._blocks.items():
-            whole, layers = (0, pool.layout.block_size), pool.all_layers
-            jobs = [Job((each.block,), whole, layers, True, locate=each.is_whole) for each in own]
-            if own and not own[-1].is_whole:
-                jobs.append(Job((own[-1].block,), (0, own[-1].rows), layers, False))
-            work.append((pool, jobs))
-        return work
-
-    def start(self, pool: KVPool, jobs: list[Job], in_background: bool) -> Wait:
-        return partial(self._read, pool, pool.start(jobs, in_background))
+    def study(self, reports: list[list[Report]]) -> None:
+        """Looks the digests up, which may wait for a folder."""
+        for read, (report,) in zip(self.reads, reports, strict=True):
+            assert report.digest
+            read.take(report.digest.by_range, self._scales())
+            if suspects := self._unmatched(read, report):
+                self.judge.look_up(suspects, read.tag)
+                self._suspects += suspects
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
-        scans = [
-            report
-            for loaded, own in zip(self._blocks.values(), reports, strict=True)
-            for report in _scans(loaded, own)
-        ]
-        with self.table.claims.lock:
-            if len(self._claimed) < self._num_claimed:
-                return unless_taken_back(EMPTY, True)
-            verdict = replace(self.judge.verdict(self._every), **coverage_fields(scans)) if scans else EMPTY
-            if verdict.status != "corrupt":
-                for pool, own in self._blocks.items():
-                    whole = [each for each in own if each.is_whole]
-                    self.table.keep(pool, [each.block for each in whole], [each.digest for each in whole])
-                self.judge.note_unknown(self._every)
-        verdict = unless_blocks_lack(verdict, any(each.lacks_blocks for each in self.slots))
+        for read in self.reads:
+            read.table.catch_up()
+        if not all(read.is_current().all() for read in self.reads):
+            return unless_taken_back(EMPTY, True)
+        has_matches = len(self._suspects) < sum(len(read.blocks) for read in self.reads)
+        verdict = self.judge.verdict(self._suspects, has_matches) if self.reads else EMPTY
+        if doubt := verdict._doubt:
+            verdict = replace(verdict, _doubt=doubt._replace(settled=partial(_settled, self.reads, doubt)))
+        if verdict.status != "corrupt":
+            self.judge.note_unknown(self._suspects)
+        for read in self.reads:
+            is_bad = read.is_bad_in(verdict)
+            read.keep(~is_bad & (self._loaded_rows(read) == read.table.pool.layout.block_size))
+            if not doubt:  # a doubted page stays `LOADED`, and so a radix cache's next hit judges it again
+                read.mark(is_bad, BAD)
+        verdict = replace(verdict, **coverage_fields([report for (report,) in reports]))
+        verdict = unless_blocks_lack(verdict, any(slots.lacks_blocks for slots in self.request))
         return unless_not_covered(verdict, self.not_covered)
 
     def repair(self, verdict: Verdict, in_background: bool) -> Verdict:
         return zero_rejected(verdict, self.slots, in_background) if self.zero else verdict
 
-    def finish(self, verdict: Verdict) -> Verdict:
-        self.table.claims.release(self)
-        return verdict
+    def _loaded_rows(self, read: BlockRead) -> Array:
+        assert read.places is not None
+        pool, size = read.table.pool, read.table.pool.layout.block_size
+        if pool not in self._rows:
+            return np.full(len(read.blocks), size)
+        return np.asarray(np.minimum(self._rows[pool] - read.places * size, size))
 
-    def _read(self, pool: KVPool, wait: Wait) -> list[Report]:
-        """Looks the digests up here, where the check holds no lock, since that may wait for a folder."""
-        reports, own = wait(), self._blocks[pool]
-        if not own:
-            return reports
-        tag = self.table.format_tags[pool] | block_identity.scales_tag(pool.layout, self._scales())
-        for each, report, scan in zip(own, reports, _scans(own, reports), strict=False):
-            assert report.digest
-            first = pool.layout.row_to_token(each.place * pool.layout.block_size)
-            each.digest, each.is_clean = report.digest.total ^ tag, scan.clean
-            each.findings = [replace(found, token=first + found.token) for found in scan.findings]
-        self.judge.look_up(own, tag)
-        return reports
+    def _unmatched(self, read: BlockRead, report: Report) -> list[LoadedBlock]:
+        assert read.keys is not None
+        assert read.places is not None
+        pool, rows = read.table.pool, self._loaded_rows(read)
+        # The rest of a last block may be stale, and has a scan of its own.
+        last, stop = int(read.blocks[-1]), pool.layout.row_to_token(int(rows[-1]))
+        if rows[-1] < pool.layout.block_size:
+            loaded = [found for found in report.findings if found.block != last or found.token < stop]
+            report = replace(report, findings=loaded)
+        is_dirty = read.is_dirty(report)
+        findings = defaultdict[int, list[Finding]](list)
+        for found in read.findings(report, is_dirty):
+            findings[found.block].append(found)
+        records = read.records(np.ones(len(rows), bool))
+        is_suspect = is_dirty | ~self.judge.stored.holds_only_computed(records)
+        columns = read.blocks, read.places, read.keys != NO_KEY, records[:, 0], rows, read.digests, ~is_dirty
+        return [
+            LoadedBlock(pool, block, place, key if has_key else None, size, digest, is_clean, findings[block])
+            for block, place, has_key, key, size, digest, is_clean in zip(
+                *(column[is_suspect].tolist() for column in columns), strict=True
+            )
+        ]
+
+
+def _settled(reads: Sequence[BlockRead], doubt: Doubt, is_far_off: bool) -> None:
+    doubt.settled(is_far_off)
+    if is_far_off:
+        for read in reads:
+            read.table.catch_up()
+            read.mark(read.is_current() & read.is_bad_in(doubt.finding), BAD)
 
 
 def _sampled(blocks: Sequence[LoadedBlock]) -> list[LoadedBlock]:
@@ -288,23 +302,3 @@ def _rows(blocks: Sequence[LoadedBlock]) -> dict[KVPool, dict[int, int]]:
         first = each.place * each.rows
         rows[each.pool].update(dict.fromkeys(range(first, first + each.rows), each.block))
     return rows
-
-
-def _loaded_blocks(slots: RequestSlots, keys: Sequence[int]) -> list[LoadedBlock]:
-    size = slots.pool.layout.block_size
-    return [
-        LoadedBlock(
-            slots.pool,
-            slots.blocks[place],
-            place,
-            keys[place] if place < len(keys) else None,
-            min(size, stop - place * size),
-        )
-        for start, stop in slots.spans
-        for place in range(start // size, -(-stop // size))
-    ]
-
-
-def _scans(blocks: list[LoadedBlock], reports: list[Report]) -> list[Report]:
-    """Returns each block's scan. A last block that is not whole has one more job for that."""
-    return reports if len(reports) == len(blocks) else [*reports[:-2], reports[-1]]

@@ -1,14 +1,14 @@
 """Scans a worker's own blocks for NaN and Inf, and zeroes the dirty ones where that is asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kvguard.agents.blame import scan_verdict
-from kvguard.agents.execution import Check, Jobs, Wait
+from kvguard.agents.execution import Check, Jobs, ReadBytes, Wait
 from kvguard.agents.health.digests import BlockDigestTable
 from kvguard.agents.verdict import Policy, Verdict, unless_taken_back
 from kvguard.check_types import CheckType, FindingKind
-from kvguard.kernels import Job
+from kvguard.kernels import FirstPass, Job
 from kvguard.pool import Finding, KVPool, Report, RequestSlots
 
 
@@ -25,7 +25,7 @@ class ScanCheck(Check[Verdict]):
         zero: bool,
         policy: Policy,
     ) -> None:
-        self.type = CheckType.RECYCLE if kind is FindingKind.STALE_BLOCK else CheckType.POOL
+        self.type = _check_type(kind)
         self._kind, self._table, self._zero, self.policy = kind, table, zero, policy
         self.slots = [each for each in slots if each.bounds]
         entries = (
@@ -84,29 +84,83 @@ class WarmUpCheck(ScanCheck):
 
 
 class ScrubCheck(Check[Verdict]):
-    """Scans recycled blocks ahead of the next request's writes. So it claims none, and has no evidence."""
+    """Scans whole blocks ahead of the engine's next writes. So it claims none, and has no evidence."""
 
-    type: CheckType | None = CheckType.RECYCLE
-
-    def __init__(self, slots: RequestSlots, zero: bool, policy: Policy) -> None:
-        self._slots, self._zero, self.policy = slots, zero, policy
+    def __init__(
+        self, kind: FindingKind, slots: Sequence[RequestSlots], zeroes: bool, policy: Policy
+    ) -> None:
+        self.type: CheckType | None = _check_type(kind)
+        self._kind = kind
+        self._slots = [each for each in slots if each.bounds]
+        self.zeroes = zeroes  # as it reads, and not in `repair`
+        self.policy = policy
 
     def jobs(self) -> Jobs:
-        pool, blocks, bounds, *_ = self._slots
-        return [(pool, [Job(blocks, bounds, pool.all_layers, False)])] if bounds else []
+        return [
+            (pool, [Job(blocks, bounds, pool.all_layers, False)]) for pool, blocks, bounds, *_ in self._slots
+        ]
 
     def start(self, pool: KVPool, jobs: list[Job], in_background: bool) -> Wait:
-        return pool.scrub(jobs[0], self._zero)
+        wait = pool.scrub(jobs[0], self.zeroes)
+        return lambda: pool.reports(jobs, wait())
+
+    def passes(self, answers: list[list[FirstPass]]) -> ReadBytes | None:
+        scanned = unscanned = 0
+        for (pool, _, (start, stop), *_), (answer,) in zip(self._slots, answers, strict=True):
+            if answer.suspects:
+                return None
+            scanned += (stop - start) * pool.row_bytes[0]
+            unscanned += (stop - start) * pool.row_bytes[1]
+        return (scanned, unscanned) if scanned else None
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
-        scans = [(self._slots.pool.layout.group, _one_finding_a_block(report)) for (report,) in reports]
-        return scan_verdict(CheckType.RECYCLE, FindingKind.STALE_BLOCK, scans)
+        scans = [
+            (slots.pool.layout.group, _one_finding_a_block(report))
+            for slots, (report,) in zip(self._slots, reports, strict=True)
+        ]
+        return scan_verdict(_check_type(self._kind), self._kind, scans)
 
     def repair(self, verdict: Verdict, in_background: bool) -> Verdict:
-        return _zeroed(verdict) if self._zero else verdict
+        return _zeroed(verdict) if self.zeroes else verdict
 
     def finish(self, verdict: Verdict) -> Verdict:
         return verdict
+
+
+class TailCheck(ScrubCheck):
+    """Scans past the last token of a request that is held. So it is an ordinary read, which zeroes later."""
+
+    def __init__(self, request: Sequence[RequestSlots], zero: bool) -> None:
+        self.slots, self.zero = tails(request, zero)
+        super().__init__(FindingKind.DIRTY_TAIL, self.slots, False, Policy())
+        self.is_explained: Callable[[], bool] = bool  # by a finding in the request's own tokens
+
+    def conclude(self, reports: list[list[Report]]) -> Verdict:
+        self.is_repeat = self.is_explained()
+        return super().conclude(reports)
+
+    def repair(self, verdict: Verdict, in_background: bool) -> Verdict:
+        if not self.zero:
+            return verdict
+        for pool, _, (start, _), *_ in self.slots:
+            if blocks := verdict.bad_blocks_by_group.get(pool.layout.group):
+                pool.zero_from(blocks, start % pool.layout.block_size, in_background)
+        return _zeroed(verdict)
+
+
+def tails(request: Sequence[RequestSlots], zero: bool) -> tuple[list[RequestSlots], bool]:
+    """Returns the slots of a request's last blocks that lie past its last token, and whether to zero them."""
+    found = [
+        slots._replace(bounds=(slots.rows, slots.rows + unwritten))
+        for slots in request
+        if slots.rows in slots.bounds[-1:] and (unwritten := -slots.rows % slots.pool.layout.block_size)
+    ]
+    # An opaque block's rows need not be tokens, so no part of it is known to be unwritten.
+    return found, zero and not any(slots.pool.layout.has_opaque_layers for slots in found)
+
+
+def _check_type(kind: FindingKind) -> CheckType:
+    return CheckType.RECYCLE if kind is FindingKind.STALE_BLOCK else CheckType.POOL
 
 
 def _zeroed(verdict: Verdict) -> Verdict:

@@ -80,10 +80,11 @@ class StoredDigests:
         unknown = rows[rows[:, 2] == UNKNOWN_ORIGIN, 0]
         return np.isin(_checksums(records), _checksums(rows)) & ~np.isin(records[:, 0], unknown)
 
-    def renew(self, keys: np.ndarray) -> None:
-        """Call it before adding another version, so that the one in the store is not forgotten first."""
+    def add_version(self, records: np.ndarray) -> None:
+        """Renews the keys' earlier records too, so that the version in the store is not forgotten first."""
         if self._count > len(self._records) // 2:
-            self._rows(keys)
+            self._rows(records[:, 0])
+        self.add(records)
 
     def catch_up(self) -> None:
         """Reads what other processes have added, if the folder answers in time."""

@@ -11,7 +11,6 @@ from kvguard.agents.audit.serving import KeptRows, ServingAuditor
 from kvguard.agents.audit.tolerance import MAX_PEERS, MAX_SAMPLES
 from kvguard.agents.fingerprint import is_quantised_otherwise
 from kvguard.agents.verdict import Action, Doubt
-from kvguard.integrations.common.decisions import Decisions
 from kvguard.integrations.common.decode import DecodeSide, Transfer
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.request import Audit, Decision, Tables
@@ -39,7 +38,7 @@ class AuditSide:
         self,
         cache: WorkerPools,
         decode: DecodeSide,
-        decisions: Decisions,
+        decisions: list[Decision],
         settings: GuardSettings,
     ) -> None:
         self._cache, self._decode, self._decisions = cache, decode, decisions
@@ -118,9 +117,9 @@ class AuditSide:
         if verdict.status == "corrupt":
             self._judge_sender(saved, verdict, is_far_off)
             decision = Decision.corrupt(saved.request_id, action, in_place)
-            self._decisions.add(decision._replace(request_id=audit_id, cause="audit"))
+            self._decisions.append(decision._replace(request_id=audit_id, cause="audit"))
         elif is_far_off and transfer and in_place:
-            self._decisions.add(self._doubt_transfer(transfer, in_place))
+            self._decisions.append(self._doubt_transfer(transfer, in_place))
 
     def _doubt_transfer(self, transfer: Transfer, more_blocks: list[int]) -> Decision:
         """Samples anywhere, since a sender that has been repaired may still have a wrong prefix cached."""
@@ -156,7 +155,7 @@ class AuditSide:
             return
         by_pool = self._cache.by_pool(tables)
         if self._auditor.settle(request_id, *sample, [by_pool[place] for place in self._cache.audited]):
-            self._decisions.add(Decision.corrupt(request_id, "continue")._replace(cause="verdict"))
+            self._decisions.append(Decision.corrupt(request_id, "continue")._replace(cause="verdict"))
 
     def _judge_sender(self, saved: Saved, verdict: Verdict, is_far_off: bool) -> None:
         if not saved.sender:
@@ -164,7 +163,7 @@ class AuditSide:
         sender = saved.sender.worker
         if verdict.status == "corrupt":
             if sender not in self._passes_due:
-                self._decisions.add(Decision(saved.request_id, "continue", "", cause="sender"))
+                self._decisions.append(Decision(saved.request_id, "continue", "", cause="sender"))
             self._passes_due[sender] = PASSES_TO_BE_TRUSTED
             if len(self._passes_due) > MAX_PEERS:
                 del self._passes_due[next(iter(self._passes_due))]

@@ -5,6 +5,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from time import sleep
 from typing import Annotated
@@ -22,6 +23,7 @@ POLL_SECONDS = 1.0
 MAX_FILE_BYTES = 1 << 16
 
 Share = Annotated[float, Field(ge=0, le=1)]
+_named_policy = cache(Policy.named)
 
 
 class Controls(Record):
@@ -32,7 +34,7 @@ class Controls(Record):
 
     @property
     def actions(self) -> Policy:
-        return Policy.named(self.policy, self.on_unverified)
+        return _named_policy(self.policy, self.on_unverified)
 
     @property
     def enforces(self) -> bool:
@@ -41,7 +43,7 @@ class Controls(Record):
     @property
     def may_reject(self) -> bool:
         """Says whether any request can be stopped, as corrupt or as unverified."""
-        return self.enabled and any(action != "continue" for action in self.actions)
+        return self.enabled and self.actions != ("continue", "continue")
 
     def skips(self, draw: float) -> Reason | None:
         """Says why a request is not checked. Each request draws one number from 0 up to 1."""

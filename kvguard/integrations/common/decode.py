@@ -5,62 +5,77 @@ from collections.abc import Callable, Sequence, Set
 from concurrent.futures import Future
 from functools import cached_property
 from time import monotonic
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from kvguard.agents import Seal, Verdict
-from kvguard.agents.execution import DeferredCompletions, Pending
-from kvguard.agents.fingerprint import NamedKeys
+from kvguard.agents.checker import Checker, Op
+from kvguard.agents.execution import Check
+from kvguard.agents.fingerprint import Content, Fingerprint, NamedKeys
+from kvguard.agents.recheck import Recheck
 from kvguard.agents.reporter import Reporter
-from kvguard.agents.serving import Arrival, ServingReceiver
+from kvguard.agents.shards import Shard
+from kvguard.agents.verdict import Policy
+from kvguard.agents.verify import VerifyCheck
 from kvguard.check_types import CheckType, Reason
-from kvguard.events.keys import agents_secret
 from kvguard.events.metrics import TRANSFERRED_BYTES
+from kvguard.integrations.common.block_checks import BlockChecks
 from kvguard.integrations.common.controls import Controls
-from kvguard.integrations.common.decisions import Decisions
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.pool_health import PoolHealth
 from kvguard.integrations.common.pools import COVERAGES, WorkerPools
 from kvguard.integrations.common.request import Decision, Request
+from kvguard.integrations.common.scans import PoolScans
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.side_channel import SealClient
+from kvguard.pool import RequestSlots
 
 # A check of host memory takes its time from the model's cores anyway. To wait a little for it is cheaper
 # than to hold its request for one more step, which on a CPU takes many times as long.
 _HOST_WAIT_SECONDS = 0.01
 
+Answer = TypeVar("Answer")
+
 
 class Transfer(NamedTuple):
-    check: Pending[Verdict]
+    op: Op
     request: Request
-    seals: Sequence[Seal] = ()
+    seals: Sequence[Seal]  # that an agent has made
 
 
 class DecodeSide:
-    """`WorkerGuard` says what each method is for."""
+    """`WorkerGuard` says what each method is for. `decide` takes each check that is over."""
 
     def __init__(
         self,
-        receiver: ServingReceiver,
         cache: WorkerPools,
-        health: PoolHealth,
-        decisions: Decisions,
+        checker: Checker,
+        fingerprint: Fingerprint,
+        blocks: BlockChecks,
+        scans: PoolScans,
+        decisions: list[Decision],
+        decide: Callable[[Op], None],
         settings: GuardSettings,
         boundary: ErrorBoundary,
     ) -> None:
-        self._receiver, self._cache, self._health, self._boundary = receiver, cache, health, boundary
-        self._decisions, self._key_file, self.controls = decisions, settings.key_file, settings.controls
-        self._deferred = DeferredCompletions(settings.check_timeout)
-        self._secret, self._has_new_host_checks = agents_secret(settings.key_file), False
+        self._cache = cache
+        self._checker = checker
+        self._fingerprint = fingerprint
+        self._blocks = blocks
+        self._scans = scans
+        self._decisions = decisions
+        self._decide = decide
+        self._boundary = boundary
+        self._key_file = settings.key_file
+        self.controls = settings.controls
+        self._shards = [Shard(pool.layout) for pool in cache.pools]
+        self._new_holds: list[Op] = []
+        self.released = set[str]()
         # By request.
         self._requests: dict[str, Request | None] = {}  # None once dropped
         self._failed: set[str] = set()
-        self._fetching: dict[str, tuple[Request, Future[Envelope], float]] = {}
+        self.fetching: dict[str, tuple[Request, Future[Envelope], float]] = {}
+        self._held: dict[str, list[Op]] = {}
         self._verified: dict[str, Transfer] = {}  # until its first use
-
-    @property
-    def is_idle(self) -> bool:
-        return not (self._fetching or self._deferred.waiting)
 
     def expected(self, request: Request) -> None:
         self._requests[request.request_id] = request
@@ -74,78 +89,81 @@ class DecodeSide:
 
     def dropped(self, request_id: str) -> None:
         self._verified.pop(request_id, None)
-        if request_id in self._requests or request_id in self._fetching:
+        if request_id in self._requests or request_id in self.fetching:
             self._requests[request_id] = None
 
     def received(self, request_id: str, failed: bool) -> bool:
-        return self._attempt(request_id, self._received, failed)
+        return bool(self._attempt(request_id, self._received, failed))
 
     def verify_now(self, requests: Sequence[Request]) -> None:
-        with self._cache.batch(len(requests)):
+        with self._checker:
             for request in requests:
                 self.expected(request)
                 self.received(request.request_id, False)
-        self._deferred.wait()
-        self.poll()
+        holds, self._new_holds = self._new_holds, []
+        self._checker.finish(holds)
+        self.released.clear()
 
-    def loaded(self, request_id: str) -> None:
-        self._attempt(request_id, self._loaded)
+    def loaded(self, request_id: str) -> Op | None:
+        """Returns the check, for which the step's tokens must wait."""
+        return self._attempt(request_id, self._loaded) or None
 
-    def first_use(self, request_id: str, waited: bool) -> None:
-        if (transfer := self._verified.pop(request_id, None)) and waited and self.controls.enabled:
-            verdict = transfer.check.result(0)
-            if verdict.status != "corrupt":
-                self._decisions.add_check(request_id, self._receiver.recheck_async(request_id, verdict))
+    def first_use(self, request_id: str, waited: bool) -> Op | None:
+        """The forward pass may be reading the blocks, so nothing is zeroed. Only a change rejects them."""
+        transfer = self.verified(request_id)
+        self._verified.pop(request_id, None)
+        if not (transfer and transfer.op.verdict and waited and self.controls.enabled):
+            return None
+        check = Recheck(transfer.op.verdict, Policy(self.controls.actions.on_corrupt), zero=False)
+        return self._checker.add(check, request_id, self._decide)
 
     def verified(self, request_id: str) -> Transfer | None:
         """Returns a transfer that has been checked and is not corrupt, until its first use."""
         transfer = self._verified.get(request_id)
-        return transfer if transfer and transfer.check.result(0).status != "corrupt" else None
+        verdict = transfer and transfer.op.verdict
+        return transfer if verdict and verdict.status != "corrupt" else None
 
-    def poll(self) -> set[str]:
-        over = set()
-        for request_id, (request, envelope, deadline) in (
-            list(self._fetching.items()) if self._fetching else ()
-        ):
+    def start_checks(self) -> None:
+        """Starts the checks whose seals have come, and waits a little for those of host memory."""
+        for request_id, (request, envelope, deadline) in list(self.fetching.items()):
             if envelope.done() or monotonic() >= deadline:
-                del self._fetching[request_id]
+                del self.fetching[request_id]
                 answered = request
                 if envelope.done():
                     answered = request._replace(envelope=envelope.result(), is_envelope_clients=False)
                 is_dropped = self._requests.pop(request_id, request) is None
                 if is_dropped or not self._attempt(request_id, lambda _, own: self._hold(own), answered):
-                    over.add(request_id)
-        if self._has_new_host_checks:
-            self._has_new_host_checks = False
-            self._deferred.wait(_HOST_WAIT_SECONDS)
-        for request_id, verdict in self._deferred.release().items():
-            self._decisions.add(self._decisions.decide(request_id, verdict))
-            over.add(request_id)
-        return over
+                    self.released.add(request_id)
+        if holds := self._new_holds:
+            self._new_holds = []
+            if not self._cache.pools[0].is_async:
+                self._checker.wait(holds, _HOST_WAIT_SECONDS)
 
     @cached_property
     def _seals(self) -> SealClient:
         return SealClient(self._key_file)
 
-    def _attempt(self, request_id: str, step: Callable[..., bool], *arguments: object) -> bool:
-        """Runs a step, and says whether it holds the request. A failure of ours leaves that unverified."""
+    def _attempt(self, request_id: str, step: Callable[..., Answer], *arguments: object) -> Answer | None:
+        """Runs a step that answers with False if it starts no check. A failure leaves that unverified."""
         check = _check_type(self._requests.get(request_id))
-        if (is_held := self._boundary.attempt(check, step, request_id, *arguments)) is None:
-            self._decisions.add(strictly(self.controls, request_id, Reason.INTERNAL_ERROR))
-        return bool(is_held)
+        answer = self._boundary.attempt(check, step, request_id, *arguments)
+        if answer is None and (decision := strictly(self.controls, request_id, Reason.INTERNAL_ERROR)):
+            self._decisions.append(decision)
+        return answer
 
     def _received(self, request_id: str, failed: bool) -> bool:
         if not (request := self._arrived(request_id, failed)):
             return False
         if request.seal_address and self.controls.enabled:
-            self._fetching[request_id] = request, *self._seals.fetch(request.seal_address, request.token_ids)
+            self.fetching[request_id] = request, *self._seals.fetch(request.seal_address, request.token_ids)
             return True
         return self._hold(request)
 
-    def _loaded(self, request_id: str) -> bool:
-        if (request := self._arrived(request_id, False)) and (own := self._check(request, is_in_use=True)):
-            self._decisions.add_check(request_id, own.check)
-        return False
+    def _loaded(self, request_id: str) -> Op | Literal[False]:
+        """Blocks that a forward pass has used are never zeroed, since another request may be reading them."""
+        if not ((request := self._arrived(request_id, False)) and (slots := self._slots_to_check(request))):
+            return False
+        return self._checker.add(self._check(request, slots, zero=False), request_id, self._decide)
 
     def _arrived(self, request_id: str, failed: bool) -> Request | None:
         """Returns the request, if it is still wanted and its blocks have come."""
@@ -156,53 +174,68 @@ class DecodeSide:
         return None if failed else request
 
     def _hold(self, request: Request) -> bool:
-        if not (transfer := self._check(request, is_in_use=False)):
+        if not (slots := self._slots_to_check(request)):
             return False
-        request_id, tables = request.request_id, self._cache.tables(request.tables, request.num_tokens)
-        tail = self._boundary.attempt(None, self._health.tail, request_id, tables, request.num_tokens)
-        self._deferred.add(request_id, transfer.check, *filter(None, [tail]))
-        self._has_new_host_checks = not self._cache.pools[0].is_async
-        if not request.store:  # whose blocks now have digests, and are rechecked as a prefix hit
-            self._verified[request_id] = transfer
+        check = self._check(request, slots, zero=True)
+        tail = self._boundary.attempt(None, self._scans.tail, slots)
+        op = self._checker.hold(check, request.request_id, self._checked)
+        ops = [op]
+        if tail:
+            tail.is_explained = lambda: bool(op.verdict and op.verdict.status == "corrupt")
+            ops.append(self._checker.hold(tail, request.request_id, self._release))
+        self._held[request.request_id] = ops
+        self._new_holds += ops
+        if isinstance(check, VerifyCheck):  # a store's blocks get digests, and are rechecked as a prefix hit
+            seals = () if check.is_unsigned else check.seals
+            self._verified[request.request_id] = Transfer(op, request, seals)
         return True
 
-    def _check(self, request: Request, is_in_use: bool) -> Transfer | None:
-        """Blocks that a forward pass has used are never zeroed, since another request may be reading them."""
+    def _checked(self, op: Op) -> None:
+        self._release(op)
+        self._decide(op)
+
+    def _release(self, op: Op) -> None:
+        request_id = op.check.request_id
+        if all(held.is_over for held in self._held[request_id]):
+            del self._held[request_id]
+            self.released.add(request_id)
+
+    def _slots_to_check(self, request: Request) -> list[RequestSlots]:
         reason = self.controls.skips(request.shared_draw)
         count_transfer(request, self._cache, self._boundary.reporter, is_checked=not reason)
         if reason:
             self._boundary.reporter.unverified(_check_type(request), reason)
-            return None
+            return []
+        return self._cache.slots(request.tables, request.num_tokens, request.starts)
+
+    def _check(self, request: Request, slots: list[RequestSlots], zero: bool) -> Check[Verdict]:
+        """With no first token from the sender, the engine computes the prompt's last token again."""
+        policy, heads, secret = self.controls.actions, self._cache.heads, self._fingerprint.secret
         if request.store:
-            return Transfer(self._health.loaded(request, request.store, zero=not is_in_use), request)
-        seals, problem = request.envelope.open(self._cache.heads)
-        is_clients = request.is_envelope_clients
-        is_unsigned = bool(is_clients and self._secret) and not request.envelope.is_signed(
-            self._cache.heads, self._secret
-        )
-        arrival = Arrival(
-            several_prompts=request.several_prompts,
-            takes_first_token=request.has_first_token,
-            is_in_use=is_in_use,
-            may_doubt=request.may_doubt and bool(self._cache.audited),
-            is_last_try=request.is_last_try,
-            is_unsigned=is_unsigned,
-            of_other_prompt=request.envelope.of_other_prompt and not is_clients,
-        )
-        check = self._receiver.transfer_async(
-            request.request_id,
-            arrival,
-            blocks=self._cache.tables(request.tables, request.num_tokens),
-            num_tokens=request.num_tokens,
+            return self._blocks.loaded(request, slots, request.store, policy, zero)
+        envelope, is_clients = request.envelope, request.is_envelope_clients
+        seals, problem = envelope.open(heads)
+        return VerifyCheck(
+            type=CheckType.VERIFY,
+            shards=self._shards,
+            slots=slots,
             seals=seals,
-            start_token=self._cache.starts(request.starts),
-            token_ids=request.token_ids,
-            extra_keys=NamedKeys(request.keys),
-            sender_tokens=request.sender_tokens,
+            policy=policy.without_retry() if request.is_last_try else policy,
+            zero=zero,
+            not_covered=self._cache.not_covered,
             bad_seal=problem,
-            lease_over=not problem and request.envelope.lease_over,
+            fingerprint=self._fingerprint,
+            content=Content.checked(request.token_ids, NamedKeys(request.keys), request.num_tokens),
+            sender_tokens=request.sender_tokens,
+            lease_over=not problem and envelope.lease_over,
+            is_whole_prompt=True,
+            several_prompts=request.several_prompts,
+            rewrites_last_token=not request.has_first_token,
+            takes_first_token=request.has_first_token,
+            may_doubt=request.may_doubt and bool(self._cache.audited),
+            is_unsigned=bool(is_clients and secret) and not envelope.is_signed(heads, secret),
+            of_other_prompt=envelope.of_other_prompt and not is_clients,
         )
-        return Transfer(check, request, () if is_unsigned else seals)
 
 
 def count_transfer(request: Request, cache: WorkerPools, reporter: Reporter, is_checked: bool) -> None:

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from kvguard.agents import Sender
-from kvguard.agents.execution import background, withdraw_all
-from kvguard.agents.fingerprint import NamedKeys
-from kvguard.agents.reporter import log
-from kvguard.agents.serving import ServingReceiver, ServingWatch
+from kvguard.agents.checker import Checker, Op
+from kvguard.agents.execution import withdraw_all
+from kvguard.agents.fingerprint import Fingerprint, NamedKeys
+from kvguard.agents.health.blocks import BlockCheck
+from kvguard.agents.reporter import Reporter, log
+from kvguard.agents.verdict import Policy
 from kvguard.check_types import CheckType, Reason
 from kvguard.events.metrics import UNGUARDED
 from kvguard.integrations.common.audits import AuditSide
+from kvguard.integrations.common.block_checks import BlockChecks
 from kvguard.integrations.common.controls import Controls
-from kvguard.integrations.common.decisions import Decisions
 from kvguard.integrations.common.decode import DecodeSide, count_transfer, strictly
 from kvguard.integrations.common.envelope import EntryJson, ticket_entry
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.pool_health import PoolHealth
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PendingEntries, PrefillSide, sampled
 from kvguard.integrations.common.prefix_cache import SweepRound
@@ -35,11 +35,23 @@ from kvguard.integrations.common.request import (
     Running,
     Tables,
     Verdict,
+    report_victim,
 )
+from kvguard.integrations.common.scans import PoolScans
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
 from kvguard.sidecar.client import SidecarClient
 from kvguard.sidecar.options import Options
+
+_CHECKS = (
+    CheckType.RECYCLE,
+    CheckType.POOL,
+    CheckType.KEPT_DIGEST,
+    CheckType.SEAL,
+    CheckType.SOURCE_RECHECK,
+    CheckType.VERIFY,
+    CheckType.RECHECK,
+)
 
 
 class Completions(NamedTuple):
@@ -54,11 +66,15 @@ class WorkerGuard(Protocol):
         """Profiling and graph capture are over, and no request has run yet."""
         return
 
+    def weights_changed(self) -> None:
+        """The KV scales may have been replaced too. Otherwise the sweep's next round notices that."""
+        return
+
     def set_controls(self, controls: Controls) -> None:
         """The operator has changed them."""
         return
 
-    def batch(self, checks: int) -> AbstractContextManager[None]:
+    def batch(self) -> AbstractContextManager[None]:
         """The checks that start inside it share one launch. Call no method there that waits."""
         return nullcontext()
 
@@ -96,10 +112,6 @@ class WorkerGuard(Protocol):
     def decide(self, request_id: str, verdict: Verdict) -> Decision | None:
         """Decides on a check that the guard did not start. The request must still have its blocks."""
         return Decision.of(request_id, verdict)
-
-    def sample(self, blocks: ByGroup) -> None:
-        """These full blocks of a prompt are computed. Call it in an engine that never calls `filled`."""
-        return
 
     def filled(self, fills: Sequence[Filled]) -> None:
         """The step just enqueued fills these blocks. Leave out the requests that have a decision."""
@@ -167,6 +179,14 @@ class WorkerGuard(Protocol):
         """Says that `poll`, `decisions` and `take_bad_blocks` have nothing until some other call."""
         return False
 
+    def advance(self) -> None:
+        """Takes the results that are there. `poll` and `decisions` do so too."""
+        return
+
+    def drain(self) -> None:
+        """Waits for all checks. Call it if no step may follow, since no other thread takes their results."""
+        return
+
     def poll(self) -> Completions:
         """Returns the requests whose checks are over. Call it in every step, even an idle one."""
         return Completions(set(), set())
@@ -213,7 +233,7 @@ def create_guard(
     else:
         guard = InProcessGuard(cache, stores, settings, boundary)
         lines = [str(settings.controls), f"collector: {settings.collector or 'none'}", *cache.summary()]
-        lines += guard.health.summary(), *stores.summary(), *notes
+        lines += guard.scans.summary(), *stores.summary(), *notes
     log.info("kvguard: %s", "; ".join(lines))
     boundary.reporter.set(UNGUARDED, (), 0)
     return guard
@@ -225,56 +245,72 @@ class InProcessGuard(WorkerGuard):
     def __init__(
         self, cache: WorkerPools, stores: StorePlan, settings: GuardSettings, boundary: ErrorBoundary
     ) -> None:
-        own: dict[str, Any] = {
-            "identity": settings.identity,
-            "collector": settings.collector,
-            "evidence": settings.evidence_dir,
-            "kv_scales": cache.scales,
-            "not_covered": cache.not_covered,
-        }
-        model, self._decisions = settings.weights or None, Decisions(settings.check_timeout)
-        self._cache, self._boundary, self._timeout = cache, boundary, settings.check_timeout
-        self._watch = ServingWatch(cache.pools, **own)
-        self._receiver = ServingReceiver(cache.pools, model=model, **own)
-        self.health = PoolHealth(self._watch, cache, stores, settings)
-        sender = Sender(cache.pools, model=model, whole_block_prefixes=True, **own)
-        self._prefill = PrefillSide(sender, cache, settings, boundary)
-        self._decode = DecodeSide(self._receiver, cache, self.health, self._decisions, settings, boundary)
+        checks = (*_CHECKS, CheckType.STORE_LOAD) if stores.stores else _CHECKS
+        self._reporter = Reporter(checks, settings.identity, settings.collector, settings.evidence_dir)
+        self._cache = cache
+        self._boundary = boundary
+        self._decisions: list[Decision] = []
+        self._awaited: list[Op] = []  # before this step's tokens are taken
+        self._checker = checker = Checker(self._reporter, settings.check_timeout)
+        fingerprint = Fingerprint(cache.pools, settings.weights or None, cache.scales)
+        self.scans = PoolScans(cache, checker, fingerprint, settings)
+        self.blocks = BlockChecks(cache, checker, fingerprint, stores, settings.weights, self._decisions)
+        self._prefill = PrefillSide(cache, checker, fingerprint, settings, boundary)
+        self._decode = DecodeSide(
+            cache,
+            checker,
+            fingerprint,
+            self.blocks,
+            self.scans,
+            self._decisions,
+            self._decide_on,
+            settings,
+            boundary,
+        )
         self._audits = AuditSide(cache, self._decode, self._decisions, settings) if cache.audited else None
-        self._decisions.decide = self.decide
         self.set_controls(settings.controls)
 
     def warmed_up(self) -> None:
+        self._cache.find_scales()
         if self._controls.enabled:
-            self.health.warmed_up()
+            self.scans.warmed_up()
+
+    def weights_changed(self) -> None:
+        self._cache.find_scales()
 
     def set_controls(self, controls: Controls) -> None:
         self._controls = self._prefill.controls = self._decode.controls = controls
+        self.scans.enforces = controls.enforces
         if self._audits:
             self._audits.controls = controls
-        self._watch.set_policy(controls.actions)
-        self._receiver.set_policy(controls.actions)
 
-    def batch(self, checks: int) -> AbstractContextManager[None]:
-        return self._cache.batch(checks)
+    def batch(self) -> AbstractContextManager[None]:
+        return self._checker
 
     def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
-        self.health.reallocated(to_compute, to_load)
-        if self._controls.enabled:
-            self.health.scrub(to_compute)
+        self.blocks.allocated(to_compute, to_load)
+        self.scans.allocated(to_compute, to_load, self._controls.enabled)
 
     def rewritten(self, blocks: Sequence[int]) -> None:
-        self.health.forget(blocks)
+        self.blocks.rewritten(blocks)
 
     def rejected(self, blocks: Sequence[int]) -> None:
-        self.health.rejected(blocks)
+        self.scans.rejected(blocks)
 
     def prefix_hit(self, hit: PrefixHit) -> None:
-        if check := self._boundary.attempt(CheckType.KEPT_DIGEST, self.health.prefix_hit, hit):
-            self._decisions.add_check(hit.request_id, check, must_wait=self._controls.may_reject)
+        check = self._boundary.attempt(
+            CheckType.KEPT_DIGEST, self.blocks.prefix_hit, hit, self._controls.actions
+        )
+        if check and check.reads:
+            op = self._checker.add(check, hit.request_id, self._decide_on_hit)
+            if self._controls.may_reject:
+                self._awaited.append(op)
+        elif check:
+            self._reporter.unverified(CheckType.KEPT_DIGEST, Reason.EMPTY)
 
     def first_use(self, request_id: str, waited: bool) -> None:
-        self._boundary.attempt(CheckType.RECHECK, self._decode.first_use, request_id, waited)
+        if op := self._boundary.attempt(CheckType.RECHECK, self._decode.first_use, request_id, waited):
+            self._awaited.append(op)
 
     def save_for_audit(self, audit: Audit) -> None:
         if self._audits:
@@ -291,26 +327,29 @@ class InProcessGuard(WorkerGuard):
             return Decision.doubt(request_id, verdict.bad_blocks, 0)
         return decision or Decision.of(request_id, verdict)
 
-    def sample(self, blocks: ByGroup) -> None:
-        self.health.sample(blocks)
-
     def filled(self, fills: Sequence[Filled]) -> None:
-        sealed, is_corrupt = self._prefill.sealed, self._prefill.is_corrupt
-        clean = [each for each in fills if each.request_id not in sealed or not is_corrupt(each.request_id)]
-        self.health.filled(
-            clean if self._controls.enabled else [each._replace(is_read=False) for each in clean], is_corrupt
-        )
+        is_corrupt = self._prefill.is_corrupt
+        if self._prefill.sealed:
+            fills = [fill for fill in fills if not is_corrupt(fill.request_id)]
+        if not self._controls.enabled:
+            fills = [fill._replace(is_read=False) for fill in fills]
+        self.blocks.filled(fills, is_corrupt)
+        if self._controls.enabled and self.scans.wants_sample():
+            self.scans.sample({fill.group: list(fill.blocks) for fill in fills if len(fill.blocks) > 1})
 
     def sweep(self, round: SweepRound) -> None:
-        self.health.sweep(round)
+        self._cache.find_scales()
+        self.scans.null_block()
+        self.blocks.sweep(round)
 
     def prefilled(self, requests: Sequence[Request]) -> dict[str, EntryJson]:
         return self.prefilled_async(requests)()
 
     def prefilled_async(self, requests: Sequence[Request]) -> PendingEntries:
         entries = self._prefill.prefilled_async(requests)
-        if self._cache.fp8_pools and any(not self._controls.skips(each.shared_draw) for each in requests):
-            self._boundary.attempt(None, self.health.prefilled, requests[0])
+        if self.scans.wants_sample() and not all(self._controls.skips(each.shared_draw) for each in requests):
+            blocks = self._cache.full_blocks(requests[0].tables, requests[0].num_tokens)
+            self._boundary.attempt(None, self.scans.sample, blocks)
         return entries
 
     def held(self, request_id: str, tables: Tables) -> None:
@@ -329,14 +368,20 @@ class InProcessGuard(WorkerGuard):
         self._decode.load_errors(blocks)
 
     def loaded(self, request_id: str) -> None:
-        self._decode.loaded(request_id)
+        if op := self._decode.loaded(request_id):
+            self._awaited.append(op)
 
     def running(self, request: Running) -> None:
+        """The request's tokens have already come from its state, so it can only fail."""
+        attempt = partial(self._boundary.attempt, CheckType.POOL)
         if not request.first_tokens:
-            if check := self._boundary.attempt(CheckType.POOL, self.health.running, request):
-                self._decisions.add_check(request.request_id, check, must_wait=False)
-        elif verdict := self._boundary.attempt(CheckType.POOL, self.health.began, request):
-            self._decisions.add(Decision.of(request.request_id, verdict))
+            policy = Policy("fail" if self._controls.enforces else "continue")
+            if check := attempt(self.blocks.running, request, policy):
+                self._checker.add(check, request.request_id, self._decide_on)
+        elif verdict := attempt(self.scans.began, request):
+            self._reporter.report(CheckType.POOL, request.request_id, verdict)
+            if decision := Decision.of(request.request_id, verdict):
+                self._decisions.append(decision)
 
     def received(self, request_id: str, failed: bool) -> bool:
         return self._decode.received(request_id, failed)
@@ -351,24 +396,61 @@ class InProcessGuard(WorkerGuard):
             self._audits.dropped(request_id)
 
     def is_idle(self) -> bool:
-        return (
-            self.health.is_idle and self._decisions.is_idle and self._prefill.is_idle and self._decode.is_idle
-        )
+        prefill, decode = self._prefill, self._decode
+        has_news = self._decisions or self.blocks.bad_blocks or prefill.bad_blocks
+        has_requests = prefill.released or decode.released or decode.fetching
+        return self._checker.is_idle and not (has_news or has_requests)
+
+    def advance(self) -> None:
+        self._checker.poll()
+
+    def drain(self) -> None:
+        self._checker.drain()
 
     def poll(self) -> Completions:
-        return Completions(self._prefill.poll(), self._decode.poll())
+        prefill, decode = self._prefill, self._decode
+        decode.start_checks()
+        self._checker.poll()
+        done = Completions(prefill.released, decode.released)
+        prefill.released, decode.released = set(), set()
+        return done
 
     def decisions(self) -> list[Decision]:
-        return self._decisions.take() + self.health.take_decisions()
+        if awaited := self._awaited:
+            self._awaited = []
+            self._checker.finish(awaited)
+        else:
+            self._checker.poll()
+        decisions = self._decisions[:]
+        del self._decisions[:]
+        return decisions
 
     def take_bad_blocks(self) -> set[int]:
-        return self._prefill.take_bad_blocks() | self.health.take_bad_blocks()
+        blocks = self._prefill.bad_blocks | self.blocks.bad_blocks
+        if blocks:
+            self._prefill.bad_blocks, self.blocks.bad_blocks = set(), set()
+        return blocks
 
     def sleep(self) -> None:
-        background.drain(self._timeout)
-        withdraw_all()
+        self._checker.stop()
+        withdraw_all()  # the audits
         if (device := self._cache.pools[0].buffers[0].device).type == "cuda":
             torch.cuda.synchronize(device)  # for the launches of the checks that were withdrawn
+
+    def _decide_on(self, op: Op) -> None:
+        if op.verdict and (decision := self.decide(op.check.request_id, op.verdict)):
+            self._decisions.append(decision)
+
+    def _decide_on_hit(self, op: Op) -> None:
+        """The scheduler may have chosen the hit before it heard that one of its blocks is bad."""
+        if not op.verdict:
+            return
+        assert isinstance(op.check, BlockCheck)
+        if op.verdict.status != "corrupt" and (bad := op.check.known_bad()):
+            action = op.check.policy.on_corrupt
+            self._decisions.append(report_victim(self._reporter, op.check.request_id, bad, action))
+        else:
+            self._decide_on(op)
 
 
 class SidecarGuard(WorkerGuard):
@@ -386,7 +468,7 @@ class SidecarGuard(WorkerGuard):
         copies = {name: [torch.as_tensor(x).cpu() for x in each] for name, each in cache.scales().items()}
         own: dict[str, Any] = {
             "model": settings.weights or None,
-            "kv_scales": lambda: copies if self._is_asleep else cache.scales(),
+            "kv_scales": lambda: copies if self._is_asleep else cache.find_scales(),
         }
         self._connect = partial(
             SidecarClient,
@@ -484,7 +566,8 @@ class NullGuard(WorkerGuard):
     def __init__(
         self, boundary: ErrorBoundary, settings: GuardSettings, reason: Reason = Reason.INTERNAL_ERROR
     ) -> None:
-        self._controls, self._decisions = settings.controls, Decisions(0)
+        self._controls = settings.controls
+        self._decisions: list[Decision] = []
         self._reporter, self._reason = boundary.reporter, reason
 
     def set_controls(self, controls: Controls) -> None:
@@ -497,12 +580,13 @@ class NullGuard(WorkerGuard):
 
     def received(self, request_id: str, failed: bool) -> bool:
         self._reporter.unverified(CheckType.VERIFY, self._reason)
-        if not failed:
-            self._decisions.add(strictly(self._controls, request_id, self._reason))
+        if not failed and (decision := strictly(self._controls, request_id, self._reason)):
+            self._decisions.append(decision)
         return False
 
     def loaded(self, request_id: str) -> None:
         self.received(request_id, False)
 
     def decisions(self) -> list[Decision]:
-        return self._decisions.take()
+        decisions, self._decisions = self._decisions, []
+        return decisions

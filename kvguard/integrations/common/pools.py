@@ -1,24 +1,22 @@
 """Binds one rank's KV cache as pools, and says what they leave out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from operator import methodcaller
 from typing import TypeVar
 from zlib import crc32
 
 from torch import Tensor
 
 from kvguard.agents.health.fp8_range import Fp8Sampler
+from kvguard.agents.scales import FrozenScales
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup, CacheLayer, LayerScales
 from kvguard.integrations.common.request import Tables
-from kvguard.pool import KVPool, Part
+from kvguard.pool import KVPool, Part, RequestSlots
 
 COVERAGES = "scanned", "digested", "not_covered"
 # A cache group may need several pools. These number them apart, alike on both sides of a transfer.
 _GROUPS, _ROWS, _VARIANTS = 1000, 1000, 1_000_000
-_call = methodcaller("__call__")
 
 Each = TypeVar("Each")
 
@@ -82,18 +80,7 @@ class WorkerPools:
             )
         )
         self.engine_zeroes, self.separate_pools = engine_zeroes, separate_pools
-
-    def batch(self, checks: int) -> AbstractContextManager[None]:
-        """The checks that start inside it share one launch in each pool. Wait for none of them there."""
-        return self._batch() if checks > 1 else nullcontext()
-
-    @contextmanager
-    def _batch(self) -> Iterator[None]:
-        with ExitStack() as batches:
-            for pool in self.pools:
-                if pool.is_async:  # on a CPU, the first check would only wait for the others
-                    batches.enter_context(pool.batch())
-            yield
+        self.find_scales()
 
     def by_pool(self, by_group: Sequence[Each]) -> list[Each]:
         return [by_group[group] for group in self.groups]
@@ -103,6 +90,12 @@ class WorkerPools:
         return self.by_pool(
             [_live(spec, own, num_tokens) for spec, own in zip(self._specs, tables, strict=True)]
         )
+
+    def slots(self, tables: Tables, num_tokens: int, starts: Sequence[int] = ()) -> list[RequestSlots]:
+        """Returns each pool's slots that hold a request, from each cache group's first token that arrives."""
+        firsts = self.starts(starts) if starts else [0] * len(self.pools)
+        by_pool = zip(self.pools, self.tables(tables, num_tokens), firsts, strict=True)
+        return [RequestSlots.find(pool, table, num_tokens, first) for pool, table, first in by_pool]
 
     def starts(self, starts: Sequence[int]) -> list[int]:
         """Returns each pool's first token that arrives. A state always arrives whole."""
@@ -139,8 +132,13 @@ class WorkerPools:
             total.update({coverage: size * count for coverage, size in sizes.items()})
         return total
 
-    def scales(self) -> dict[str, LayerScales]:
-        return dict(zip(self._scales, map(_call, self._scales.values()), strict=True))
+    def scales(self) -> FrozenScales:
+        return self._found_scales
+
+    def find_scales(self) -> FrozenScales:
+        """Asks each layer for its scales. Call it when the engine may have replaced them."""
+        self._found_scales = FrozenScales({name: scales() for name, scales in self._scales.items()})
+        return self._found_scales
 
     def summary(self) -> list[str]:
         layers = [layer for pool in self.pools for layer in pool.layout.layers]
@@ -181,6 +179,7 @@ def _bind(
         lazy=True,  # a worker that has a sidecar loads no kernel
     )
     pool.layout = replace(pool.layout, chunk=spec.chunk, token_shard=spec.token_shard)
+    pool.watch_one_tensor()
     return pool
 
 

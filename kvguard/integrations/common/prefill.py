@@ -1,45 +1,44 @@
 """Seals a request once it is prefilled, and rechecks it before its blocks are freed."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any
 
-from kvguard.agents import Seal, Sender
-from kvguard.agents.execution import DeferredCompletions, Pending
-from kvguard.agents.fingerprint import NamedKeys
-from kvguard.agents.sender import failed_seal
-from kvguard.check_types import CheckType, FindingKind, Reason
-from kvguard.events.keys import agents_secret
+from kvguard.agents import Seal
+from kvguard.agents.checker import Checker, Op
+from kvguard.agents.fingerprint import Content, Fingerprint, NamedKeys
+from kvguard.agents.sender import LayerSet, SealCheck, failed_seal, seal_plans
+from kvguard.agents.shards import Shard
+from kvguard.agents.verify import VerifyCheck
+from kvguard.check_types import CheckSkipped, CheckType, FindingKind, Reason
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.envelope import EntryJson, seal_entry
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.request import Request, Tables
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.kernels.backend import wait_until
 
 
 @dataclass(slots=True)
 class _Sealed:
-    seal: Pending[Seal]
     tables: Tables
     is_final: bool  # a sliding window gives blocks back until the request finishes
+    op: Op | None = None  # its seal, and later its recheck
+    is_corrupt: bool = False
 
 
 class PendingEntries:
     """Call it, on any thread, for the entries of some requests' envelopes. It waits for their seals."""
 
     def __init__(
-        self,
-        entries: Callable[[], dict[str, EntryJson]],
-        seals: Sequence[Pending[Seal]] = (),
-        timeout: float = 0,
+        self, entries: Callable[[], dict[str, EntryJson]], seals: Sequence[Op] = (), timeout: float = 0
     ) -> None:
-        self._entries, self._seals, self._deadline = entries, seals, monotonic() + timeout
+        self._entries = entries
+        self._seals = seals
+        self._deadline = monotonic() + timeout
 
     def __call__(self) -> dict[str, EntryJson]:
         self.is_ready(inf)
@@ -47,123 +46,147 @@ class PendingEntries:
 
     def is_ready(self, within_seconds: float = 0) -> bool:
         """Says whether a call would return at once."""
-        if all(map(Pending.done, self._seals)):
-            return True
         left = self._deadline - monotonic()
-        return not wait(self._seals, min(within_seconds, left)).not_done or left <= within_seconds
+        return wait_until(self._are_sealed, min(within_seconds, left)) or left <= within_seconds
+
+    def _are_sealed(self) -> bool:
+        return all([op.has_results() for op in self._seals])  # noqa: C419, since each must be asked
 
 
 class PrefillSide:
     """`WorkerGuard` says what each method is for."""
 
     def __init__(
-        self, sender: Sender, cache: WorkerPools, settings: GuardSettings, boundary: ErrorBoundary
+        self,
+        cache: WorkerPools,
+        checker: Checker,
+        fingerprint: Fingerprint,
+        settings: GuardSettings,
+        boundary: ErrorBoundary,
     ) -> None:
-        self._sender, self._cache, self._boundary, self._timeout = (
-            sender,
-            cache,
-            boundary,
-            settings.seal_timeout,
-        )
-        self._identity, self.controls = settings.identity, settings.controls
-        self._secret = agents_secret(settings.key_file)
+        self._cache = cache
+        self._checker = checker
+        self._fingerprint = fingerprint
+        self._boundary = boundary
+        self._identity = settings.identity
+        self._timeout = settings.seal_timeout
+        self.controls = settings.controls
+        layouts = [pool.layout for pool in cache.pools]
+        self._layer_sets = list(map(LayerSet.split, layouts))
+        self._shards = list(map(Shard, layouts))
+        self._keeps_its_blocks = not any(layout.window or layout.chunk for layout in layouts)
         self.sealed: dict[str, _Sealed] = {}
-        self._unread: deque[_Sealed] = deque()  # whose seal has not been looked at
-        self._changed: set[int] = set()
-        self._deferred = DeferredCompletions(settings.check_timeout)
+        self.released = set[str]()
+        self.bad_blocks = set[int]()
 
     def prefilled_async(self, requests: Sequence[Request]) -> PendingEntries:
         requests = sampled(requests, self.controls, CheckType.SEAL, self._boundary)
-        with self._cache.batch(len(requests)):
-            started = {
-                each.request_id: self._boundary.attempt(CheckType.SEAL, self._seal, each) for each in requests
+        with self._checker:
+            ops = {
+                request.request_id: self._boundary.attempt(CheckType.SEAL, self._seal, request)
+                for request in requests
             }
-        entries = partial(self._entries, requests, started)
-        return PendingEntries(entries, list(filter(None, started.values())), self._timeout)
-
-    @property
-    def is_idle(self) -> bool:
-        return not (self._unread or self._changed or self._deferred.waiting)
+        entries = partial(self._entries, requests, ops)
+        return PendingEntries(entries, list(filter(None, ops.values())), self._timeout)
 
     def is_corrupt(self, request_id: str) -> bool:
-        sealed = self.sealed.get(request_id)
-        return bool(sealed and sealed.seal.done() and sealed.seal.result().status == "corrupt")
+        return request_id in self.sealed and self.sealed[request_id].is_corrupt
 
     def held(self, request_id: str, tables: Tables) -> None:
         if sealed := self.sealed.get(request_id):
             sealed.tables, sealed.is_final = tables, True
 
     def sent(self, request_id: str) -> bool:
-        if not (is_deferred := self._boundary.attempt(CheckType.SOURCE_RECHECK, self._recheck, request_id)):
+        if not (is_held := self._boundary.attempt(CheckType.SOURCE_RECHECK, self._recheck, request_id)):
             self.sealed.pop(request_id, None)
-        return bool(is_deferred)
+        return bool(is_held)
 
     def dropped(self, request_id: str) -> None:
-        if sealed := self.sealed.pop(request_id, None):
-            sealed.seal.withdraw()
+        """A recheck that is under way goes on, since the engine waits for its end."""
+        if (sealed := self.sealed.get(request_id)) and sealed.op and sealed.op.check.type is CheckType.SEAL:
+            self.freed_early(request_id)
 
     def freed_early(self, request_id: str) -> None:
-        self.dropped(request_id)
-        self._deferred.withdraw(request_id)
+        if (sealed := self.sealed.pop(request_id, None)) and sealed.op:
+            self._end(sealed.op)
+        self.released.discard(request_id)
 
-    def poll(self) -> set[str]:
-        released = self._deferred.release()
-        for request_id, verdict in released.items():
-            if (sealed := self.sealed.pop(request_id, None)) and verdict.kind is FindingKind.SOURCE_CHANGED:
-                self._changed.update(*sealed.tables if self.controls.enforces else [verdict.bad_blocks])
-        return set(released)
-
-    def take_bad_blocks(self) -> set[int]:
-        """A policy that acts evicts the whole request. Otherwise only a block that is proved bad is named."""
-        blocks, self._changed = self._changed, set()
-        while self._unread and self._unread[0].seal.done():
-            if (
-                sealed := self._unread.popleft()
-            ).seal.result().status == "corrupt" and self.controls.enforces:
-                blocks.update(*sealed.tables)
-        return blocks
-
-    def _entries(
-        self, requests: Sequence[Request], started: dict[str, Pending[Seal] | None]
-    ) -> dict[str, EntryJson]:
+    def _entries(self, requests: Sequence[Request], ops: Mapping[str, Op | None]) -> dict[str, EntryJson]:
         entries = {}
-        for each in requests:
-            if (pending := started[each.request_id]) and pending.done():
-                seal = pending.result()
-            else:  # With no entry at all, a replica's seal would be taken for this rank's.
-                reason = Reason.TIMEOUT if pending else Reason.INTERNAL_ERROR
-                seal = failed_seal(self._identity, self._cache.pools, each.num_tokens, reason.value)
-            entries[each.request_id] = seal_entry(seal, self._cache.heads, self._secret)
+        for request in requests:
+            op = ops[request.request_id]
+            seal = (op and self._boundary.attempt(None, _seal_of, op)) or Reason.INTERNAL_ERROR
+            if isinstance(seal, Reason):  # With no entry, a replica's seal would be taken for this rank's.
+                seal = failed_seal(self._identity, self._cache.pools, request.num_tokens, seal.value)
+            entries[request.request_id] = seal_entry(seal, self._cache.heads, self._fingerprint.secret)
         return entries
 
-    def _seal(self, request: Request) -> Pending[Seal]:
-        pools, tables = self._cache.pools, self._cache.tables(request.tables, request.num_tokens)
-        arguments = request.request_id, tables, request.num_tokens
-        content: dict[str, Any] = {"token_ids": request.token_ids, "extra_keys": NamedKeys(request.keys)}
-        if pools[0].is_async:
-            seal = self._sender.seal_async(*arguments, **content)
-        else:  # to hand the work to another thread and wait for it would only cost more
-            seal = Pending.of(self._sender.seal(*arguments, **content))
-        is_final = not any(pool.layout.window or pool.layout.chunk for pool in pools)
-        self._unread.append(_Sealed(seal, request.tables, is_final))
-        self.sealed[request.request_id] = self._unread[-1]
-        return seal
+    def _seal(self, request: Request) -> Op:
+        slots = self._cache.slots(request.tables, request.num_tokens)
+        check = SealCheck(
+            CheckType.SEAL,
+            self._identity,
+            slots,
+            seal_plans(self._layer_sets, slots, whole_blocks=True),
+            self._fingerprint,
+            Content.checked(request.token_ids, NamedKeys(request.keys), request.num_tokens),
+            self._cache.not_covered,
+            source="identity",
+        )
+        sealed = self.sealed[request.request_id] = _Sealed(request.tables, self._keeps_its_blocks)
+        # On a CPU, to hand the work to another thread and wait for it would only cost more.
+        start = self._checker.add if self._cache.pools[0].is_async else self._checker.run
+        sealed.op = start(check, request.request_id, partial(self._note_seal, sealed))
+        return sealed.op
+
+    def _note_seal(self, sealed: _Sealed, op: Op) -> None:
+        """A policy that acts evicts the whole request."""
+        sealed.is_corrupt = bool(op.verdict and op.verdict.status == "corrupt")
+        if sealed.is_corrupt and self.controls.enforces:
+            self.bad_blocks.update(*sealed.tables)
 
     def _recheck(self, request_id: str) -> bool:
-        if (sealed := self.sealed.get(request_id)) is None:
+        if (sealed := self.sealed.get(request_id)) is None or not (op := sealed.op):
             return False
-        if not self.controls.enabled:
-            sealed.seal.withdraw()
+        self._end(op)
+        if not self.controls.enabled or sealed.is_corrupt:  # whose finding has settled the blame
             return False
-        if not (seal := sealed.seal.withdraw()) or not sealed.is_final:
-            reason = Reason.NOT_COVERED if seal else Reason.TIMEOUT
+        if isinstance(seal := _seal_of(op), Reason) or not sealed.is_final:
+            reason = seal if seal is Reason.TIMEOUT else Reason.NOT_COVERED
             self._boundary.reporter.unverified(CheckType.SOURCE_RECHECK, reason)
             return False
-        if seal.status == "corrupt":  # it has been reported, and has settled the blame
-            return False
-        tables = self._cache.tables(sealed.tables, seal.num_tokens)
-        self._deferred.add(request_id, self._sender.recheck_async(request_id, tables, seal))
+        check = VerifyCheck(
+            type=CheckType.SOURCE_RECHECK,
+            shards=self._shards,
+            seals=[seal],
+            slots=self._cache.slots(sealed.tables, seal.num_tokens),
+            not_covered=self._cache.not_covered,
+        )
+        sealed.op = self._checker.hold(check, request_id, partial(self._note_recheck, sealed))
         return True
+
+    def _note_recheck(self, sealed: _Sealed, op: Op) -> None:
+        """Under `observe`, only a block that is proved bad is named."""
+        self.released.add(op.check.request_id)
+        self.sealed.pop(op.check.request_id, None)
+        if op.verdict and op.verdict.kind is FindingKind.SOURCE_CHANGED:
+            self.bad_blocks.update(*sealed.tables if self.controls.enforces else [op.verdict.bad_blocks])
+
+    def _end(self, op: Op) -> None:
+        """Takes a check's result if the device has it by now."""
+        if not op.is_over:
+            op.has_results()
+            self._checker.withdraw(op)
+
+
+def _seal_of(op: Op) -> Seal | Reason:
+    """Returns the seal, or why there is none."""
+    assert isinstance(op.check, SealCheck)
+    if op.results is None:
+        return Reason.TIMEOUT
+    if isinstance(op.results, Exception):
+        return op.results.reason if isinstance(op.results, CheckSkipped) else Reason.INTERNAL_ERROR
+    return op.check.seal(op.results)
 
 
 def sampled(

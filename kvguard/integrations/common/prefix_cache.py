@@ -112,9 +112,10 @@ class PrefixCacheGuard:
         if reason := self._controls.skips(draw):
             self._reporter.unverified(CheckType.KEPT_DIGEST, reason)
             return None
-        for block in chain(*due.values()):
+        every = [*chain(*due.values())]
+        for block, key in zip(every, self._cache.keys(every), strict=True):
             checked_in[block] = step
-            if not self._renew(block):
+            if self._digested[block] is not key and not self._renew(block):
                 rewritten.append(block)
         return PrefixHit(request_id, due)
 

@@ -2,30 +2,39 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import wait
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from kvguard.agents import Verdict
-from kvguard.agents.execution import Pending
-from kvguard.agents.health.pages import PLACES, Array, PageRead, PageState, PageTable, PageWatch
+from kvguard.agents.checker import Op
+from kvguard.agents.health.blocks import (
+    BAD,
+    DIGESTING,
+    FILLING,
+    KEPT,
+    LOADED,
+    UNKNOWN,
+    Array,
+    BlockRead,
+    BlockTable,
+)
 from kvguard.agents.health.sweep import POOL_ROUNDS, Rounds, round_bytes
 from kvguard.agents.reporter import Reporter
 from kvguard.agents.verdict import Policy
 from kvguard.check_types import CheckType, Reason
 from kvguard.integrations.common.cache_spec import NULL_BLOCK
-from kvguard.integrations.common.guard import WorkerGuard
+from kvguard.integrations.common.guard import InProcessGuard
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.request import Decision, report_victim
 from kvguard.integrations.common.settings import GuardSettings
-from kvguard.integrations.common.stores import Store, StorePlan, stored_model_tag
+from kvguard.integrations.common.stores import Store
 from kvguard.integrations.common.weights import short_hash
 
-__all__ = ["Array", "Prefix", "RadixCacheGuard", "Rejection", "content_keys"]
+__all__ = ["Array", "Prefix", "RadixCacheGuard", "Rejection", "content_keys", "radix_cache_summary"]
 
-_MAX_VISITS, _MAX_PAGES, _MAX_JOBS = 1 << 16, 4096, 64  # of a round, unless the pool needs more
+_MAX_VISITS, _MAX_PAGES = 1 << 16, 4096  # of a round, unless the pool needs more
 _NOT_READ = np.uint8(255)
 
 
@@ -51,55 +60,37 @@ class RadixCacheGuard:
 
     def __init__(
         self,
-        cache: WorkerPools,
+        guard: InProcessGuard,
         page_size: int,
         free_pages: Callable[[int, int, int], Array],
-        stores: StorePlan,
         settings: GuardSettings,
         reporter: Reporter,
     ) -> None:
         """`free_pages` takes a cache group and a range of its pages, and gives those that are free."""
-        self._free_pages, self._batch = free_pages, cache.batch
-        paged = [
-            (g, pool) for g, pool in zip(cache.groups, cache.pools, strict=True) if not pool.layout.is_state
-        ]
-        self._watch = PageWatch(
-            [pool for _, pool in paged],
-            cache.scales,
-            settings.identity,
-            settings.collector,
-            settings.evidence_dir,
-        )
-        self._tables = [(group, table) for (group, _), table in zip(paged, self._watch.tables, strict=True)]
-        self._not_covered = cache.not_covered or (
-            "recurrent state" if len(paged) < len(cache.pools) else None
-        )
-        self._page_size, self._stores, self._settings, self._reporter = page_size, stores, settings, reporter
-        self.controls, self._step = settings.controls, 0
-        self.guard: WorkerGuard  # its owner sets it before the first step
+        self._guard = guard
+        self._blocks = guard.blocks
+        self._checker = guard.blocks.checker
+        self._tables = guard.blocks.tables
+        self._page_size = page_size
+        self._free_pages = free_pages
+        self._settings = settings
+        self._reporter = reporter
+        self.controls = settings.controls
+        self._step = 0
         self._rounds = Rounds()
         self._cursors = {group: 0 for group, _ in self._tables}
-        self._fills: deque[tuple[int, str, list[PageRead], int]] = deque()  # each with its step and model
-        self._in_flight: deque[Pending[Verdict]] = deque()
-        self._awaited: list[tuple[Prefix, Pending[Verdict] | Callable[[], Pending[Verdict]]]] = []
+        self._fills: deque[tuple[int, str, list[BlockRead]]] = deque()  # each with its step
+        self._awaited: list[tuple[Prefix, Op | Callable[[], Op]]] = []
         self._rejections: list[Rejection] = []
-        if stores.stores:
-            self._watch.open_stored_digests(stores.capacity(cache.pools), stores.folder)
-
-    @property
-    def is_reading(self) -> bool:
-        """While this holds, `allocated` must come before the pages are written."""
-        while self._in_flight and self._in_flight[0].done():
-            self._in_flight.popleft()
-        return bool(self._in_flight)
 
     @property
     def has_work(self) -> bool:
         return bool(self._fills) or self._rounds.is_due
 
-    def summary(self) -> list[str]:
-        but = f", but none is ok, because of {self._not_covered}" if self._not_covered else ""
-        return [f"prefix hits: read whole{but}", *self._stores.summary()]
+    def hears_late(self, catch_up: Callable[[], object]) -> None:
+        """`allocated` may come after the pages are written, if it comes at the latest when this is called."""
+        for _, table in self._tables:
+            table.catch_up = catch_up
 
     def forget_all(self) -> None:
         for _, table in self._tables:
@@ -108,28 +99,29 @@ class RadixCacheGuard:
     def allocated(self, group: int, pages: Array, is_loaded: bool = False) -> None:
         for own, table in self._tables:
             if own == group:
-                table.rewritten(pages, PageState.LOADED if is_loaded else PageState.UNKNOWN)
+                table.rewritten(pages, LOADED if is_loaded else UNKNOWN)
 
     def cached(self, prefix: Prefix, step: int) -> None:
         """The radix cache has taken these pages. Steps up to this one may still be writing them."""
-        reads, keys = [], self._content_keys(prefix)
+        reads, keys, model = [], self._content_keys(prefix), self._model(prefix)
         for group, table in self._tables:
             pages = prefix.tables[group]
-            if len(places := np.flatnonzero(_states(table, pages) == PageState.UNKNOWN)):
-                table.rewritten(pages[places], PageState.FILLING)
-                reads.append(PageRead(table, pages[places], places, None if keys is None else keys[places]))
+            if len(places := np.flatnonzero(_states(table, pages) == UNKNOWN)):
+                table.rewritten(pages[places], FILLING)
+                own = None if keys is None else keys[places]
+                reads.append(BlockRead(table, pages[places], places, own, model))
         if reads:
-            self._fills.append((step, prefix.request_id, reads, self._model(prefix)))
+            self._fills.append((step, prefix.request_id, reads))
 
     def computed(self, step: int) -> None:
         """Every step up to this one is over. It starts the digests that waited for that, and the sweep."""
-        with self._batch(len(self._fills)):
+        with self._checker:
             while self._fills and self._fills[0][0] <= step:
                 self._keep(*self._fills.popleft()[1:])
-        if self._rounds.begin():
-            swept = [self._next_to_sweep(*each) for each in self._tables] if self.controls.enabled else []
-            if reads := [each for each in swept if each]:
-                self._started(self._watch.compare_async("", reads))
+            if self._rounds.begin() and self.controls.enabled:
+                swept = [self._next_to_sweep(*each) for each in self._tables]
+                if reads := [read for read in swept if read]:
+                    self._checker.add(self._blocks.comparing(reads))
 
     def next_step(self) -> None:
         """From now on, `hit` reads each page again."""
@@ -146,7 +138,7 @@ class RadixCacheGuard:
                 report_victim(self._reporter, prefix.request_id, bad[0].decision.bad_blocks, "continue")
             return
         reason = self.controls.skips(draw)
-        if store and (loaded := self._unchecked(prefix, [own == PageState.LOADED for own in states])):
+        if store and (loaded := self._unchecked(prefix, [own == LOADED for own in states])):
             if reason:
                 self._reporter.unverified(CheckType.STORE_LOAD, reason)
             else:
@@ -158,17 +150,16 @@ class RadixCacheGuard:
     def rejections(self) -> list[Rejection]:
         """Waits for the checks that `hit` began. The stores' copies must have ended."""
         awaited, self._awaited = self._awaited, []
-        with self._batch(len(awaited)):
+        with self._checker:
             checks = [(prefix, each() if callable(each) else each) for prefix, each in awaited]
         rejections, self._rejections = self._rejections, []
         if not self.controls.may_reject:
             return rejections
-        wait([check for _, check in checks], self._settings.check_timeout)
-        for prefix, check in checks:
-            check.withdraw()
-            decision = self.guard.decide(prefix.request_id, verdict := check.result())
-            if decision and decision.action != "continue":
-                good_tokens = self._first_bad_place(prefix, verdict) * self._page_size
+        self._checker.finish([op for _, op in checks])
+        for prefix, op in checks:
+            decision = op.verdict and self._guard.decide(prefix.request_id, op.verdict)
+            if op.verdict and decision and decision.action != "continue":
+                good_tokens = self._first_bad_place(prefix, op.verdict) * self._page_size
                 rejections.append(Rejection(decision, good_tokens, stops_others=True))
             elif self.controls.enforces:  # the check that took a digest may have ended only since `hit`
                 rejections += self._known_bad(prefix)
@@ -183,22 +174,23 @@ class RadixCacheGuard:
         for group, table in self._tables:
             pages = prefix.tables[group]
             if self.controls.enforces:
-                table.rewritten(pages[first_own:], PageState.BAD)
-            if len(places := np.flatnonzero(_states(table, pages) == PageState.KEPT)):
-                reads.append(PageRead(table, pages[places], places))
+                table.rewritten(pages[first_own:], BAD)
+            if len(places := np.flatnonzero(_states(table, pages) == KEPT)):
+                reads.append(BlockRead(table, pages[places], places))
         if reads:
-            self._started(self._watch.compare_async(prefix.request_id, reads))
+            self._checker.add(self._blocks.comparing(reads), prefix.request_id)
 
-    def _keep(self, request_id: str, reads: list[PageRead], model: int) -> None:
+    def _keep(self, request_id: str, reads: list[BlockRead]) -> None:
         for read in reads:
-            read.change_state(PageState.FILLING, PageState.DIGESTING)
-        if self.controls.enabled:
-            self._started(self._watch.keep_async(request_id, reads, model))
+            read.mark(read.is_in(FILLING), DIGESTING)
+        if not self.controls.enabled:
+            self._blocks.pass_over(reads)
+            return
+        self._checker.add(self._blocks.keeping(reads), request_id)
+        if self._guard.scans.wants_sample():
             groups = {table: group for group, table in self._tables}
-            ends = {groups[each.table]: each.pages[[0, -1]].tolist() for each in reads if len(each.pages) > 1}
-            self.guard.sample(ends)
-        else:
-            self._watch.pass_over(reads)
+            longer = (read for read in reads if len(read.blocks) > 1)
+            self._guard.scans.sample({groups[read.table]: read.blocks[[0, -1]].tolist() for read in longer})
 
     def _within_windows(self, prefix: Prefix) -> Prefix:
         """Leaves out a window's pages that the request's next token no longer attends to."""
@@ -213,7 +205,7 @@ class RadixCacheGuard:
         """A page that was reported earlier is a miss, under either policy that enforces."""
         found = []
         for group, table in self._tables:
-            if (is_bad := _states(table, prefix.tables[group]) == PageState.BAD).any():
+            if (is_bad := _states(table, prefix.tables[group]) == BAD).any():
                 found.append((int(is_bad.argmax()), int(prefix.tables[group][is_bad.argmax()])))
         if not found:
             return []
@@ -222,40 +214,35 @@ class RadixCacheGuard:
 
     def _check_hit(self, prefix: Prefix, states: list[Array], skipped: Reason | None, policy: Policy) -> None:
         """Reads every page but those that this step already reads, or that a step is still writing."""
-        wanted = [(own <= PageState.KEPT) & (own != PageState.FILLING) for own in states]
+        wanted = [(own <= KEPT) & (own != FILLING) for own in states]
         due, shared = self._unchecked(prefix, wanted), []
         for (group, table), is_wanted in zip(self._tables, wanted, strict=True):
             pages = prefix.tables[group][is_wanted]
             shared.append((table, pages[table.checked_in[pages] == self._step]))
-        left_out = Reason.NOT_KEPT if any((own == PageState.FILLING).any() for own in states) else None
+        left_out = Reason.NOT_KEPT if any((own == FILLING).any() for own in states) else None
         if due and not skipped:
-            reads = [PageRead(*each) for each in self._mark(due)]
-            options = {"policy": policy, "not_covered": self._not_covered, "left_out": left_out}
-            check = self._watch.compare_async(prefix.request_id, reads, shared=shared, **options)
-            self._awaited.append((prefix, self._started(check)))
+            reads = [BlockRead(*each) for each in self._mark(due)]
+            options = {"policy": policy, "not_covered": self._blocks.not_covered, "left_out": left_out}
+            check = self._blocks.comparing(reads, shared=shared, **options)
+            self._awaited.append((prefix, self._checker.add(check, prefix.request_id)))
         elif reason := (skipped if due else None) or left_out:
             self._reporter.unverified(CheckType.KEPT_DIGEST, reason)
 
     def _check_load(
-        self, prefix: Prefix, loaded: list[tuple[PageTable, Array, Array]], store: Store, may_retry: bool
-    ) -> Pending[Verdict]:
+        self, prefix: Prefix, loaded: list[tuple[BlockTable, Array, Array]], store: Store, may_retry: bool
+    ) -> Op:
         """A bad page is a miss, whichever policy enforces."""
         keys = self._content_keys(prefix)
         assert keys is not None
         on_corrupt, on_unverified = self.controls.actions
         policy = Policy("continue" if on_corrupt == "continue" else "recompute", on_unverified)
-        check = self._watch.loaded_async(
-            prefix.request_id,
-            [PageRead(table, pages, places, keys[places]) for table, pages, places in loaded],
-            store,
-            self._model(prefix),
-            self._stores.knows_every_writer(store),
-            policy=policy if may_retry else policy.without_retry(),
-            not_covered=self._not_covered,
-        )
-        return self._started(check)
+        model = self._model(prefix)
+        reads = [BlockRead(table, pages, places, keys[places], model) for table, pages, places in loaded]
+        policy = policy if may_retry else policy.without_retry()
+        check = self._blocks.loading(reads, store, model, has_other_writer=False, policy=policy)
+        return self._checker.add(check, prefix.request_id)
 
-    def _unchecked(self, prefix: Prefix, wanted: list[Array]) -> list[tuple[PageTable, Array, Array]]:
+    def _unchecked(self, prefix: Prefix, wanted: list[Array]) -> list[tuple[BlockTable, Array, Array]]:
         """Returns the wanted pages and their places, without those that this step already checks."""
         found = []
         for (group, table), is_wanted in zip(self._tables, wanted, strict=True):
@@ -264,12 +251,12 @@ class RadixCacheGuard:
                 found.append((table, pages[places], places))
         return found
 
-    def _mark(self, chosen: list[tuple[PageTable, Array, Array]]) -> list[tuple[PageTable, Array, Array]]:
+    def _mark(self, chosen: list[tuple[BlockTable, Array, Array]]) -> list[tuple[BlockTable, Array, Array]]:
         for table, pages, _ in chosen:
             table.checked_in[pages] = self._step
         return chosen
 
-    def _next_to_sweep(self, group: int, table: PageTable) -> PageRead | None:
+    def _next_to_sweep(self, group: int, table: BlockTable) -> BlockRead | None:
         """A page that the cache has evicted harms nobody, whatever is written to it."""
         size, share = table.pool.layout.block_bytes, len(self._tables)
         budget = round_bytes(self._settings.sweep_bytes_per_second, len(table.states) * size * share) / share
@@ -278,15 +265,14 @@ class RadixCacheGuard:
         stop = (start := self._cursors[group]) + max(needed, _MAX_VISITS)
         if not most:
             return None
-        if (table.states[start:stop] == PageState.KEPT).any():
+        if (table.states[start:stop] == KEPT).any():
+            table.catch_up()
             table.rewritten(self._free_pages(group, start, stop))
-        pages = start + np.flatnonzero(table.states[start:stop] == PageState.KEPT)
-        while np.bincount(table.places[pages[:most]] % PLACES, minlength=1).max() > _MAX_JOBS:
-            most //= 2
+        pages = start + np.flatnonzero(table.states[start:stop] == KEPT)
         if len(pages) > most:
             pages, stop = pages[:most], int(pages[most])
         self._cursors[group] = stop if stop < len(table.states) else 0
-        return PageRead(table, pages, table.places[pages]) if len(pages) else None
+        return BlockRead(table, pages, table.places[pages]) if len(pages) else None
 
     def _first_bad_place(self, prefix: Prefix, verdict: Verdict) -> int:
         bad = verdict.bad_blocks_by_group
@@ -296,17 +282,19 @@ class RadixCacheGuard:
         )
         return min((int(own[0]) for own in places if len(own)), default=0)
 
-    def _started(self, check: Pending[Verdict]) -> Pending[Verdict]:
-        self._in_flight.append(check)
-        return check
-
     def _model(self, prefix: Prefix) -> int:
-        return stored_model_tag(self._settings.weights, prefix.keys) if self._stores.stores else 0
+        return self._blocks.model_tag(prefix.keys) if self._blocks.stored else 0
 
     def _content_keys(self, prefix: Prefix) -> Array | None:
-        return (
-            content_keys(prefix.token_ids, prefix.namespace, self._page_size) if self._stores.stores else None
-        )
+        if not self._blocks.stored:
+            return None
+        return content_keys(prefix.token_ids, prefix.namespace, self._page_size)
+
+
+def radix_cache_summary(cache: WorkerPools) -> str:
+    has_state = any(pool.layout.is_state for pool in cache.pools)
+    why = cache.not_covered or ("recurrent state" if has_state else None)
+    return f"prefix hits: read whole, but none is ok, because of {why}" if why else "prefix hits: read whole"
 
 
 def content_keys(token_ids: Sequence[int], namespace: str, page_size: int) -> Array:
@@ -324,6 +312,6 @@ def _mix(words: Array) -> Array:
     return np.asarray(words ^ words >> np.uint64(31))
 
 
-def _states(table: PageTable, pages: Array) -> Array:
+def _states(table: BlockTable, pages: Array) -> Array:
     """A window has the padding page in the place of those that it has given back."""
     return np.where(pages == NULL_BLOCK, _NOT_READ, table.states[pages])

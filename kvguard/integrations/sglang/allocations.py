@@ -71,11 +71,10 @@ class Allocations:
         self._unread.setdefault(group, []).append(slots)
         if window:  # one kernel has allocated in both groups
             self._unread.setdefault(SECOND, []).append(window[1][slots])
-        if self._preparing:
-            if pages := {group: own for group, each in self.read().items() if (own := self._to_scrub(each))}:
-                self._scrub(pages)
-        elif self._radix and self._radix.is_reading:
-            self.read()
+        if not self._preparing:
+            return
+        if pages := {group: own for group, each in self.read().items() if (own := self._to_scrub(each))}:
+            self._scrub(pages)
 
     def _to_scrub(self, slots: Array) -> list[int]:
         """A prefill writes every slot that it allocates, so only the pages that it does not fill matter."""

@@ -263,6 +263,9 @@ class Hooks:
     def _idle(self, original: Original) -> None:
         if self._rank.has_work:
             self._computed(self._scheduler.forward_ct)
+        if not self._rank.guard.is_idle():
+            with self._boundary:
+                self._rank.guard.advance()
         original()
 
     def _computed(self, step: int) -> None:
@@ -279,7 +282,7 @@ class Hooks:
                 self._rejections.aborted(message)
         original()
         if "Weight" in name or "MemoryOccupation" in name:
-            self._rank.keys.weights_changed()
+            self._rank.weights_changed()
         if self._audits and name.startswith(_WEIGHT_UPDATES):
             self._audits.turn_off("running requests may rightly keep the KV of the earlier weights")
 

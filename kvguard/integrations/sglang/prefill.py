@@ -69,6 +69,7 @@ class PrefillHooks:
         original()
 
     def _spoil_corrupt(self) -> None:
+        self._rank.guard.advance()
         if bad := self._rank.guard.take_bad_blocks():
             for req in self._held.values():
                 if bad.issuperset((own := tracked(req)).sealed_tables[0].tolist()):

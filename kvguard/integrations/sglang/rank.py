@@ -12,14 +12,21 @@ from kvguard.integrations.common.cache_spec import CacheGroup
 from kvguard.integrations.common.controls import ControlFile, Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.forward import ForwardGuard
-from kvguard.integrations.common.guard import NullGuard, WorkerGuard, create_guard
+from kvguard.integrations.common.guard import InProcessGuard, NullGuard, WorkerGuard, create_guard
 from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import Rounds, SweepRound
-from kvguard.integrations.common.radix_cache import Array, Prefix, RadixCacheGuard, Rejection
+from kvguard.integrations.common.radix_cache import (
+    Array,
+    Prefix,
+    RadixCacheGuard,
+    Rejection,
+    radix_cache_summary,
+)
 from kvguard.integrations.common.request import Request
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.stores import StorePlan
 from kvguard.integrations.sglang import introspect
 from kvguard.integrations.sglang.allocations import Allocations
 from kvguard.integrations.sglang.formats import describe_cache
@@ -78,11 +85,11 @@ class RankGuard:
                 self.forward.set_controls(controls)
         if self._radix:
             self._radix.controls = controls
-            self._allocations.read()
             self._radix.computed(step)
 
     def stepped(self) -> None:
         """A step has ended, so the cache has its memory. Once a round, this cleans the padding's page."""
+        self.guard.advance()
         if self._rounds.begin() and self.controls.enforces:
             self.guard.sweep(SweepRound({}, {}))
 
@@ -103,7 +110,7 @@ class RankGuard:
                     self.forward.began_again([req.rid])
         if hitters and self._radix:
             self._radix.next_step()
-            with self.guard.batch(len(hitters)):
+            with self.guard.batch():
                 for req in hitters:
                     self.boundary.attempt(CheckType.KEPT_DIGEST, self._hit, self._radix, req)
         return bool(hitters)
@@ -144,6 +151,10 @@ class RankGuard:
                 self.guard.recomputed(req.rid, [each.tolist() for each in self._tables(req, req.extend_end)])
                 self.guard.decisions()  # the doubted pages now know the verdict themselves
 
+    def weights_changed(self) -> None:
+        self.keys.weights_changed()
+        self.guard.weights_changed()
+
     def sleep(self) -> None:
         """The cache's memory is about to be taken away. SGLang is idle, and empties the radix cache."""
         self.computed(self._scheduler.forward_ct)
@@ -166,28 +177,24 @@ class RankGuard:
         if introspect.has_dummy_weights():  # whose KV is rightly too small for fp8
             cache.fp8_pools.clear()
         stores, why = introspect.store_plan(scheduler, settings), introspect.why_no_digests(scheduler)
-        radix = None
-        if cache.pools and not why:
-            radix = RadixCacheGuard(
-                cache,
-                scheduler.page_size,
-                partial(introspect.free_pages, scheduler),
-                stores,
-                settings,
-                self.boundary.reporter,
-            )
-        own = (
-            radix.summary() if radix else [f"prefix hits: no digests, because {why or 'nothing is covered'}"]
-        )
+        has_digests = not why and not all(pool.layout.is_state for pool in cache.pools)
+        own = [radix_cache_summary(cache)]
+        if not has_digests:
+            own = [f"prefix hits: no digests, because {why or 'nothing is covered'}"]
         cache.quantized = scheduler.model_config.quantization is not None
         self._cannot_audit = why = why_no_audits(groups, stores.stores, settings) or self._cannot_audit
         own.append(f"audit: none, because {why}" if why else f"audit: {describe_budget(settings)}")
         cache.may_be_lossy = stores.may_be_lossy
-        guard = create_guard(cache, settings, self.boundary, notes=[*own, *notes])
-        if isinstance(guard, NullGuard):
+        checked_stores = stores if has_digests else StorePlan()
+        guard = create_guard(cache, settings, self.boundary, checked_stores, [*own, *notes])
+        if not isinstance(guard, InProcessGuard):
             self.guard = guard
             return
         guard.warmed_up()
+        radix = None
+        if has_digests:
+            free_pages = partial(introspect.free_pages, scheduler)
+            radix = RadixCacheGuard(guard, scheduler.page_size, free_pages, settings, self.boundary.reporter)
         self._allocations = Allocations(
             introspect.allocators(scheduler),
             radix,
@@ -196,7 +203,7 @@ class RankGuard:
             self.patcher,
         )
         if radix:
-            radix.guard = guard
+            radix.hears_late(self._allocations.read)
             self.patcher.wrap(scheduler.tree_cache, "BasePrefixCache.checkpoint", self._checkpoint, radix)
         if radix and stores.stores:
             controller = scheduler.tree_cache.cache_controller

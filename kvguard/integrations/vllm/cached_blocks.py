@@ -40,6 +40,7 @@ class CachedBlocks:
         self.prefix_cache = PrefixCacheGuard(manager, groups, settings, boundary.reporter)
         self._hash_size, self._server, self._reporter = manager.hash_size, server, boundary.reporter
         self._controls = settings.controls
+        self._on_corrupt = settings.controls.actions.on_corrupt
         self._has_keys = has_stores and not why_no_digests(groups, settings)
         self._has_stores, self._bad_entries = has_stores, BadEntries()
         self._due = DueRequests()
@@ -53,6 +54,7 @@ class CachedBlocks:
 
     def set_controls(self, controls: Controls) -> None:
         self._controls = controls
+        self._on_corrupt = controls.actions.on_corrupt
         self.prefix_cache.set_controls(controls)
 
     def content_keys(self, state: TrackedRequest, stop: int) -> list[list[int]]:
@@ -186,20 +188,22 @@ class CachedBlocks:
     def _fill_due(
         self, due: Sequence[TrackedRequest], scheduled: Mapping[str, int], metadata: GuardMetadata
     ) -> None:
+        digested: list[int] = []
         try:
             for state in due:
                 stop = state.request.num_computed_tokens + (count := scheduled.get(state.request_id, 0))
                 if count and stop >= state.next_full:
-                    self._fill(state, stop, metadata)
+                    digested += self._fill(state, stop, metadata)
                 if state.is_admitted:
                     self._due.add(state, state.next_full - stop)
         except Exception:
             for state in due:
                 self._due.add(state, 0)
             raise
+        self.prefix_cache.filled(digested)
 
-    def _fill(self, state: TrackedRequest, step_end: int, metadata: GuardMetadata) -> None:
-        """A draft's KV is not final, and a store knows a block only by its hash."""
+    def _fill(self, state: TrackedRequest, step_end: int, metadata: GuardMetadata) -> list[int]:
+        """Returns the blocks that get digests. A draft's KV is not final, and a store knows only hashes."""
         request, start, stop = state.request, state.digested, step_end
         if self._server.has_drafts:
             stop = min(stop, request.num_tokens - self._server.redrafted)
@@ -207,6 +211,7 @@ class CachedBlocks:
             stop = min(stop, len(request.block_hashes) * self._hash_size)
         digested = state.digested = stop if stop > start else start
         state.next_full = _NEVER
+        to_digest: list[int] = []
         for number, size, is_state in self._filling:
             if (full := (digested // size + 1) * size) < state.next_full:
                 state.next_full = full
@@ -223,16 +228,16 @@ class CachedBlocks:
                 read = len(blocks) - is_final
             named = adapter_key(request) if keys else {}
             if (own := blocks[read:]) and (self._controls.enabled or keys):
-                self.prefix_cache.filled(own)
-                usual = None if state.is_audit else self._controls.actions.on_corrupt
-                on_nan = metadata.on_nan.get(state.request_id, usual)
+                to_digest += own
+                on_nan = metadata.on_nan.get(state.request_id, None if state.is_audit else self._on_corrupt)
                 metadata.filled.append(
-                    Filled(state.request_id, number, own, keys[read:], named, on_nan=on_nan)
+                    Filled(state.request_id, number, own, keys[read:], named, True, on_nan)
                 )
             if keys and (unread := keys if skips_lookup(request) else keys[:read]):
                 metadata.filled.append(
                     Filled(state.request_id, number, blocks[: len(unread)], unread, named, False)
                 )
+        return to_digest
 
     def _check_hit(self, state: TrackedRequest, metadata: GuardMetadata) -> None:
         """What came from a store is rechecked as a prefix hit, if the request has waited since."""

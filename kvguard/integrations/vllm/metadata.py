@@ -56,6 +56,7 @@ class GuardMetadata:
     prefilled: dict[int, Request] = field(default_factory=dict)  # by serial: a preempted one is sealed again
     waits_for_seals: bool = False
     filled: list[Filled] = field(default_factory=list)
+    drain: bool = False
 
     def add_keys(self, keys_for: Callable[[str], dict[str, str]]) -> None:
         """Adds to each request what only its worker knows. `keys_for` takes the name of its adapter."""
@@ -71,6 +72,7 @@ class GuardMetadata:
     def before_forward(self, guard: WorkerGuard) -> None:
         """Tells the guard what had become true before this step was planned, and then what it will do."""
         try:
+            guard.advance()
             if self.controls:
                 guard.set_controls(self.controls)
             for request_id, ids in self.other_ids.items():
@@ -93,8 +95,7 @@ class GuardMetadata:
         for audit in self.saved_before:
             guard.save_for_audit(audit)
         if self.first_use or self.prefix_hits or self.sweep:
-            sweep_checks = 3 if self.sweep else 0
-            with guard.batch(len(self.first_use) + len(self.prefix_hits) + sweep_checks):
+            with guard.batch():
                 for request_id, waited in self.first_use.items():
                     guard.first_use(request_id, waited)
                 for hit in self.prefix_hits:
@@ -112,6 +113,8 @@ class GuardMetadata:
             guard.recomputed(audit_id, tables, action)
         for request in self.running:
             guard.running(request)
+        if self.drain:
+            guard.drain()
 
 
 @dataclass(slots=True)

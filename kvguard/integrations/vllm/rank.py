@@ -27,7 +27,7 @@ from kvguard.integrations.vllm.metadata import GuardMetadata, GuardWorkerMetadat
 from kvguard.integrations.vllm.protocols import Protocols
 
 # A seal is read beside its step's sampling, so it is about to end too. To miss it costs its response a step.
-_GRACE_SECONDS = 0.002
+_GRACE_SECONDS = 0.01
 
 
 class RankGuard:
@@ -95,7 +95,7 @@ class RankGuard:
             if load_errors:
                 self.guard.load_errors(load_errors)
             if sent or received:
-                with self.guard.batch(len(sent) + len(received)):
+                with self.guard.batch():
                     received -= {each for each in received if self.guard.received(each, each in failed)}
                     sent -= set(filter(self.guard.sent, sent))
             done = self.guard.poll()
@@ -158,7 +158,7 @@ class RankGuard:
             if actions.get(each.request_id, "continue") == "continue"
         }
         filled = [each for each in due.filled if each.request_id not in actions] if actions else due.filled
-        with self.guard.batch(bool(goes_on) + bool(filled)):
+        with self.guard.batch():
             entries = self.guard.prefilled_async(list(goes_on.values())) if goes_on else None
             if entries:
                 self._late[entries] = {n: each.request_id for n, each in goes_on.items()}
@@ -168,6 +168,7 @@ class RankGuard:
         if entries:
             self._take_seals(entries, inf if due.waits_for_seals or self._must_wait else 0, results)
             self._newest = entries if entries in self._late else None
+            self.guard.advance()  # so that a corrupt seal's blocks leave the cache with this step
 
     def _take_seals(self, entries: PendingEntries, seconds: float, results: GuardWorkerMetadata) -> None:
         if entries.is_ready(seconds) and (requests := self._late.pop(entries, None)):

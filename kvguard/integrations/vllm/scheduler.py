@@ -258,6 +258,7 @@ class SchedulerGuard:
                 del self._prefilling[request_id]
                 self._seal(state)
         self._cached.plan(step, admitted, self._metadata)
+        self._metadata.drain = not requests  # vLLM takes one more step once its last request has ended
         if self._has_state and self._controls.enabled:
             self._metadata.running = self._states.plan(step.scheduled, admitted, self._tracked)
         if self.audits:

@@ -91,7 +91,7 @@ LOAD_SHAPES = (
     BOUNDS_AT,
     NUM_BOUNDS,
     LAYERS_AT,  # for each of the pool's layers, its index among the job's, or -1
-    BY_BLOCK,  # 1 if a row's key goes by its place in its block
+    POSITIONS_AT,  # of each block, or 0 if a row's key goes by its place in the block table
     RESULTS_AT,  # an index into the results
     # Pass one's results are a flag a layer and then these two tables, which are at 0 without a digest.
     BY_RANGE_AT,

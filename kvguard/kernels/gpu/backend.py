@@ -1,13 +1,14 @@
 """Encodes jobs as a launch's table, and decodes the launch's results."""
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import compress
+from typing import NamedTuple
 
 import torch
 
-from kvguard.kernels.backend import FirstPass, Hit, Job, Located
+from kvguard.kernels.backend import NOT_READ, FirstPass, Hit, Job, Launch, Located
 from kvguard.kernels.gpu import abi
 from kvguard.kernels.gpu.kernel_set import PASS_ONE, PASS_TWO, SCRUB, ZERO, Kernel, kernels_for
 from kvguard.kernels.gpu.pool_table import build_pool_table
@@ -18,42 +19,47 @@ _TILE, _JOB_WORDS, _MAX_LOCATION = abi.TILE.value, abi.JOB_WORDS.value, abi.MAX_
 _MAX_PROGRAMS = 2**31 - 1
 
 
+class _Place(NamedTuple):
+    """Says at which words of a launch's results a job's lie."""
+
+    start: int = 0
+    by_range: int = 0
+    by_layer: int = 0
+    stop: int = 0
+
+
 class TritonBackend:
     name = "triton"
 
     def __init__(self, layout: Layout, buffers: Sequence[torch.UntypedStorage], all_shapes: bool) -> None:
         self._layout, self._buffers, self._heads = layout, buffers, len(layout.heads)
-        self._queue, self._scrubs = (get_queue(buffers[0].device, use) for use in ("checks", "scrubs"))
+        self._num_layers = len(layout.layers)
+        device = buffers[0].device
+        self._queue = get_queue(device, "checks")
+        # The engine's stream waits for a scrub, which must therefore not queue behind a long check.
+        self._scrubs = get_queue(device, "scrubs")
+        # What follows a failure concerns bytes that are final, so this stream never waits for the engine's.
+        self._failures = get_queue(device, "failures")
         words, self._units = build_pool_table(layout, buffers, all_shapes)
         self._pass_one, self._scrub = PASS_ONE[all_shapes], SCRUB[all_shapes]
         with self._queue.stream.launch_scope(from_engine=True):
-            self._table = torch.frombuffer(words, dtype=torch.int64).to(buffers[0].device)
-        for queue in (self._queue, self._scrubs):
+            self._table = torch.frombuffer(words, dtype=torch.int64).to(device)
+        for queue in (self._queue, self._scrubs, self._failures):
             queue.stream.load(kernels_for(all_shapes))
         self._pool = (self._table.data_ptr(), self._units, layout.block_size)
 
-    def start(self, jobs: Sequence[Job], background: bool) -> Callable[[], list[FirstPass]]:
+    def start(self, jobs: Sequence[Job], background: bool) -> Launch:
         places, size = [], 0
         for job in jobs:
-            by_range = size + len(job.layers)
-            by_layer = by_range + self._heads * len(job.bounds) // 2 * job.digest
-            places.append((size, by_range * job.digest, by_layer))
-            size = by_layer + self._heads * len(job.layers) * job.digest
+            flags = size
+            by_range = by_layer = size = flags + len(job.layers)
+            if job.digest:
+                by_layer = by_range + self._heads * len(job.bounds) // 2
+                size = by_layer + self._heads * len(job.layers)
+            places.append(_Place(flags, by_range, by_layer, size))
         with self._queue.stream.launch_scope(from_engine=True):
-            pinned = self._submit(self._pass_one, (self._heads,), jobs, places, size)
-
-        def wait() -> list[FirstPass]:
-            results, answers = self._queue.collect(pinned), []
-            for job, (flags, _, by_layer), (end, *_) in zip(
-                jobs, places, [*places[1:], (size,)], strict=False
-            ):
-                by_range = flags + len(job.layers)
-                suspects = compress(job.layers, results[flags:by_range])
-                tables = results[by_range:by_layer].tobytes(), results[by_layer:end].tobytes()
-                answers.append(FirstPass(sorted(suspects), *tables))
-            return answers
-
-        return wait
+            pinned = self._submit(self._queue, self._pass_one, (self._heads,), jobs, places, size)
+        return Launch(partial(self._first_passes, pinned, jobs, places), pinned.is_done)
 
     def locate(self, job: Job) -> list[Hit]:
         """Runs pass two in parts that fit the scratch, because this thread may not allocate on the device."""
@@ -64,21 +70,39 @@ class TritonBackend:
 
     def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
         size, layers = self._layout.block_size, range(len(self._layout.layers))
+        queue = self._failures if background else self._queue
         step = SCRATCH_WORDS // 2
         for first in range(0, len(blocks), step):
             some = blocks[first : first + step]
             job = Job(some, (0 if first else first_row, len(some) * size), layers, False)
-            with self._queue.stream.launch_scope(from_engine=not background):
-                pinned = self._submit(ZERO, (), [job], [(0, 0, 0)], 0)
-            self._queue.collect(pinned)
+            with queue.stream.launch_scope(from_engine=not background):
+                pinned = self._submit(queue, ZERO, (), [job], [_Place()], 0)
+            queue.collect(pinned)
 
-    def scrub(self, job: Job, zero: bool) -> Callable[[], Located]:
-        """Scrubs on a stream of its own, so that the engine's stream never waits behind a long check."""
+    def scrub(self, job: Job, zero: bool) -> Launch:
         queue = self._scrubs
         with queue.stream.launch_scope(from_engine=True):
-            pinned = self._submit(self._scrub, (int(zero),), [job], [(0, 0, 0)], 3 * len(job.blocks), queue)
+            pinned = self._submit(queue, self._scrub, (int(zero),), [job], [_Place()], 3 * len(job.blocks))
             queue.stream.make_engine_wait()
-        return lambda: Located(_decode_hits(queue.collect(pinned), self._layout.block_size))
+        return Launch(partial(self._scrubbed, pinned), pinned.is_done)
+
+    def _first_passes(
+        self, pinned: PinnedBuffer, jobs: Sequence[Job], places: Sequence[_Place]
+    ) -> list[FirstPass]:
+        results, answers = self._queue.collect(pinned), []
+        for job, (start, by_range, by_layer, stop) in zip(jobs, places, strict=True):
+            flags = results[8 * start : 8 * by_range]
+            suspects = sorted(compress(job.layers, flags[::8])) if 1 in flags else []
+            tables = results[8 * by_range : 8 * by_layer], results[8 * by_layer : 8 * stop]
+            answers.append(FirstPass(suspects, *tables))
+        return answers
+
+    def _scrubbed(self, pinned: PinnedBuffer) -> list[FirstPass]:
+        cells = self._scrubs.collect(pinned)
+        if cells.count(0) == len(cells):
+            return [NOT_READ]
+        hits = _decode_hits(cells, self._layout.block_size)
+        return [FirstPass(sorted({hit.layer for hit in hits}), b"", b"", Located(hits))]
 
     def _locate(self, job: Job, fields: int) -> Iterator[Hit]:
         size, place_words = self._layout.block_size, 3 * fields * len(job.layers)
@@ -87,20 +111,21 @@ class TritonBackend:
             last = min(first + step, end)
             pairs = zip(job.bounds[::2], job.bounds[1::2], strict=True)
             clipped = ((max(start, first * size), min(stop, last * size)) for start, stop in pairs)
-            part = job._replace(bounds=[edge for pair in clipped if pair[0] < pair[1] for edge in pair])
-            places, count = [(-first * place_words, 0, 0)], (last - first) * place_words
-            with self._queue.stream.launch_scope(from_engine=False):
-                pinned = self._submit(PASS_TWO, (fields, place_words), [part], places, count)
-            yield from _decode_hits(self._queue.collect(pinned), size)
+            bounds = [edge for pair in clipped if pair[0] < pair[1] for edge in pair]
+            part = Job(job.blocks, bounds, job.layers, False)
+            places, count = [_Place(-first * place_words)], (last - first) * place_words
+            with self._failures.stream.launch_scope(from_engine=False):
+                pinned = self._submit(self._failures, PASS_TWO, (fields, place_words), [part], places, count)
+            yield from _decode_hits(self._failures.collect(pinned), size)
 
     def _submit(
         self,
+        queue: LaunchQueue,
         kernel: Kernel,
         arguments: tuple[int, ...],
         jobs: Sequence[Job],
-        places: Sequence[tuple[int, int, int]],
+        places: Sequence[_Place],
         results: int,
-        queue: LaunchQueue | None = None,
     ) -> PinnedBuffer:
         size, tiles = self._layout.block_size, 0
         work, lists = array("q"), array("q")
@@ -109,22 +134,24 @@ class TritonBackend:
             blocks = job.blocks[start // size : -(-stop // size)]
             blocks_at = len(jobs) * _JOB_WORDS + len(lists)
             bounds_at = blocks_at + len(blocks)
-            lists_at = blocks_at - start // size, bounds_at, len(job.bounds), bounds_at + len(job.bounds)
-            work.extend((tiles, start // _TILE, *lists_at, job.by_block, *place))
+            layers_at = bounds_at + len(job.bounds)
+            positions_at = layers_at + self._num_layers if job.positions else 0
+            lists_at = blocks_at - start // size, bounds_at, len(job.bounds), layers_at, positions_at
+            sums_at = (place.by_range, place.by_layer) if job.digest else (0, 0)
+            work.extend((tiles, start // _TILE, *lists_at, place.start, *sums_at))
             lists.extend(blocks)
             lists.extend(job.bounds)
-            lists.extend(_layer_indices(tuple(job.layers), len(self._layout.layers)))
+            lists.extend(_layer_indices(tuple(job.layers), self._num_layers))
+            lists.extend(job.positions)
             tiles += -(-stop // _TILE) - start // _TILE
         if tiles * self._units > _MAX_PROGRAMS:
             raise ValueError(f"{tiles * _TILE} tokens are too many for one launch: check fewer at a time")
         arguments = (*self._pool, *arguments, len(jobs))
-        return (queue or self._queue).submit(
-            kernel, tiles * self._units, arguments, work + lists, results, self
-        )
+        return queue.submit(kernel, tiles * self._units, arguments, work + lists, results, self)
 
 
-def _decode_hits(cells: memoryview, block_size: int) -> list[Hit]:
-    hits = []
+def _decode_hits(results: bytes, block_size: int) -> list[Hit]:
+    hits, cells = [], memoryview(results).cast("q")
     for cell, earliest in enumerate(cells[2::3]):
         if earliest:
             layer, location = divmod(_MAX_LOCATION - earliest, 1 << abi.LAYER_SHIFT.value)

@@ -70,6 +70,18 @@ def _digest(
 
 
 @triton.jit
+def _keyed(work: tensor, job: tensor, block_size: tensor, tokens: tensor, live: tensor) -> tensor:
+    """Returns the numbers by which these rows are keyed."""
+    positions_at = tl.load(job + abi.POSITIONS_AT)
+    keyed = tokens
+    if positions_at != 0:
+        size = block_size.to(tl.int32)
+        positions = tl.load(work + positions_at + tokens // size, live, other=0).to(tl.int32)
+        keyed = positions * size + tokens % size
+    return keyed
+
+
+@triton.jit
 def _scan_tile(
     pool: tensor,
     block_size: tensor,
@@ -101,7 +113,7 @@ def _scan_tile(
             rows = tl.where(is_read, row_addresses(pool, unit, work, job, block_size, runs, is_read), _NO_ROW)
         else:
             rows = row_addresses(pool, unit, work, job, block_size, tokens, live)
-        keyed = tl.where(tl.load(job + abi.BY_BLOCK) != 0, tokens % block_size.to(tl.int32), tokens)
+        keyed = _keyed(work, job, block_size, tokens, live)
         halves = 2 * keyed[:, None] + (tl.arange(0, STEP // 4) & 1)[None, :]
         row_keys = tl.where(live[:, None], _odd_mix(halves.to(tl.uint32) + _ROW_KEY_START), 0)
         sums, head, begin = tl.zeros((abi.UNIT_HEADS,), tl.int64), num_heads * 0, start_byte

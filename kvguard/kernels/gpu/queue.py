@@ -10,6 +10,7 @@ from functools import cache
 import torch
 
 from kvguard.check_types import CheckSkipped, Reason
+from kvguard.kernels.backend import wait_until
 from kvguard.kernels.gpu import copy
 from kvguard.kernels.gpu.kernel_set import COPY_IN, COPY_OUT, Kernel
 from kvguard.kernels.gpu.streams import Interpreter, SideStream, stream_for
@@ -30,6 +31,10 @@ class PinnedBuffer:
     results: slice
     submitted_at: float = 0
     keep_alive: object = None  # whatever the launch reads, alive until it is done
+
+    def is_done(self) -> bool:
+        """Says whether `collect` would end at once, with the results or with a timeout."""
+        return bool(self.words[0]) or time.monotonic() - self.submitted_at > DEADLINE_SECONDS
 
 
 class LaunchQueue:
@@ -70,14 +75,14 @@ class LaunchQueue:
         launch(COPY_OUT, 1, self._results, results, address + 8 * (1 + size), address)
         return pinned
 
-    def collect(self, pinned: PinnedBuffer) -> memoryview:
+    def collect(self, pinned: PinnedBuffer) -> bytes:
         """Waits for the results on any thread, with no call to the GPU's runtime."""
-        while not pinned.words[0]:
-            if (waited := time.monotonic() - pinned.submitted_at) > DEADLINE_SECONDS:
-                self._timed_out.append(pinned)  # used again only once the device has finished with it
-                raise CheckSkipped(Reason.DEVICE_TIMEOUT, f"the GPU gave no result in {DEADLINE_SECONDS:g} s")
-            time.sleep(min(waited / 8, 0.001))
-        results = memoryview(pinned.words[pinned.results].tobytes()).cast("q")
+        if not pinned.words[0]:
+            wait_until(pinned.is_done)
+        if not pinned.words[0]:
+            self._timed_out.append(pinned)  # used again only once the device has finished with it
+            raise CheckSkipped(Reason.DEVICE_TIMEOUT, f"the GPU gave no result in {DEADLINE_SECONDS:g} s")
+        results = pinned.words[pinned.results].tobytes()
         self._release(pinned)
         return results
 

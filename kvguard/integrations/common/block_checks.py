@@ -1,0 +1,220 @@
+"""Makes the checks of a rank's blocks against their digests, for both kinds of prefix cache."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from kvguard.agents import Verdict
+from kvguard.agents.checker import Checker, Op
+from kvguard.agents.fingerprint import Fingerprint
+from kvguard.agents.health.blocks import (
+    KEPT,
+    NO_KEY,
+    Array,
+    BlockCheck,
+    BlockRead,
+    BlockTable,
+    StateCheck,
+)
+from kvguard.agents.health.loads import LoadCheck, LoadJudge, Store
+from kvguard.agents.health.stored_digests import StoredDigests, open_stored_digests
+from kvguard.agents.verdict import Policy
+from kvguard.check_types import CheckType, FindingKind
+from kvguard.integrations.common.cache_spec import NULL_BLOCK
+from kvguard.integrations.common.pools import WorkerPools
+from kvguard.integrations.common.prefix_cache import SweepRound
+from kvguard.integrations.common.request import Action, ByGroup, Decision, Filled, PrefixHit, Request, Running
+from kvguard.integrations.common.stores import StorePlan, stored_model_tag
+from kvguard.pool import Report, RequestSlots
+
+# Stored digests of version 1 take a radix cache's page at its place modulo this, and other blocks at place 0.
+PLACES = 1024
+
+
+class BlockChecks:
+    """Owns the rank's block tables. `WorkerGuard` says what the methods with its own names are for."""
+
+    def __init__(
+        self,
+        cache: WorkerPools,
+        checker: Checker,
+        fingerprint: Fingerprint,
+        stores: StorePlan,
+        weights: str,
+        decisions: list[Decision],
+    ) -> None:
+        self.checker = checker
+        self._cache = cache
+        self._read_scales = fingerprint.read_scales
+        self._stores = stores
+        self._weights = weights
+        self._decisions = decisions
+        # A radix cache's states are not followed. Each table comes with its cache group.
+        self.tables = [
+            (group, BlockTable(pool, PLACES if cache.separate_pools else 1))
+            for group, pool in zip(cache.groups, cache.pools, strict=True)
+            if not (cache.separate_pools and pool.layout.is_state)
+        ]
+        self.not_covered = cache.not_covered or (
+            "recurrent state" if len(self.tables) < len(cache.pools) else None
+        )
+        self.bad_blocks = set[int]()
+        self.stored: StoredDigests | None = None
+        if stores.stores:
+            geometries = (int(table.geometry) for _, table in self.tables)
+            self.stored = open_stored_digests(geometries, stores.capacity(cache.pools), stores.folder)
+
+    def model_tag(self, keys: Mapping[str, str]) -> int:
+        return stored_model_tag(self._weights, keys)
+
+    def keeping(self, reads: Sequence[BlockRead]) -> BlockCheck:
+        return BlockCheck(type=CheckType.POOL, reads=reads, read_scales=self._read_scales, stored=self.stored)
+
+    def comparing(self, reads: Sequence[BlockRead], **options: Any) -> BlockCheck:
+        """The options are those of `BlockCheck`."""
+        return BlockCheck(type=CheckType.KEPT_DIGEST, reads=reads, read_scales=self._read_scales, **options)
+
+    def loading(
+        self, reads: Sequence[BlockRead], store: Store, model: int, has_other_writer: bool, **options: Any
+    ) -> LoadCheck:
+        """The options are those of `LoadCheck`."""
+        assert self.stored
+        knows_every_writer = self._stores.knows_every_writer(store) and not has_other_writer
+        judge = LoadJudge(store, model, self.stored, knows_every_writer)
+        return LoadCheck(
+            reads=reads, read_scales=self._read_scales, judge=judge, not_covered=self.not_covered, **options
+        )
+
+    def pass_over(self, reads: Sequence[BlockRead]) -> None:
+        """These blocks have filled, and get no digest."""
+        self.keeping(reads).finish(Verdict(status="unverified"))
+
+    def rewritten(self, blocks: Sequence[int]) -> None:
+        ids = np.array(blocks, np.int64)
+        for _, table in self.tables:
+            table.rewritten(ids)
+
+    def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
+        """Groups that share their memory share their block ids. A radix cache's guard tells of the others."""
+        if not self._cache.separate_pools:
+            self.rewritten([*to_load, *chain(*to_compute.values())])
+
+    def filled(self, fills: Sequence[Filled], is_reported: Callable[[str], bool]) -> None:
+        """`is_reported` says whether a request's seal has found NaN or Inf."""
+        if self.stored and (unread := self._filled_reads([fill for fill in fills if not fill.is_read])):
+            self.pass_over(unread)
+        fills = [fill for fill in fills if fill.is_read]
+        if reads := self._filled_reads(fills):
+            check = _FillCheck(
+                type=CheckType.POOL,
+                reads=reads,
+                read_scales=self._read_scales,
+                stored=self.stored,
+                fills=fills,
+                is_reported=is_reported,
+            )
+            self.checker.add(check, then=self._note_fill)
+
+    def prefix_hit(self, hit: PrefixHit, policy: Policy) -> BlockCheck:
+        reads = [BlockRead(table, hit.blocks[group]) for group, table in self.tables if hit.blocks.get(group)]
+        return self.comparing(reads, policy=policy, not_covered=self.not_covered)
+
+    def loaded(
+        self, request: Request, slots: Sequence[RequestSlots], store: Store, policy: Policy, zero: bool
+    ) -> LoadCheck:
+        model, reads = self.model_tag(request.keys), []
+        by_pool = self._cache.content_keys(request.content_keys, request.num_tokens)
+        for (_, table), own, keys in zip(self.tables, slots, by_pool, strict=True):
+            size = own.pool.layout.block_size
+            if spans := [np.arange(start // size, -(-stop // size)) for start, stop in own.spans]:
+                places = np.concatenate(spans)
+                blocks = np.array(own.blocks)[places]
+                reads.append(BlockRead(table, blocks, places, _padded(keys, len(own.blocks))[places], model))
+        return self.loading(
+            reads, store, model, request.has_other_writer, request=slots, policy=policy, zero=zero
+        )
+
+    def running(self, request: Running, policy: Policy) -> StateCheck | None:
+        blocks = request.blocks
+        reads = [BlockRead(table, [blocks[group]]) for group, table in self.tables if group in blocks]
+        return StateCheck(reads=reads, read_scales=lambda: dict, policy=policy) if reads else None
+
+    def sweep(self, round: SweepRound) -> None:
+        to_keep, to_compare = [], []
+        for group, table in self.tables:
+            if group in round.new:
+                table.rewritten(np.array(round.new[group]))
+            blocks = np.array([*round.new.get(group, ()), *round.seen.get(group, ())], np.int64)
+            states = table.states[blocks]
+            if (states < KEPT).any():
+                to_keep.append(BlockRead(table, blocks[states < KEPT]))
+            if (states == KEPT).any():
+                to_compare.append(BlockRead(table, blocks[states == KEPT]))
+        if to_keep:
+            self.checker.add(self.keeping(to_keep), then=self._note_bad_blocks)
+        if to_compare:
+            self.checker.add(self.comparing(to_compare), then=self._note_bad_blocks)
+
+    def _filled_reads(self, fills: Sequence[Filled]) -> list[BlockRead]:
+        reads = []
+        for group, table in self.tables:
+            own = [fill for fill in fills if fill.group == group]
+            blocks = np.array([block for fill in own for block in fill.blocks], np.int64)
+            wanted = blocks != NULL_BLOCK
+            if not len(blocks := blocks[wanted]):
+                continue
+            if own[0].is_read:
+                table.rewritten(blocks)
+            read = BlockRead(table, blocks)
+            if self.stored:
+                read.keys = np.concatenate([_padded(f.content_keys, len(f.blocks)) for f in own])[wanted]
+                models = np.array([self.model_tag(fill.keys) for fill in own], np.uint64)
+                read.models = models.repeat([len(fill.blocks) for fill in own])[wanted]
+            reads.append(read)
+        return reads
+
+    def _note_fill(self, op: Op) -> None:
+        if op.verdict and isinstance(op.check, _FillCheck):
+            self._note_bad_blocks(op)
+            self._decisions += (Decision.nan(*each) for each in op.check.with_nan.items())
+
+    def _note_bad_blocks(self, op: Op) -> None:
+        if op.verdict:
+            self.bad_blocks.update(op.verdict.bad_blocks)
+
+
+@dataclass(eq=False, kw_only=True)
+class _FillCheck(BlockCheck):
+    """Digests the blocks that a step has filled for any request. Only a failure asks whose they are."""
+
+    fills: Sequence[Filled]
+    is_reported: Callable[[str], bool]
+    with_nan: Mapping[str, Action] = field(default_factory=dict)  # but those that a check has named already
+
+    def conclude(self, reports: list[list[Report]]) -> Verdict:
+        verdict = super().conclude(reports)
+        if verdict.kind is not FindingKind.NON_FINITE:
+            return verdict
+        bad = set(verdict.bad_blocks)
+        self.with_nan = {
+            fill.request_id: fill.on_nan
+            for fill in self.fills
+            if fill.on_nan and not bad.isdisjoint(fill.blocks) and not self.is_reported(fill.request_id)
+        }
+        if self.with_nan:
+            self.request_id, action = next(iter(self.with_nan.items()))
+            self.policy = Policy(action)
+        else:  # one fault is one finding
+            self.type = None
+            self.is_repeat = True
+        return verdict
+
+
+def _padded(keys: Sequence[int], count: int) -> Array:
+    """Returns a key for each of so many blocks, of which only the first may have one."""
+    padded = np.full(count, NO_KEY, np.uint64)
+    padded[: min(len(keys), count)] = keys[:count]
+    return padded

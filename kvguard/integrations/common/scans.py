@@ -1,0 +1,139 @@
+"""Scans a worker's pool where no digest helps: for stale NaN, for fp8 out of range, and for stale state."""
+
+import time
+from collections.abc import Sequence
+
+from kvguard.agents import Verdict, Watch
+from kvguard.agents.blame import local_finding
+from kvguard.agents.checker import Checker, Op
+from kvguard.agents.fingerprint import Fingerprint
+from kvguard.agents.health.fp8_range import Fp8RangeCheck, Fp8Sampler
+from kvguard.agents.health.scan import ScrubCheck, TailCheck
+from kvguard.agents.verdict import Policy
+from kvguard.check_types import CheckType, FindingKind
+from kvguard.integrations.common.cache_spec import NULL_BLOCK
+from kvguard.integrations.common.pools import WorkerPools
+from kvguard.integrations.common.request import ByGroup, Running
+from kvguard.integrations.common.settings import GuardSettings
+from kvguard.layout.arguments import block_ids
+from kvguard.pool import KVPool, RequestSlots
+
+_SAMPLE_SECONDS = 1.0
+_STOPS_NOBODY = Policy()
+
+
+class PoolScans:
+    """`WorkerGuard` says what each method is for."""
+
+    def __init__(
+        self, cache: WorkerPools, checker: Checker, fingerprint: Fingerprint, settings: GuardSettings
+    ) -> None:
+        self._cache = cache
+        self._checker = checker
+        self._fingerprint = fingerprint
+        self._settings = settings
+        self.enforces = settings.controls.enforces
+        # A state's block is rightly stale until its request's first step has written it.
+        self._scrubbed = [
+            (group, pool)
+            for group, pool in zip(cache.groups, cache.pools, strict=True)
+            if not pool.layout.is_state and (cache.engine_zeroes or not cache.overlaid)
+        ]
+        self._samplers = {pool: Fp8Sampler(pool) for pool in cache.fp8_pools}
+        self._rejected = set[int]()
+        self._is_warm = False
+        self._is_null_dirty = False
+        self._sample_due = 0.0
+
+    def summary(self) -> str:
+        if self._cache.overlaid:
+            but = "scanned only as the engine zeroes them" if self._cache.engine_zeroes else "not scanned"
+            return f"the pool: stale bytes are {but}, because cache groups of unlike formats share them"
+        return "the pool: all checks"
+
+    def warmed_up(self) -> None:
+        cache, settings = self._cache, self._settings
+        was_warm, self._is_warm = self._is_warm, True
+        if cache.overlaid or cache.engine_zeroes or was_warm:
+            return
+        watch = Watch(
+            cache.pools,
+            zero=self.enforces,
+            policy="observe",
+            on_unverified="continue",
+            identity=settings.identity,
+            collector=settings.collector,
+            evidence=settings.evidence_dir,
+        )
+        watch.warmed_up(first_block=NULL_BLOCK + cache.separate_pools)
+
+    def rejected(self, blocks: Sequence[int]) -> None:
+        self._rejected.update(blocks)
+
+    def allocated(self, to_compute: ByGroup, to_load: Sequence[int], is_on: bool) -> None:
+        for group, pool in self._scrubbed if is_on else ():
+            blocks = to_compute.get(group)
+            if blocks and self._rejected and (reported := self._rejected.intersection(blocks)):
+                self._scrub(pool, list(reported), is_news=False)
+                blocks = [block for block in blocks if block not in reported]
+            if blocks:
+                self._scrub(pool, blocks, is_news=True)
+        if self._rejected:
+            self._rejected.difference_update(to_load, *to_compute.values())
+
+    def tail(self, request: Sequence[RequestSlots]) -> TailCheck | None:
+        """A transfer brings whole blocks, with whatever they hold past the last token."""
+        check = TailCheck(request, self.enforces)
+        return check if check.slots and not self._cache.overlaid else None
+
+    def null_block(self) -> None:
+        """Where padding writes to block 0, a healthy server can have NaN there, and so that is no finding."""
+        cache = self._cache
+        if cache.separate_pools:
+            for _, pool in self._scrubbed:
+                self._scrub(pool, [NULL_BLOCK], is_news=False)
+        elif not cache.overlaid:
+            slots = [RequestSlots.whole(pool, [NULL_BLOCK]) for pool in cache.pools]
+            check = ScrubCheck(FindingKind.POISONED_NULL_BLOCK, slots, self.enforces, _STOPS_NOBODY)
+            check.is_repeat = self._is_null_dirty
+            self._checker.scrub(check, then=self._note_null_block)
+
+    def sample(self, blocks: ByGroup) -> None:
+        """Samples a prompt's fp8 values. It takes two blocks, since one may be all padding."""
+        if not self.wants_sample():
+            return
+        for group, pool in zip(self._cache.groups, self._cache.pools, strict=True):
+            if pool in self._samplers and (own := blocks.get(group)):
+                ends = block_ids({own[0], own[-1]}, pool.layout.num_blocks, "the pool")
+                self._checker.add(Fp8RangeCheck(self._samplers[pool], ends, self._fingerprint))
+                self._sample_due = time.monotonic() + _SAMPLE_SECONDS
+
+    def wants_sample(self) -> bool:
+        return bool(self._samplers) and time.monotonic() >= self._sample_due
+
+    def began(self, request: Running) -> Verdict | None:
+        """Before a request's first token, a convolution's inputs are zeros. A short step leaves some."""
+        earlier = [
+            (name, conv[request.blocks[group], :, : -request.first_tokens])
+            for group, (name, conv) in self._cache.convs.items()
+            if group in request.blocks and request.first_tokens < conv.shape[2]
+        ]
+        if stale := next((name for name, inputs in earlier if inputs.any()), None):
+            return local_finding(
+                CheckType.POOL,
+                FindingKind.STATE_NOT_RESET,
+                action="fail" if self.enforces else "continue",
+                detail=f"the request began from an earlier one's state in layer {stale!r}",
+                layer=stale,
+            )
+        return Verdict(status="ok") if earlier else None
+
+    def _scrub(self, pool: KVPool, blocks: Sequence[int], is_news: bool) -> None:
+        slots = RequestSlots.whole(pool, block_ids(blocks, pool.layout.num_blocks, "the pool"))
+        check = ScrubCheck(FindingKind.STALE_BLOCK, [slots], self.enforces, _STOPS_NOBODY)
+        if not is_news:
+            check.type = None
+        self._checker.scrub(check)
+
+    def _note_null_block(self, op: Op) -> None:
+        self._is_null_dirty = bool(op.verdict and op.verdict.status == "corrupt")

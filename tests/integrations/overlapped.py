@@ -178,7 +178,7 @@ class OverlappedEngine(Engine):
     def step(self):
         """Enqueues a step, and then takes the output of the one before it."""
         self.runtime.begin_step()
-        self._step = step = SimpleNamespace(sampled=[], seals=None, ids=None, read_flags=None)
+        self._step = step = SimpleNamespace(sampled=[], seals=None, audits=None, ids=None, read_flags=None)
         super().step()
         step.event = self.runtime.event()
         if self._in_flight:
@@ -213,6 +213,10 @@ class OverlappedEngine(Engine):
         step.ids = self._model.sample(rows, list(on_nan))
         step.read_flags = self._forward_guard.end_step()
 
+    def _compare_recomputed(self, batch):
+        super()._compare_recomputed(batch)
+        self._step.audits = self.guard.take_audits()
+
     def _seal(self, sequences):
         if sequences:
             self._step.seals = self.guard.prefilled_async(list(map(self._described, sequences)))
@@ -227,6 +231,8 @@ class OverlappedEngine(Engine):
     def _take_output(self, step):
         """A request that has begun again since has another table, and its token is dropped."""
         step.event.synchronize()
+        if step.audits:
+            self._act_on(step.audits())
         flagged = {decision.request_id: decision for decision in step.read_flags()} if step.read_flags else {}
         self.late_seals += bool(step.seals and not step.seals.is_ready(GRACE_SECONDS))
         entries = step.seals() if step.seals else {}

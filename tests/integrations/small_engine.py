@@ -253,9 +253,13 @@ class Engine:
 
     def _act_on_decisions(self):
         """Stops each rejected request, and those that share its bad blocks. Returns all their ids."""
-        decisions, decided = [], set()
+        decisions = []
         with self._boundary:
             decisions = self.guard.decisions()
+        return self._act_on(decisions)
+
+    def _act_on(self, decisions):
+        decided = set()
         for decision in decisions:
             if decision.cause == "sender":
                 self._prefix_cache.evict(set(range(self.blocks.num_blocks)))

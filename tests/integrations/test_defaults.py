@@ -81,6 +81,17 @@ def test_a_sender_that_computes_wrongly_gives_no_wrong_answer_and_is_trusted_aga
     assert counts.by("checks", "audit") == {"corrupt": 3, "ok": PASSES_TO_BE_TRUSTED}
 
 
+def test_a_transfer_that_was_verified_just_before_its_sender_was_found_wrong_is_computed_again():
+    pair, (prompt,) = Pair(), prompts(1)
+    pair.prefill.after_forward = lambda sequence: pair.prefill.cache[:, sequence.table[0]].mul_(-3)
+    pair.add("a", prompt)
+    pair.until(lambda: pair.decode.guard._decode.verified("a"))
+    sender = pair.decode.guard._decode.verified("a").seals[0].sender.worker
+    pair.decode.guard._audits._passes_due[sender] = PASSES_TO_BE_TRUSTED
+    pair.drain()
+    assert pair.decode.outputs["a"] == right_text(prompt, 4)
+
+
 def test_what_a_sender_sent_before_it_was_found_wrong_gives_no_more_hits():
     pair, (earlier, wrong) = Pair(), prompts(2)
     pair.text("earlier", earlier)
@@ -123,7 +134,7 @@ def test_a_sender_that_is_quantised_otherwise_gets_the_widest_tolerance(counts):
     guard.save_for_audit(Audit("audit", "hit", [table], [BLOCK], 2 * BLOCK, "cache", prompt))
     pair.decode.cache[:, table] *= 1.03  # as this worker's own weights would compute it
     guard.recomputed("audit", [table])
-    assert (counts.incidents(), pair.decode.restarts) == ([], 0)
+    assert (guard.decisions(), counts.incidents(), pair.decode.restarts) == ([], [], 0)
 
 
 @pytest.fixture

@@ -174,6 +174,25 @@ def test_a_step_that_only_fills_blocks_never_waits_for_the_device(counts, device
     assert (device.polled_seconds, counts.by("checks", "pool")["ok"] > 15) == (waited, True)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the simulated device has no torch operations")
+def test_a_sender_that_computes_wrongly_gives_no_wrong_answer_on_a_gpu(counts):
+    pair = OverlappedPair(OnGpu)
+    pair.prefill.after_forward = lambda sequence: pair.prefill.cache[1:].mul_(-3)
+    assert pair.text("wrong", OTHER) == right_text(OTHER, 4)
+    assert [(found.check, found.action) for found in counts.incidents()] == [("audit", "recompute")]
+
+
+def test_the_audit_of_a_transfers_last_token_never_keeps_the_host_waiting_for_a_step(counts, device):
+    pair = OverlappedPair(partial(OnSimulatedDevice, device), audit=True)
+    pair.add("a", PROMPT)
+    pair.until(lambda: pair.decode.receiving)
+    pair.until(lambda: not pair.decode.receiving)
+    waited = device.polled_seconds
+    pair.drain()
+    assert sum(counts.by("checks", "audit_token").values()) == 1
+    assert device.polled_seconds - waited < STEP / 10
+
+
 def test_a_seal_leaves_with_its_own_steps_response(counts, device):
     pair = OverlappedPair(partial(OnSimulatedDevice, device))
     pair.churn([f"r{number}" for number in range(20)], random.Random(0))

@@ -27,6 +27,7 @@ from vllm.v1.request import Request, RequestStatus
 from kvguard.integrations.vllm import attach
 from kvguard.integrations.vllm.cached_blocks import _STEPS_IN_FLIGHT
 from kvguard.integrations.vllm.rank import RankGuard
+from kvguard.integrations.vllm.worker import _with_late_results
 from tests.quiet import let_nixl_sleep
 from tests.servers import free_port
 from tests.vllm.servers import BLOCK, guarded
@@ -75,6 +76,8 @@ def _worker_connector(config, cache, is_guarded):
     arguments, attach._rank = (config, KVConnectorRole.WORKER, cache), None
     if is_guarded:
         attach._rank = attach._attach(config, True, partial(RankGuard, config))
+    if attach._rank:
+        attach._rank.audits_late = True
     return attach._create_connector(partial(KVConnectorFactory.create_connector, *arguments), *arguments)
 
 
@@ -157,9 +160,14 @@ class Engine:
         if scheduled := self.scheduler.has_requests():
             step = self.scheduler.schedule()
             self.preemptions += len(step.preempted_req_ids or ())
-            self._in_flight.append((step, self._execute(step)))
+            output = self._execute(step)
+            if hooks := getattr(self.worker, "kvguard", None):
+                output = _with_late_results(hooks.rank, lambda: output)
+            self._in_flight.append((step, output))
         if self._in_flight and (len(self._in_flight) == self._depth or not scheduled):
-            for batch in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
+            step, output = self._in_flight.popleft()
+            output = output.get_output() if hasattr(output, "get_output") else output
+            for batch in self.scheduler.update_from_output(step, output).values():
                 for output in pickle.loads(pickle.dumps(batch.outputs)):
                     if output.request_id in self._aborted:  # as vLLM's front end does
                         continue

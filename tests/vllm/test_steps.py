@@ -322,6 +322,17 @@ def test_the_tokens_that_an_mtp_of_several_modules_drafts_again_are_known_on_eve
     assert server_spec(template.vllm_config).redrafted == 2
 
 
+@either_scheduler
+def test_the_last_token_is_judged_with_its_steps_output_and_not_before(start, tally, monkeypatch, overlap):
+    pair, early = start("recompute", overlap), []
+    decisions = pair.decode.guard.decisions
+    monkeypatch.setattr(pair.decode.guard, "decisions", lambda: early.extend(own := decisions()) or own)
+    pair.prefill.after_forward = lambda name, table: pair.prefill.values.numpy().__imul__(-3)
+    assert pair.text("wrong", OTHER) == right_text(OTHER, 4)
+    assert "doubt" not in [decision.cause for decision in early]
+    tally.expect(1, "checks", check="audit", status="corrupt")
+
+
 def test_only_the_tokens_that_were_sent_are_compared(start, tally):
     pair = start("fail", kvguard={"sweep_bytes_per_second": 0})
     pair.decode.rounding = lambda: 0.004

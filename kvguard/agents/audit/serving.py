@@ -1,6 +1,6 @@
 """Extends the auditor with what only an engine's integration needs. None of it is public."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from kvguard.agents.audit.auditor import AuditedPool, Auditor, Saved
 from kvguard.agents.audit.rows import Copy, PoolRows
 from kvguard.agents.audit.tolerance import MAX_SAMPLES
-from kvguard.agents.execution import Blocks
+from kvguard.agents.execution import Blocks, Run
 from kvguard.agents.verdict import Action, Doubt, Policy, Verdict
+
+Judge = Callable[[], tuple[Verdict, bool]]  # also says whether the rows were far off
 
 
 class KeptRows(NamedTuple):
@@ -23,12 +25,19 @@ class KeptRows(NamedTuple):
 
 
 class ServingAuditor(Auditor):
-    def compare_for(self, saved: Saved, blocks: Blocks | None, action: Action) -> tuple[Verdict, bool]:
-        """Works like `compare`, with the action of a finding. Also says whether the rows were far off."""
+    def start_comparison(self, saved: Saved, blocks: Blocks | None, action: Action) -> Judge:
+        """Works like `compare`, with the action of a finding. Only the result waits, on any thread."""
         request_id, comparison = self._comparison(saved, blocks)
+        comparison.request_id = request_id
         comparison.policy = Policy(action)
-        verdict = self._run(request_id, comparison)
-        return verdict, verdict.status == "corrupt" or comparison.is_odd
+        run = Run(self._reporter, comparison)
+        run.start(None)
+
+        def judge() -> tuple[Verdict, bool]:
+            verdict = run.answer(run.commit(run.read(), in_background=False))
+            return verdict, verdict.status == "corrupt" or comparison.is_odd
+
+        return judge
 
     def keep(self, doubt: Doubt) -> list[KeptRows]:
         """Copies the doubted rows that can be decoded. It waits for the device."""

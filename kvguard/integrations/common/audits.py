@@ -1,13 +1,18 @@
 """Saves the rows that an engine is about to compute again, for an audit or a doubt, and compares them."""
 
 import random
+import threading
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+import torch
+
 from kvguard.agents import Verdict
 from kvguard.agents.audit.auditor import Saved
-from kvguard.agents.audit.serving import KeptRows, ServingAuditor
+from kvguard.agents.audit.serving import Judge, KeptRows, ServingAuditor
 from kvguard.agents.audit.tolerance import MAX_PEERS, MAX_SAMPLES
 from kvguard.agents.fingerprint import is_quantised_otherwise
 from kvguard.agents.verdict import Action, Doubt
@@ -19,6 +24,8 @@ from kvguard.integrations.common.settings import GuardSettings
 PASSES_TO_BE_TRUSTED = 4  # audits in a row, of a sender that was found to compute wrongly
 _PASS_WITHOUT_SAMPLE = 1 / 256  # so that distrust ends in a model with only recurrent state too
 _MAX_DOUBTS = 16  # whose rows are kept at once
+
+Decide = Callable[[], list[Decision]]
 
 
 class _Audited(NamedTuple):
@@ -50,6 +57,8 @@ class AuditSide:
             collector=settings.collector,
         )
         self._audited: dict[str, _Audited] = {}  # by audit
+        self.started: list[Decide] = []  # the comparisons that are enqueued. Any thread may end one.
+        self._lock = threading.Lock()  # for the next two, which change only after a failure
         self._doubted: dict[str, _Doubted | Saved] = {}  # by request
         self._passes_due: dict[str, float] = {}  # by sender
         self._random = random.Random(0)
@@ -67,14 +76,16 @@ class AuditSide:
         transfer = self._decode.verified(request_id) if self._passes_due and self.controls.enforces else None
         if decision or not transfer or transfer.request.has_first_token:
             return decision
-        is_distrusted = any(seal.sender.worker in self._passes_due for seal in transfer.seals)
-        return self._doubt_transfer(transfer, []) if is_distrusted else None
+        return self._doubt_transfer(transfer, []) if self._is_distrusted(transfer) else None
 
     def recomputed(self, audit_id: str, tables: Tables | None, action: Action | None) -> None:
         if audit := self._audited.pop(audit_id, None):
             self._compare(audit_id, audit, tables, action or self.controls.actions.on_corrupt)
-        elif tables is not None and (doubted := self._doubted.pop(audit_id, None)):
-            self._settle(audit_id, doubted, tables)
+        elif tables is not None:
+            with self._lock:
+                doubted = self._doubted.pop(audit_id, None)
+            if doubted:
+                self._settle(audit_id, doubted, tables)
 
     def dropped(self, audit_id: str) -> None:
         self._audited.pop(audit_id, None)
@@ -106,20 +117,37 @@ class AuditSide:
         return replace(saved, is_rough=True) if is_rough else saved
 
     def _compare(self, audit_id: str, audit: _Audited, tables: Tables | None, action: Action) -> None:
-        saved, transfer = audit
+        saved = audit.saved
         blocks = None if tables is None else self._tables(tables, saved.slots[0].tokens)
         if not self.controls.enforces:
             self._auditor.compare_async(saved, blocks)
             return
-        verdict, is_far_off = self._auditor.compare_for(saved, blocks, action)
+        judge = self._auditor.start_comparison(saved, blocks, action)
+        self.started.append(partial(self._decide_on, audit_id, audit, judge, tables is None))
+
+    def _decide_on(self, audit_id: str, audit: _Audited, judge: Judge, is_in_place: bool) -> list[Decision]:
+        saved, transfer = audit
+        verdict, is_far_off = judge()
+        # Its sender may have been found wrong since the transfer was verified.
+        if not (is_far_off or (transfer and self._is_distrusted(transfer))):
+            return []
         # Either the transfer is wrong, or the prefix hit over which its last token was computed again.
-        in_place = list(chain(*transfer.request.tables)) if transfer and tables is None else []
+        blocks = list(chain(*transfer.request.tables)) if transfer and is_in_place else []
         if verdict.status == "corrupt":
-            self._judge_sender(saved, verdict, is_far_off)
-            decision = Decision.corrupt(saved.request_id, action, in_place)
-            self._decisions.append(decision._replace(request_id=audit_id, cause="audit"))
-        elif is_far_off and transfer and in_place:
-            self._decisions.append(self._doubt_transfer(transfer, in_place))
+            decision = Decision.corrupt(saved.request_id, verdict.action, blocks)
+            of_sender = self._judge_sender(saved, verdict, is_far_off)
+            return [*of_sender, decision._replace(request_id=audit_id, cause="audit")]
+        if not (transfer and blocks):
+            return []
+        doubt = self._doubt_transfer(transfer, blocks)
+        if (device := self._cache.pools[0].buffers[0].device).type == "cuda":
+            torch.cuda.current_stream(
+                device
+            ).synchronize()  # the sample is copied before its blocks are freed
+        return [doubt]
+
+    def _is_distrusted(self, transfer: Transfer) -> bool:
+        return any(seal.sender.worker in self._passes_due for seal in transfer.seals)
 
     def _doubt_transfer(self, transfer: Transfer, more_blocks: list[int]) -> Decision:
         """Samples anywhere, since a sender that has been repaired may still have a wrong prefix cached."""
@@ -144,35 +172,43 @@ class AuditSide:
         return Decision.doubt(request_id, doubt.finding.bad_blocks, stop)
 
     def _remember(self, request_id: str, sample: _Doubted | Saved) -> None:
-        self._doubted[request_id] = sample
-        if len(self._doubted) > _MAX_DOUBTS:
-            del self._doubted[next(iter(self._doubted))]
+        with self._lock:
+            self._doubted[request_id] = sample
+            if len(self._doubted) > _MAX_DOUBTS:
+                del self._doubted[next(iter(self._doubted))]
 
     def _settle(self, request_id: str, sample: _Doubted | Saved, tables: Tables) -> None:
         if isinstance(sample, Saved):
             blocks = self._tables(tables, sample.slots[0].tokens)
-            self._judge_sender(sample, *self._auditor.compare_for(sample, blocks, "recompute"))
+            judge = self._auditor.start_comparison(sample, blocks, "recompute")
+            self._decisions += self._judge_sender(sample, *judge())
             return
         by_pool = self._cache.by_pool(tables)
         if self._auditor.settle(request_id, *sample, [by_pool[place] for place in self._cache.audited]):
             self._decisions.append(Decision.corrupt(request_id, "continue")._replace(cause="verdict"))
 
-    def _judge_sender(self, saved: Saved, verdict: Verdict, is_far_off: bool) -> None:
+    def _judge_sender(self, saved: Saved, verdict: Verdict, is_far_off: bool) -> list[Decision]:
+        """Returns a decision if the sender was trusted until now, and has computed wrongly."""
         if not saved.sender:
-            return
+            return []
         sender = saved.sender.worker
-        if verdict.status == "corrupt":
-            if sender not in self._passes_due:
-                self._decisions.append(Decision(saved.request_id, "continue", "", cause="sender"))
+        if verdict.status != "corrupt":
+            if verdict.difference is not None and not is_far_off:
+                self._count_passes(sender, 1)
+            return []
+        with self._lock:
+            was_trusted = sender not in self._passes_due
             self._passes_due[sender] = PASSES_TO_BE_TRUSTED
             if len(self._passes_due) > MAX_PEERS:
                 del self._passes_due[next(iter(self._passes_due))]
-        elif verdict.difference is not None and not is_far_off:
-            self._count_passes(sender, 1)
+        return [Decision(saved.request_id, "continue", "", cause="sender")] if was_trusted else []
 
     def _count_passes(self, sender: str, passes: float) -> None:
-        if (due := self._passes_due.pop(sender, 0) - passes) > 0:
-            self._passes_due[sender] = due
+        with self._lock:
+            if (due := self._passes_due.get(sender, 0) - passes) > 0:
+                self._passes_due[sender] = due
+            else:
+                self._passes_due.pop(sender, None)
 
     def _tables(self, tables: Tables, num_tokens: int) -> Tables:
         by_pool = self._cache.tables(tables, num_tokens)

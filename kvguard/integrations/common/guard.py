@@ -15,7 +15,7 @@ from kvguard.agents.reporter import Reporter, log
 from kvguard.agents.verdict import Policy
 from kvguard.check_types import CheckType, Reason
 from kvguard.events.metrics import UNGUARDED
-from kvguard.integrations.common.audits import AuditSide
+from kvguard.integrations.common.audits import AuditSide, Decide
 from kvguard.integrations.common.block_checks import BlockChecks
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.decode import DecodeSide, count_transfer, strictly
@@ -108,6 +108,13 @@ class WorkerGuard(Protocol):
         They are in these blocks, or else in place. `action` is that of a finding, if not the policy's.
         """
         return
+
+    def take_audits(self) -> Decide | None:
+        """Keeps `decisions` from waiting for this step's audits, and so for the whole step.
+
+        Call the result, on any thread, before the step's tokens are taken.
+        """
+        return None
 
     def decide(self, request_id: str, verdict: Verdict) -> Decision | None:
         """Decides on a check that the guard did not start. The request must still have its blocks."""
@@ -320,6 +327,10 @@ class InProcessGuard(WorkerGuard):
         if self._audits:
             self._boundary.attempt(CheckType.AUDIT, self._audits.recomputed, audit_id, tables, action)
 
+    def take_audits(self) -> Decide | None:
+        """With a store, the step's blocks must not get digests before their audit has passed."""
+        return None if self.blocks.stored else self._started_audits()
+
     def decide(self, request_id: str, verdict: Verdict) -> Decision | None:
         """A doubt costs its request a recomputation even if no sample of it can be kept."""
         decision = self._audits and self._boundary.attempt(None, self._audits.decide, request_id, verdict)
@@ -421,6 +432,8 @@ class InProcessGuard(WorkerGuard):
             self._checker.finish(awaited)
         else:
             self._checker.poll()
+        if decide := self._started_audits():
+            self._decisions += decide()
         decisions = self._decisions[:]
         del self._decisions[:]
         return decisions
@@ -436,6 +449,13 @@ class InProcessGuard(WorkerGuard):
         withdraw_all()  # the audits
         if (device := self._cache.pools[0].buffers[0].device).type == "cuda":
             torch.cuda.synchronize(device)  # for the launches of the checks that were withdrawn
+
+    def _started_audits(self) -> Decide | None:
+        if not (self._audits and (started := self._audits.started)):
+            return None
+        self._audits.started = []
+        attempt = partial(self._boundary.attempt, CheckType.AUDIT)
+        return lambda: [decision for decide in started for decision in attempt(decide) or ()]
 
     def _decide_on(self, op: Op) -> None:
         if op.verdict and (decision := self.decide(op.check.request_id, op.verdict)):

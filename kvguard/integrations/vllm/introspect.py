@@ -76,6 +76,13 @@ def uses_ray_graphs(config: Any) -> bool:
     )
 
 
+def takes_every_output(config: Any) -> bool:
+    """Says whether vLLM calls `get_output` on what each rank's worker returns for each step."""
+    parallel = config.parallel_config
+    may_drop_one = getattr(parallel, "enable_fault_tolerance", False) or parallel.pipeline_parallel_size > 1
+    return bool(config.kv_transfer_config) and not (may_drop_one or uses_ray_graphs(config))
+
+
 def is_replica(config: Any) -> bool:
     """Says whether an earlier tensor-parallel rank holds the same KV heads as this one."""
     heads = 1 if config.model_config.use_mla else config.model_config.get_total_num_kv_heads()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kvguard.integrations.common.audits import Decide
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.forward import ForwardGuard
 from kvguard.integrations.common.guard import NullGuard, WorkerGuard, create_guard
@@ -48,12 +49,15 @@ class RankGuard:
         self._must_wait = False  # for seals, whose blocks the next step may have
         self._late: dict[PendingEntries, dict[int, str]] = {}  # with their requests, by serial
         self._newest: PendingEntries | None = None
+        self._audits: Decide | None = None  # of the newest step
         self.follows_drafter = False  # a worker's hook calls `after_forward` once the drafter has run
+        self.audits_late = False  # every step's output passes a hook that calls `late_results`
 
     def give_up(self, error: Exception) -> None:
         """The worker could not be hooked. Its connector still is, since vLLM merges all ranks' results."""
         self._awaits_cache, self._has_given_up = False, True
-        self.forward, self.weights, self.follows_drafter = None, None, False
+        self.forward = self.weights = None
+        self.follows_drafter = self.audits_late = False
         self._boundary.failed_to_start(error)
 
     def register(self, tensors: Mapping[str, torch.Tensor], cache_config: Any, connector: Any) -> None:
@@ -111,6 +115,8 @@ class RankGuard:
             if due:
                 self._due = None
                 due.after_forward(self.guard)
+                if due.recomputed and self.audits_late:
+                    self._audits = self.guard.take_audits()
             results.decisions = [(self._step, each) for each in self.guard.decisions()]
             for _, decision in results.decisions:
                 # A NaN may be from before the request began again.
@@ -130,16 +136,22 @@ class RankGuard:
             results if results.decisions or results.seals or results.awaited or results.bad_blocks else None
         )
 
-    def late_seals(self) -> Callable[[], GuardWorkerMetadata | None] | None:
+    def late_results(self) -> Callable[[], GuardWorkerMetadata | None] | None:
         """Call the result, on any thread, once the device has finished the step that was just enqueued."""
-        entries, self._newest = self._newest, None
+        entries, audits, step = self._newest, self._audits, self._step
+        if not (entries or audits):
+            return None
+        self._newest = self._audits = None
 
         def results() -> GuardWorkerMetadata | None:
             own = GuardWorkerMetadata()
-            self._boundary.attempt(None, self._take_seals, entries, _GRACE_SECONDS, own)
-            return own if own.awaited else None
+            if audits:
+                own.decisions = [(step, decision) for decision in audits()]
+            if entries:
+                self._boundary.attempt(None, self._take_seals, entries, _GRACE_SECONDS, own)
+            return own if own.awaited or own.decisions else None
 
-        return results if entries else None
+        return results
 
     def sleep(self) -> None:
         with self._boundary:

@@ -50,11 +50,12 @@ def _hook_steps(worker: Any, rank: RankGuard) -> None:
     if not transfer:
         _WithoutConnector(worker, rank)
     rank.follows_drafter = bool(config.speculative_config) and not introspect.uses_ray_graphs(config)
+    rank.audits_late = introspect.takes_every_output(config)
     for key in ("Worker.execute_model", "Worker.sample_tokens"):
         if rank.follows_drafter or not transfer:
             rank.patcher.wrap(worker, key, _after_step, rank)
-        if transfer and transfer.is_kv_producer:
-            rank.patcher.wrap(worker, key, _with_late_seals, rank)
+        if transfer:
+            rank.patcher.wrap(worker, key, _with_late_results, rank)
 
 
 def _hook_unmapping(worker: Any, rank: RankGuard) -> None:
@@ -131,10 +132,10 @@ def _after_step(rank: RankGuard, original: Original, *_: Any) -> Any:
     return _OutputWithResults(output, lambda: results) if results else output
 
 
-def _with_late_seals(rank: RankGuard, original: Original, *_: Any) -> Any:
+def _with_late_results(rank: RankGuard, original: Original, *_: Any) -> Any:
     output = original()
     is_output = isinstance(output, ModelRunnerOutput | AsyncModelRunnerOutput)
-    return _OutputWithResults(output, results) if is_output and (results := rank.late_seals()) else output
+    return _OutputWithResults(output, results) if is_output and (results := rank.late_results()) else output
 
 
 def _before_step(rank: RankGuard, original: Original, step: Any) -> Any:

@@ -78,7 +78,10 @@ def random_job(rng, layout):
     return Job(blocks, bounds, layers, rng.random() < 0.7)
 
 
-@pytest.mark.parametrize("seed", range(8))
+# The last two seeds draw large layouts, which take Triton's interpreter a minute.
+@pytest.mark.parametrize(
+    "seed", [0, 1, 3, 5, 6, 7, *(pytest.param(n, marks=pytest.mark.long) for n in (2, 4))]
+)
 def test_kernels_agree_with_the_reference_on_any_field(kernel_device, monkeypatch, seed):
     rng, source = random.Random(seed), torch.Generator().manual_seed(seed)
     outcomes = set()

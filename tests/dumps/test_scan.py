@@ -229,6 +229,7 @@ def test_the_map_is_drawn_to_a_file(command, tmp_path):
     assert ".png or a .txt" in command("scan", file, "--map", tmp_path / "map.doc")[2]
 
 
+@pytest.mark.long
 def test_4_gib_are_scanned_in_512_mib(tmp_path):
     own = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float16, (2, 1 << 16, 16, 8, 128))
     own[1, -1, -1, -1, -1] = np.nan  # the rest of the file takes no room

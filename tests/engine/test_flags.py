@@ -84,13 +84,14 @@ def test_forward_order_is_not_the_order_in_which_modules_were_made():
     ]
 
 
-def test_a_compiled_model_is_one_graph_and_gives_the_same_hits_and_healthy_output():
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+def test_a_compiled_model_is_one_graph_and_gives_the_same_hits_and_healthy_output(backend):
     model, ids = tiny("qwen3"), IDS.clone()
     with torch.no_grad():
         model.model.embed_tokens.weight[63] = torch.nan
-        right = torch.compile(model, fullgraph=True)(ids, use_cache=False).logits
+        right = torch.compile(model, fullgraph=True, backend=backend)(ids, use_cache=False).logits
         torch.compiler.reset()
-        flags, compiled = attached(model), torch.compile(model, fullgraph=True)
+        flags, compiled = attached(model), torch.compile(model, fullgraph=True, backend=backend)
         assert torch.equal(compiled(ids, use_cache=False).logits, right)
         assert (flags.collect(12), flags.collect(12).unchecked) == ([], [])
         ids[0, 9] = 63

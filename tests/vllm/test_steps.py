@@ -144,6 +144,7 @@ def test_preemption_on_either_side_is_no_alarm(start, tally, overlap):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1800)
 def test_nothing_is_left_of_many_requests_of_which_a_tenth_are_aborted(start, tally, monkeypatch):
     monkeypatch.setattr(reporter, "_MAX_TRACED", 256)  # so that this table is full at the first count
     pair, rng = start("fail", overlap=True, kv_lease_duration=12), random.Random(2)

@@ -56,7 +56,7 @@ test-sanitized: $(VENV)/.has-dev
 	cp -r tests pyproject.toml build/sanitized
 	cd build/sanitized && \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$$(realpath ../../$(VENV)/lib/python*/site-packages)" \
+		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=2 PYTHONPATH="$$(realpath ../../$(VENV)/lib/python*/site-packages)" \
 		../../$(BIN)/python -S -m pytest --capture=sys \
 		tests/backends tests/agents tests/test_pool.py --ignore tests/backends/test_compile.py \
 		-k "not triton and not plain-torch" $(ARGS)

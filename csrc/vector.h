@@ -6,8 +6,12 @@
 
 #include "loop_args.h"
 
-#define KVGUARD_INLINE inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__  // where inlined loops take three times as long to compile
+#define KVGUARD_LAMBDA
+#else
 #define KVGUARD_LAMBDA __attribute__((always_inline))
+#endif
+#define KVGUARD_INLINE inline KVGUARD_LAMBDA
 
 namespace kvguard {
 namespace {

@@ -10,6 +10,8 @@ import tests.sglang.absent  # noqa: F401
 
 # isort: split
 import sglang.srt.entrypoints.http_server
+import sglang.srt.managers.tp_worker
+import sglang.srt.model_executor.model_runner
 import sglang.srt.models.registry  # noqa: F401
 import torch
 from sglang.srt.disaggregation.nixl import transport
@@ -26,10 +28,11 @@ from tests.wrapping import wrap
 
 def serve(arguments):
     """Runs in a forked process, as `python -m sglang.launch_server` would."""
-    from tests.quiet import let_nixl_sleep
+    from tests.quiet import let_gloo_sleep, let_nixl_sleep
     from tests.sglang import faults
 
     let_nixl_sleep()
+    let_gloo_sleep()
     transport._mem_kind, transport._nixl_device_id = lambda _: "DRAM", lambda _: 0
     numa_utils.init_threads_binding = lambda **_: "0"  # it wants a NUMA node for each rank
     # Data-parallel attention needs these two.
@@ -52,7 +55,11 @@ def serve(arguments):
 def _sleep_when_idle(original, own):
     """An idle scheduler spins, and here many share a few cores."""
     original(own)
-    time.sleep(0.02 if own.is_fully_idle() else 0.002)
+    requests = own.ipc_channels.recv_from_tokenizer  # which only the first rank has
+    if requests and own.is_fully_idle():
+        requests.poll(100)
+    else:
+        time.sleep(0.002)
 
 
 def _read_windows_where_they_are_written(original, backend, query, output, k, v, slots, *rest, **options):

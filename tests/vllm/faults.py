@@ -25,12 +25,13 @@ from kvguard.pool import KVPool
 from kvguard.testing import shifted_positions
 from tests import triton_interpreter
 from tests.later_release import rename_as_asked
-from tests.quiet import let_nixl_sleep
+from tests.quiet import let_gloo_sleep, let_nixl_sleep
 from tests.vllm import older_kernels
 from tests.vllm.on_cpu import convert_block_size, host_tiers, let_mooncake_run
 from tests.wrapping import wrap
 
 let_nixl_sleep()
+let_gloo_sleep()
 let_mooncake_run()
 older_kernels.install()
 triton_interpreter.speed_up()

@@ -10,6 +10,7 @@ from importlib import import_module
 
 from tests.forked import ForkedProcess
 
+# A module that a release lacks is skipped.
 _PRELOADED = [
     "vllm.entrypoints.cli.serve",
     "vllm.entrypoints.cli.benchmark.main",
@@ -17,6 +18,19 @@ _PRELOADED = [
     "vllm.v1.worker.cpu_worker",
     "vllm.model_executor.models.llama",
     "vllm.model_executor.layers.quantization.compressed_tensors.utils",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.distributed.kv_transfer.kv_connector.v1.nixl",
+    "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector",
+    "vllm.entrypoints.anthropic.api_router",
+    "vllm.entrypoints.generate.structured_decisions.api_router",
+    "vllm.entrypoints.launchers.run_batch",
+    "vllm.entrypoints.openai.chat_completion.api_router",
+    "vllm.entrypoints.openai.decisions.api_router",
+    "vllm.entrypoints.openai.responses.api_router",
+    "vllm.entrypoints.scale_out.render.api_router",
+    "vllm.entrypoints.scale_out.token_in_token_out.api_router",
+    "model_hosting_container_standards.sagemaker",
+    "uvicorn.protocols.websockets.auto",
     "kvguard.integrations.vllm.worker",
     "tests.vllm.servers",
 ]

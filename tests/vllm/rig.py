@@ -28,11 +28,12 @@ from kvguard.integrations.vllm import attach
 from kvguard.integrations.vllm.cached_blocks import _STEPS_IN_FLIGHT
 from kvguard.integrations.vllm.rank import RankGuard
 from kvguard.integrations.vllm.worker import _with_late_results
-from tests.quiet import let_nixl_sleep
+from tests.quiet import let_gloo_sleep, let_nixl_sleep
 from tests.servers import free_port
 from tests.vllm.servers import BLOCK, guarded
 
 let_nixl_sleep()
+let_gloo_sleep()
 
 GARBAGE = 0
 

@@ -29,7 +29,7 @@ def let_nixl_sleep():
 
 
 def let_gloo_sleep():
-    """Each process group has a thread that wakes every 10 ms. Its timer may now be late, but no message is."""
+    """Each process group has a thread that wakes every 10 ms. Only its timer is delayed, and no message."""
 
     def with_slack(original, *arguments, **options):
         prctl = ctypes.CDLL(None).prctl

@@ -186,7 +186,7 @@ def pool_verdict(
             **place,
             **coverage,
         ), blocks
-    if gap := _unverified_reason(shard, slots, results, if_uncovered):
+    if gap := unverified_reason(shard, slots, results, if_uncovered):
         return Verdict(status="unverified", reason=gap[0], detail=gap[1], **coverage), blocks
     return Verdict(status="ok", **coverage), []
 
@@ -298,7 +298,7 @@ def _transfer_blame(
     return "transit" if seals else "unknown", seals
 
 
-def _unverified_reason(
+def unverified_reason(
     shard: Shard, slots: RequestSlots, results: list[HeadResult], if_uncovered: UnverifiedReason | None
 ) -> UnverifiedReason | None:
     """Says why a transfer with no finding is not `ok`, which needs a full match for every layer and head."""

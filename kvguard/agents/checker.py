@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
-from time import monotonic, perf_counter
+from time import monotonic
 from typing import Any
 
 from kvguard.agents.execution import MAX_WAITING, Check, Results, Run, background
@@ -30,7 +30,7 @@ from kvguard.pool.pool import WITHDRAWN
 Then = Callable[["Op"], object]
 
 
-class _Read:
+class Read:
     """This is pass one of a batch's jobs in one pool. Any thread may ask for its answers."""
 
     def __init__(self, pool: KVPool, jobs: list[Job]) -> None:
@@ -70,12 +70,25 @@ class Op(Run[Any]):
         self.then = then
         self.access = Access()  # of whatever `background` does for it
         self.deadline = inf
-        self.parts: list[tuple[_Read, slice]] = []  # its jobs, in each pool
+        self.parts: list[tuple[Read, slice]] = []  # its jobs, in each pool
         self.results: Results | None = None
         self.verdict: Verdict | None = None
         self.is_being_repaired = False
         self.is_over = False
         self._explaining = threading.Lock()
+
+    @property
+    def is_corrupt(self) -> bool:
+        return self.verdict is not None and self.verdict.status == "corrupt"
+
+    def digest_of(self, pool: KVPool) -> tuple[Job, tuple[Read, slice]] | None:
+        """Returns its first job that digests all layers of a pool, also as a part for `Checker.add_to`."""
+        for read, own in self.parts:
+            for index in range(own.start or 0, own.stop) if read.pool is pool else ():
+                job = read.jobs[index]
+                if job.digest and job.locate and len(job.layers) == len(pool.all_layers):
+                    return job, (read, slice(index, index + 1))
+        return None
 
     def is_read(self) -> bool:
         for read, _ in self.parts:  # noqa: SIM110, since a generator costs two more calls
@@ -93,8 +106,7 @@ class Op(Run[Any]):
 
     def count_if_passed(self) -> bool:
         if read := self.check.passes(self.answers()):
-            if self.check.type:
-                self._reporter.passed(self.check.type, *read, perf_counter() - self._began)
+            self.count_as_passed(read)
             return True
         return False
 
@@ -104,9 +116,9 @@ class Op(Run[Any]):
             try:
                 answers = self.answers()
                 if self.check.is_slow or any(map(_needs_pass_two, answers)):
-                    background.submit(partial(self._explain, answers, self.access))
+                    background.submit(partial(self.explain, answers, self.access))
                 else:
-                    self._explain(answers, None)
+                    self.explain(answers, None)
             except Exception as error:
                 self.results = error
         return self.results is not None
@@ -117,7 +129,7 @@ class Op(Run[Any]):
                 self.verdict = self.repair(self.verdict, in_background=True)
         self.is_being_repaired = False
 
-    def _explain(self, answers: list[list[FirstPass]], access: Access | None) -> None:
+    def explain(self, answers: list[list[FirstPass]], access: Access | None) -> None:
         results: Results
         try:
             results = [
@@ -138,7 +150,7 @@ class Checker:
         self._reporter = reporter
         self._timeout = timeout
         self._depth = 0
-        self._batch: dict[KVPool, _Read] = {}
+        self._batch: dict[KVPool, Read] = {}
         self._reading: deque[Op] = deque()
         self._failed: list[Op] = []  # and not yet over
         self._held: list[Op] = []
@@ -179,12 +191,17 @@ class Checker:
         self._held.append(op)
         return op
 
-    def scrub(self, check: ScrubCheck, request_id: str = "", then: Then | None = None) -> None:
+    def add_to(self, parts: list[tuple[Read, slice]], check: Check[Any], then: Then) -> None:
+        """Gives a check the answers to some jobs of another, so that it reads nothing itself."""
+        op = Op(self._reporter, check, then)
+        op.parts = parts
+        self._reading.append(op)
+
+    def scrub(self, check: ScrubCheck, then: Then | None = None) -> None:
         """Starts a check whose jobs run ahead of the engine's next work, and zero what is dirty."""
-        check.request_id = request_id
         op = Op(self._reporter, check, then)
         for pool, (job,) in check.jobs():
-            read = _Read(pool, [job])
+            read = Read(pool, [job])
             read.start(partial(pool.scrub, job, check.zeroes))
             op.parts.append((read, slice(1)))
         self._reading.append(op)
@@ -193,8 +210,17 @@ class Checker:
         """Runs a check at once, on the caller's thread."""
         check.request_id = request_id
         op = Op(self._reporter, check, then)
-        op.start(None)
-        op.results = op.read()
+        try:
+            for pool, jobs in check.jobs():
+                read = Read(pool, jobs)
+                read.start(partial(_in_foreground, pool, jobs))
+                op.parts.append((read, slice(len(jobs))))
+            if op.count_if_passed():
+                self._end(op)
+            else:
+                op.explain(op.answers(), None)
+        except Exception as error:
+            op.results = error
         self.withdraw(op)
         return op
 
@@ -243,14 +269,14 @@ class Checker:
         """Ends all checks. No thread of ours touches the cache's memory after this."""
         self.finish([*self._reading, *self._failed])
 
-    def _join(self, pool: KVPool, jobs: list[Job], access: Access) -> tuple[_Read, slice]:
+    def _join(self, pool: KVPool, jobs: list[Job], access: Access) -> tuple[Read, slice]:
         """On a CPU each check is read by itself, since the first would only wait for the others."""
         if not (jobs and pool.is_async):
-            read = _Read(pool, _under(access, jobs))
+            read = Read(pool, _under(access, jobs))
             read.start(partial(pool.pass_one, read.jobs, True) if jobs else _no_launch)
             return read, slice(len(jobs))
         if pool not in self._batch:
-            self._batch[pool] = _Read(pool, [])
+            self._batch[pool] = Read(pool, [])
         read = self._batch[pool]
         first = len(read.jobs)
         read.jobs += jobs
@@ -282,7 +308,7 @@ class Checker:
         if op.verdict is None and op.has_results():
             assert op.results is not None
             op.verdict = op.judge(op.results)
-            if op.check.zero and op.verdict.status == "corrupt":
+            if op.check.zero and op.is_corrupt:
                 op.is_being_repaired = True
                 background.submit(op.repair_in_background)
             else:
@@ -310,6 +336,10 @@ def _needs_pass_two(answers: list[FirstPass]) -> bool:
 
 def _under(access: Access | None, jobs: list[Job]) -> list[Job]:
     return [job._replace(access=access) for job in jobs] if access else jobs
+
+
+def _in_foreground(pool: KVPool, jobs: list[Job]) -> Launch:
+    return Launch(pool.pass_one(jobs, False), lambda: True)
 
 
 def _no_launch() -> Launch:

@@ -92,6 +92,21 @@ class Check(Generic[Answer]):
         raise NotImplementedError
 
 
+def clean_reports(work: Jobs, answers: list[list[FirstPass]]) -> list[list[Report]] | None:
+    """Returns the reports of a check's jobs, unless pass two is needed for them."""
+    if any(answer.suspects for own in answers for answer in own):
+        return None
+    return [pool.reports(jobs, own) for (pool, jobs), own in zip(work, answers, strict=True)]
+
+
+def bytes_read(reports: Iterable[Report]) -> ReadBytes:
+    scanned = unscanned = 0
+    for report in reports:
+        scanned += report.scanned_bytes
+        unscanned += report.unscanned_bytes
+    return scanned, unscanned
+
+
 class Run(Generic[Answer]):
     """Takes one check through its steps, on whichever threads call them."""
 
@@ -117,6 +132,10 @@ class Run(Generic[Answer]):
             except Exception as error:
                 errors.append(error)
         return errors[0] if errors else reports
+
+    def count_as_passed(self, read: ReadBytes) -> None:
+        if self.check.type:
+            self._reporter.passed(self.check.type, *read, perf_counter() - self._began, self.check.seals)
 
     def commit(self, results: Results, in_background: bool) -> Verdict:
         return self.repair(self.judge(results), in_background)

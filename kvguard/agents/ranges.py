@@ -7,11 +7,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvguard.events.record import Count
 
 FINEST = 16
-_FINE_RANGES = 256
+FINE_RANGES = 256
 _RANGES_PER_DOUBLING = 16
 
 Span = tuple[int, int]
@@ -29,11 +30,11 @@ class Run(NamedTuple):
         return self.start + self.size * self.repeat
 
 
-def seal_runs(rows: int, finest: int = FINEST) -> tuple[Run, ...]:
+def seal_runs(rows: int, finest: int = FINEST, fine_ranges: int = FINE_RANGES) -> tuple[Run, ...]:
     """Cuts a request into aligned ranges, finest at the end, where a receiver with a prefix starts."""
     stop = rows - rows % finest
     runs = (Run(stop, rows - stop, 1),) if stop < rows else tuple[Run, ...]()
-    size, repeat = finest, _FINE_RANGES
+    size, repeat = finest, fine_ranges
     while stop:
         start = max(0, stop - size * repeat) // (2 * size) * (2 * size)
         runs = Run(start, size, (stop - start) // size), *runs
@@ -83,6 +84,20 @@ def pieces(ranges: Sequence[int], within: Sequence[int]) -> tuple["array[int]", 
 def cut_at(bounds: Sequence[int], rows: Sequence[int]) -> "array[int]":
     """Cuts the first range at these rows, of which the first is its start."""
     return array("q", [bounds[0], *(edge for row in rows[1:] for edge in (row, row)), *bounds[1:]])
+
+
+def ranges_at(bounds: Sequence[int], edges: NDArray[np.int64]) -> NDArray[np.intp] | None:
+    """Returns the range that begins at each edge, if whole ranges fill the rows between the edges.
+
+    For the last edge, that is the range after the one that ends there.
+    """
+    starts, stops = np.asarray(bounds, np.int64).reshape(-1, 2).T
+    found = starts.searchsorted(edges)
+    first, after = found[0], found[-1]
+    if not (found[-2] < after and stops[after - 1] == edges[-1]):
+        return None
+    is_gapless = (starts[first + 1 : after] == stops[first : after - 1]).all()
+    return found if is_gapless and (starts[found[:-1]] == edges[:-1]).all() else None
 
 
 def gaps(bounds: Sequence[int], stop: int) -> list[int]:

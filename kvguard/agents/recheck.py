@@ -1,14 +1,16 @@
 """Compares received blocks with the digests that their own verify took, so it needs no seal."""
 
+from itertools import chain
+
 import numpy as np
 
 from kvguard.agents.blame import local_finding, mismatch_place
-from kvguard.agents.execution import Check, Jobs
+from kvguard.agents.execution import Check, Jobs, ReadBytes, bytes_read, clean_reports
 from kvguard.agents.ranges import Span, blocks_in, pieces, to_spans
 from kvguard.agents.verdict import Policy, Verdict, bad_block_fields, coverage_fields, place_fields
 from kvguard.agents.verify import Read, Verified, zero_rejected
 from kvguard.check_types import CheckType, FindingKind, Reason
-from kvguard.kernels import Job
+from kvguard.kernels import FirstPass, Job
 from kvguard.pool import Digest, Report
 
 _NOT_KEPT = Verdict(
@@ -17,18 +19,27 @@ _NOT_KEPT = Verdict(
 
 
 class Recheck(Check[Verdict]):
-    """Blocks that have not changed keep the status that they had."""
+    """Blocks that have not changed keep their status. A verify that has simply passed has no verdict."""
 
     type = CheckType.RECHECK
 
-    def __init__(self, earlier: Verdict, policy: Policy, zero: bool) -> None:
-        self.earlier, self.policy, self.zero = earlier, policy, zero
-        verified: Verified = earlier._check or Verified((), (), ())
+    def __init__(self, earlier: Verdict | Verified, policy: Policy, zero: bool) -> None:
+        self.policy = policy
+        self.zero = zero
+        self._earlier = earlier if isinstance(earlier, Verdict) else None
+        verified = earlier if isinstance(earlier, Verified) else earlier._check or Verified((), (), ())
         self.slots = verified.slots
         self._reads = [list(filter(None, map(_without_last_rows, own))) for own in verified.reads]
 
     def jobs(self) -> Jobs:
         return [(s.pool, [job for job, _ in own]) for s, own in zip(self.slots, self._reads, strict=True)]
+
+    def passes(self, answers: list[list[FirstPass]]) -> ReadBytes | None:
+        if self._earlier or not (reports := clean_reports(self.jobs(), answers)):
+            return None
+        every = list(chain(*reports))
+        is_same = [report.digest for report in every] == [before for _, before in chain(*self._reads)]
+        return bytes_read(every) if is_same else None
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
         every, bad, place = [report for own in reports for report in own], list[tuple[int, int]](), None
@@ -43,7 +54,8 @@ class Recheck(Check[Verdict]):
                     spans += changed
             bad += ((layout.group, block) for block in blocks_in(spans, slots.blocks, layout.block_size))
         if place is None:
-            return self.earlier if self.slots or self.earlier.reason is Reason.EMPTY else _NOT_KEPT
+            earlier = self._earlier or Verdict(status="ok", **coverage_fields(every))
+            return earlier if self.slots or earlier.reason is Reason.EMPTY else _NOT_KEPT
         if findings := [finding for report in every for finding in report.findings]:
             place = place_fields(findings)
         fields = place | bad_block_fields(bad) | coverage_fields(every)

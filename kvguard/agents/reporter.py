@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from hashlib import blake2b
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvguard.agents.seal import Seal
 from kvguard.agents.verdict import Verdict
@@ -18,6 +18,7 @@ from kvguard.events.keys import read_keys
 from kvguard.events.messages import MAX_DETAIL_LENGTH, MAX_LISTED
 from kvguard.events.metrics import Metric
 from kvguard.events.rate import LogThrottle
+from kvguard.events.recent import WEIGHED_CHECKS
 from kvguard.events.record import to_label
 from kvguard.events.settings import collector_endpoints
 from kvguard.evidence import Snapshot, Store
@@ -123,12 +124,8 @@ class Reporter:
             incident = _incident(check, request_id, verdict, seals) if verdict.status == "corrupt" else None
             cost = verdict.scanned_bytes, verdict.unscanned_bytes, seconds
             for publisher in self.publishers:
-                senders = (
-                    {each._manifest.sender.worker for each in seals} if check is CheckType.VERIFY else ()
-                )
-                sealed = seals[0]._hash if seals and check is CheckType.SEAL else ""
                 outcome = verdict.status, verdict.reason, cost, incident
-                publisher.record(check, *outcome, is_repeat=is_repeat, senders=senders, sealed=sealed)
+                publisher.record(check, *outcome, is_repeat=is_repeat, **_of_seals(check, seals))
                 if verdict.difference is not None:
                     publisher.count_audit(verdict.peer, verdict.status, verdict.difference)
             if verdict.reason in _LOGGED_REASONS:
@@ -146,10 +143,20 @@ class Reporter:
         except Exception as error:
             self.log(logging.ERROR, "%s: a verdict could not be reported", check, error=error)
 
-    def passed(self, check: CheckType, scanned_bytes: int, unscanned_bytes: int, seconds: float) -> None:
+    def passed(
+        self, check: CheckType, scanned: int, unscanned: int, seconds: float, seals: Sequence[Seal] = ()
+    ) -> None:
         """Counts a check that is ok, and has made no verdict."""
         for publisher in self.publishers:
-            publisher.passed(check, scanned_bytes, unscanned_bytes, seconds)
+            if check in WEIGHED_CHECKS:
+                publisher.record(check, "ok", None, (scanned, unscanned, seconds), **_of_seals(check, seals))
+            else:
+                publisher.passed(check, scanned, unscanned, seconds)
+
+    def audited(self, peer: str, difference: float) -> None:
+        """Counts the difference of an audit that has passed."""
+        for publisher in self.publishers:
+            publisher.count_audit(peer, "ok", difference)
 
     def log(self, level: int, message: str, *values: object, error: BaseException | None = None) -> None:
         _log_later(partial(self._throttle.log, level, f"kvguard: {message}", *values, error=error))
@@ -197,6 +204,13 @@ class Reporter:
             )
         finally:
             del _unwritten[snapshot]
+
+
+def _of_seals(check: CheckType, seals: Sequence[Seal]) -> dict[str, Any]:
+    """Returns what a collector needs to tell which worker's transfers fail."""
+    if check is CheckType.VERIFY:
+        return {"senders": {seal.sender.worker for seal in seals}}
+    return {"sealed": seals[0]._hash} if seals and check is CheckType.SEAL else {}
 
 
 def _log_later(line: Callable[[], object]) -> None:

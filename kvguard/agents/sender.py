@@ -5,13 +5,24 @@ import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from math import gcd
 from typing import Any, NamedTuple
 
 from kvguard.agents.blame import config_mismatch, scan_verdict
-from kvguard.agents.execution import Agent, Blocks, Check, Jobs, Pending, Pools
+from kvguard.agents.execution import (
+    Agent,
+    Blocks,
+    Check,
+    Jobs,
+    Pending,
+    Pools,
+    ReadBytes,
+    bytes_read,
+    clean_reports,
+)
 from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint
-from kvguard.agents.ranges import FINEST, Run, pieces, seal_runs, to_bounds, to_runs
+from kvguard.agents.ranges import FINE_RANGES, FINEST, Run, pieces, seal_runs, to_bounds, to_runs
 from kvguard.agents.reporter import Folder
 from kvguard.agents.scales import PackedScales, Scales, by_layer, impossible_scales
 from kvguard.agents.seal import Manifest, NonFinite, Seal, SealedGroup, checked_seals, layer_shape, packing
@@ -22,7 +33,7 @@ from kvguard.agents.verify import VerifyCheck
 from kvguard.check_types import CheckType, FindingKind
 from kvguard.events import Identity
 from kvguard.events.record import to_label
-from kvguard.kernels import Job
+from kvguard.kernels import FirstPass, Job
 from kvguard.kernels.keys import DIGEST_VERSION
 from kvguard.layout import Layout
 from kvguard.layout.arguments import switch
@@ -128,10 +139,10 @@ class LayerSet:
         kinds = ([i for i, each in enumerate(layout.layers) if each.is_opaque == o] for o in (False, True))
         return [cls(layout, indices) for indices in kinds if indices]
 
-    def ranges(self, slots: RequestSlots) -> tuple[Run, ...]:
+    def ranges(self, slots: RequestSlots, fine_ranges: int) -> tuple[Run, ...]:
         bounds, size = list(slots.bounds), slots.pool.layout.block_size
         if not self.opaque:
-            runs = seal_runs(slots.rows)
+            runs = seal_runs(slots.rows, FINEST, fine_ranges)
             return runs if bounds == [0, slots.rows] else to_runs(pieces(to_bounds(runs), bounds)[0])
         if bounds:
             bounds[0] -= bounds[0] % size
@@ -154,11 +165,16 @@ class GroupPlan(NamedTuple):
 
 
 def seal_plans(
-    layer_sets: Sequence[Sequence[LayerSet]], slots: Sequence[RequestSlots], whole_blocks: bool
+    layer_sets: Sequence[Sequence[LayerSet]],
+    slots: Sequence[RequestSlots],
+    whole_blocks: bool,
+    fine_ranges: int = FINE_RANGES,
 ) -> list[GroupPlan]:
     """Takes the layer sets and the slots of each pool."""
     return [
-        GroupPlan(layers, own, layers.ranges(own), layers.tag_steps(own.pool.layout, whole_blocks))
+        GroupPlan(
+            layers, own, layers.ranges(own, fine_ranges), layers.tag_steps(own.pool.layout, whole_blocks)
+        )
         for sets, own in zip(layer_sets, slots, strict=True)
         for layers in sets
     ]
@@ -178,11 +194,10 @@ class SealCheck(Check[Seal]):
     source: str | None = None
 
     def jobs(self) -> Jobs:
-        self._scales, self._time = (
-            self.fingerprint.read_scales() if self.fingerprint else dict,
-            time.time_ns(),
-        )
-        self._tag_plans, work = list[TagPlan | None](), []
+        self.scales = self.fingerprint.read_scales() if self.fingerprint else dict
+        self._time = time.time_ns()
+        self._tag_plans: list[TagPlan | None] = []
+        self._work: Jobs = []
         cells = [
             len(each.slots.pool.layout.heads) * sum([size * repeat for _, size, repeat in each.ranges])
             for each in self.plans
@@ -204,8 +219,15 @@ class SealCheck(Check[Seal]):
             ):
                 jobs.append(Job(blocks, (max(sealed, bounds[-2]), bounds[-1]), layers.indices, False))
             self._tag_plans.append(tags)
-            work.append((pool, jobs))
-        return work
+            self._work.append((pool, jobs))
+        return self._work
+
+    def passes(self, answers: list[list[FirstPass]]) -> ReadBytes | None:
+        if not (reports := clean_reports(self._work, answers)):
+            return None
+        self.seals = [self.seal(reports)]
+        read = bytes_read(chain(*reports))
+        return read if read[0] and self.seals[0].status == "ok" else None
 
     def seal(self, reports: list[list[Report]]) -> Seal:
         """Any thread may call it, and all get the same seal."""
@@ -214,7 +236,7 @@ class SealCheck(Check[Seal]):
         return vars(self)["_seal"]  # type: ignore[no-any-return]
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
-        seal, scales = self.seal(reports), self._scales()
+        seal, scales = self.seal(reports), self.scales()
         by_group = zip(seal._manifest.groups, reports, strict=True)
         scans = [(group.group, report) for group, own in by_group for report in own]
         verdict = scan_verdict(CheckType.SEAL, FindingKind.NON_FINITE, scans)
@@ -233,7 +255,7 @@ class SealCheck(Check[Seal]):
         return failed_seal(self.identity, pools, self.slots[0].tokens, str(verdict.reason))
 
     def _new_seal(self, reports: list[list[Report]]) -> Seal:
-        scales, tokens = self._scales(), self.slots[0].tokens
+        scales, tokens = self.scales(), self.slots[0].tokens
         sealed = [_sealed(*each, scales) for each in zip(self.plans, self._tag_plans, reports, strict=True)]
         manifest = _manifest(
             self.identity,

@@ -5,12 +5,12 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kvguard.agents import blame
 from kvguard.agents.audit.tolerance import MAX_SAMPLES
 from kvguard.agents.blame import HeadResult
-from kvguard.agents.execution import Check, Jobs
+from kvguard.agents.execution import Check, Jobs, ReadBytes, bytes_read, clean_reports
 from kvguard.agents.fingerprint import OTHER_PROMPT, Content, Fingerprint
 from kvguard.agents.partials import other_stages_sums
 from kvguard.agents.ranges import (
@@ -30,7 +30,7 @@ from kvguard.agents.shards import Mismatch, Overlap, Shard
 from kvguard.agents.suffix_tags import rows_to_compare, tags_match
 from kvguard.agents.verdict import EMPTY, Doubt, Policy, Verdict, bad_block_fields, unless_not_covered
 from kvguard.check_types import CheckType, Reason
-from kvguard.kernels import Job
+from kvguard.kernels import FirstPass, Job
 from kvguard.kernels.keys import DIGEST_VERSION
 from kvguard.pool import Digest, Report, RequestSlots
 
@@ -94,8 +94,27 @@ class VerifyCheck(Check[Verdict]):
             self._mismatch = self._match_content() or self._mismatch
         if self._mismatch:
             return []
-        self._scales = self.fingerprint.read_scales() if self.fingerprint and self._reads else dict
-        return [(plan.slots.pool, plan.jobs(self.partials, self.rewrites_last_token)) for plan in self._plans]
+        self.scales = self.fingerprint.read_scales() if self.fingerprint and self._reads else dict
+        self._work = [
+            (plan.slots.pool, plan.jobs(self.partials, self.rewrites_last_token)) for plan in self._plans
+        ]
+        return self._work
+
+    def passes(self, answers: list[list[FirstPass]]) -> ReadBytes | None:
+        if self._mismatch or not self._reads or self._not_covered():
+            return None
+        if self.takes_first_token and any(seal.status == "corrupt" for seal in self.seals):
+            return None
+        reports = clean_reports(self._work, answers)
+        if not (reports and all(map(_PoolPlan.is_intact, self._plans, reports))):
+            return None
+        if (self.is_whole_prompt and self._match_content()) or self._compare_scales() or self._lacks_a_key():
+            return None
+        return bytes_read(report for plan in self._plans for report in plan.counted)
+
+    @property
+    def verified(self) -> Verified:
+        return Verified(self.shards, self.slots, [plan.reads for plan in self._plans])
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
         is_late = self._reads and self.is_whole_prompt and not self._mismatch
@@ -113,11 +132,7 @@ class VerifyCheck(Check[Verdict]):
         if verdict.status == "ok" and self._lacks_a_key():
             verdict = replace(verdict, status="unverified", reason=Reason.BAD_SEAL, detail=_OTHER_KEY)
         if verdict.status != "corrupt":
-            theirs = (seal._manifest.not_covered for seal in self.seals)
-            verdict = unless_not_covered(verdict, self.not_covered or next(filter(None, theirs), None))
-            verified = Verified(self.shards, self.slots, [each.reads for each in self._plans])
-            fields: dict[str, Any] = vars(verdict) | {"_check": verified}
-            return Verdict(**fields)  # which takes half the time of `replace`
+            return replace(unless_not_covered(verdict, self._not_covered()), _check=self.verified)
         ids = self.content.token_ids
         is_longer = ids is not None and any(seal.num_tokens > len(ids) for seal in self.seals)
         verdict = blame.final_blame(self.type, verdict, self.seals, self.lease_over, is_longer)
@@ -134,6 +149,10 @@ class VerifyCheck(Check[Verdict]):
 
     def finish(self, verdict: Verdict) -> Verdict:
         return verdict
+
+    def _not_covered(self) -> str | None:
+        theirs = (seal._manifest.not_covered for seal in self.seals)
+        return self.not_covered or next(filter(None, theirs), None)
 
     def _match_content(self) -> Verdict | None:
         if self.of_other_prompt:
@@ -182,7 +201,7 @@ class VerifyCheck(Check[Verdict]):
     def _compare_scales(self) -> Verdict | None:
         if not self.fingerprint:
             return None
-        if (scales := self._scales()) and (mismatch := impossible_scales(scales)):
+        if (scales := self.scales()) and (mismatch := impossible_scales(scales)):
             return blame.config_mismatch(mismatch, None)
         for seal, group, *_ in (each for plan in self._plans for each in plan.sealed):
             if group.scales and (mismatch := scales_mismatch(group, scales)):
@@ -221,6 +240,7 @@ class _PoolPlan:
     ) -> None:
         self._shard, self.slots, self.sealed = shard, slots, list[_Sealed]()
         self.reads: list[Read] = []
+        self.counted: list[Report] = []  # of the rows that were received
         self._if_uncovered = None if seals else (Reason.NO_SEAL, "no seal came with the request")
         self._failures: list[blame.FailedRank] = []
         if bad_seal:
@@ -291,6 +311,17 @@ class _PoolPlan:
         """Also returns the blocks that must not be used if the request is corrupt, in any group."""
         if not self.slots.bounds and not self.slots.lacks_blocks:
             return EMPTY, []
+        results = self._compare(reports)
+        return blame.pool_verdict(self._shard, self.slots, self.counted, results, self._if_uncovered)
+
+    def is_intact(self, reports: list[Report]) -> bool:
+        """Says whether clean reports match the seals everywhere. If not, `verdict` may still clear them."""
+        results = self._compare(reports)
+        if any(result.bad or result.unproven for result in results):
+            return False
+        return not blame.unverified_reason(self._shard, self.slots, results, self._if_uncovered)
+
+    def _compare(self, reports: list[Report]) -> list[HeadResult]:
         left = iter(reports)
         for comparison in self._comparisons.values():
             comparison.take(left)
@@ -310,10 +341,10 @@ class _PoolPlan:
         for comparison, sealed, others in self._to_compare:
             replicas = list(self._replicas(sealed)) if others else ()
             results += comparison.compare(sealed, others, replicas, sealed.seal.id in replaced)
+        self.counted = list(counted.values())
         if self._failures:
-            results = blame.allow_for_failed_ranks(self._shard, results, self._failures)
-        own = list(counted.values())
-        return blame.pool_verdict(self._shard, self.slots, own, results, self._if_uncovered)
+            return blame.allow_for_failed_ranks(self._shard, results, self._failures)
+        return results
 
     def _replicas(self, sealed: _Sealed) -> Iterator[_Sealed]:
         masks = sealed.overlap.masks.items()

@@ -138,6 +138,15 @@ def test_runs_of_one_token_are_no_finding_however_many_there_are(start_token):
     assert {each.reason for each in verdicts} == {"inconclusive"}
 
 
+@pytest.mark.parametrize(
+    ("token_ids", "status"),
+    [([1, 2] * 8, "unverified"), ([token for n in range(8) for token in (99, n)], "corrupt")],
+    ids=["two tokens by turns", "a separator between others"],
+)
+def test_only_a_run_of_one_or_two_tokens_hides_a_difference(token_ids, status):
+    assert Cache().learnt().audit(0.1, 3, token_ids=token_ids, sender=PEER).status == status
+
+
 def test_peers_that_come_and_go_take_bounded_memory_and_series(counts):
     cache = Cache()
     cache.fill()

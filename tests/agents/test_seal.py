@@ -3,13 +3,15 @@ import pickle
 import random
 import struct
 import zlib
+from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from kvguard import Identity, Seal
-from kvguard.agents.ranges import seal_runs, to_bounds
+from kvguard.agents.ranges import ranges_at, seal_runs, to_bounds, to_spans
 from tests.agents.transfers import outcome, pair, seal, shard, verify
 
 GOLDEN = Path(__file__).parent.parent / "golden"
@@ -100,6 +102,24 @@ def test_a_later_release_may_add_keys_but_its_other_digest_is_not_compared(data)
     assert verify(target, [Seal.from_bytes(rewritten(data, lambda m: m.update(later=[1])))]).status == "ok"
     other = Seal.from_bytes(rewritten(data, lambda m: m.update(digest_version=2)))
     assert verify(target, [other]).reason == "incomparable"
+
+
+def test_ranges_give_blocks_digests_only_where_they_fill_the_blocks_exactly():
+    rng, found = random.Random(0), 0
+    for _ in range(2000):
+        cuts = sorted(rng.sample(range(10), rng.randint(2, 10)))
+        spans = [span for span in pairwise(cuts) if rng.random() < 0.9] or [(0, 1)]
+        bounds, edges = [edge for span in spans for edge in span], np.arange(rng.randrange(3), 9, 3)
+        within = [
+            [span for span in to_spans(bounds) if a <= span[0] < span[1] <= b] for a, b in pairwise(edges)
+        ]
+        is_exact = all(sum(stop - start for start, stop in own) == 3 for own in within)
+        ranges = ranges_at(bounds, edges)
+        assert (ranges is not None) == is_exact
+        if is_exact:
+            found += 1
+            assert [spans[a:b] for a, b in pairwise(ranges)] == within
+    assert found > 100
 
 
 def test_ranges_tile_the_request_and_stay_few():

@@ -177,6 +177,7 @@ class Engine:
 
     def step(self):
         with self._boundary:
+            self.guard.advance()
             self._prefix_cache.next_step()
             if self.control_file.current is not self._controls:
                 self._controls = self.control_file.current
@@ -220,7 +221,9 @@ class Engine:
             return None
         self._prefix_cache.filled(blocks)
         keys = content_keys(sequence.tokens)[first : sequence.digested] if self.store else ()
-        return Filled(sequence.request_id, 0, blocks, keys, self.keys, on_nan=self._on_nan(sequence))
+        received = 0 if sequence.ready_in is None else max(sequence.computed // BLOCK - first, 0)
+        on_nan = self._on_nan(sequence)
+        return Filled(sequence.request_id, 0, blocks, keys, self.keys, True, on_nan, first, received)
 
     def _on_nan(self, sequence):
         """The decode engine rejects a transfer that has NaN, and computes the prompt itself."""

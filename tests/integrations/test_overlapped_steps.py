@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from kvguard import Verdict
 from kvguard.agents.execution import background
 from kvguard.integrations.common.request import Request
 from kvguard.kernels.gpu.streams import SideStream
@@ -191,6 +192,30 @@ def test_the_audit_of_a_transfers_last_token_never_keeps_the_host_waiting_for_a_
     pair.drain()
     assert sum(counts.by("checks", "audit_token").values()) == 1
     assert device.polled_seconds - waited < STEP / 10
+
+
+def test_a_healthy_transfer_makes_no_verdict(counts, new_runtime, monkeypatch):
+    pair, made = OverlappedPair(new_runtime), []
+    pair.text("first", OTHER)  # with the sweep's first round
+    monkeypatch.setattr(Verdict, "__init__", lambda _, **fields: made.append(fields))
+    assert pair.text("a", PROMPT) == right_text(PROMPT, 4)
+    passed = [counts.by("checks", check) for check in ("seal", "verify", "source_recheck")]
+    assert (made, passed) == ([], [{"ok": 2}] * 3)
+
+
+@pytest.mark.parametrize("side", ["prefill", "decode"])
+def test_a_transfers_own_read_gives_the_digests_for_later_hits(counts, new_runtime, side):
+    pair, prompt = OverlappedPair(new_runtime), PROMPT[: TOKENS_A_STEP - 3]
+    pair.text("first", [7], 1)  # with the sweep's first round
+    before = counts.by("scanned_bytes", "pool")[""]
+    pair.text("sent", prompt, 1)
+    assert counts.by("scanned_bytes", "pool")[""] - before < counts.by("scanned_bytes", "seal")[""] / 4
+    engine = getattr(pair, side)
+    assert text_of(engine, "healthy", prompt) == right_text(prompt, 4)
+    assert counts.by("checks", "kept_digest") == {"ok": 1}
+    engine.cache[1, engine.blocks.match(prompt)[1], 3] += 900
+    assert text_of(engine, "hit", prompt) == right_text(prompt, 4)
+    assert counts.by("findings") == {"kept_digest late_write receiver": 1}
 
 
 def test_a_seal_leaves_with_its_own_steps_response(counts, device):

@@ -6,12 +6,13 @@ import random
 import threading
 import time
 from base64 import b64decode
+from collections import Counter
 from contextlib import ExitStack, closing
 
 import pytest
 import torch
 
-from kvguard.agents import Seal, reporter
+from kvguard.agents import Seal, Verdict, reporter
 from kvguard.agents.checker import Checker
 from kvguard.agents.execution import background
 from kvguard.agents.health.blocks import KEPT
@@ -100,6 +101,26 @@ def test_the_stand_in_model_shows_damage(start):
     pair.decode.add("a", PROMPT, 2, params)
     pair.drain()
     assert pair.decode.texts["a"] == [GARBAGE] * 2
+
+
+@either_scheduler
+def test_a_prompt_is_read_twice_to_send_it_and_once_to_receive_it_with_no_verdict(
+    start, overlap, monkeypatch
+):
+    pair, rows, made = start("recompute", overlap), Counter(), []
+    pair.text("first", OTHER, 1)  # with the sweep's first round
+    pair.drain()
+
+    def count_rows(backend, jobs, in_background, original=CpuBackend.start):
+        rows[backend] += sum(sum(job.bounds[1::2]) - sum(job.bounds[::2]) for job in jobs)
+        return original(backend, jobs, in_background)
+
+    monkeypatch.setattr(CpuBackend, "start", count_rows)
+    monkeypatch.setattr(Verdict, "__init__", lambda _, **fields: made.append(fields))
+    prompt = list(range(1, 4 * BLOCK - 3))  # which one step computes
+    assert pair.text("a", prompt, 1) == right_text(prompt, 1)
+    pair.drain()
+    assert ([round(count / len(prompt)) for count in rows.values()], made) == ([2, 1], [])
 
 
 @either_scheduler

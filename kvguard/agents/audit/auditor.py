@@ -18,7 +18,8 @@ from kvguard.agents.audit.tolerance import (
     layer_number,
 )
 from kvguard.agents.blame import audit_finding
-from kvguard.agents.execution import Agent, Blocks, Check, Jobs, Pending, Pools, Starts
+from kvguard.agents.execution import Agent, Blocks, Check, Jobs, Pending, Pools, ReadBytes, Starts
+from kvguard.agents.ranges import count_rows
 from kvguard.agents.verdict import EMPTY, NULL_BLOCK, Policy, Verdict, bad_block_fields, unless_blocks_lack
 from kvguard.check_types import CheckSkipped, CheckType, Reason
 from kvguard.events import Identity
@@ -27,7 +28,7 @@ from kvguard.kernels import Job
 from kvguard.pool import KVPool, Report, RequestSlots
 
 _TOKENS_OF_A_PROMPT = 32  # prompts that end in the same ones are taken for one
-_RUN_SHARE = 0.4  # of the commonest token, so that two tokens by turns are a run too
+_RUN_SHARE, _BY_TURNS_SHARE = 0.5, 0.75  # of the commonest token, and of the two commonest together
 
 
 class AuditedPool(NamedTuple):
@@ -143,6 +144,8 @@ class _Comparison(Check[Verdict]):
         is_token = recomputed[0].tokens - self._start == 1
         self.type = CheckType.AUDIT_TOKEN if is_token else CheckType.AUDIT
         self._results: list[Tensor | Copy] = []
+        self._judged: list[Judgement] = []
+        self.peer = SELF if saved.own else saved.sender.worker if saved.sender else UNKNOWN_PEER
 
     def jobs(self) -> Jobs:
         if self._saved.error:
@@ -162,6 +165,23 @@ class _Comparison(Check[Verdict]):
             fences.append((reader.pool, [Job(slots.used_blocks[:1], (0, 1), [0], False, locate=False)]))
         return fences
 
+    @property
+    def difference(self) -> float:
+        return max(judgement.difference for judgement in self._judgements())
+
+    def is_ok(self) -> bool:
+        """Call it once the jobs have answered."""
+        lacks_blocks = any(slots.lacks_blocks for slots in self._saved.slots)
+        return not lacks_blocks and {judgement.status for judgement in self._judgements()} == {"ok"}
+
+    def bytes_read(self) -> ReadBytes:
+        scanned = unscanned = 0
+        for reader, slots in zip(self._readers, self._saved.slots, strict=True):
+            rows = min(count_rows(slots.bounds), MAX_SAMPLES)
+            scanned += reader.row_bytes * rows
+            unscanned += reader.left_out_bytes * rows
+        return scanned, unscanned
+
     def conclude(self, reports: list[list[Report]]) -> Verdict:
         saved, coverage = self._saved, self._coverage()
         lacks_blocks = any(each.lacks_blocks for each in saved.slots)
@@ -170,9 +190,8 @@ class _Comparison(Check[Verdict]):
             return Verdict(status="unverified", reason=Reason.OPAQUE, detail=detail, **coverage)
         if not saved.parts:
             return unless_blocks_lack(EMPTY, lacks_blocks)
-        peer = SELF if saved.own else saved.sender.worker if saved.sender else UNKNOWN_PEER
-        judged = [self._judged(*each, peer) for each in zip(saved.parts, self._results, strict=True)]
-        fields = {"difference": max(each.difference for each in judged), "peer": peer, **coverage}
+        judged = self._judgements()
+        fields = {"difference": self.difference, "peer": self.peer, **coverage}
         if corrupt := [each for each in judged if each.status == "corrupt"]:
             found = min(corrupt, key=lambda each: layer_number(each.layer or ""))
             blocks = ((each.pool.layout.group, block) for each in saved.slots for block in each.used_blocks)
@@ -188,22 +207,26 @@ class _Comparison(Check[Verdict]):
     def finish(self, verdict: Verdict) -> Verdict:
         return verdict
 
-    def _judged(self, part: _SavedRows, result: Tensor | Copy, peer: str) -> Judgement:
+    def _judgements(self) -> list[Judgement]:
+        """A tolerance remembers what it has judged, so each part is judged only once."""
+        self._judged = self._judged or list(map(self._judge, self._saved.parts, self._results))
+        return self._judged
+
+    def _judge(self, part: _SavedRows, result: Tensor | Copy) -> Judgement:
         _, reader, tolerance = part.pool
         measured = result if isinstance(result, Tensor) else reader.measure(part.copy, result)
         if measured.isnan().any():
             raise CheckSkipped(Reason.INCOMPARABLE, "the recomputed KV has NaN or Inf")
-        sample = Sample(peer, self._saved.prompt, self._saved.own, part.is_run, self._saved.is_rough)
+        sample = Sample(self.peer, self._saved.prompt, self._saved.own, part.is_run, self._saved.is_rough)
         return tolerance.judge(reader.by_layer(measured).numpy(), sample)
 
     def _coverage(self) -> dict[str, Any]:
-        wanted = [pair for pair in zip(self._readers, self._saved.slots, strict=True) if pair[1].bounds]
-        counts = [(reader, len(_sampled_rows(slots))) for reader, slots in wanted]
-        return {
-            "scanned_bytes": sum(reader.row_bytes * rows for reader, rows in counts),
-            "unscanned_bytes": sum(reader.left_out_bytes * rows for reader, rows in counts),
-            "unscanned": {layer: parts for reader, _ in counts for layer, parts in reader.left_out.items()},
-        }
+        scanned, unscanned = self.bytes_read()
+        wanted = (
+            reader for reader, slots in zip(self._readers, self._saved.slots, strict=True) if slots.bounds
+        )
+        parts = {layer: own for reader in wanted for layer, own in reader.left_out.items()}
+        return {"scanned_bytes": scanned, "unscanned_bytes": unscanned, "unscanned": parts}
 
     def _detail(self, found: Judgement) -> str:
         last = self._recomputed[0].tokens - 1
@@ -220,8 +243,13 @@ def _save_rows(pool: AuditedPool, slots: RequestSlots, token_ids: Sequence[int] 
         tokens: Sequence[int] = list(map(layout.row_to_token, rows))
         if layout.is_state or len(rows) < MIN_SAMPLES:
             tokens = range(max(slots.tokens - MAX_SAMPLES, 0), slots.tokens)
-        is_run = max(Counter(int(token_ids[token]) for token in tokens).values()) > _RUN_SHARE * len(tokens)
+        is_run = _is_run([int(token_ids[token]) for token in tokens])
     return _SavedRows(pool, rows, pool.reader.read(slots.blocks, rows), is_run)
+
+
+def _is_run(token_ids: Sequence[int]) -> bool:
+    commonest = [count for _, count in Counter(token_ids).most_common(2)]
+    return commonest[0] > _RUN_SHARE * len(token_ids) or sum(commonest) > _BY_TURNS_SHARE * len(token_ids)
 
 
 def _sampled_rows(slots: RequestSlots) -> list[int]:

@@ -66,13 +66,14 @@ class _Part(NamedTuple):
     values: _Fields
     scales: _Fields | None
 
-    def numbers(self, values: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Returns the values and their rounding errors. A scale is for an equal share of its row."""
-        plain = decoded(self.values.kind, values.contiguous())
+    def numbers(self, *copies: tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor]:
+        """Returns the copies' values and rounding errors, stacked. A scale is for an equal share of a row."""
+        values, scales = zip(*copies, strict=True)
+        plain = decoded(self.values.kind, torch.stack(values).contiguous())
         error = rounding_error(self.values.kind, plain)
-        if scales is None or not self.scales:
+        if not self.scales:
             return plain, error
-        factors = decoded(self.scales.kind, scales.contiguous()).unsqueeze(-1)
+        factors = decoded(self.scales.kind, torch.stack(scales).contiguous()).unsqueeze(-1)
         scaled = (
             (each.unflatten(-1, (factors.shape[-2], -1)) * factors).flatten(-2) for each in (plain, error)
         )
@@ -130,12 +131,11 @@ class PoolRows:
         """
         found, is_state = [], self.pool.layout.is_state
         for part, one, other in zip(self._parts, saved, recomputed, strict=True):
-            (old, old_error), (new, new_error) = part.numbers(*one), part.numbers(*other)
-            excess = (old - new).abs_().sub_(old_error).sub_(new_error).clamp_(min=0)
-            axes = (1, 3) if is_state else (2, 3)
-            apart, old_norm, new_norm = (
-                torch.linalg.vector_norm(each, dim=axes) for each in (excess, old, new)
-            )
+            values, errors = part.numbers(one, other)
+            excess = (values[0] - values[1]).abs_().sub_(errors[0]).sub_(errors[1]).clamp_(min=0)
+            axes = (-3, -1) if is_state else (-2, -1)
+            apart = torch.linalg.vector_norm(excess, dim=axes)
+            old_norm, new_norm = torch.linalg.vector_norm(values, dim=axes)
             norm = torch.maximum(old_norm, new_norm)
             if is_state:  # a head that is nearly empty is mostly noise
                 norm = torch.maximum(norm, norm.mean(1, keepdim=True) / 4)

@@ -13,7 +13,8 @@ from kvguard.agents.audit.tolerance import MAX_SAMPLES
 from kvguard.agents.execution import Blocks, Run
 from kvguard.agents.verdict import Action, Doubt, Policy, Verdict
 
-Judge = Callable[[], tuple[Verdict, bool]]  # also says whether the rows were far off
+# An audit that passes has no verdict. The second value says whether the rows were far off.
+Judge = Callable[[], tuple[Verdict | None, bool]]
 
 
 class KeptRows(NamedTuple):
@@ -33,8 +34,16 @@ class ServingAuditor(Auditor):
         run = Run(self._reporter, comparison)
         run.start(None)
 
-        def judge() -> tuple[Verdict, bool]:
-            verdict = run.answer(run.commit(run.read(), in_background=False))
+        def judge() -> tuple[Verdict | None, bool]:
+            results = run.read()
+            try:
+                if not isinstance(results, Exception) and comparison.is_ok():
+                    run.count_as_passed(comparison.bytes_read())
+                    self._reporter.audited(comparison.peer, comparison.difference)
+                    return None, False
+            except Exception as error:
+                results = error
+            verdict = run.answer(run.commit(results, in_background=False))
             return verdict, verdict.status == "corrupt" or comparison.is_odd
 
         return judge

@@ -47,15 +47,16 @@ NO_KEY = 0
 
 
 class BlockTable:
-    """Has 25 bytes for each block of a pool. A block is digested at its place in a request, modulo `period`.
+    """Has 25 bytes for each block of a pool. A block is digested at a place in a request, modulo `period`.
 
-    That number is part of the stored digests' format.
+    With a store, that number is part of the stored digests' format.
     """
 
     def __init__(self, pool: KVPool, period: int) -> None:
         size = pool.layout.num_blocks
         self.pool = pool
         self.period = period
+        self.num_heads = len(pool.layout.heads)
         self.geometry = np.uint64(block_identity.geometry_tag(pool.layout))
         # They are written now, so that memory does not grow later.
         self.states = np.full(size, UNKNOWN, np.uint8)
@@ -89,7 +90,8 @@ class BlockTable:
 class BlockRead:
     """Reads some blocks of one pool. Each array has a value for each block.
 
-    `places` are in the request's table. `keys` name the content of the blocks that a store may hold.
+    `places` are in the request's table. Without them, a block is digested at the place that it last had.
+    `keys` name the content of the blocks that a store may hold.
     """
 
     def __init__(
@@ -105,6 +107,8 @@ class BlockRead:
         self.places = places
         self.keys = keys
         self.models = models
+        # In the job of a seal or a verify: each block's first range, and then the one after the last block.
+        self.ranges: Array | None = None
         self._clock = table.clock
 
     def job(self) -> Job:
@@ -112,13 +116,15 @@ class BlockRead:
         # A kernel would take an id that is out of range for an address. Read as unsigned, -1 is huge.
         if self.blocks.view(np.uint64).max() >= len(table.states):
             raise ValueError(f"a block id is out of range: the pool has {len(table.states)} blocks")
-        positions = () if self.places is None else _words(self.places % table.period)
-        return job_by_block(table.pool, _words(self.blocks), positions)
+        places = table.places[self.blocks] if self.places is None else self.places
+        return job_by_block(table.pool, _words(self.blocks), _words(places % table.period))
 
     def take(self, by_range: bytes, scales: PackedScales) -> None:
         self.tag = self.table.tag(scales)
-        by_head = np.frombuffer(by_range, np.uint64).reshape(-1, len(self.blocks))
-        self.digests = np.add.reduce(by_head) ^ np.uint64(self.tag)
+        sums = np.add.reduce(np.frombuffer(by_range, np.uint64).reshape(self.table.num_heads, -1))
+        if self.ranges is not None:
+            sums = np.add.reduceat(sums[: self.ranges[-1]], self.ranges[:-1])
+        self.digests = sums ^ np.uint64(self.tag)
 
     def is_current(self) -> Array:
         """Says of each block whether it has not been allocated again since."""
@@ -182,7 +188,7 @@ class ReadsCheck(Check[Verdict]):
         return [RequestSlots.whole(read.table.pool, read.blocks.tolist()) for read in self.reads]
 
     def jobs(self) -> Jobs:
-        self._scales = self.read_scales()
+        self.scales = self.read_scales()
         return [(read.table.pool, [read.job()]) for read in self.reads]
 
     def finish(self, verdict: Verdict) -> Verdict:
@@ -203,7 +209,7 @@ class BlockCheck(ReadsCheck):
 
     def passes(self, answers: list[list[FirstPass]]) -> ReadBytes | None:
         """Changes the table as far as pass one allows, so that the next check finds it up to date."""
-        scales = self._scales()
+        scales = self.scales()
         is_well = True
         scanned = unscanned = 0
         for read, (answer,) in zip(self.reads, answers, strict=True):

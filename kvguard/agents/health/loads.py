@@ -219,7 +219,7 @@ class LoadCheck(ReadsCheck):
         """Looks the digests up, which may wait for a folder."""
         for read, (report,) in zip(self.reads, reports, strict=True):
             assert report.digest
-            read.take(report.digest.by_range, self._scales())
+            read.take(report.digest.by_range, self.scales())
             if suspects := self._unmatched(read, report):
                 self.judge.look_up(suspects, read.tag)
                 self._suspects += suspects

@@ -68,15 +68,22 @@ class AuditSide:
         if (transfer or audit.source != "transfer") and (saved := self._save(audit, transfer)):
             self._audited[audit.audit_id] = _Audited(saved, transfer)
 
-    def decide(self, request_id: str, verdict: Verdict) -> Decision | None:
-        """Keeps a sample of what the verdict doubts. It doubts all that a sender which was wrong sends."""
-        if verdict._doubt and verdict.action == "recompute":
-            return self._keep(request_id, verdict._doubt)
-        decision = Decision.of(request_id, verdict)
+    def keep(self, request_id: str, doubt: Doubt) -> Decision | None:
+        """Keeps a sample of what a check doubts."""
+        if rows := self._auditor.keep(doubt):
+            self._remember(request_id, _Doubted(doubt, rows))
+        elif doubt.of_identity:
+            finding = self._auditor.convict(request_id, doubt, self.controls.actions.on_corrupt)
+            return Decision.of(request_id, finding)
+        stop = max((each.rows[-1] + 1 for each in rows), default=0)
+        return Decision.doubt(request_id, doubt.finding.bad_blocks, stop)
+
+    def unless_trusted(self, request_id: str) -> Decision | None:
+        """Doubts an intact transfer if its sender has been found to compute wrongly."""
         transfer = self._decode.verified(request_id) if self._passes_due and self.controls.enforces else None
-        if decision or not transfer or transfer.request.has_first_token:
-            return decision
-        return self._doubt_transfer(transfer, []) if self._is_distrusted(transfer) else None
+        if transfer and not transfer.request.has_first_token and self._is_distrusted(transfer):
+            return self._doubt_transfer(transfer, [])
+        return None
 
     def recomputed(self, audit_id: str, tables: Tables | None, action: Action | None) -> None:
         if audit := self._audited.pop(audit_id, None):
@@ -133,7 +140,7 @@ class AuditSide:
             return []
         # Either the transfer is wrong, or the prefix hit over which its last token was computed again.
         blocks = list(chain(*transfer.request.tables)) if transfer and is_in_place else []
-        if verdict.status == "corrupt":
+        if verdict and verdict.status == "corrupt":
             decision = Decision.corrupt(saved.request_id, verdict.action, blocks)
             of_sender = self._judge_sender(saved, verdict, is_far_off)
             return [*of_sender, decision._replace(request_id=audit_id, cause="audit")]
@@ -162,15 +169,6 @@ class AuditSide:
             self._count_passes(transfer.seals[0].sender.worker, _PASS_WITHOUT_SAMPLE)
         return Decision.doubt(request.request_id, more_blocks, stop if saved else 0)
 
-    def _keep(self, request_id: str, doubt: Doubt) -> Decision | None:
-        if rows := self._auditor.keep(doubt):
-            self._remember(request_id, _Doubted(doubt, rows))
-        elif doubt.of_identity:
-            finding = self._auditor.convict(request_id, doubt, self.controls.actions.on_corrupt)
-            return Decision.of(request_id, finding)
-        stop = max((each.rows[-1] + 1 for each in rows), default=0)
-        return Decision.doubt(request_id, doubt.finding.bad_blocks, stop)
-
     def _remember(self, request_id: str, sample: _Doubted | Saved) -> None:
         with self._lock:
             self._doubted[request_id] = sample
@@ -187,13 +185,13 @@ class AuditSide:
         if self._auditor.settle(request_id, *sample, [by_pool[place] for place in self._cache.audited]):
             self._decisions.append(Decision.corrupt(request_id, "continue")._replace(cause="verdict"))
 
-    def _judge_sender(self, saved: Saved, verdict: Verdict, is_far_off: bool) -> list[Decision]:
+    def _judge_sender(self, saved: Saved, verdict: Verdict | None, is_far_off: bool) -> list[Decision]:
         """Returns a decision if the sender was trusted until now, and has computed wrongly."""
         if not saved.sender:
             return []
         sender = saved.sender.worker
-        if verdict.status != "corrupt":
-            if verdict.difference is not None and not is_far_off:
+        if not verdict or verdict.status != "corrupt":
+            if not verdict or (verdict.difference is not None and not is_far_off):
                 self._count_passes(sender, 1)
             return []
         with self._lock:

@@ -1,7 +1,7 @@
 """Makes the checks of a rank's blocks against their digests, for both kinds of prefix cache."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from kvguard.agents import Verdict
 from kvguard.agents.checker import Checker, Op
+from kvguard.agents.execution import ReadBytes
 from kvguard.agents.fingerprint import Fingerprint
 from kvguard.agents.health.blocks import (
     KEPT,
@@ -21,17 +22,22 @@ from kvguard.agents.health.blocks import (
 )
 from kvguard.agents.health.loads import LoadCheck, LoadJudge, Store
 from kvguard.agents.health.stored_digests import StoredDigests, open_stored_digests
+from kvguard.agents.ranges import ranges_at
+from kvguard.agents.sender import SealCheck
 from kvguard.agents.verdict import Policy
+from kvguard.agents.verify import VerifyCheck
 from kvguard.check_types import CheckType, FindingKind
 from kvguard.integrations.common.cache_spec import NULL_BLOCK
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.request import Action, ByGroup, Decision, Filled, PrefixHit, Request, Running
 from kvguard.integrations.common.stores import StorePlan, stored_model_tag
+from kvguard.kernels import FirstPass
 from kvguard.pool import Report, RequestSlots
 
 # Stored digests of version 1 take a radix cache's page at its place modulo this, and other blocks at place 0.
 PLACES = 1024
+_ALL_PLACES = 1 << 31
 
 
 class BlockChecks:
@@ -52,9 +58,10 @@ class BlockChecks:
         self._stores = stores
         self._weights = weights
         self._decisions = decisions
+        period = PLACES if cache.separate_pools else 1 if stores.stores else _ALL_PLACES
         # A radix cache's states are not followed. Each table comes with its cache group.
         self.tables = [
-            (group, BlockTable(pool, PLACES if cache.separate_pools else 1))
+            (group, BlockTable(pool, period))
             for group, pool in zip(cache.groups, cache.pools, strict=True)
             if not (cache.separate_pools and pool.layout.is_state)
         ]
@@ -62,6 +69,8 @@ class BlockChecks:
             "recurrent state" if len(self.tables) < len(cache.pools) else None
         )
         self.bad_blocks = set[int]()
+        # By request: its seal in this step, or its verify, if that has passed and this step is its first.
+        self.transfers: dict[str, Op] = {}
         self.stored: StoredDigests | None = None
         if stores.stores:
             geometries = (int(table.geometry) for _, table in self.tables)
@@ -107,6 +116,8 @@ class BlockChecks:
         if self.stored and (unread := self._filled_reads([fill for fill in fills if not fill.is_read])):
             self.pass_over(unread)
         fills = [fill for fill in fills if fill.is_read]
+        if self.transfers and not self.stored:
+            fills = [self._left_by_transfer(fill, is_reported) for fill in fills]
         if reads := self._filled_reads(fills):
             check = _FillCheck(
                 type=CheckType.POOL,
@@ -157,6 +168,43 @@ class BlockChecks:
             self.checker.add(self.keeping(to_keep), then=self._note_bad_blocks)
         if to_compare:
             self.checker.add(self.comparing(to_compare), then=self._note_bad_blocks)
+
+    def _left_by_transfer(self, fill: Filled, is_reported: Callable[[str], bool]) -> Filled:
+        """Sums the digests of a seal or a verify by block. Returns the blocks that must still be read."""
+        op = self.transfers.get(fill.request_id)
+        if op is None or fill.place is None:
+            return fill
+        assert isinstance(op.check, SealCheck | VerifyCheck)
+        blocks = np.array(fill.blocks if op.check.type is CheckType.SEAL else fill.blocks[: fill.received])
+        places = np.arange(fill.place, fill.place + len(blocks) + 1)
+        found = []
+        for table in (table for group, table in self.tables if group == fill.group):
+            layout = table.pool.layout
+            if layout.is_state or not len(blocks) or not (digest := op.digest_of(table.pool)):
+                return fill
+            job, part = digest
+            ranges = ranges_at(job.bounds, places * layout.block_size)
+            if ranges is None or not np.array_equal(job.blocks[fill.place : places[-1]], blocks):
+                return fill
+            found.append((table, ranges, part))
+        if not found:
+            return fill
+        reads = []
+        for table, ranges, _ in found:
+            table.rewritten(blocks)
+            table.places[blocks] = places[:-1]
+            reads.append(BlockRead(table, blocks))
+            reads[-1].ranges = ranges
+        check = _TransferFillCheck(
+            type=CheckType.POOL,
+            reads=reads,
+            read_scales=self._read_scales,
+            fills=[fill],
+            is_reported=is_reported,
+        )
+        check.scales = op.check.scales
+        self.checker.add_to([part for *_, part in found], check, self._note_fill)
+        return fill._replace(blocks=fill.blocks[len(blocks) :])
 
     def _filled_reads(self, fills: Sequence[Filled]) -> list[BlockRead]:
         reads = []
@@ -211,6 +259,19 @@ class _FillCheck(BlockCheck):
             self.type = None
             self.is_repeat = True
         return verdict
+
+
+class _TransferFillCheck(_FillCheck):
+    """Takes its digests from a seal or a verify, which counts the bytes."""
+
+    def passes(self, answers: list[list[FirstPass]]) -> ReadBytes | None:
+        return super().passes(answers) and (0, 0)
+
+    def conclude(self, reports: list[list[Report]]) -> Verdict:
+        verdict = super().conclude(reports)
+        if verdict.status != "corrupt":  # the seal's NaN may be in other blocks
+            self.type = None
+        return replace(verdict, scanned_bytes=0, unscanned_bytes=0)
 
 
 def _padded(keys: Sequence[int], count: int) -> Array:

@@ -112,16 +112,17 @@ class DecodeSide:
         """The forward pass may be reading the blocks, so nothing is zeroed. Only a change rejects them."""
         transfer = self.verified(request_id)
         self._verified.pop(request_id, None)
-        if not (transfer and transfer.op.verdict and waited and self.controls.enabled):
+        if not (transfer and waited and self.controls.enabled):
             return None
-        check = Recheck(transfer.op.verdict, Policy(self.controls.actions.on_corrupt), zero=False)
+        assert isinstance(transfer.op.check, VerifyCheck)
+        earlier = transfer.op.verdict or transfer.op.check.verified
+        check = Recheck(earlier, Policy(self.controls.actions.on_corrupt), zero=False)
         return self._checker.add(check, request_id, self._decide)
 
     def verified(self, request_id: str) -> Transfer | None:
         """Returns a transfer that has been checked and is not corrupt, until its first use."""
         transfer = self._verified.get(request_id)
-        verdict = transfer and transfer.op.verdict
-        return transfer if verdict and verdict.status != "corrupt" else None
+        return transfer if transfer and transfer.op.is_over and not transfer.op.is_corrupt else None
 
     def start_checks(self) -> None:
         """Starts the checks whose seals have come, and waits a little for those of host memory."""
@@ -181,7 +182,7 @@ class DecodeSide:
         op = self._checker.hold(check, request.request_id, self._checked)
         ops = [op]
         if tail:
-            tail.is_explained = lambda: bool(op.verdict and op.verdict.status == "corrupt")
+            tail.is_explained = lambda: op.is_corrupt
             ops.append(self._checker.hold(tail, request.request_id, self._release))
         self._held[request.request_id] = ops
         self._new_holds += ops

@@ -78,8 +78,13 @@ class WorkerGuard(Protocol):
         """The checks that start inside it share one launch. Call no method there that waits."""
         return nullcontext()
 
-    def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
-        """Blocks are reallocated. Call it before the forward pass, a transfer or a copy writes to them."""
+    def allocated(
+        self, to_compute: ByGroup, to_load: Sequence[int], overwritten: Set[int] = frozenset()
+    ) -> None:
+        """Blocks are reallocated. Call it before the forward pass, a transfer or a copy writes to them.
+
+        This step writes every slot of the blocks in `overwritten`, so their stale bytes cannot matter.
+        """
         return
 
     def rewritten(self, blocks: Sequence[int]) -> None:
@@ -187,7 +192,7 @@ class WorkerGuard(Protocol):
         return False
 
     def advance(self) -> None:
-        """Takes the results that are there. `poll` and `decisions` do so too."""
+        """Takes the results that are there, as `poll` and `decisions` do. Call it between two steps."""
         return
 
     def drain(self) -> None:
@@ -294,9 +299,11 @@ class InProcessGuard(WorkerGuard):
     def batch(self) -> AbstractContextManager[None]:
         return self._checker
 
-    def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
+    def allocated(
+        self, to_compute: ByGroup, to_load: Sequence[int], overwritten: Set[int] = frozenset()
+    ) -> None:
         self.blocks.allocated(to_compute, to_load)
-        self.scans.allocated(to_compute, to_load, self._controls.enabled)
+        self.scans.allocated(to_compute, to_load, overwritten, self._controls.enabled)
 
     def rewritten(self, blocks: Sequence[int]) -> None:
         self.blocks.rewritten(blocks)
@@ -316,6 +323,8 @@ class InProcessGuard(WorkerGuard):
             self._reporter.unverified(CheckType.KEPT_DIGEST, Reason.EMPTY)
 
     def first_use(self, request_id: str, waited: bool) -> None:
+        if (transfer := self._decode.verified(request_id)) and not transfer.op.verdict:
+            self.blocks.transfers[request_id] = transfer.op
         if op := self._boundary.attempt(CheckType.RECHECK, self._decode.first_use, request_id, waited):
             self._awaited.append(op)
 
@@ -333,10 +342,12 @@ class InProcessGuard(WorkerGuard):
 
     def decide(self, request_id: str, verdict: Verdict) -> Decision | None:
         """A doubt costs its request a recomputation even if no sample of it can be kept."""
-        decision = self._audits and self._boundary.attempt(None, self._audits.decide, request_id, verdict)
-        if not decision and verdict._doubt and verdict.action == "recompute":
-            return Decision.doubt(request_id, verdict.bad_blocks, 0)
-        return decision or Decision.of(request_id, verdict)
+        if not (verdict._doubt and verdict.action == "recompute"):
+            return Decision.of(request_id, verdict)
+        decision = self._audits and self._boundary.attempt(
+            None, self._audits.keep, request_id, verdict._doubt
+        )
+        return decision or Decision.doubt(request_id, verdict.bad_blocks, 0)
 
     def filled(self, fills: Sequence[Filled]) -> None:
         is_corrupt = self._prefill.is_corrupt
@@ -358,6 +369,7 @@ class InProcessGuard(WorkerGuard):
 
     def prefilled_async(self, requests: Sequence[Request]) -> PendingEntries:
         entries = self._prefill.prefilled_async(requests)
+        self.blocks.transfers |= entries.seals
         if self.scans.wants_sample() and not all(self._controls.skips(each.shared_draw) for each in requests):
             blocks = self._cache.full_blocks(requests[0].tables, requests[0].num_tokens)
             self._boundary.attempt(None, self.scans.sample, blocks)
@@ -413,6 +425,7 @@ class InProcessGuard(WorkerGuard):
         return self._checker.is_idle and not (has_news or has_requests)
 
     def advance(self) -> None:
+        self.blocks.transfers.clear()
         self._checker.poll()
 
     def drain(self) -> None:
@@ -458,7 +471,11 @@ class InProcessGuard(WorkerGuard):
         return lambda: [decision for decide in started for decision in attempt(decide) or ()]
 
     def _decide_on(self, op: Op) -> None:
-        if op.verdict and (decision := self.decide(op.check.request_id, op.verdict)):
+        request_id = op.check.request_id
+        decision = op.verdict and self.decide(request_id, op.verdict)
+        if not decision and self._audits:
+            decision = self._boundary.attempt(None, self._audits.unless_trusted, request_id)
+        if decision:
             self._decisions.append(decision)
 
     def _decide_on_hit(self, op: Op) -> None:
@@ -466,7 +483,7 @@ class InProcessGuard(WorkerGuard):
         if not op.verdict:
             return
         assert isinstance(op.check, BlockCheck)
-        if op.verdict.status != "corrupt" and (bad := op.check.known_bad()):
+        if not op.is_corrupt and (bad := op.check.known_bad()):
             action = op.check.policy.on_corrupt
             self._decisions.append(report_victim(self._reporter, op.check.request_id, bad, action))
         else:
@@ -506,7 +523,9 @@ class SidecarGuard(WorkerGuard):
     def set_controls(self, controls: Controls) -> None:
         self._controls = controls
 
-    def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
+    def allocated(
+        self, to_compute: ByGroup, to_load: Sequence[int], overwritten: Set[int] = frozenset()
+    ) -> None:
         self._client.recycled([*to_load, *(block for blocks in to_compute.values() for block in blocks)])
 
     def prefilled(self, requests: Sequence[Request]) -> dict[str, EntryJson]:

@@ -9,6 +9,7 @@ from time import monotonic
 from kvguard.agents import Seal
 from kvguard.agents.checker import Checker, Op
 from kvguard.agents.fingerprint import Content, Fingerprint, NamedKeys
+from kvguard.agents.ranges import FINE_RANGES
 from kvguard.agents.sender import LayerSet, SealCheck, failed_seal, seal_plans
 from kvguard.agents.shards import Shard
 from kvguard.agents.verify import VerifyCheck
@@ -20,6 +21,9 @@ from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.request import Request, Tables
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.kernels.backend import wait_until
+
+# Of a seal's finest ranges, over all its heads. These need no suffix tags, and add up to blocks' digests.
+_FINE_DIGESTS = 1 << 12
 
 
 @dataclass(slots=True)
@@ -34,10 +38,10 @@ class PendingEntries:
     """Call it, on any thread, for the entries of some requests' envelopes. It waits for their seals."""
 
     def __init__(
-        self, entries: Callable[[], dict[str, EntryJson]], seals: Sequence[Op] = (), timeout: float = 0
+        self, entries: Callable[[], dict[str, EntryJson]], seals: Mapping[str, Op] = {}, timeout: float = 0
     ) -> None:
         self._entries = entries
-        self._seals = seals
+        self.seals = seals  # by request
         self._deadline = monotonic() + timeout
 
     def __call__(self) -> dict[str, EntryJson]:
@@ -50,7 +54,7 @@ class PendingEntries:
         return wait_until(self._are_sealed, min(within_seconds, left)) or left <= within_seconds
 
     def _are_sealed(self) -> bool:
-        return all([op.has_results() for op in self._seals])  # noqa: C419, since each must be asked
+        return all([op.is_over or op.has_results() for op in self.seals.values()])  # noqa: C419, since each must be asked
 
 
 class PrefillSide:
@@ -74,6 +78,7 @@ class PrefillSide:
         layouts = [pool.layout for pool in cache.pools]
         self._layer_sets = list(map(LayerSet.split, layouts))
         self._shards = list(map(Shard, layouts))
+        self._fine_ranges = max(_FINE_DIGESTS // sum(len(layout.heads) for layout in layouts), FINE_RANGES)
         self._keeps_its_blocks = not any(layout.window or layout.chunk for layout in layouts)
         self.sealed: dict[str, _Sealed] = {}
         self.released = set[str]()
@@ -87,7 +92,9 @@ class PrefillSide:
                 for request in requests
             }
         entries = partial(self._entries, requests, ops)
-        return PendingEntries(entries, list(filter(None, ops.values())), self._timeout)
+        return PendingEntries(
+            entries, {request_id: op for request_id, op in ops.items() if op}, self._timeout
+        )
 
     def is_corrupt(self, request_id: str) -> bool:
         return request_id in self.sealed and self.sealed[request_id].is_corrupt
@@ -127,7 +134,7 @@ class PrefillSide:
             CheckType.SEAL,
             self._identity,
             slots,
-            seal_plans(self._layer_sets, slots, whole_blocks=True),
+            seal_plans(self._layer_sets, slots, whole_blocks=True, fine_ranges=self._fine_ranges),
             self._fingerprint,
             Content.checked(request.token_ids, NamedKeys(request.keys), request.num_tokens),
             self._cache.not_covered,
@@ -141,7 +148,7 @@ class PrefillSide:
 
     def _note_seal(self, sealed: _Sealed, op: Op) -> None:
         """A policy that acts evicts the whole request."""
-        sealed.is_corrupt = bool(op.verdict and op.verdict.status == "corrupt")
+        sealed.is_corrupt = op.is_corrupt
         if sealed.is_corrupt and self.controls.enforces:
             self.bad_blocks.update(*sealed.tables)
 
@@ -182,6 +189,8 @@ class PrefillSide:
 def _seal_of(op: Op) -> Seal | Reason:
     """Returns the seal, or why there is none."""
     assert isinstance(op.check, SealCheck)
+    if op.check.seals:
+        return op.check.seals[0]
     if op.results is None:
         return Reason.TIMEOUT
     if isinstance(op.results, Exception):

@@ -89,6 +89,9 @@ class Filled(NamedTuple):
     keys: Mapping[str, str] = {}  # as in a `Request`
     is_read: bool = True  # if not, this only says that a store may hold a version of which we have no digest
     on_nan: Action | None = "continue"  # an audit's request has none, since it gets its NaN from another
+    # A seal in this step reads all of the blocks, and a transfer's verify may have read the first so many.
+    place: int | None = None  # of the first block, in the request's table
+    received: int = 0
 
 
 class Running(NamedTuple):

@@ -1,7 +1,7 @@
 """Scans a worker's pool where no digest helps: for stale NaN, for fp8 out of range, and for stale state."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from kvguard.agents import Verdict, Watch
 from kvguard.agents.blame import local_finding
@@ -70,12 +70,16 @@ class PoolScans:
     def rejected(self, blocks: Sequence[int]) -> None:
         self._rejected.update(blocks)
 
-    def allocated(self, to_compute: ByGroup, to_load: Sequence[int], is_on: bool) -> None:
+    def allocated(
+        self, to_compute: ByGroup, to_load: Sequence[int], overwritten: Set[int], is_on: bool
+    ) -> None:
         for group, pool in self._scrubbed if is_on else ():
             blocks = to_compute.get(group)
             if blocks and self._rejected and (reported := self._rejected.intersection(blocks)):
                 self._scrub(pool, list(reported), is_news=False)
                 blocks = [block for block in blocks if block not in reported]
+            if blocks and overwritten:
+                blocks = [block for block in blocks if block not in overwritten]
             if blocks:
                 self._scrub(pool, blocks, is_news=True)
         if self._rejected:
@@ -136,4 +140,4 @@ class PoolScans:
         self._checker.scrub(check)
 
     def _note_null_block(self, op: Op) -> None:
-        self._is_null_dirty = bool(op.verdict and op.verdict.status == "corrupt")
+        self._is_null_dirty = op.is_corrupt

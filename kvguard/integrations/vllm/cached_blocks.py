@@ -212,6 +212,8 @@ class CachedBlocks:
         digested = state.digested = stop if stop > start else start
         state.next_full = _NEVER
         to_digest: list[int] = []
+        # A drafter writes to some of the tokens before the first that the model computes.
+        received_tokens = state.started_at if state.load and not self._server.has_drafts else 0
         for number, size, is_state in self._filling:
             if (full := (digested // size + 1) * size) < state.next_full:
                 state.next_full = full
@@ -230,8 +232,10 @@ class CachedBlocks:
             if (own := blocks[read:]) and (self._controls.enabled or keys):
                 to_digest += own
                 on_nan = metadata.on_nan.get(state.request_id, None if state.is_audit else self._on_corrupt)
+                first = start // size + read
+                received = max(received_tokens // size - first, 0)
                 metadata.filled.append(
-                    Filled(state.request_id, number, own, keys[read:], named, True, on_nan)
+                    Filled(state.request_id, number, own, keys[read:], named, True, on_nan, first, received)
                 )
             if keys and (unread := keys if skips_lookup(request) else keys[:read]):
                 metadata.filled.append(

@@ -1,6 +1,6 @@
 """Carries a step's calls from the scheduler to each worker's guard, and the results back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -38,6 +38,7 @@ class GuardMetadata:
     rejected: list[int] = field(default_factory=list)
     allocated: ByGroup = field(default_factory=dict)
     allocated_for_load: list[int] = field(default_factory=list)
+    overwritten: Set[int] = frozenset()
     rewritten: list[int] = field(default_factory=list)
     expected: list[Request] = field(default_factory=list)
     saved_before: list[Audit] = field(default_factory=list)  # both are for `save_for_audit`
@@ -91,7 +92,7 @@ class GuardMetadata:
             if self.rewritten:
                 guard.rewritten(self.rewritten)
             if self.allocated or self.allocated_for_load:
-                guard.allocated(self.allocated, self.allocated_for_load)
+                guard.allocated(self.allocated, self.allocated_for_load, self.overwritten)
         for audit in self.saved_before:
             guard.save_for_audit(audit)
         if self.first_use or self.prefix_hits or self.sweep:

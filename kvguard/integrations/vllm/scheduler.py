@@ -47,6 +47,7 @@ class SchedulerGuard:
         self._block_sizes, self._protocols = tuple(group.block_size for group in groups), protocols
         self._cached = CachedBlocks(manager, groups, bool(protocols.stores), server, settings, boundary)
         self._prefix_cache, self._lease = self._cached.prefix_cache, server.lease
+        self._has_drafts = server.has_drafts
         self._groups, self._states = groups, RunningStates(groups, settings)
         self.audits = create_audits(manager, groups, protocols, server, settings)
         self._has_connector, self._has_state = (
@@ -258,6 +259,10 @@ class SchedulerGuard:
                 del self._prefilling[request_id]
                 self._seal(state)
         self._cached.plan(step, admitted, self._metadata)
+        # A drafter may skip a step, and a retry must not meet stale NaN whatever the model leaves unwritten.
+        if step.num_tokens > len(step.scheduled) and not (self._has_drafts or self._retried):
+            fills = self._metadata.filled
+            self._metadata.overwritten = {block for fill in fills if fill.is_read for block in fill.blocks}
         self._metadata.drain = not requests  # vLLM takes one more step once its last request has ended
         if self._has_state and self._controls.enabled:
             self._metadata.running = self._states.plan(step.scheduled, admitted, self._tracked)

@@ -1,6 +1,6 @@
 """Reads what kvguard needs to know from SGLang's scheduler, its pools and its requests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,9 @@ from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import Store, StorePlan
 from kvguard.integrations.common.weights import live_keys
 from kvguard.integrations.sglang.formats import Shard
+
+# Takes a request and a number of its tokens. Its result waits, and gives each cache group's pages for them.
+TableReader = Callable[[Any, int], Callable[[], list[Array]]]
 
 _ALLOCATORS = "TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator"
 
@@ -120,20 +123,38 @@ def paged_pools(scheduler: Any) -> list[Any]:
     return [getattr(own, name) for name in ("full_kv_pool", "swa_kv_pool") if hasattr(own, name)] or [own]
 
 
-def table_reader(scheduler: Any) -> Callable[[Any, int], list[Array]]:
-    """Returns a function that gives each cache group's pages for so many of a request's tokens."""
+def on_host(tensors: Sequence[torch.Tensor]) -> Callable[[], list[Array]]:
+    """Enqueues copies of the tensors. Only the result waits, which on a GPU can take a whole prefill."""
+    copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+    copied = torch.get_device_module(tensors[0].device).Event()
+    copied.record()
+
+    def arrays() -> list[Array]:
+        copied.synchronize()
+        return [copy.numpy() for copy in copies]
+
+    return arrays
+
+
+def table_reader(scheduler: Any) -> TableReader:
     requests, size = scheduler.req_to_token_pool, scheduler.page_size
     pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
     has_window, has_state = hasattr(pool, "swa_kv_pool"), hasattr(pool, "mamba_pool")
 
-    def tables(req: Any, num_tokens: int) -> list[Array]:
+    def copy_tables(req: Any, num_tokens: int) -> Callable[[], list[Array]]:
         row = req.kv.req_pool_idx
         slots = [requests.req_to_token[row, :num_tokens:size]]
         slots += [pool.translate_loc_from_full_to_swa(slots[0])] if has_window else []
-        states = [requests.req_index_to_mamba_index_mapping[row : row + 1].cpu()] if has_state else []
-        return [*(each.cpu().numpy() // size for each in slots), *(each.numpy().copy() for each in states)]
+        states = [requests.req_index_to_mamba_index_mapping[row : row + 1]] if has_state else []
+        arrays = on_host(slots + states)
 
-    return tables
+        def tables() -> list[Array]:
+            found = arrays()
+            return [group // size for group in found[: len(slots)]] + found[len(slots) :]
+
+        return tables
+
+    return copy_tables
 
 
 def store(scheduler: Any) -> Store | None:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from sglang.srt.runtime_context import get_exec
 
 from kvguard.check_types import CheckType, Reason
 from kvguard.integrations.common.audit_plan import describe_budget, why_no_audits
@@ -55,7 +56,7 @@ class RankGuard:
         self.keys = introspect.ModelKeys(scheduler, settings, self.boundary)
         self.guard: WorkerGuard = NullGuard(self.boundary, settings)
         self._radix: RadixCacheGuard | None = None
-        self._tables: Callable[[Any, int], list[Array]] = lambda req, num_tokens: [np.zeros(0, int)]
+        self._copy_tables: introspect.TableReader = lambda req, num_tokens: lambda: [np.zeros(0, int)]
         self._load_done: Any = None  # the event of the latest load
         self._is_loading = False
         self._rounds = Rounds()
@@ -74,7 +75,9 @@ class RankGuard:
 
     @property
     def has_work(self) -> bool:
-        return self._control_file.current is not self.controls or bool(self._radix and self._radix.has_work)
+        if self._radix and (self._allocations.deferred or self._radix.has_work):
+            return True
+        return self._control_file.current is not self.controls
 
     def computed(self, step: int) -> None:
         """Every step up to this one is over."""
@@ -85,6 +88,7 @@ class RankGuard:
                 self.forward.set_controls(controls)
         if self._radix:
             self._radix.controls = controls
+            self._allocations.computed(step)
             self._radix.computed(step)
 
     def stepped(self) -> None:
@@ -199,6 +203,7 @@ class RankGuard:
             introspect.allocators(scheduler),
             radix,
             lambda pages: guard.allocated(pages, ()),
+            get_exec().overlap.enable_two_batch_overlap,
             self.boundary,
             self.patcher,
         )
@@ -214,21 +219,25 @@ class RankGuard:
                 self._copy_to_device,
                 radix,
             )
-        self.guard, self._radix, self._tables = guard, radix, introspect.table_reader(scheduler)
+        self.guard, self._radix, self._copy_tables = guard, radix, introspect.table_reader(scheduler)
         self.groups = groups if cache.audited else ()
 
-    def _prefix(self, req: Any, num_tokens: int) -> Prefix:
-        self._allocations.read()
+    def _tables(self, req: Any, num_tokens: int) -> list[Array]:
+        return self._copy_tables(req, num_tokens)()
+
+    def _prefix(self, req: Any, num_tokens: int) -> Callable[[], Prefix]:
+        """The result waits for the device, and gives the request's pages as they are now."""
         num_tokens -= num_tokens % self._scheduler.page_size
-        prefix = Prefix(req.rid, self._tables(req, num_tokens))
-        if not self._scheduler.enable_hierarchical_cache:
-            return prefix
-        ids, namespace = introspect.token_ids(req, num_tokens), introspect.namespace(req)
-        return prefix._replace(token_ids=ids, namespace=namespace, keys=self.keys.of(req))
+        tables, prefix = self._copy_tables(req, num_tokens), Prefix(req.rid, ())
+        if self._scheduler.enable_hierarchical_cache:
+            ids, namespace = introspect.token_ids(req, num_tokens), introspect.namespace(req)
+            prefix = prefix._replace(token_ids=ids, namespace=namespace, keys=self.keys.of(req))
+        return lambda: prefix._replace(tables=tables())
 
     def _hit(self, radix: RadixCacheGuard, req: Any) -> None:
         store, role = introspect.store(self._scheduler), introspect.role(self._scheduler)
-        radix.hit(self._prefix(req, tracked(req).hit), draw(req), store, may_retry(req, role))
+        self._allocations.read()
+        radix.hit(self._prefix(req, tracked(req).hit)(), draw(req), store, may_retry(req, role))
 
     def _wait(self, radix: RadixCacheGuard) -> list[Rejection]:
         if (done := self._load_done) is not None:
@@ -240,7 +249,9 @@ class RankGuard:
         original()
         with self.boundary:
             if req.kv.holds_kv and req.kv.cache_protected_len:
-                radix.cached(self._prefix(req, req.kv.cache_protected_len), self._scheduler.forward_ct)
+                # To wait for the table here would hold this step's tokens until the next step had ended.
+                prefix, step = self._prefix(req, req.kv.cache_protected_len), self._scheduler.forward_ct
+                self._allocations.defer(step, lambda: radix.cached(prefix(), step))
 
     def _start_loading(self, original: Original) -> Any:
         """The same copies also bring a retracted request back, whose pages are not the radix cache's."""

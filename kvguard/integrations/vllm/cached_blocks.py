@@ -213,7 +213,8 @@ class CachedBlocks:
         state.next_full = _NEVER
         to_digest: list[int] = []
         # A drafter writes to some of the tokens before the first that the model computes.
-        received_tokens = state.started_at if state.load and not self._server.has_drafts else 0
+        is_whole = state.load and state.load.stop <= state.started_at + 1
+        received_tokens = state.started_at if is_whole and not self._server.has_drafts else 0
         for number, size, is_state in self._filling:
             if (full := (digested // size + 1) * size) < state.next_full:
                 state.next_full = full

@@ -46,6 +46,7 @@ def server_spec(config: Any) -> ServerSpec:
         max(getattr(config, "num_prefill_lookahead_tokens", 0) - 1, 0),
         why_no_audits(config),
         parallel.data_parallel_size,
+        parallel.use_ubatching,
     )
 
 

@@ -47,7 +47,8 @@ class SchedulerGuard:
         self._block_sizes, self._protocols = tuple(group.block_size for group in groups), protocols
         self._cached = CachedBlocks(manager, groups, bool(protocols.stores), server, settings, boundary)
         self._prefix_cache, self._lease = self._cached.prefix_cache, server.lease
-        self._has_drafts = server.has_drafts
+        # A drafter may skip a step, and one micro-batch may read a block of which the next writes the rest.
+        self._writes_whole_blocks = not (server.has_drafts or server.has_micro_batches)
         self._groups, self._states = groups, RunningStates(groups, settings)
         self.audits = create_audits(manager, groups, protocols, server, settings)
         self._has_connector, self._has_state = (
@@ -259,8 +260,8 @@ class SchedulerGuard:
                 del self._prefilling[request_id]
                 self._seal(state)
         self._cached.plan(step, admitted, self._metadata)
-        # A drafter may skip a step, and a retry must not meet stale NaN whatever the model leaves unwritten.
-        if step.num_tokens > len(step.scheduled) and not (self._has_drafts or self._retried):
+        # A retry must not meet stale NaN, whatever the model leaves unwritten.
+        if step.num_tokens > len(step.scheduled) and self._writes_whole_blocks and not self._retried:
             fills = self._metadata.filled
             self._metadata.overwritten = {block for fill in fills if fill.is_read for block in fill.blocks}
         self._metadata.drain = not requests  # vLLM takes one more step once its last request has ended

@@ -17,6 +17,7 @@ class ServerSpec:
     redrafted: int = 0  # how many of the latest tokens a drafter may compute again
     why_no_audits: str | None = None
     dp_size: int = 1  # ranks that step together
+    has_micro_batches: bool = False
 
 
 @dataclass(frozen=True)

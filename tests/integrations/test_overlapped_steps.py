@@ -8,7 +8,7 @@ import torch
 
 from kvguard import Verdict
 from kvguard.agents.execution import background
-from kvguard.integrations.common.request import Request
+from kvguard.integrations.common.request import Filled, Request
 from kvguard.kernels.gpu.streams import SideStream
 from tests.integrations.overlapped import (
     GRACE_SECONDS,
@@ -216,6 +216,24 @@ def test_a_transfers_own_read_gives_the_digests_for_later_hits(counts, new_runti
     engine.cache[1, engine.blocks.match(prompt)[1], 3] += 900
     assert text_of(engine, "hit", prompt) == right_text(prompt, 4)
     assert counts.by("findings") == {"kept_digest late_write receiver": 1}
+
+
+@pytest.mark.parametrize("place", [0, None], ids=["one read", "two reads"])
+def test_nan_in_a_seal_is_one_finding_even_if_the_request_is_sent_before_its_digests_come(
+    counts, device, place
+):
+    engine = OverlappedEngine(OnSimulatedDevice(device))
+    engine.cache[1, 1] = torch.nan
+    entries = engine.guard.prefilled_async([Request("a", [[1, 2]], 2 * BLOCK)])
+    engine.guard.filled([Filled("a", 0, [1, 2], place=place)])
+    device.run_until(device.now + STEP)
+    entries.is_ready()
+    background.drain(60)
+    assert not engine.guard.sent("a")
+    engine.guard.advance()
+    background.drain(60)
+    engine.guard.drain()
+    assert counts.by("findings") == {"seal non_finite sender": 1}
 
 
 def test_a_seal_leaves_with_its_own_steps_response(counts, device):

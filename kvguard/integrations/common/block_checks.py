@@ -1,6 +1,6 @@
 """Makes the checks of a rank's blocks against their digests, for both kinds of prefix cache."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
@@ -111,13 +111,13 @@ class BlockChecks:
         if not self._cache.separate_pools:
             self.rewritten([*to_load, *chain(*to_compute.values())])
 
-    def filled(self, fills: Sequence[Filled], is_reported: Callable[[str], bool]) -> None:
-        """`is_reported` says whether a request's seal has found NaN or Inf."""
+    def filled(self, fills: Sequence[Filled], seals: Mapping[str, Op]) -> None:
+        """`seals` are those of the same requests, by their ids."""
         if self.stored and (unread := self._filled_reads([fill for fill in fills if not fill.is_read])):
             self.pass_over(unread)
         fills = [fill for fill in fills if fill.is_read]
         if self.transfers and not self.stored:
-            fills = [self._left_by_transfer(fill, is_reported) for fill in fills]
+            fills = [self._left_by_transfer(fill, seals) for fill in fills]
         if reads := self._filled_reads(fills):
             check = _FillCheck(
                 type=CheckType.POOL,
@@ -125,7 +125,7 @@ class BlockChecks:
                 read_scales=self._read_scales,
                 stored=self.stored,
                 fills=fills,
-                is_reported=is_reported,
+                seals_by_request=seals,
             )
             self.checker.add(check, then=self._note_fill)
 
@@ -169,7 +169,7 @@ class BlockChecks:
         if to_compare:
             self.checker.add(self.comparing(to_compare), then=self._note_bad_blocks)
 
-    def _left_by_transfer(self, fill: Filled, is_reported: Callable[[str], bool]) -> Filled:
+    def _left_by_transfer(self, fill: Filled, seals: Mapping[str, Op]) -> Filled:
         """Sums the digests of a seal or a verify by block. Returns the blocks that must still be read."""
         op = self.transfers.get(fill.request_id)
         if op is None or fill.place is None:
@@ -200,7 +200,7 @@ class BlockChecks:
             reads=reads,
             read_scales=self._read_scales,
             fills=[fill],
-            is_reported=is_reported,
+            seals_by_request=seals,
         )
         check.scales = op.check.scales
         self.checker.add_to([part for *_, part in found], check, self._note_fill)
@@ -239,7 +239,7 @@ class _FillCheck(BlockCheck):
     """Digests the blocks that a step has filled for any request. Only a failure asks whose they are."""
 
     fills: Sequence[Filled]
-    is_reported: Callable[[str], bool]
+    seals_by_request: Mapping[str, Op]
     with_nan: Mapping[str, Action] = field(default_factory=dict)  # but those that a check has named already
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
@@ -250,7 +250,7 @@ class _FillCheck(BlockCheck):
         self.with_nan = {
             fill.request_id: fill.on_nan
             for fill in self.fills
-            if fill.on_nan and not bad.isdisjoint(fill.blocks) and not self.is_reported(fill.request_id)
+            if fill.on_nan and not bad.isdisjoint(fill.blocks) and not self._is_reported(fill.request_id)
         }
         if self.with_nan:
             self.request_id, action = next(iter(self.with_nan.items()))
@@ -259,6 +259,11 @@ class _FillCheck(BlockCheck):
             self.type = None
             self.is_repeat = True
         return verdict
+
+    def _is_reported(self, request_id: str) -> bool:
+        """A seal comes first, so one that is not over yet is in pass two."""
+        seal = self.seals_by_request.get(request_id)
+        return seal is not None and (seal.is_corrupt or not seal.is_over)
 
 
 class _TransferFillCheck(_FillCheck):

@@ -350,12 +350,12 @@ class InProcessGuard(WorkerGuard):
         return decision or Decision.doubt(request_id, verdict.bad_blocks, 0)
 
     def filled(self, fills: Sequence[Filled]) -> None:
-        is_corrupt = self._prefill.is_corrupt
-        if self._prefill.sealed:
-            fills = [fill for fill in fills if not is_corrupt(fill.request_id)]
+        seals = self._prefill.seals_of(fill.request_id for fill in fills) if self._prefill.sealed else {}
+        if corrupt := [request_id for request_id, seal in seals.items() if seal.is_corrupt]:
+            fills = [fill for fill in fills if fill.request_id not in corrupt]
         if not self._controls.enabled:
             fills = [fill._replace(is_read=False) for fill in fills]
-        self.blocks.filled(fills, is_corrupt)
+        self.blocks.filled(fills, seals)
         if self._controls.enabled and self.scans.wants_sample():
             self.scans.sample({fill.group: list(fill.blocks) for fill in fills if len(fill.blocks) > 1})
 

@@ -1,6 +1,6 @@
 """Seals a request once it is prefilled, and rechecks it before its blocks are freed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import inf
@@ -31,7 +31,6 @@ class _Sealed:
     tables: Tables
     is_final: bool  # a sliding window gives blocks back until the request finishes
     op: Op | None = None  # its seal, and later its recheck
-    is_corrupt: bool = False
 
 
 class PendingEntries:
@@ -96,8 +95,10 @@ class PrefillSide:
             entries, {request_id: op for request_id, op in ops.items() if op}, self._timeout
         )
 
-    def is_corrupt(self, request_id: str) -> bool:
-        return request_id in self.sealed and self.sealed[request_id].is_corrupt
+    def seals_of(self, request_ids: Iterable[str]) -> dict[str, Op]:
+        """Returns the seals of those requests that have one, and whose recheck has not begun."""
+        ops = ((name, self.sealed[name].op) for name in self.sealed.keys() & request_ids)
+        return {name: op for name, op in ops if op and op.check.type is CheckType.SEAL}
 
     def held(self, request_id: str, tables: Tables) -> None:
         if sealed := self.sealed.get(request_id):
@@ -148,15 +149,14 @@ class PrefillSide:
 
     def _note_seal(self, sealed: _Sealed, op: Op) -> None:
         """A policy that acts evicts the whole request."""
-        sealed.is_corrupt = op.is_corrupt
-        if sealed.is_corrupt and self.controls.enforces:
+        if op.is_corrupt and self.controls.enforces:
             self.bad_blocks.update(*sealed.tables)
 
     def _recheck(self, request_id: str) -> bool:
         if (sealed := self.sealed.get(request_id)) is None or not (op := sealed.op):
             return False
         self._end(op)
-        if not self.controls.enabled or sealed.is_corrupt:  # whose finding has settled the blame
+        if not self.controls.enabled or op.is_corrupt:  # whose finding has settled the blame
             return False
         if isinstance(seal := _seal_of(op), Reason) or not sealed.is_final:
             reason = seal if seal is Reason.TIMEOUT else Reason.NOT_COVERED

@@ -7,14 +7,14 @@ from benchmarks.host.meter import counted
 from kvguard.agents import work_queue
 
 LLAMA = SHAPES["Llama 70B"]
-# The most calls on all threads, with a tenth to spare for other releases of Python, and the launches.
+# The most calls on all threads, with some to spare for other releases of Python, and the launches.
 LIMITS = {
-    Checks.new_blocks: (310, 2),
-    Checks.fill: (185, 1),
-    Checks.prefix_hit: (205, 1),
+    Checks.new_blocks: (300, 2),
+    Checks.fill: (180, 1),
+    Checks.prefix_hit: (200, 1),
     Checks.seal: (430, 1),
     Checks.verify: (590, 1),
-    Checks.public_transfer: (865, 2),
+    Checks.public_transfer: (840, 2),
     Checks.public_prefix_hit: (420, 2),
 }
 

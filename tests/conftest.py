@@ -65,7 +65,7 @@ def collector(running_collector, monkeypatch):
 @pytest.fixture
 def sweep_clock(monkeypatch):
     """After each sweep's first round, another comes only when the test says so."""
-    from kvguard.agents.health.sweep import ROUND_SECONDS, Rounds
+    from kvguard.integrations.common.rounds import ROUND_SECONDS, Rounds
 
     rounds = []
     monkeypatch.setattr(Rounds, "clock", staticmethod(lambda: len(rounds) * ROUND_SECONDS))

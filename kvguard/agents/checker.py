@@ -9,138 +9,17 @@ its own result counts. What follows a failure and may take long goes to `backgro
 request is held: pass two, a look at a store's digests, and the zeroing of bad blocks.
 """
 
-import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from math import inf
 from time import monotonic
 from typing import Any
 
-from kvguard.agents.execution import MAX_WAITING, Check, Results, Run, background
-from kvguard.agents.health.scan import ScrubCheck
+from kvguard.agents.execution import MAX_WAITING, Check, Op, Part, Then, background, overloaded
 from kvguard.agents.reporter import Reporter
-from kvguard.agents.verdict import Verdict
-from kvguard.check_types import CheckSkipped, Reason
-from kvguard.kernels import Access, FirstPass, Job, Launch, PassOne
+from kvguard.kernels import Launch
 from kvguard.kernels.backend import wait_until
-from kvguard.pool import KVPool
-from kvguard.pool.pool import WITHDRAWN
-
-Then = Callable[["Op"], object]
-
-
-class Read:
-    """This is pass one of a batch's jobs in one pool. Any thread may ask for its answers."""
-
-    def __init__(self, pool: KVPool, jobs: list[Job]) -> None:
-        self.pool = pool
-        self.jobs = jobs
-        self._wait: PassOne | None = None
-        self._answers: list[FirstPass] | Exception | None = None
-        self._collecting = threading.Lock()
-
-    def start(self, launch: Callable[[], PassOne]) -> None:
-        try:
-            self._wait = launch()
-            if not isinstance(self._wait, Launch):
-                background.submit(self.answers)
-        except Exception as error:
-            self._answers = error
-
-    def is_done(self) -> bool:
-        return self._answers is not None or (isinstance(self._wait, Launch) and self._wait.is_done())
-
-    def answers(self) -> list[FirstPass] | Exception:
-        with self._collecting:
-            if self._answers is None:
-                assert self._wait
-                try:
-                    self._answers = self._wait()
-                except Exception as error:
-                    self._answers = error
-            return self._answers
-
-
-class Op(Run[Any]):
-    """This is one check of a batch. Once it is over, it has a verdict unless it has simply passed."""
-
-    def __init__(self, reporter: Reporter, check: Check[Any], then: Then | None) -> None:
-        super().__init__(reporter, check)
-        self.then = then
-        self.access = Access()  # of whatever `background` does for it
-        self.deadline = inf
-        self.parts: list[tuple[Read, slice]] = []  # its jobs, in each pool
-        self.results: Results | None = None
-        self.verdict: Verdict | None = None
-        self.is_being_repaired = False
-        self.is_over = False
-        self._explaining = threading.Lock()
-
-    @property
-    def is_corrupt(self) -> bool:
-        return self.verdict is not None and self.verdict.status == "corrupt"
-
-    def digest_of(self, pool: KVPool) -> tuple[Job, tuple[Read, slice]] | None:
-        """Returns its first job that digests all layers of a pool, also as a part for `Checker.add_to`."""
-        for read, own in self.parts:
-            for index in range(own.start or 0, own.stop) if read.pool is pool else ():
-                job = read.jobs[index]
-                if job.digest and job.locate and len(job.layers) == len(pool.all_layers):
-                    return job, (read, slice(index, index + 1))
-        return None
-
-    def is_read(self) -> bool:
-        for read, _ in self.parts:  # noqa: SIM110, since a generator costs two more calls
-            if not read.is_done():
-                return False
-        return True
-
-    def answers(self) -> list[list[FirstPass]]:
-        by_pool = []
-        for read, jobs in self.parts:
-            if isinstance(answers := read.answers(), Exception):
-                raise answers
-            by_pool.append(answers[jobs])
-        return by_pool
-
-    def count_if_passed(self) -> bool:
-        if read := self.check.passes(self.answers()):
-            self.count_as_passed(read)
-            return True
-        return False
-
-    def has_results(self) -> bool:
-        """Any thread may ask. The first to find pass one over has the reports made."""
-        if self.results is None and self.is_read() and self._explaining.acquire(blocking=False):
-            try:
-                answers = self.answers()
-                if self.check.is_slow or any(map(_needs_pass_two, answers)):
-                    background.submit(partial(self.explain, answers, self.access))
-                else:
-                    self.explain(answers, None)
-            except Exception as error:
-                self.results = error
-        return self.results is not None
-
-    def repair_in_background(self) -> None:
-        with self.access.lock:
-            if self.verdict and not self.access.revoked:
-                self.verdict = self.repair(self.verdict, in_background=True)
-        self.is_being_repaired = False
-
-    def explain(self, answers: list[list[FirstPass]], access: Access | None) -> None:
-        results: Results
-        try:
-            results = [
-                read.pool.reports(_under(access, read.jobs[jobs]), own)
-                for (read, jobs), own in zip(self.parts, answers, strict=True)
-            ]
-            self.check.study(results)
-        except Exception as error:
-            results = error
-        if self.results is None:
-            self.results = results
+from kvguard.pool import Batch, KVPool
 
 
 class Checker:
@@ -150,7 +29,7 @@ class Checker:
         self._reporter = reporter
         self._timeout = timeout
         self._depth = 0
-        self._batch: dict[KVPool, Read] = {}
+        self._batches: dict[KVPool, Batch] = {}
         self._reading: deque[Op] = deque()
         self._failed: list[Op] = []  # and not yet over
         self._held: list[Op] = []
@@ -160,7 +39,7 @@ class Checker:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._depth -= 1
-        if self._batch and not self._depth:
+        if self._batches and not self._depth:
             self._launch()
 
     @property
@@ -169,18 +48,15 @@ class Checker:
 
     def add(self, check: Check[Any], request_id: str = "", then: Then | None = None) -> Op:
         """Starts a check after all that the engine has enqueued. A later `poll` calls `then`."""
-        check.request_id = request_id
-        op = Op(self._reporter, check, then)
-        try:
-            if len(self._reading) >= MAX_WAITING:
-                raise CheckSkipped(Reason.OVERLOADED, f"{MAX_WAITING} checks are already waiting")
-            for pool, jobs in check.jobs():
-                op.parts.append(self._join(pool, jobs, op.access))
-            self._reading.append(op)
-        except Exception as error:
-            op.results = error
-            self._failed.append(op)
-        if not self._depth:
+        op = Op(self._reporter, check, request_id, then)
+        if len(self._reading) < MAX_WAITING or check.scrubs:
+            op.start(True, self._batches)
+        else:
+            op.results = overloaded()
+        for _, batch, _ in op.parts:
+            _read_on_host(batch)
+        (self._failed if op.results and not op.parts else self._reading).append(op)
+        if self._batches and not self._depth:
             self._launch()
         return op
 
@@ -191,44 +67,36 @@ class Checker:
         self._held.append(op)
         return op
 
-    def add_to(self, parts: list[tuple[Read, slice]], check: Check[Any], then: Then) -> None:
+    def add_to(self, parts: list[Part], check: Check[Any], then: Then) -> None:
         """Gives a check the answers to some jobs of another, so that it reads nothing itself."""
-        op = Op(self._reporter, check, then)
+        op = Op(self._reporter, check, "", then)
         op.parts = parts
-        self._reading.append(op)
-
-    def scrub(self, check: ScrubCheck, then: Then | None = None) -> None:
-        """Starts a check whose jobs run ahead of the engine's next work, and zero what is dirty."""
-        op = Op(self._reporter, check, then)
-        for pool, (job,) in check.jobs():
-            read = Read(pool, [job])
-            read.start(partial(pool.scrub, job, check.zeroes))
-            op.parts.append((read, slice(1)))
         self._reading.append(op)
 
     def run(self, check: Check[Any], request_id: str, then: Then) -> Op:
         """Runs a check at once, on the caller's thread."""
-        check.request_id = request_id
-        op = Op(self._reporter, check, then)
-        try:
-            for pool, jobs in check.jobs():
-                read = Read(pool, jobs)
-                read.start(partial(_in_foreground, pool, jobs))
-                op.parts.append((read, slice(len(jobs))))
-            if op.count_if_passed():
-                self._end(op)
-            else:
-                op.explain(op.answers(), None)
-        except Exception as error:
-            op.results = error
-        self.withdraw(op)
+        op = Op(self._reporter, check, request_id, then)
+        op.start()
+        if op.count_if_passed():
+            self._end(op)
+        else:
+            op.explain()
+            self.withdraw(op)
         return op
 
     def poll(self) -> None:
         """Ends the checks that can be ended with no wait."""
         reading = self._reading
         while reading and reading[0].is_read():
-            self._take(reading.popleft())
+            op = reading.popleft()
+            if op.is_over:
+                op.answers()  # which gives the launch's memory back
+            elif op.count_if_passed():
+                self._end(op)
+            else:
+                op.deadline = monotonic() + self._timeout  # the engine may have been away for long
+                self._failed.append(op)
+                self._advance(op)
         if self._failed:
             for op in tuple(self._failed):
                 self._advance(op)
@@ -259,58 +127,25 @@ class Checker:
         op.access.revoked.value = True
         with op.access.lock:
             op.is_being_repaired = False
-        if op.verdict is None:
-            if op.results is None:
-                op.results = CheckSkipped(*WITHDRAWN)
-            op.verdict = op.judge(op.results)
+        op.verdict = op.verdict or op.judge()
         self._end(op)
 
     def stop(self) -> None:
         """Ends all checks. No thread of ours touches the cache's memory after this."""
         self.finish([*self._reading, *self._failed])
 
-    def _join(self, pool: KVPool, jobs: list[Job], access: Access) -> tuple[Read, slice]:
-        """On a CPU each check is read by itself, since the first would only wait for the others."""
-        if not (jobs and pool.is_async):
-            read = Read(pool, _under(access, jobs))
-            read.start(partial(pool.pass_one, read.jobs, True) if jobs else _no_launch)
-            return read, slice(len(jobs))
-        if pool not in self._batch:
-            self._batch[pool] = Read(pool, [])
-        read = self._batch[pool]
-        first = len(read.jobs)
-        read.jobs += jobs
-        return read, slice(first, len(read.jobs))
-
     def _launch(self) -> None:
-        batch, self._batch = self._batch, {}
-        for pool, read in batch.items():
-            read.start(partial(pool.pass_one, read.jobs, True))
-
-    def _take(self, op: Op) -> None:
-        if op.is_over:
-            for read, _ in op.parts:
-                read.answers()  # which gives the launch's memory back
-            return
-        try:
-            has_passed = op.count_if_passed()
-        except Exception as error:
-            op.results = error
-            has_passed = False
-        if has_passed:
-            self._end(op)
-        else:
-            op.deadline = monotonic() + self._timeout  # the engine may have been away for long
-            self._failed.append(op)
-            self._advance(op)
+        batches, self._batches = self._batches, {}
+        for pool, batch in batches.items():
+            batch.launch(pool.pass_one, True)
+            _read_on_host(batch)
 
     def _advance(self, op: Op) -> None:
         if op.verdict is None and op.has_results():
-            assert op.results is not None
-            op.verdict = op.judge(op.results)
-            if op.check.zero and op.is_corrupt:
+            op.verdict = op.judge()
+            if op.is_corrupt and op.check.zero and not op.check.scrubs:
                 op.is_being_repaired = True
-                background.submit(op.repair_in_background)
+                background.submit(partial(_repair, op))
             else:
                 op.verdict = op.repair(op.verdict, in_background=False)
         if op.verdict and not op.is_being_repaired:
@@ -321,7 +156,7 @@ class Checker:
         if op.verdict:
             if op in self._failed:
                 self._failed.remove(op)
-            op.answer(op.verdict)
+            op.report(op.verdict)
         if op.then:
             op.then(op)
 
@@ -330,17 +165,16 @@ class Checker:
         return all(op.is_over for op in ops)
 
 
-def _needs_pass_two(answers: list[FirstPass]) -> bool:
-    return any(answer.suspects and not answer.located for answer in answers)
+def _read_on_host(batch: Batch) -> None:
+    if batch.wait and type(batch.wait) is not Launch:
+        try:
+            background.submit(batch.collect)
+        except RuntimeError:  # the process can start no thread
+            batch.collect()
 
 
-def _under(access: Access | None, jobs: list[Job]) -> list[Job]:
-    return [job._replace(access=access) for job in jobs] if access else jobs
-
-
-def _in_foreground(pool: KVPool, jobs: list[Job]) -> Launch:
-    return Launch(pool.pass_one(jobs, False), lambda: True)
-
-
-def _no_launch() -> Launch:
-    return Launch(list, lambda: True)
+def _repair(op: Op) -> None:
+    with op.access.lock:
+        if op.verdict and not op.access.revoked:
+            op.verdict = op.repair(op.verdict, in_background=True)
+    op.is_being_repaired = False

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from kvguard.agents.execution import Agent, Blocks, Pending, Pools, Starts
+from kvguard.agents.agent import Agent, Blocks, Pending, Pools, Starts
 from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint
 from kvguard.agents.ranges import to_runs
 from kvguard.agents.recheck import Recheck

@@ -64,9 +64,6 @@ class Recheck(Check[Verdict]):
     def repair(self, verdict: Verdict, in_background: bool) -> Verdict:
         return zero_rejected(verdict, self.slots, in_background) if self.zero else verdict
 
-    def finish(self, verdict: Verdict) -> Verdict:
-        return verdict
-
 
 def _without_last_rows(read: Read) -> tuple[Job, Digest] | None:
     """Digests are sums, so the rows that the engine writes again can be taken out of them."""

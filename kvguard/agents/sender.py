@@ -9,18 +9,9 @@ from itertools import chain
 from math import gcd
 from typing import Any, NamedTuple
 
+from kvguard.agents.agent import Agent, Blocks, Pending, Pools
 from kvguard.agents.blame import config_mismatch, scan_verdict
-from kvguard.agents.execution import (
-    Agent,
-    Blocks,
-    Check,
-    Jobs,
-    Pending,
-    Pools,
-    ReadBytes,
-    bytes_read,
-    clean_reports,
-)
+from kvguard.agents.execution import Check, Jobs, ReadBytes, bytes_read, clean_reports
 from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint
 from kvguard.agents.ranges import FINE_RANGES, FINEST, Run, pieces, seal_runs, to_bounds, to_runs
 from kvguard.agents.reporter import Folder

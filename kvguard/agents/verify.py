@@ -147,9 +147,6 @@ class VerifyCheck(Check[Verdict]):
     def repair(self, verdict: Verdict, in_background: bool) -> Verdict:
         return zero_rejected(verdict, self.slots, in_background) if self.zero else verdict
 
-    def finish(self, verdict: Verdict) -> Verdict:
-        return verdict
-
     def _not_covered(self) -> str | None:
         theirs = (seal._manifest.not_covered for seal in self.seals)
         return self.not_covered or next(filter(None, theirs), None)

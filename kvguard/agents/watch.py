@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
-from kvguard.agents.execution import Agent, Blocks, Pending, Pools
+from kvguard.agents.agent import Agent, Blocks, Pending, Pools
 from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint
 from kvguard.agents.health.block_identity import completed, content_bits
-from kvguard.agents.health.digests import MAX_POOLS, BlockDigestTable, DigestCheck, KeptBlocks
 from kvguard.agents.health.fp8_range import Fp8RangeCheck, Fp8Sampler
-from kvguard.agents.health.scan import ScanCheck, ScrubCheck, WarmUpCheck, tails
+from kvguard.agents.health.scan import ScanCheck, tails
+from kvguard.agents.health.watched import DigestCheck, NamedBlocks, WatchedBlocks, WatchedScan
 from kvguard.agents.reporter import Folder
 from kvguard.agents.scales import Scales
 from kvguard.agents.verdict import Policy, Verdict
@@ -43,15 +43,13 @@ class Watch(Agent):
         evidence: Folder | None = None,
     ) -> None:
         super().__init__(pool, _CHECKS, identity, collector, evidence)
-        if len(self._pools) > MAX_POOLS:
-            raise ValueError(f"a watch takes at most {MAX_POOLS} pools")
-        self._zero, self._table = switch(zero, "zero"), BlockDigestTable(self._pools)
+        self._zero = switch(zero, "zero")
+        self._watched = WatchedBlocks(self._pools)
         self._serving = Policy.named(policy, on_unverified)  # for blocks that a request is about to use
-        self._policy, self._fingerprint = (
-            Policy(self._serving.on_corrupt),
-            Fingerprint(self._pools, None, kv_scales),
-        )
-        self._sampler, self._groups = cache(Fp8Sampler), [each.layout.group for each in self._pools]
+        self._policy = Policy(self._serving.on_corrupt)
+        self._fingerprint = Fingerprint(self._pools, None, kv_scales)
+        self._sampler = cache(Fp8Sampler)
+        self._groups = [each.layout.group for each in self._pools]
 
     def recycled(self, blocks: Iterable[int], request_id: str = "", *, group: int | None = None) -> Verdict:
         """Scans reallocated blocks in the format of their next request, before its first write.
@@ -73,8 +71,9 @@ class Watch(Agent):
         On a GPU its stream waits for them, and the host does not.
         """
         pool, ids = self._find(blocks, group)
-        self._table.forget(pool, ids)
-        check = ScrubCheck(FindingKind.STALE_BLOCK, [RequestSlots.whole(pool, ids)], self._zero, self._policy)
+        self._watched.forget(pool, ids)
+        slots = [RequestSlots.whole(pool, ids)]
+        check = ScanCheck(FindingKind.STALE_BLOCK, slots, self._zero, self._policy, scrubs=True)
         return self._submit(request_id, check) if pool.is_async else Pending.of(self._run(request_id, check))
 
     def tail(self, blocks: Blocks, num_tokens: int, request_id: str = "") -> Verdict:
@@ -140,7 +139,7 @@ class Watch(Agent):
 
     def forget(self, blocks: Iterable[int], *, group: int | None = None) -> None:
         """Call it, or `recycled`, before any rightful write to a block that is kept or is being checked."""
-        self._table.forget(*self._find(blocks, group))
+        self._watched.forget(*self._find(blocks, group))
 
     def digests(
         self,
@@ -156,7 +155,8 @@ class Watch(Agent):
         A block that was kept for other tokens or keys stays bound to those, so its reload is a finding.
         """
         pool, ids, asked, *_ = self._named(blocks, group, token_ids, extra_keys, start_token)
-        kept = self._table.get(pool, ids)
+        with self._watched.lock:
+            kept = self._watched.get(pool, ids)
         if not asked:
             return kept
         return [None if own is None else completed(own, bits) for own, bits in zip(kept, asked, strict=True)]
@@ -224,63 +224,70 @@ class Watch(Agent):
     def sweep_async(self, max_bytes: int) -> Pending[Verdict]:
         return self._submit("", self._sweep(max_bytes))
 
-    def _warm_up(self, first_block: int) -> WarmUpCheck:
+    def _warm_up(self, first_block: int) -> ScanCheck:
         slots = [
             RequestSlots.whole(pool, range(first, min(first + _WARM_UP_BLOCKS, pool.layout.num_blocks)))
             for pool in self._pools
             for first in range(first_block, pool.layout.num_blocks, _WARM_UP_BLOCKS)
         ]
-        return WarmUpCheck(FindingKind.WARMUP_RESIDUE, self._table, slots, self._zero, self._policy)
+        return WatchedScan(self._watched, FindingKind.WARMUP_RESIDUE, slots, self._zero, self._policy)
 
     def _recycled(self, blocks: Iterable[int], group: int | None) -> ScanCheck:
-        self._table.forget(*(found := self._find(blocks, group)))
-        return ScanCheck(
-            FindingKind.STALE_BLOCK, self._table, [RequestSlots.whole(*found)], self._zero, self._policy
-        )
+        self._watched.forget(*(found := self._find(blocks, group)))
+        slots = [RequestSlots.whole(*found)]
+        return WatchedScan(self._watched, FindingKind.STALE_BLOCK, slots, self._zero, self._policy)
 
     def _tail(self, blocks: Blocks, num_tokens: int) -> ScanCheck:
         slots, zero = tails(self._slots(blocks, num_tokens), self._zero)
-        return ScanCheck(FindingKind.DIRTY_TAIL, self._table, slots, zero, self._policy)
+        return WatchedScan(self._watched, FindingKind.DIRTY_TAIL, slots, zero, self._policy)
 
     def _null_block(self) -> ScanCheck:
         nulls = ((pool, pool.layout.null_block) for pool in self._pools)
         if not (slots := [RequestSlots.whole(pool, [null]) for pool, null in nulls if null is not None]):
             raise ValueError("no pool has a null block: pass null_block= to KVPool.from_tensors")
-        return ScanCheck(FindingKind.POISONED_NULL_BLOCK, self._table, slots, self._zero, self._policy)
+        return WatchedScan(self._watched, FindingKind.POISONED_NULL_BLOCK, slots, self._zero, self._policy)
 
     def _state(self, blocks: Iterable[int], group: int | None) -> ScanCheck:
         pool, ids = self._find(blocks, group)
         live = RequestSlots.whole(pool, [block for block in ids if block != pool.layout.null_block])
-        return ScanCheck(FindingKind.LATCHED_STATE, self._table, [live], False, self._policy)
+        return WatchedScan(self._watched, FindingKind.LATCHED_STATE, [live], False, self._policy)
 
     def _fp8_range(self, blocks: Iterable[int], group: int | None) -> Fp8RangeCheck:
         pool, ids = self._find(blocks, group)
         return Fp8RangeCheck(self._sampler(pool), ids, self._fingerprint)
 
-    def _keep(self, named: KeptBlocks) -> DigestCheck:
-        self._table.forget(named.pool, named.blocks)
-        return DigestCheck(self._table, [named], None, self._fingerprint, self._policy)
+    def _keep(self, named: NamedBlocks) -> DigestCheck:
+        self._watched.forget(named.pool, named.blocks)
+        return self._digest_check([named], None, self._policy)
 
-    def _prefix_hit(self, named: KeptBlocks) -> DigestCheck:
-        with self._table.claims.lock:
-            kept = named._replace(digests=self._table.get(named.pool, named.blocks))
-            return DigestCheck(self._table, [kept], FindingKind.LATE_WRITE, self._fingerprint, self._serving)
+    def _prefix_hit(self, named: NamedBlocks) -> DigestCheck:
+        with self._watched.lock:
+            kept = named._replace(kept=self._watched.get(named.pool, named.blocks))
+            return self._digest_check([kept], FindingKind.LATE_WRITE, self._serving)
 
-    def _reloaded(self, named: KeptBlocks, digests: Sequence[int | None]) -> DigestCheck:
+    def _reloaded(self, named: NamedBlocks, digests: Sequence[int | None]) -> DigestCheck:
         count = len(named.blocks)
         if not hasattr(digests, "__len__") or len(in_order(digests, "digests")) != count:
             raise ValueError(f"digests must hold one digest, or None, for each of the {count} blocks")
         expected = [None if digest is None else whole_number(digest, "a digest") for digest in digests]
-        self._table.forget(named.pool, named.blocks)
-        kept = named._replace(digests=expected)
-        return DigestCheck(self._table, [kept], FindingKind.BAD_RELOAD, self._fingerprint, self._serving)
+        self._watched.forget(named.pool, named.blocks)
+        return self._digest_check([named._replace(kept=expected)], FindingKind.BAD_RELOAD, self._serving)
 
     def _sweep(self, max_bytes: int) -> DigestCheck:
         largest = max(pool.layout.block_bytes for pool in self._pools)
         budget = whole_number(max_bytes, "max_bytes, which must hold a block,", least=largest)
-        with self._table.claims.lock:
-            blocks = self._table.next_to_sweep(budget)
-            return DigestCheck(self._table, blocks, FindingKind.LATE_WRITE, self._fingerprint, self._policy)
+        with self._watched.lock:
+            return self._digest_check(
+                self._watched.next_to_sweep(budget), FindingKind.LATE_WRITE, self._policy
+            )
+
+    def _digest_check(
+        self, wanted: Sequence[NamedBlocks], kind: FindingKind | None, policy: Policy
+    ) -> DigestCheck:
+        read_scales = self._fingerprint.read_scales
+        return DigestCheck(
+            watched=self._watched, wanted=wanted, kind=kind, read_scales=read_scales, policy=policy
+        )
 
     def _named(
         self,
@@ -289,10 +296,10 @@ class Watch(Agent):
         token_ids: Sequence[int] | None,
         extra_keys: ExtraKeys | None,
         start_token: int,
-    ) -> KeptBlocks:
+    ) -> NamedBlocks:
         pool, ids = self._find(blocks if token_ids is None else in_order(blocks, "a block table"), group)
         content, start = Content.checked(token_ids, extra_keys, 0), whole_number(start_token, "start_token")
-        return KeptBlocks(pool, ids, content_bits(pool.layout, content, start, len(ids)))
+        return NamedBlocks(pool, ids, content_bits(pool.layout, content, start, len(ids)))
 
     def _find(self, blocks: Iterable[int], group: int | None) -> tuple[KVPool, Sequence[int]]:
         """Returns the group's pool, and the block ids once they are checked against it."""

@@ -13,9 +13,10 @@ EXIT_SECONDS = 10  # for each queue
 class WorkQueue:
     """Runs its work in order on one thread. The work may submit more to the queues that were made earlier."""
 
-    def __init__(self, name: str, give_up: Callable[[], None] = lambda: None) -> None:
-        """`give_up` is called at exit, once the queue is empty or has had its time."""
-        self._name, self._give_up, self._work = name, give_up, SimpleQueue[Callable[[], object]]()
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._work = SimpleQueue[Callable[[], object]]()
+        self.give_up: Callable[[], None] = lambda: None  # at exit, once the queue is empty or out of time
         self._thread: threading.Thread | None = None
         _queues.insert(0, self)
 
@@ -67,7 +68,7 @@ def _start_all() -> None:
 def _finish_all() -> None:
     for queue in _queues:
         queue.drain(EXIT_SECONDS)
-        queue._give_up()
+        queue.give_up()
 
 
 def _reset_in_child() -> None:

@@ -87,7 +87,7 @@ class Decoder(nn.Module):
             self._pool,
             Job(self._blocks, (0, len(self._blocks) * _BLOCK), self._pool.all_layers, False),
         )
-        scrubbed = pool.scrub(job, False)
+        scrubbed = pool.scrub([job], False)
         self._flags.clear()
         self._guard.reset()
         self._run()

@@ -7,7 +7,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
 
 # A cache full of NaN has a finding in every layer and block. An agent's check stops after this many.
 MAX_FINDINGS = 1024
@@ -22,6 +24,21 @@ class Access:
 
     def __init__(self) -> None:
         self.lock, self.revoked = threading.RLock(), ctypes.c_uint8()
+
+
+class DeviceIds(Sequence[int]):
+    """Holds block ids as a row of int64. A scrub reads them on the device, and only a look at them waits."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self._ids: list[int] | None = None
+
+    def __len__(self) -> int:
+        return self.tensor.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        self._ids = self._ids or self.tensor.tolist()
+        return self._ids[index]
 
 
 class Job(NamedTuple):

@@ -132,19 +132,25 @@ class KVPool:
         if self._open.batch:
             yield
             return
-        self._open.batch = batch = Batch()
+        self._open.batch = batch = Batch([])
         try:
             yield
         finally:
             self._open.batch = None
-            batch.launch(lambda jobs: self.pass_one(jobs, True))
+            batch.launch(self.pass_one, True)
+
+    def join(self, jobs: list[Job], background: bool) -> tuple[Batch, slice]:
+        """Launches jobs, or adds them to this thread's open batch. Returns their place in the batch."""
+        if background and (batch := self._open.batch):
+            batch.jobs += jobs
+        else:
+            batch = Batch(jobs)
+            batch.launch(self.pass_one, background)
+        return batch, slice(len(batch.jobs) - len(jobs), len(batch.jobs))
 
     def start(self, jobs: Sequence[Job], background: bool = False) -> Callable[[], list[Report]]:
-        """Starts the agents' jobs. Call the result, once and on any thread, for each job's report."""
-        if not jobs:
-            return list
-        batch = self._open.batch if background else None
-        wait = batch.join(jobs) if batch else self.pass_one(jobs, background)
+        """Starts jobs that belong to no check. Call the result, once and on any thread, for their reports."""
+        wait = self.pass_one(jobs, background)
         return lambda: self.reports(jobs, wait())
 
     def pass_one(self, jobs: Sequence[Job], background: bool) -> PassOne:
@@ -159,9 +165,9 @@ class KVPool:
 
         return read
 
-    def scrub(self, job: Job, zero: bool) -> PassOne:
-        """Works like `pass_one`, but the engine may write to the job's slots at once."""
-        return self._current().scrub(job, zero)
+    def scrub(self, jobs: Sequence[Job], zero: bool) -> PassOne:
+        """Works like `pass_one` for one job, but the engine may write to the job's slots at once."""
+        return self._current().scrub(jobs[0], zero)
 
     def reports(self, jobs: Sequence[Job], answers: Sequence[FirstPass]) -> list[Report]:
         """Runs pass two for each job in which pass one has seen NaN or Inf."""

@@ -15,7 +15,7 @@ import zmq
 from pydantic import ValidationError
 from pydantic_core import to_json
 
-from kvguard.agents.execution import Blocks, Pools, Starts, checked_pools
+from kvguard.agents.agent import Blocks, Pools, Starts, checked_pools
 from kvguard.agents.fingerprint import Content, ExtraKeys, Fingerprint
 from kvguard.agents.reporter import log
 from kvguard.agents.scales import PackedScales, Scales

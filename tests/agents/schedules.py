@@ -7,7 +7,14 @@ import sys
 import threading
 from types import SimpleNamespace
 
-SHARED = "agents/execution.py", "kernels/backend.py", "pool/pool.py", "health/scan.py", "health/digests.py"
+SHARED = (
+    "agents/agent.py",
+    "agents/execution.py",
+    "kernels/backend.py",
+    "pool/pool.py",
+    "health/scan.py",
+    "health/watched.py",
+)
 MAX_BLOCKED_TURNS = 100
 
 

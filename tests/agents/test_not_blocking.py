@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from kvguard import Receiver, Sender, Watch
-from kvguard.agents import execution
+from kvguard.agents import agent, execution
 from kvguard.agents.work_queue import drain_all
 from tests.agents.transfers import outcome, pair, seal, verify
 from tests.caches import Paged, request
@@ -42,7 +42,7 @@ def test_a_call_returns_before_its_work_and_keeps_its_own_block_table():
 
 
 def test_past_the_queues_limit_a_check_is_unverified_at_once(monkeypatch):
-    monkeypatch.setattr(execution, "MAX_WAITING", 2)
+    monkeypatch.setattr(agent, "MAX_WAITING", 2)
     watch = Watch(pair()[0].pool)
     with held_up():
         futures = [watch.recycled_async([block]) for block in (7, 3, 9)]

@@ -13,7 +13,7 @@ import pytest
 
 from kvguard import Identity, Receiver, Watch
 from kvguard.agents import execution
-from kvguard.agents.health.digests import BlockDigestTable
+from kvguard.agents.health.watched import WatchedBlocks
 from tests.agents.test_not_blocking import held_up
 from tests.agents.transfers import pair, seal
 from tests.servers import eventually
@@ -32,7 +32,7 @@ def in_a_forked_child(work):
 
 
 def test_checks_go_on_in_a_child_that_is_forked_while_a_digest_is_being_kept(monkeypatch):
-    watch, keep, parent = Watch(pair()[0].pool), BlockDigestTable.keep, os.getpid()
+    watch, keep, parent = Watch(pair()[0].pool), WatchedBlocks.keep, os.getpid()
     began, may_end = threading.Event(), threading.Event()
 
     def slow_keep(*arguments):
@@ -43,7 +43,7 @@ def test_checks_go_on_in_a_child_that_is_forked_while_a_digest_is_being_kept(mon
     def child():
         return watch.keep_async([3]).result().status, watch.prefix_hit([3]).status, keeping.result().reason
 
-    monkeypatch.setattr(BlockDigestTable, "keep", slow_keep)
+    monkeypatch.setattr(WatchedBlocks, "keep", slow_keep)
     keeping = watch.keep_async([7])
     began.wait(60)
     try:

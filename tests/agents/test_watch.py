@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -79,7 +80,9 @@ class TestKeptDigests:
         pool = KVPool.from_tensors(
             {f"{i}": torch.zeros(2, 50, 16, 1, 64, dtype=torch.bfloat16) for i in range(4)}, DIMS
         )
-        assert Watch(pool)._table.nbytes <= 50 * pool.layout.block_bytes / 1000
+        table = Watch(pool)._watched.tables[pool]
+        arrays = [own for own in vars(table).values() if isinstance(own, np.ndarray) and own.strides[0]]
+        assert 0 < sum(own.nbytes for own in arrays) <= 50 * pool.layout.block_bytes / 1000
 
 
 def test_a_block_that_got_a_new_owner_meanwhile_is_neither_reported_nor_zeroed():

@@ -10,6 +10,7 @@ import torch
 
 from kvguard import Receiver, Sender, Watch
 from kvguard.agents import execution
+from kvguard.agents.health.watched import WatchedBlocks
 from kvguard.agents.reporter import Reporter
 from kvguard.agents.work_queue import drain_all
 from tests.agents.schedules import Schedule
@@ -36,9 +37,9 @@ class Race:
 
     def __init__(self, monkeypatch, check, how):
         self.schedule, self._check, self._how, self._work = Schedule(), check, how, []
-        for module in ("kvguard.agents.execution", "kvguard.kernels.backend", "concurrent.futures._base"):
+        for module in ("kvguard.kernels.backend", "concurrent.futures._base"):
             monkeypatch.setattr(f"{module}.threading", self.schedule.threading, raising=False)
-        monkeypatch.setattr(execution.BlockClaims, "lock", self.schedule.threading.Condition(), raising=False)
+        monkeypatch.setattr(WatchedBlocks, "lock", self.schedule.threading.Condition())
         monkeypatch.setattr(execution.background, "submit", self._work.append)
         monkeypatch.setattr(Reporter, "snapshot", lambda *_: self._touches.append("read"), raising=False)
         self._cache = cache = Paged(request(layers=1), BLOCKS)

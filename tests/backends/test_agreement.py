@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvguard import KVPool
-from kvguard.kernels import Job
+from kvguard.kernels import DeviceIds, Job
 from kvguard.layout import KINDS, Axis, Field, Layer, Layout
 from tests.caches import DIMS, DTYPES, Paged, bits, interpreted, request
 
@@ -179,8 +179,10 @@ def test_a_scrub_counts_each_blocks_faults_and_leaves_none_if_it_may_zero(device
     cache.put(torch.nan, layer=0, token=47, head=2)
     cache.put(torch.nan, layer=0, token=48)  # in a block that is not named
     before = {name: bits(tensor).clone() for name, tensor in cache.tensors.items()}
-    job = Job([3, 0, 2], (0, 48), (0, 1), False)
-    (report,) = cache.pool.reports([job], cache.pool.scrub(job, zero)())
+    on_device = zero and cache.pool.is_async
+    blocks = DeviceIds(torch.tensor([3, 0, 2], device=device)) if on_device else [3, 0, 2]
+    job = Job(blocks, (0, 48), (0, 1), False)
+    (report,) = cache.pool.reports([job], cache.pool.scrub([job], zero)())
     found = [(f.layer, f.block, f.nan, f.inf, f.token, f.head) for f in report.findings]
     assert found == [("layers.0", 2, 1, 0, 47, 2), ("layers.1", 3, 1, 1, 3, 4)]
     assert cache.pool.scan([3, 0, 2]).clean == zero

@@ -7,7 +7,7 @@ import torch
 
 from kvguard.check_types import CheckSkipped
 from kvguard.engine import LogitsGuard, TokenFlags, nvfp4_quant, rms_norm
-from kvguard.kernels import Job
+from kvguard.kernels import DeviceIds, Job
 from tests.caches import Paged, bits, request
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -47,14 +47,16 @@ def test_zeroing_comes_between_the_writes_around_it(cache):
     assert (before.sum(), after.mean()) == (0, 2)
 
 
-def test_a_scrub_comes_between_the_writes_around_it_and_does_not_wait(cache):
+@pytest.mark.parametrize("has_ids_on_device", [False, True])
+def test_a_scrub_comes_between_the_writes_around_it_and_does_not_wait(cache, has_ids_on_device):
     stale, new = cache.row(layer=0, token=0), cache.row(layer=0, token=1)
     cache.row(layer=1, token=0).fill_(0)
+    ids = torch.tensor([3], device="cuda").fill_(9)
     torch.cuda.synchronize()
     keep_busy()
     stale.fill_(torch.nan)
-    job = Job([7], (0, 16), cache.pool.all_layers, False)
-    wait = cache.pool.scrub(job, zero=True)
+    job = Job(DeviceIds(ids.fill_(7)) if has_ids_on_device else [7], (0, 16), cache.pool.all_layers, False)
+    wait = cache.pool.scrub([job], zero=True)
     new.fill_(2)
     assert not torch.cuda.current_stream().query()
     (report,) = cache.pool.reports([job], wait())

@@ -63,14 +63,15 @@ def test_a_batch_is_one_launch_and_nobody_waits_for_it(slow):
     cache, jobs = small_cache()
     with slow.held():
         with cache.pool.batch():
-            waits = [cache.pool.start([job], background=True) for job in jobs]
+            parts = [cache.pool.join([job], background=True) for job in jobs]
             assert not slow.launches
         assert [kernel.function.fn.__name__ for kernel, *_ in slow.launches] == [
             "copy_in",
             "pass_one",
             "copy_out",
         ]
-    assert [wait() for wait in waits] == [[cache.pool.scan(job.blocks, 8, digest=True)] for job in jobs]
+    reports = [cache.pool.reports(batch.jobs[place], batch.collect()[place]) for batch, place in parts]
+    assert reports == [[cache.pool.scan(job.blocks, 8, digest=True)] for job in jobs]
 
 
 @without_gpu

@@ -11,7 +11,6 @@ import torch
 
 from benchmarks.campaigns.healthy import round_otherwise
 from kvguard import KVPool, Part
-from kvguard.agents.checker import Checker
 from kvguard.agents.sender import SealCheck
 from kvguard.integrations.common import prefix_cache
 from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
@@ -363,7 +362,7 @@ BROKEN = {
     "seal": (SealCheck, "__init__", {"seal internal_error": 1, "verify sender_unverified": 1}),
     "source recheck": (PrefillSide, "_recheck", {"source_recheck internal_error": 1}),
     "verify": (DecodeSide, "_check", {"verify internal_error": 1}),
-    "scrub": (Checker, "scrub", {}),
+    "scrub": (PoolScans, "_scrub", {}),
     "tail": (PoolScans, "tail", {}),
     "start-up": (WorkerPools, "__init__", {"seal internal_error": 1, "verify internal_error": 1}),
     "expected": (InProcessGuard, "expected", {"verify internal_error": 1}),

@@ -18,6 +18,7 @@ from kvguard.integrations.common.guard import create_guard
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.radix_cache import Prefix, RadixCacheGuard, content_keys
+from kvguard.integrations.common.rounds import Rounds
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import Store, StorePlan
 from kvguard.kernels.cpu import CpuBackend
@@ -39,7 +40,7 @@ class Cache:
         self.free, stores = [], StorePlan([store] if store else [])
         self.worker = create_guard(pools, own, ErrorBoundary(own, "worker"), stores)
         self.guard = RadixCacheGuard(
-            self.worker, page_size, lambda *_: np.array(self.free, int), own, Reporter((), None, None)
+            self.worker, page_size, lambda _: np.array(self.free, int), own, Reporter((), None, None)
         )
 
     def prefix(self, pages, name="a"):
@@ -316,3 +317,13 @@ def test_a_page_is_scrubbed_although_the_windows_smaller_pool_has_no_such_page()
     full[40] = torch.nan
     guard.allocated({0: [40], 1: [3]}, ())
     assert not full.isnan().any()
+
+
+def test_a_healthy_sweep_does_not_ask_the_device_for_its_free_pages(counts):
+    cache = Cache(sweep_bytes_per_second=1 << 20)
+    cache.guard._free_pages = None
+    cache.fill([3, 4])
+    for _ in range(3):
+        cache.guard._rounds = Rounds()
+        cache.sweep()
+    assert counts.by("checks", "kept_digest").keys() == {"ok"}

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 from kvguard.agents import Seal, Verdict, reporter
-from kvguard.agents.checker import Checker
 from kvguard.agents.execution import background
 from kvguard.agents.health.blocks import KEPT
 from kvguard.agents.sender import SealCheck
@@ -417,7 +416,7 @@ BROKEN = {
     "seal": (SealCheck, "__init__", {"seal": "internal_error", "verify": "sender_unverified"}),
     "source recheck": (PrefillSide, "_recheck", {"source_recheck": "internal_error"}),
     "verify": (DecodeSide, "_check", {"verify": "internal_error"}),
-    "scrub": (Checker, "scrub", {}),
+    "scrub": (PoolScans, "_scrub", {}),
     "tail": (PoolScans, "tail", {}),
     "start-up": (WorkerPools, "__init__", {"seal": "internal_error", "verify": "internal_error"}),
     "metadata": (GuardMetadata, "before_forward", {"verify": "internal_error"}),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kvguard.agents.agent import Agent, Blocks, Pending, Pools, Starts
 from kvguard.agents.audit.rows import Copy, PoolRows
 from kvguard.agents.audit.tolerance import (
     MAX_SAMPLES,
@@ -18,13 +19,13 @@ from kvguard.agents.audit.tolerance import (
     layer_number,
 )
 from kvguard.agents.blame import audit_finding
-from kvguard.agents.execution import Agent, Blocks, Check, Jobs, Pending, Pools, ReadBytes, Starts
+from kvguard.agents.execution import Check, Jobs, ReadBytes
 from kvguard.agents.ranges import count_rows
 from kvguard.agents.verdict import EMPTY, NULL_BLOCK, Policy, Verdict, bad_block_fields, unless_blocks_lack
 from kvguard.check_types import CheckSkipped, CheckType, Reason
 from kvguard.events import Identity
 from kvguard.events.metrics import SELF, UNKNOWN_PEER
-from kvguard.kernels import Job
+from kvguard.kernels import FirstPass, Job
 from kvguard.pool import KVPool, Report, RequestSlots
 
 _TOKENS_OF_A_PROMPT = 32  # prompts that end in the same ones are taken for one
@@ -132,7 +133,7 @@ class Auditor(Agent):
 
 
 class _Comparison(Check[Verdict]):
-    """Copies the new rows as it starts. So it claims no block, and has no evidence."""
+    """Copies the new rows as it starts. So it has no evidence."""
 
     is_odd = False  # it is far off, and proves nothing
 
@@ -169,12 +170,12 @@ class _Comparison(Check[Verdict]):
     def difference(self) -> float:
         return max(judgement.difference for judgement in self._judgements())
 
-    def is_ok(self) -> bool:
-        """Call it once the jobs have answered."""
+    def passes(self, answers: list[list[FirstPass]]) -> ReadBytes | None:
         lacks_blocks = any(slots.lacks_blocks for slots in self._saved.slots)
-        return not lacks_blocks and {judgement.status for judgement in self._judgements()} == {"ok"}
+        is_ok = not lacks_blocks and {judgement.status for judgement in self._judgements()} == {"ok"}
+        return self._bytes_read() if is_ok else None
 
-    def bytes_read(self) -> ReadBytes:
+    def _bytes_read(self) -> ReadBytes:
         scanned = unscanned = 0
         for reader, slots in zip(self._readers, self._saved.slots, strict=True):
             rows = min(count_rows(slots.bounds), MAX_SAMPLES)
@@ -204,9 +205,6 @@ class _Comparison(Check[Verdict]):
             return Verdict(status="unverified", reason=Reason.INCONCLUSIVE, detail=detail, **fields)
         return unless_blocks_lack(Verdict(status="ok", **fields), lacks_blocks)
 
-    def finish(self, verdict: Verdict) -> Verdict:
-        return verdict
-
     def _judgements(self) -> list[Judgement]:
         """A tolerance remembers what it has judged, so each part is judged only once."""
         self._judged = self._judged or list(map(self._judge, self._saved.parts, self._results))
@@ -221,7 +219,7 @@ class _Comparison(Check[Verdict]):
         return tolerance.judge(reader.by_layer(measured).numpy(), sample)
 
     def _coverage(self) -> dict[str, Any]:
-        scanned, unscanned = self.bytes_read()
+        scanned, unscanned = self._bytes_read()
         wanted = (
             reader for reader, slots in zip(self._readers, self._saved.slots, strict=True) if slots.bounds
         )

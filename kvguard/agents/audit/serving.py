@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kvguard.agents.agent import Blocks
 from kvguard.agents.audit.auditor import AuditedPool, Auditor, Saved
 from kvguard.agents.audit.rows import Copy, PoolRows
 from kvguard.agents.audit.tolerance import MAX_SAMPLES
-from kvguard.agents.execution import Blocks, Run
+from kvguard.agents.execution import Op
 from kvguard.agents.verdict import Action, Doubt, Policy, Verdict
 
 # An audit that passes has no verdict. The second value says whether the rows were far off.
@@ -29,21 +30,15 @@ class ServingAuditor(Auditor):
     def start_comparison(self, saved: Saved, blocks: Blocks | None, action: Action) -> Judge:
         """Works like `compare`, with the action of a finding. Only the result waits, on any thread."""
         request_id, comparison = self._comparison(saved, blocks)
-        comparison.request_id = request_id
         comparison.policy = Policy(action)
-        run = Run(self._reporter, comparison)
-        run.start(None)
+        op = Op(self._reporter, comparison, request_id)
+        op.start()
 
         def judge() -> tuple[Verdict | None, bool]:
-            results = run.read()
-            try:
-                if not isinstance(results, Exception) and comparison.is_ok():
-                    run.count_as_passed(comparison.bytes_read())
-                    self._reporter.audited(comparison.peer, comparison.difference)
-                    return None, False
-            except Exception as error:
-                results = error
-            verdict = run.answer(run.commit(results, in_background=False))
+            if op.count_if_passed():
+                self._reporter.audited(comparison.peer, comparison.difference)
+                return None, False
+            verdict = op.complete()
             return verdict, verdict.status == "corrupt" or comparison.is_odd
 
         return judge

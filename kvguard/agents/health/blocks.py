@@ -1,4 +1,4 @@
-"""Keeps what a server's rank knows of each block, and compares blocks with it. One thread does all of it.
+"""Keeps what is known of each block, and compares a server's blocks with it.
 
 A read's result counts only for the blocks that have not been allocated again since it began.
 """
@@ -6,7 +6,7 @@ A read's result counts only for the blocks that have not been allocated again si
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from kvguard.agents.blame import config_mismatch, local_finding, scan_verdict
 from kvguard.agents.execution import Check, Jobs, ReadBytes, background
 from kvguard.agents.health import block_identity
-from kvguard.agents.health.digests import dirty_blocks, job_by_block
 from kvguard.agents.health.stored_digests import UNKNOWN_ORIGIN, StoredDigests
+from kvguard.agents.ranges import Run, to_bounds
 from kvguard.agents.scales import PackedScales, impossible_scales
 from kvguard.agents.shards import Mismatch
 from kvguard.agents.verdict import (
@@ -47,7 +47,7 @@ NO_KEY = 0
 
 
 class BlockTable:
-    """Has 25 bytes for each block of a pool. A block is digested at a place in a request, modulo `period`.
+    """Has up to 17 bytes for each block of a pool. A block is digested at its place, modulo `period`.
 
     With a store, that number is part of the stored digests' format.
     """
@@ -61,10 +61,10 @@ class BlockTable:
         # They are written now, so that memory does not grow later.
         self.states = np.full(size, UNKNOWN, np.uint8)
         self.digests = np.full(size, 0, np.uint64)  # with their tag
-        self.places = np.full(size, 0, np.uint32)
-        self.checked_in = np.full(size, 0, np.uint32)  # the step
-        self.written_at = np.full(size, 0, np.int64)  # by `clock`
-        self.clock = 0
+        self.places = np.full(size, 0, np.uint32) if period > 1 else np.broadcast_to(np.uint32(0), size)
+        self.written_at = np.full(size, 0, np.uint32)  # by a clock that goes round
+        self._clock = 0
+        self._swept_to = 0
         # An engine that tells of its allocations late does so when this is called.
         self.catch_up: Callable[[], object] = _nothing
         self.impossible_scales: Mismatch | None = None
@@ -74,9 +74,17 @@ class BlockTable:
 
     def rewritten(self, blocks: Array | slice, state: int = UNKNOWN) -> None:
         """Forgets the blocks' digests, and takes the blocks from every read in flight."""
-        self.clock += 1
+        self._clock = (self._clock + 1) & 0xFFFFFFFF
         self.states[blocks] = state
-        self.written_at[blocks] = self.clock
+        self.written_at[blocks] = self._clock
+
+    def next_to_sweep(self, most: int, visits: int) -> Array:
+        """Looks at the next so many blocks in turn, and returns up to `most` that have a good digest."""
+        size = len(self.states)
+        visited = np.arange(self._swept_to, self._swept_to + min(visits, size)) % size
+        kept: Array = visited[self.states[visited] == KEPT]
+        self._swept_to = int(kept[most]) if len(kept) > most else (self._swept_to + len(visited)) % size
+        return kept[:most]
 
     def tag(self, scales: PackedScales) -> int:
         """Returns what binds a digest to the format and to these KV scales."""
@@ -109,15 +117,21 @@ class BlockRead:
         self.models = models
         # In the job of a seal or a verify: each block's first range, and then the one after the last block.
         self.ranges: Array | None = None
-        self._clock = table.clock
+        self.catch_up = table.catch_up
+        self._written_at = table.written_at[self.blocks]
 
     def job(self) -> Job:
-        table = self.table
-        # A kernel would take an id that is out of range for an address. Read as unsigned, -1 is huge.
-        if self.blocks.view(np.uint64).max() >= len(table.states):
-            raise ValueError(f"a block id is out of range: the pool has {len(table.states)} blocks")
+        """Digests each block by itself."""
+        table, pool = self.table, self.table.pool
+        blocks = array("q", self.blocks.tobytes())
+        # A kernel would take it for an address. One that is too large has been refused by numpy already.
+        if self.blocks[self.blocks.argmin()] < 0:
+            raise ValueError("a block id is negative")
         places = table.places[self.blocks] if self.places is None else self.places
-        return job_by_block(table.pool, _words(self.blocks), _words(places % table.period))
+        positions = array("q", np.remainder(places, table.period, dtype=np.int64).tobytes())
+        return Job(
+            blocks, _bounds(pool.layout.block_size, len(blocks)), pool.all_layers, True, positions=positions
+        )
 
     def take(self, by_range: bytes, scales: PackedScales) -> None:
         self.tag = self.table.tag(scales)
@@ -128,14 +142,15 @@ class BlockRead:
 
     def is_current(self) -> Array:
         """Says of each block whether it has not been allocated again since."""
-        return self.table.written_at[self.blocks] <= self._clock
+        is_same: Array = self.table.written_at[self.blocks] == self._written_at
+        return is_same
 
     def is_in(self, state: int) -> Array:
         has_state: Array = self.table.states[self.blocks] == state
         return has_state & self.is_current()
 
     def is_dirty(self, report: Report) -> Array:
-        return np.isin(self.blocks, list(dirty_blocks(report)))
+        return np.isin(self.blocks, [*(found.block for found in report.findings), *report.unlocated])
 
     def is_bad_in(self, verdict: Verdict) -> Array:
         return np.isin(self.blocks, verdict.bad_blocks_by_group.get(self.table.pool.layout.group, ()))
@@ -147,7 +162,7 @@ class BlockRead:
         blocks = self.blocks[which]
         self.table.digests[blocks] = self.digests[which]
         self.table.states[blocks] = KEPT
-        if self.places is not None:
+        if self.places is not None and self.table.period > 1:
             self.table.places[blocks] = self.places[which]
 
     def first_tokens(self, which: Array) -> dict[int, int]:
@@ -191,8 +206,14 @@ class ReadsCheck(Check[Verdict]):
         self.scales = self.read_scales()
         return [(read.table.pool, [read.job()]) for read in self.reads]
 
-    def finish(self, verdict: Verdict) -> Verdict:
-        return verdict
+    def _impossible_scales(self) -> Verdict | None:
+        table = self.reads[0].table
+        if not table.impossible_scales:
+            return None
+        self.is_repeat = table.has_reported_scales and (self.type is CheckType.POOL or not self.request_id)
+        table.has_reported_scales = True
+        blocks = ((slots.pool.layout.group, block) for slots in self.slots for block in slots.blocks)
+        return replace(config_mismatch(table.impossible_scales, None), **bad_block_fields(blocks))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -282,15 +303,6 @@ class BlockCheck(ReadsCheck):
                 rows = read.records()[read.keys != NO_KEY]
             background.submit(partial(self.stored.add_version, rows))
 
-    def _impossible_scales(self) -> Verdict | None:
-        table = self.reads[0].table
-        if not table.impossible_scales:
-            return None
-        self.is_repeat = table.has_reported_scales and (self.type is CheckType.POOL or not self.request_id)
-        table.has_reported_scales = True
-        blocks = ((slots.pool.layout.group, block) for slots in self.slots for block in slots.blocks)
-        return replace(config_mismatch(table.impossible_scales, None), **bad_block_fields(blocks))
-
     def _finding(self, reports: list[Report]) -> Verdict:
         bad, findings = list[tuple[int, int, int]](), list[Finding]()
         for outcome, report in zip(self._outcomes, reports, strict=True):
@@ -330,7 +342,7 @@ class _Outcome:
         self._is_changed = self.is_kept & (read.digests != self._kept)
         self.is_well = is_clean and not self._is_changed.any()
         if not self.is_well or read.keys is not None:
-            table.catch_up()
+            read.catch_up()
         is_current = read.is_current()
         self.is_kept &= is_current
         self.is_new = is_current & (states < KEPT)
@@ -346,7 +358,7 @@ class _Outcome:
         if self.is_settled:
             return
         read = self.read
-        read.table.catch_up()
+        read.catch_up()
         is_current = read.is_current()
         self.is_new &= is_current
         self.is_bad = is_current & (self.is_bad | (read.is_dirty(report) & ~read.is_in(BAD)))
@@ -383,8 +395,9 @@ class StateCheck(ReadsCheck):
         return scan_verdict(CheckType.POOL, FindingKind.LATCHED_STATE, by_group)
 
 
-def _words(values: Array) -> "array[int]":
-    return array("q", values.astype(np.int64, copy=False).tobytes())
+@lru_cache(maxsize=64)
+def _bounds(block_size: int, num_blocks: int) -> Sequence[int]:
+    return to_bounds((Run(0, block_size, num_blocks),))
 
 
 def _nothing() -> None:

@@ -42,7 +42,7 @@ class Fp8Sampler:
 
 
 class Fp8RangeCheck(Check[Verdict]):
-    """Copies its sample as it starts. So it claims no block, and has no evidence."""
+    """Copies its sample as it starts. So it has no evidence."""
 
     type = CheckType.POOL
 
@@ -97,9 +97,6 @@ class Fp8RangeCheck(Check[Verdict]):
             detail=detail,
             scanned_bytes=size,
         )
-
-    def finish(self, verdict: Verdict) -> Verdict:
-        return verdict
 
 
 def shares(kind: str, sample: torch.Tensor) -> tuple[float, float]:

@@ -226,7 +226,7 @@ class LoadCheck(ReadsCheck):
 
     def conclude(self, reports: list[list[Report]]) -> Verdict:
         for read in self.reads:
-            read.table.catch_up()
+            read.catch_up()
         if not all(read.is_current().all() for read in self.reads):
             return unless_taken_back(EMPTY, True)
         has_matches = len(self._suspects) < sum(len(read.blocks) for read in self.reads)
@@ -282,7 +282,7 @@ def _settled(reads: Sequence[BlockRead], doubt: Doubt, is_far_off: bool) -> None
     doubt.settled(is_far_off)
     if is_far_off:
         for read in reads:
-            read.table.catch_up()
+            read.catch_up()
             read.mark(read.is_current() & read.is_bad_in(doubt.finding), BAD)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from kvguard.agents import Verdict
-from kvguard.agents.checker import Checker, Op
-from kvguard.agents.execution import ReadBytes
+from kvguard.agents.checker import Checker
+from kvguard.agents.execution import Op, ReadBytes
 from kvguard.agents.fingerprint import Fingerprint
 from kvguard.agents.health.blocks import (
     KEPT,
@@ -30,7 +30,15 @@ from kvguard.check_types import CheckType, FindingKind
 from kvguard.integrations.common.cache_spec import NULL_BLOCK
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import SweepRound
-from kvguard.integrations.common.request import Action, ByGroup, Decision, Filled, PrefixHit, Request, Running
+from kvguard.integrations.common.request import (
+    Action,
+    Decision,
+    Filled,
+    NewBlocks,
+    PrefixHit,
+    Request,
+    Running,
+)
 from kvguard.integrations.common.stores import StorePlan, stored_model_tag
 from kvguard.kernels import FirstPass
 from kvguard.pool import Report, RequestSlots
@@ -106,7 +114,7 @@ class BlockChecks:
         for _, table in self.tables:
             table.rewritten(ids)
 
-    def allocated(self, to_compute: ByGroup, to_load: Sequence[int]) -> None:
+    def allocated(self, to_compute: NewBlocks, to_load: Sequence[int]) -> None:
         """Groups that share their memory share their block ids. A radix cache's guard tells of the others."""
         if not self._cache.separate_pools:
             self.rewritten([*to_load, *chain(*to_compute.values())])

@@ -8,8 +8,8 @@ from time import monotonic
 from typing import Literal, NamedTuple, TypeVar
 
 from kvguard.agents import Seal, Verdict
-from kvguard.agents.checker import Checker, Op
-from kvguard.agents.execution import Check
+from kvguard.agents.checker import Checker
+from kvguard.agents.execution import Check, Op
 from kvguard.agents.fingerprint import Content, Fingerprint, NamedKeys
 from kvguard.agents.recheck import Recheck
 from kvguard.agents.reporter import Reporter

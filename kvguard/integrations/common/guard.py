@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from kvguard.agents.checker import Checker, Op
-from kvguard.agents.execution import withdraw_all
+from kvguard.agents.agent import withdraw_all
+from kvguard.agents.checker import Checker
+from kvguard.agents.execution import Op
 from kvguard.agents.fingerprint import Fingerprint, NamedKeys
 from kvguard.agents.health.blocks import BlockCheck
 from kvguard.agents.reporter import Reporter, log
@@ -27,9 +28,9 @@ from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.request import (
     Action,
     Audit,
-    ByGroup,
     Decision,
     Filled,
+    NewBlocks,
     PrefixHit,
     Request,
     Running,
@@ -79,7 +80,7 @@ class WorkerGuard(Protocol):
         return nullcontext()
 
     def allocated(
-        self, to_compute: ByGroup, to_load: Sequence[int], overwritten: Set[int] = frozenset()
+        self, to_compute: NewBlocks, to_load: Sequence[int], overwritten: Set[int] = frozenset()
     ) -> None:
         """Blocks are reallocated. Call it before the forward pass, a transfer or a copy writes to them.
 
@@ -300,7 +301,7 @@ class InProcessGuard(WorkerGuard):
         return self._checker
 
     def allocated(
-        self, to_compute: ByGroup, to_load: Sequence[int], overwritten: Set[int] = frozenset()
+        self, to_compute: NewBlocks, to_load: Sequence[int], overwritten: Set[int] = frozenset()
     ) -> None:
         self.blocks.allocated(to_compute, to_load)
         self.scans.allocated(to_compute, to_load, overwritten, self._controls.enabled)
@@ -524,7 +525,7 @@ class SidecarGuard(WorkerGuard):
         self._controls = controls
 
     def allocated(
-        self, to_compute: ByGroup, to_load: Sequence[int], overwritten: Set[int] = frozenset()
+        self, to_compute: NewBlocks, to_load: Sequence[int], overwritten: Set[int] = frozenset()
     ) -> None:
         self._client.recycled([*to_load, *(block for blocks in to_compute.values() for block in blocks)])
 

@@ -7,7 +7,8 @@ from math import inf
 from time import monotonic
 
 from kvguard.agents import Seal
-from kvguard.agents.checker import Checker, Op
+from kvguard.agents.checker import Checker
+from kvguard.agents.execution import Op
 from kvguard.agents.fingerprint import Content, Fingerprint, NamedKeys
 from kvguard.agents.ranges import FINE_RANGES
 from kvguard.agents.sender import LayerSet, SealCheck, failed_seal, seal_plans

@@ -1,26 +1,16 @@
 """Runs in an engine's scheduler, to pick the cached blocks that are checked and to evict the bad ones."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from itertools import chain
 from typing import NamedTuple, Protocol
 
-from kvguard.agents.health.sweep import POOL_ROUNDS, Rounds, Sweep, round_bytes
 from kvguard.agents.reporter import Reporter
 from kvguard.check_types import CheckType
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.request import ByGroup, PrefixHit, report_victim
+from kvguard.integrations.common.rounds import POOL_ROUNDS, Rounds, round_bytes
 from kvguard.integrations.common.settings import GuardSettings
-
-__all__ = [
-    "PrefixCacheGuard",
-    "Rounds",
-    "SweepRound",
-    "prefix_cache_summary",
-    "round_bytes",
-    "why_no_digests",
-]
 
 _NO_KEY_YET = object()  # a block can be full a step before the engine knows its last token
 _MAX_VISITS, _MAX_BLOCKS = 2048, 128  # of one round, unless the pool needs more
@@ -61,8 +51,7 @@ class PrefixCacheGuard:
         self._sweep_bytes = (
             round_bytes(settings.sweep_bytes_per_second, pool_bytes) if self.wants_digests else 0
         )
-        blocks = -(-cache.num_blocks // POOL_ROUNDS)
-        self._sweep = Sweep(cache.num_blocks, max(blocks, _MAX_VISITS), max(blocks, _MAX_BLOCKS))
+        self._swept_to = 0
         self._rounds, self.step = Rounds(), 0
         # By block.
         self._digested: list[object] = [None] * cache.num_blocks  # the key that it had then
@@ -137,11 +126,17 @@ class PrefixCacheGuard:
         if not (self._controls.enabled and self._rounds.begin()):
             return None
         chosen = SweepRound({}, {})
-        rounded_up = self._sweep_bytes + max((group.block_bytes for group in self._groups), default=1) - 1
-        cost = partial(self._cost, set(written))
-        for block in self._sweep.next_blocks(cost, rounded_up) if self._sweep_bytes else ():
-            group = self._cache.idle_group(block) or 0
-            (chosen.seen if self._renew(block) else chosen.new).setdefault(group, []).append(block)
+        size, passed_over = self._cache.num_blocks, set(written)
+        needed = -(-size // POOL_ROUNDS)
+        bytes_left, blocks_left = self._sweep_bytes, max(needed, _MAX_BLOCKS)
+        for _ in range(min(size, max(needed, _MAX_VISITS))):
+            if bytes_left <= 0 or not blocks_left:
+                break
+            block, self._swept_to = self._swept_to, (self._swept_to + 1) % size
+            if block not in passed_over and (group := self._group_to_sweep(block)) is not None:
+                (chosen.seen if self._renew(block) else chosen.new).setdefault(group, []).append(block)
+                bytes_left -= self._groups[group].block_bytes
+                blocks_left -= 1
         return chosen
 
     def found_bad(self, blocks: set[int]) -> None:
@@ -162,12 +157,12 @@ class PrefixCacheGuard:
     def _is_reported(self, block: int) -> bool:
         return (key := self._cache.key(block)) is not None and key is self._reported.get(block)
 
-    def _cost(self, written: set[int], block: int) -> int | None:
-        if (group := self._cache.idle_group(block)) is None or block in written or self._is_reported(block):
+    def _group_to_sweep(self, block: int) -> int | None:
+        if (group := self._cache.idle_group(block)) is None or self._is_reported(block):
             return None
         spec = self._groups[group]
         may_be_partial = spec.caches_partial and self._digested[block] is not self._cache.key(block)
-        return None if may_be_partial else spec.block_bytes
+        return None if may_be_partial else group
 
 
 def why_no_digests(groups: Sequence[CacheGroup], settings: GuardSettings) -> str | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvguard.agents import Verdict
-from kvguard.agents.checker import Op
+from kvguard.agents.execution import Op
 from kvguard.agents.health.blocks import (
     BAD,
     DIGESTING,
@@ -20,7 +20,6 @@ from kvguard.agents.health.blocks import (
     BlockRead,
     BlockTable,
 )
-from kvguard.agents.health.sweep import POOL_ROUNDS, Rounds, round_bytes
 from kvguard.agents.reporter import Reporter
 from kvguard.agents.verdict import Policy
 from kvguard.check_types import CheckType, Reason
@@ -28,6 +27,7 @@ from kvguard.integrations.common.cache_spec import NULL_BLOCK
 from kvguard.integrations.common.guard import InProcessGuard
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.request import Decision, report_victim
+from kvguard.integrations.common.rounds import POOL_ROUNDS, Rounds, round_bytes
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import Store
 from kvguard.integrations.common.weights import short_hash
@@ -62,11 +62,11 @@ class RadixCacheGuard:
         self,
         guard: InProcessGuard,
         page_size: int,
-        free_pages: Callable[[int, int, int], Array],
+        free_pages: Callable[[int], Array],
         settings: GuardSettings,
         reporter: Reporter,
     ) -> None:
-        """`free_pages` takes a cache group and a range of its pages, and gives those that are free."""
+        """`free_pages` takes a cache group. It waits for the device, so only a failure calls it."""
         self._guard = guard
         self._blocks = guard.blocks
         self._checker = guard.blocks.checker
@@ -78,7 +78,9 @@ class RadixCacheGuard:
         self.controls = settings.controls
         self._step = 0
         self._rounds = Rounds()
-        self._cursors = {group: 0 for group, _ in self._tables}
+        self._checked_in = {
+            table: np.full(len(table.states), 0, np.uint32) for _, table in self._tables
+        }  # steps
         self._fills: deque[tuple[int, str, list[BlockRead]]] = deque()  # each with its step
         self._awaited: list[tuple[Prefix, Op | Callable[[], Op]]] = []
         self._rejections: list[Rejection] = []
@@ -218,7 +220,7 @@ class RadixCacheGuard:
         due, shared = self._unchecked(prefix, wanted), []
         for (group, table), is_wanted in zip(self._tables, wanted, strict=True):
             pages = prefix.tables[group][is_wanted]
-            shared.append((table, pages[table.checked_in[pages] == self._step]))
+            shared.append((table, pages[self._checked_in[table][pages] == self._step]))
         left_out = Reason.NOT_KEPT if any((own == FILLING).any() for own in states) else None
         if due and not skipped:
             reads = [BlockRead(*each) for each in self._mark(due)]
@@ -247,32 +249,30 @@ class RadixCacheGuard:
         found = []
         for (group, table), is_wanted in zip(self._tables, wanted, strict=True):
             pages = prefix.tables[group]
-            if len(places := np.flatnonzero(is_wanted & (table.checked_in[pages] != self._step))):
+            if len(places := np.flatnonzero(is_wanted & (self._checked_in[table][pages] != self._step))):
                 found.append((table, pages[places], places))
         return found
 
     def _mark(self, chosen: list[tuple[BlockTable, Array, Array]]) -> list[tuple[BlockTable, Array, Array]]:
         for table, pages, _ in chosen:
-            table.checked_in[pages] = self._step
+            self._checked_in[table][pages] = self._step
         return chosen
 
     def _next_to_sweep(self, group: int, table: BlockTable) -> BlockRead | None:
-        """A page that the cache has evicted harms nobody, whatever is written to it."""
         size, share = table.pool.layout.block_bytes, len(self._tables)
         budget = round_bytes(self._settings.sweep_bytes_per_second, len(table.states) * size * share) / share
         needed = -(-len(table.states) // POOL_ROUNDS)
         most = min(int(-(-budget // size)), max(needed, _MAX_PAGES))
-        stop = (start := self._cursors[group]) + max(needed, _MAX_VISITS)
-        if not most:
+        if not (most and len(pages := table.next_to_sweep(most, max(needed, _MAX_VISITS)))):
             return None
-        if (table.states[start:stop] == KEPT).any():
-            table.catch_up()
-            table.rewritten(self._free_pages(group, start, stop))
-        pages = start + np.flatnonzero(table.states[start:stop] == KEPT)
-        if len(pages) > most:
-            pages, stop = pages[:most], int(pages[most])
-        self._cursors[group] = stop if stop < len(table.states) else 0
-        return BlockRead(table, pages, table.places[pages]) if len(pages) else None
+        read = BlockRead(table, pages, table.places[pages])
+        read.catch_up = partial(self._forget_free_pages, group, table)
+        return read
+
+    def _forget_free_pages(self, group: int, table: BlockTable) -> None:
+        """A page that the cache has evicted harms nobody, whatever is written to it."""
+        table.catch_up()
+        table.rewritten(self._free_pages(group))
 
     def _first_bad_place(self, prefix: Prefix, verdict: Verdict) -> int:
         bad = verdict.bad_blocks_by_group

@@ -18,6 +18,7 @@ __all__ = [
     "ByGroup",
     "Decision",
     "Filled",
+    "NewBlocks",
     "OtherIds",
     "PrefixHit",
     "Request",
@@ -33,6 +34,7 @@ __all__ = [
 
 Tables = Sequence[Sequence[int]]  # a block table for each cache group, from token 0
 ByGroup = dict[int, list[int]]  # blocks by cache group
+NewBlocks = Mapping[int, Sequence[int]]  # likewise. With separate pools, they may be `DeviceIds`.
 Source = Literal["transfer", "cache", "own"]  # the cache's are prefix hits and loads from a store
 # Why a request is stopped. The last two stop none: `verdict` says that a doubt about the request was right,
 # and `sender` that its sender computes wrongly, so that any cached block may be wrong.

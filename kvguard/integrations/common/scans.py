@@ -5,16 +5,18 @@ from collections.abc import Sequence, Set
 
 from kvguard.agents import Verdict, Watch
 from kvguard.agents.blame import local_finding
-from kvguard.agents.checker import Checker, Op
+from kvguard.agents.checker import Checker
+from kvguard.agents.execution import Op
 from kvguard.agents.fingerprint import Fingerprint
 from kvguard.agents.health.fp8_range import Fp8RangeCheck, Fp8Sampler
-from kvguard.agents.health.scan import ScrubCheck, TailCheck
+from kvguard.agents.health.scan import ScanCheck, tails
 from kvguard.agents.verdict import Policy
 from kvguard.check_types import CheckType, FindingKind
 from kvguard.integrations.common.cache_spec import NULL_BLOCK
 from kvguard.integrations.common.pools import WorkerPools
-from kvguard.integrations.common.request import ByGroup, Running
+from kvguard.integrations.common.request import ByGroup, NewBlocks, Running
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.kernels import DeviceIds
 from kvguard.layout.arguments import block_ids
 from kvguard.pool import KVPool, RequestSlots
 
@@ -71,7 +73,7 @@ class PoolScans:
         self._rejected.update(blocks)
 
     def allocated(
-        self, to_compute: ByGroup, to_load: Sequence[int], overwritten: Set[int], is_on: bool
+        self, to_compute: NewBlocks, to_load: Sequence[int], overwritten: Set[int], is_on: bool
     ) -> None:
         for group, pool in self._scrubbed if is_on else ():
             blocks = to_compute.get(group)
@@ -85,10 +87,12 @@ class PoolScans:
         if self._rejected:
             self._rejected.difference_update(to_load, *to_compute.values())
 
-    def tail(self, request: Sequence[RequestSlots]) -> TailCheck | None:
+    def tail(self, request: Sequence[RequestSlots]) -> ScanCheck | None:
         """A transfer brings whole blocks, with whatever they hold past the last token."""
-        check = TailCheck(request, self.enforces)
-        return check if check.slots and not self._cache.overlaid else None
+        slots, zero = tails(request, self.enforces)
+        if not slots or self._cache.overlaid:
+            return None
+        return ScanCheck(FindingKind.DIRTY_TAIL, slots, zero, _STOPS_NOBODY)
 
     def null_block(self) -> None:
         """Where padding writes to block 0, a healthy server can have NaN there, and so that is no finding."""
@@ -98,9 +102,11 @@ class PoolScans:
                 self._scrub(pool, [NULL_BLOCK], is_news=False)
         elif not cache.overlaid:
             slots = [RequestSlots.whole(pool, [NULL_BLOCK]) for pool in cache.pools]
-            check = ScrubCheck(FindingKind.POISONED_NULL_BLOCK, slots, self.enforces, _STOPS_NOBODY)
+            check = ScanCheck(
+                FindingKind.POISONED_NULL_BLOCK, slots, self.enforces, _STOPS_NOBODY, scrubs=True
+            )
             check.is_repeat = self._is_null_dirty
-            self._checker.scrub(check, then=self._note_null_block)
+            self._checker.add(check, then=self._note_null_block)
 
     def sample(self, blocks: ByGroup) -> None:
         """Samples a prompt's fp8 values. It takes two blocks, since one may be all padding."""
@@ -133,11 +139,13 @@ class PoolScans:
         return Verdict(status="ok") if earlier else None
 
     def _scrub(self, pool: KVPool, blocks: Sequence[int], is_news: bool) -> None:
-        slots = RequestSlots.whole(pool, block_ids(blocks, pool.layout.num_blocks, "the pool"))
-        check = ScrubCheck(FindingKind.STALE_BLOCK, [slots], self.enforces, _STOPS_NOBODY)
+        if type(blocks) is not DeviceIds or not pool.is_async:
+            blocks = block_ids(list(blocks), pool.layout.num_blocks, "the pool")
+        slots = RequestSlots.whole(pool, blocks)
+        check = ScanCheck(FindingKind.STALE_BLOCK, [slots], self.enforces, _STOPS_NOBODY, scrubs=True)
         if not is_news:
             check.type = None
-        self._checker.scrub(check)
+        self._checker.add(check)
 
     def _note_null_block(self, op: Op) -> None:
         self._is_null_dirty = op.is_corrupt

@@ -38,8 +38,8 @@ _STEPS = {
         ),
     ],
     f"{_MANAGERS}.schedule_batch:ScheduleBatch": [
-        wraps("prepare_for_extend"),
-        wraps("prepare_for_decode"),
+        wraps("prepare_for_extend", "self"),
+        wraps("prepare_for_decode", "self"),
         calls("filter_batch", "reqs_to_exclude="),
         calls(
             "init_new",

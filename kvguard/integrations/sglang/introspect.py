@@ -113,9 +113,8 @@ def allocators(scheduler: Any) -> list[Any]:
     return [own.full_attn_allocator, own.swa_attn_allocator] if hasattr(own, "swa_attn_allocator") else [own]
 
 
-def free_pages(scheduler: Any, group: int, start: int, stop: int) -> Array:
-    pages = allocators(scheduler)[group].get_all_free_pages()
-    return np.asarray(pages[(pages >= start) & (pages < stop)].cpu())
+def free_pages(scheduler: Any, group: int) -> Array:
+    return np.asarray(allocators(scheduler)[group].get_all_free_pages().cpu())
 
 
 def paged_pools(scheduler: Any) -> list[Any]:

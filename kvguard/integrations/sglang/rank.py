@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
 import numpy as np
-from sglang.srt.runtime_context import get_exec
 
 from kvguard.check_types import CheckType, Reason
 from kvguard.integrations.common.audit_plan import describe_budget, why_no_audits
@@ -17,7 +17,7 @@ from kvguard.integrations.common.guard import InProcessGuard, NullGuard, WorkerG
 from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
-from kvguard.integrations.common.prefix_cache import Rounds, SweepRound
+from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.radix_cache import (
     Array,
     Prefix,
@@ -26,6 +26,7 @@ from kvguard.integrations.common.radix_cache import (
     radix_cache_summary,
 )
 from kvguard.integrations.common.request import Request
+from kvguard.integrations.common.rounds import Rounds
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
 from kvguard.integrations.sglang import introspect
@@ -98,7 +99,7 @@ class RankGuard:
             self.guard.sweep(SweepRound({}, {}))
 
     def admit(self, reqs: Sequence[Any]) -> bool:
-        """Starts to check the new requests' prefix hits. It says on every rank alike whether there is any."""
+        """Copies the tables of new prefix hits, with no wait. All ranks say alike whether there is any."""
         hitters = []
         for req in reqs:
             if (own := tracked(req)).admitted_after != req.retraction_count:
@@ -113,14 +114,14 @@ class RankGuard:
                 if own.recomputations and self.forward:
                     self.forward.began_again([req.rid])
         if hitters and self._radix:
-            self._radix.next_step()
-            with self.guard.batch():
-                for req in hitters:
-                    self.boundary.attempt(CheckType.KEPT_DIGEST, self._hit, self._radix, req)
+            hits = (
+                self.boundary.attempt(CheckType.KEPT_DIGEST, self._hit, self._radix, req) for req in hitters
+            )
+            self._allocations.defer(partial(self._start_hits, self._radix, list(filter(None, hits))))
         return bool(hitters)
 
     def rejections(self) -> list[Rejection]:
-        """Waits for the checks that `admit` began."""
+        """Checks the hits that `admit` has noted. It waits, so it is best called after the step's launch."""
         return (self._radix and self.boundary.attempt(None, self._wait, self._radix)) or []
 
     def described(self, req: Any, num_tokens: int) -> tuple[Request, list[Array]]:
@@ -132,7 +133,7 @@ class RankGuard:
 
     def suspect(self, prefix: Prefix, hit_tokens: int) -> None:
         if self._radix:
-            self._allocations.read()
+            self._allocations.catch_up()
             self._radix.suspect(prefix, hit_tokens)
 
     def suspect_request(self, req: Any) -> None:
@@ -199,16 +200,10 @@ class RankGuard:
         if has_digests:
             free_pages = partial(introspect.free_pages, scheduler)
             radix = RadixCacheGuard(guard, scheduler.page_size, free_pages, settings, self.boundary.reporter)
-        self._allocations = Allocations(
-            introspect.allocators(scheduler),
-            radix,
-            lambda pages: guard.allocated(pages, ()),
-            get_exec().overlap.enable_two_batch_overlap,
-            self.boundary,
-            self.patcher,
-        )
+        scrub = partial(guard.allocated, to_load=())
+        self._allocations = Allocations(scheduler, radix, scrub, self.boundary, self.patcher)
         if radix:
-            radix.hears_late(self._allocations.read)
+            radix.hears_late(self._allocations.catch_up)
             self.patcher.wrap(scheduler.tree_cache, "BasePrefixCache.checkpoint", self._checkpoint, radix)
         if radix and stores.stores:
             controller = scheduler.tree_cache.cache_controller
@@ -234,12 +229,19 @@ class RankGuard:
             prefix = prefix._replace(token_ids=ids, namespace=namespace, keys=self.keys.of(req))
         return lambda: prefix._replace(tables=tables())
 
-    def _hit(self, radix: RadixCacheGuard, req: Any) -> None:
-        store, role = introspect.store(self._scheduler), introspect.role(self._scheduler)
-        self._allocations.read()
-        radix.hit(self._prefix(req, tracked(req).hit)(), draw(req), store, may_retry(req, role))
+    def _hit(self, radix: RadixCacheGuard, req: Any) -> Callable[[], None]:
+        prefix = self._prefix(req, tracked(req).hit)
+        rest = draw(req), introspect.store(self._scheduler), may_retry(req, introspect.role(self._scheduler))
+        return lambda: radix.hit(prefix(), *rest)
+
+    def _start_hits(self, radix: RadixCacheGuard, hits: list[Callable[[], None]]) -> None:
+        radix.next_step()
+        with self.guard.batch():
+            for start in hits:
+                self.boundary.attempt(CheckType.KEPT_DIGEST, start)
 
     def _wait(self, radix: RadixCacheGuard) -> list[Rejection]:
+        self._allocations.computed(inf)
         if (done := self._load_done) is not None:
             self._load_done = None
             done.synchronize()
@@ -251,7 +253,7 @@ class RankGuard:
             if req.kv.holds_kv and req.kv.cache_protected_len:
                 # To wait for the table here would hold this step's tokens until the next step had ended.
                 prefix, step = self._prefix(req, req.kv.cache_protected_len), self._scheduler.forward_ct
-                self._allocations.defer(step, lambda: radix.cached(prefix(), step))
+                self._allocations.defer(lambda: radix.cached(prefix(), step))
 
     def _start_loading(self, original: Original) -> Any:
         """The same copies also bring a retracted request back, whose pages are not the radix cache's."""
@@ -266,7 +268,7 @@ class RankGuard:
             return original()
         # This comes first, since HiCache allocates a window's pages past our hook.
         with self.boundary:
-            self._allocations.read()
+            self._allocations.catch_up()
             for group, pool in enumerate(introspect.paged_pools(self._scheduler)):
                 for own in (each for each in transfers if each.device_pool is pool):
                     pages = np.unique(own.device_indices.cpu().numpy() // pool.page_size)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from kvguard.integrations.common.cache_spec import CacheGroup
-from kvguard.integrations.common.prefix_cache import Rounds, round_bytes
 from kvguard.integrations.common.request import Running
+from kvguard.integrations.common.rounds import Rounds, round_bytes
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm.tracked import TrackedRequest
 

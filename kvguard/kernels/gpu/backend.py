@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from kvguard.kernels.backend import NOT_READ, FirstPass, Hit, Job, Launch, Located
+from kvguard.kernels.backend import NOT_READ, DeviceIds, FirstPass, Hit, Job, Launch, Located
 from kvguard.kernels.gpu import abi
 from kvguard.kernels.gpu.kernel_set import PASS_ONE, PASS_TWO, SCRUB, ZERO, Kernel, kernels_for
 from kvguard.kernels.gpu.pool_table import build_pool_table
-from kvguard.kernels.gpu.queue import SCRATCH_WORDS, LaunchQueue, PinnedBuffer, get_queue
+from kvguard.kernels.gpu.queue import SCRATCH_WORDS, Inserted, LaunchQueue, PinnedBuffer, get_queue
 from kvguard.layout import Layout
 
 _TILE, _JOB_WORDS, _MAX_LOCATION = abi.TILE.value, abi.JOB_WORDS.value, abi.MAX_LOCATION.value
@@ -80,9 +80,12 @@ class TritonBackend:
             queue.collect(pinned)
 
     def scrub(self, job: Job, zero: bool) -> Launch:
-        queue = self._scrubs
+        queue, count, inserted = self._scrubs, len(job.blocks), None
+        if type(job.blocks) is DeviceIds:
+            inserted = job.blocks.tensor, _JOB_WORDS
+            job = job._replace(blocks=array("q", bytes(8 * count)))
         with queue.stream.launch_scope(from_engine=True):
-            pinned = self._submit(queue, self._scrub, (int(zero),), [job], [_Place()], 3 * len(job.blocks))
+            pinned = self._submit(queue, self._scrub, (int(zero),), [job], [_Place()], 3 * count, inserted)
             queue.stream.make_engine_wait()
         return Launch(partial(self._scrubbed, pinned), pinned.is_done)
 
@@ -126,6 +129,7 @@ class TritonBackend:
         jobs: Sequence[Job],
         places: Sequence[_Place],
         results: int,
+        inserted: Inserted | None = None,
     ) -> PinnedBuffer:
         size, tiles = self._layout.block_size, 0
         work, lists = array("q"), array("q")
@@ -147,7 +151,7 @@ class TritonBackend:
         if tiles * self._units > _MAX_PROGRAMS:
             raise ValueError(f"{tiles * _TILE} tokens are too many for one launch: check fewer at a time")
         arguments = (*self._pool, *arguments, len(jobs))
-        return queue.submit(kernel, tiles * self._units, arguments, work + lists, results, self)
+        return queue.submit(kernel, tiles * self._units, arguments, work + lists, results, self, inserted)
 
 
 def _decode_hits(results: bytes, block_size: int) -> list[Hit]:

@@ -21,6 +21,8 @@ _MIN_BUFFER_WORDS = 1 << 13
 _SPARE_WORDS = SCRATCH_WORDS * 3 // 2  # no power of two, so that the engine's own launches never take it
 _CHUNK = copy.CHUNK.value
 
+Inserted = tuple[torch.Tensor, int]  # words that are on the device already, and their place in a work table
+
 
 @dataclass(eq=False)
 class PinnedBuffer:
@@ -57,6 +59,7 @@ class LaunchQueue:
         work: "array[int]",
         results: int,
         keep_alive: object,
+        inserted: Inserted | None = None,
     ) -> PinnedBuffer:
         """Launches a kernel, adding the results' address as its last argument. Call it in `launch_scope`."""
         size = len(work)
@@ -70,6 +73,12 @@ class LaunchQueue:
         address, launch, (*rest, jobs) = pinned.memory.data_ptr(), self.stream.launch, arguments
         chunks = max(size, results) // _CHUNK + 1
         launch(COPY_IN, chunks, address + 8, self._work, size, self._results, results)
+        if inserted:
+            words, at = inserted
+            count = words.shape[0]
+            launch(
+                COPY_IN, count // _CHUNK + 1, words.data_ptr(), self._work + 8 * at, count, self._results, 0
+            )
         if programs:
             launch(kernel, programs, *rest, self._work, jobs, self._results)
         launch(COPY_OUT, 1, self._results, results, address + 8 * (1 + size), address)

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from benchmarks.host import sglang_server
+from benchmarks.host import release, sglang_server
 from benchmarks.host.checks import BLOCK, SHAPES
 from benchmarks.host.meter import Cost, print_head, print_row
 from tests.models import save_tokenizer, saved, story
@@ -58,15 +58,15 @@ def costs(server, prefix, requests):
     )
 
 
-def report(name, server, requests):
+def report(name, server, requests, released):
     scheduler, hooks, ours = costs(server, "time", requests)[:3]
     calls = Cost(*costs(server, "count", requests)[3:])
     theirs = scheduler - hooks  # between two lone requests, that is mostly an idle loop
     shares = (f"{theirs:,.0f}", f"{(hooks + ours) / theirs:.0%}") if requests > 1 else ("", "")
-    print_row(name, Cost(hooks, ours), calls, *shares)
+    print_row(name, Cost(hooks, ours), calls, *shares, f"{released[name]:,}")
 
 
-def decode_steps(model, folder, page_size):
+def decode_steps(model, folder, page_size, released):
     with started(model, folder, page_size, server="null") as fleet:
         server = fleet["server"]
         for prefix in ("time", "count"):
@@ -76,24 +76,27 @@ def decode_steps(model, folder, page_size):
                 "sampling_params": {"max_new_tokens": STEPS, "temperature": 0, "ignore_eos": True},
             }
             http.post(f"{server.url}/generate", json=body).raise_for_status()
-        report(f"A step of {RUNNING} requests, with pages of {page_size}", server, RUNNING)
+        report(f"A step of {RUNNING} requests, with pages of {page_size}", server, RUNNING, released)
 
 
-def transfers(model, folder):
+def transfers(model, folder, released):
     with started(model, folder, BLOCK, prefill="prefill", decode="decode") as fleet:
         pair = Pair(**fleet)
         for name in (f"{prefix}-{number}" for prefix in ("time", "count") for number in range(REQUESTS)):
             tokens_of(pair.generate(new_prompt(PROMPT), name, max_new_tokens=2))
         for side, server in fleet.items():
-            report(f"A request of 8K tokens, on the {side} side", server, 1)
+            report(f"A request of 8K tokens, on the {side} side", server, 1, released)
 
 
 if __name__ == "__main__":
+    figures = release.added_microseconds("sglang_steps")
     for title, (kind, sizes) in MODELS.items():
         with TemporaryDirectory() as folder:
             own = {"num_hidden_layers": SHAPES[title].layers, "max_position_embeddings": 2 * PROMPT, **sizes}
             save_tokenizer(model := saved(kind, Path(folder), **own), map(story, range(7)))
-            print_head(f"kvguard's hooks in SGLang, {title}", "SGLang's own, µs", "kvguard adds")
+            columns = "SGLang's own, µs", "kvguard adds", f"{release.COMMIT} adds, µs"
+            print_head(f"kvguard's hooks in SGLang, {title}", *columns)
+            released = {name: figure for (own, name), figure in figures.items() if own == title}
             for page_size in (1, BLOCK):
-                decode_steps(model, folder, page_size)
-            transfers(model, folder)
+                decode_steps(model, folder, page_size, released)
+            transfers(model, folder, released)

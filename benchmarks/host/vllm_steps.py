@@ -9,12 +9,13 @@ from pathlib import Path
 from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 
+from benchmarks.host import release
 from benchmarks.host.checks import BLOCK, SHAPES
 from benchmarks.host.meter import Cost, counted, print_head, print_row, timed
 from benchmarks.host.no_device import no_logits_kernels
 from tests.models import saved
 from tests.servers import collector_at
-from tests.vllm.install import USUAL
+from tests.vllm.install import USUAL, install_release
 from tests.vllm.servers import use_in_this_process
 
 use_in_this_process(USUAL)
@@ -77,16 +78,16 @@ def transfers(template):
             engine.close()
     for side, name in enumerate(("prefill", "decode")):
         times = [[sides[side] for sides in kinds] for kinds in rounds]
-        report(f"A request of 8K tokens, on the {name} side", times, [sides[side] for sides in calls])
+        yield f"A request of 8K tokens, on the {name} side", times, [sides[side] for sides in calls]
 
 
-def report(name, rounds, calls):
+def report(name, rounds, calls, released):
     """Each round has a time for each of KINDS, and so has `calls` a count."""
     unguarded = Cost.median(stock for stock, _, _ in rounds).engine
     ours = Cost.median(guarded - stock for stock, guarded, _ in rounds)
     theirs = Cost.median(checksummed - stock for stock, _, checksummed in rounds)
     shares = f"{ours.total / unguarded:.0%}", f"{theirs.engine / unguarded:.0%}"
-    print_row(name, ours, calls[1] - calls[0], f"{unguarded:,.0f}", *shares)
+    print_row(name, ours, calls[1] - calls[0], f"{unguarded:,.0f}", *shares, f"{released:,}")
 
 
 def template_for(model, folder):
@@ -103,19 +104,23 @@ def template_for(model, folder):
     return template
 
 
+def rows(template):
+    for running in (256, 2560):
+        for name, is_staggered in (("with nothing to check", False), ("with new blocks", True)):
+            yield f"A step of {running:,} requests, {name}", *decode_steps(template, running, is_staggered)
+    yield from transfers(template)
+
+
 def main(model):
+    install_release(release.VLLM)
+    released = release.added_microseconds("vllm_steps", model)
     with TemporaryDirectory() as folder, collector_at() as collector, no_logits_kernels():
         os.environ["KVGUARD_COLLECTOR"] = collector.events
         template = template_for(model, Path(folder))
-        print_head(
-            f"What kvguard adds in vLLM, {model}", "vLLM alone, µs", "kvguard adds", "its checksum adds"
-        )
-        for running in (256, 2560):
-            for name, is_staggered in (("with nothing to check", False), ("with new blocks", True)):
-                report(
-                    f"A step of {running:,} requests, {name}", *decode_steps(template, running, is_staggered)
-                )
-        transfers(template)
+        columns = "vLLM alone, µs", "kvguard adds", "its checksum adds", f"{release.COMMIT} adds, µs"
+        print_head(f"What kvguard adds in vLLM, {model}", *columns)
+        for name, rounds, calls in rows(template):
+            report(name, rounds, calls, released[model, name])
 
 
 if __name__ == "__main__":

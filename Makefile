@@ -12,7 +12,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: wheel test-wheel docs demo test test-gpu test-triton test-hooks check-engines test-sanitized test-arm lint fuzz campaign campaign-healthy campaign-audit campaign-suspects bench bench-host bench-dumps bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
+.PHONY: wheel test-wheel docs demo test test-gpu test-triton test-hooks check-engines test-sanitized test-arm lint fuzz campaign campaign-engines campaign-schedulers campaign-healthy campaign-audit campaign-suspects bench bench-host bench-dumps bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
@@ -106,6 +106,13 @@ fuzz: $(VENV)/.has-dev
 
 campaign: $(VENV)/.has-dev
 	@OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.campaigns.transfers $(TRANSFERS)
+
+campaign-schedulers: vllm
+	@.venv-vllm/bin/python -m benchmarks.campaigns.schedulers 100000
+
+campaign-engines: vllm sglang
+	.venv-vllm/bin/python -m pytest tests/vllm/test_engine_bugs.py $(ARGS)
+	.venv-sglang/bin/python -m pytest tests/sglang/test_defaults.py -k planted_bug $(ARGS)
 
 campaign-healthy: $(VENV)/.has-dev
 	@OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.campaigns.healthy $(REQUESTS)

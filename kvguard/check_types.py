@@ -18,6 +18,7 @@ class CheckType(_Name):
     POOL = "pool"
     KEPT_DIGEST = "kept_digest"
     STORE_LOAD = "store_load"
+    OWNERSHIP = "ownership"
     FORWARD = "forward"
     LOGITS = "logits"
     AUDIT = "audit"
@@ -45,6 +46,10 @@ class FindingKind(_Name):
     ALL_MASKED = "all_masked"
     BAD_TOKEN_ID = "bad_token_id"
     RECOMPUTE_MISMATCH = "recompute_mismatch"
+    UNWRITTEN_BLOCK = "unwritten_block"
+    OTHER_TOKENS = "other_tokens"
+    MISSING_BLOCK = "missing_block"
+    BLOCK_IN_USE = "block_in_use"
 
 
 class Reason(_Name):
@@ -128,6 +133,10 @@ _OUTCOMES = {
         f"{_SCAN} {_SKIPPED} not_kept other_writer lossy_store partial_page null_block not_covered "
         "inconclusive transfer_failed",
         {"store": "bad_reload non_finite config_mismatch", "unknown": "non_finite"},
+    ),
+    CheckType.OWNERSHIP: (
+        "not_kept partial_page not_covered turned_off",
+        {"engine": "unwritten_block other_tokens missing_block block_in_use"},
     ),
     CheckType.FORWARD: (_STEP, {"worker": "non_finite"}),
     CheckType.LOGITS: (_STEP, {"worker": "non_finite all_masked bad_token_id"}),

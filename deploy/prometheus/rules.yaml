@@ -59,6 +59,17 @@ groups:
           summary: "The router of {{ $labels.model_name }} used one transfer for several prompts"
           runbook_url: docs/runbook.md#kvguardsharedtransfer
           page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}&blame=router"
+      - alert: KVGuardEngineBug
+        expr: |
+          time() - max by (model_name, kind) (
+            max_over_time(kvguard_last_finding_timestamp_seconds{kind=~"unwritten_block|other_tokens|missing_block|block_in_use"}[10m])
+          ) < 600
+        labels:
+          severity: critical
+        annotations:
+          summary: "The engine of {{ $labels.model_name }} gave a request blocks that are not its own ({{ $labels.kind }})"
+          runbook_url: docs/runbook.md#kvguardenginebug
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}&blame=engine"
       - alert: KVGuardNaNInEngine
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -203,7 +214,7 @@ groups:
       - alert: KVGuardChecksUnverified
         expr: |
           sum by (model_name, role, worker, check) (
-            rate(kvguard_unverified_total{check!~"audit|audit_token", reason!~"empty|opaque|not_covered|lossy_store|turned_off|not_sampled"}[5m])
+            rate(kvguard_unverified_total{check!~"audit|audit_token|ownership", reason!~"empty|opaque|not_covered|lossy_store|turned_off|not_sampled"}[5m])
           )
           / (
             sum by (model_name, role, worker, check) (rate(kvguard_checks_total[5m]))

@@ -647,6 +647,26 @@ tests:
         eval_time: 31m
         exp_samples: []
 
+  - name: KVGuardEngineBug fires alone, and ends
+    interval: 1m
+    input_series:
+      - *agent
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", role="decode", worker="d0", check="ownership", kind="other_tokens", blame="engine"}'
+        values: _x20 1190x30
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 19m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KVGuardEngineBug"}', value: 1}
+      - expr: *firing
+        eval_time: 31m
+        exp_samples: []
+
   - name: KVGuardCacheNotCovered fires after fifteen minutes, and ends with such transfers
     interval: 1m
     input_series:

@@ -70,6 +70,8 @@ def local_finding(check: CheckType, kind: FindingKind, **fields: Any) -> Verdict
     blame: Blame = "worker"
     if check is CheckType.SEAL:
         blame = "sender"
+    elif check is CheckType.OWNERSHIP:
+        blame = "engine"  # its bookkeeping is wrong, on whichever machine it runs
     elif kind in (FindingKind.LATE_WRITE, FindingKind.BAD_RELOAD):
         blame = "receiver"  # a kept digest proves that the block was right earlier
     elif kind in (FindingKind.CONFIG_MISMATCH, FindingKind.FP8_RANGE):

@@ -10,7 +10,7 @@ from kvguard.pool import Finding, KVPool, Report, RequestSlots
 from kvguard.variables import did_you_mean
 
 Status = Literal["ok", "corrupt", "unverified"]
-Blame = Literal["sender", "transit", "receiver", "config", "worker", "store", "router", "unknown"]
+Blame = Literal["sender", "transit", "receiver", "config", "worker", "store", "router", "engine", "unknown"]
 Action = Literal["continue", "recompute", "fail"]
 
 _ACTIONS: dict[str, Action] = {"observe": "continue", "recompute": "recompute", "fail": "fail"}

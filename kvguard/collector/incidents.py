@@ -161,13 +161,13 @@ class Incidents:
     def groups(self, query: Query, most: int) -> dict[str, list[IncidentGroup]]:
         """A finding with no sender counts for the worker that made it, as a sender if it has that blame.
 
-        A drill, and what a router or a store is blamed for, count for no worker.
+        A drill, and what a router, a store or an engine is blamed for, count for no worker.
         """
         where, values = _where(query)
         ends = (
             "SELECT coalesce(sender, CASE blame WHEN 'sender' THEN worker END) AS sender, "
             "CASE WHEN sender IS NOT NULL OR blame != 'sender' THEN worker END AS worker "
-            f"FROM incidents WHERE blame NOT IN ('router', 'store', 'none') AND {where}"
+            f"FROM incidents WHERE blame NOT IN ('router', 'store', 'engine', 'none') AND {where}"
         )
         groups = {}
         for name, pair in _GROUPINGS.items():

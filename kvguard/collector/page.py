@@ -21,7 +21,7 @@ from kvguard.events.metrics import CHECKS, ENABLED, POLICY, UNGUARDED, UNVERIFIE
 
 ROWS_SHOWN, GROUPS_SHOWN, WORKERS_SHOWN = 25, 5, 20
 _LAYERS_SHOWN, _BLOCKS_SHOWN = 32, 32
-_BLAMES = ("sender", "transit", "receiver", "config", "worker", "store", "router", "unknown")
+_BLAMES = ("sender", "transit", "receiver", "config", "worker", "store", "router", "engine", "unknown")
 _LAST_SECOND = 253_402_300_799  # the last that a date can show
 
 

@@ -28,6 +28,8 @@ _BY_BLAME = {
     "that entry. Look at the store's disks and memory and at how it makes its keys, and then clear it.",
     "router": "A client sent several prompts in one request, and the router gave all of them one transfer. "
     "No worker is at fault. Choose the policy recompute, or have clients send one prompt in a request.",
+    "engine": "The engine gave a request blocks that are not its own, so no machine is at fault. Report the "
+    "detail to vLLM or SGLang, with the release, the model and the server's arguments.",
     "unknown": "No seal says whether the sender's copy was clean. Guard the sender too, check that the "
     "router passes kv_transfer_params on, and that requests are read before their lease ends.",
 }
@@ -76,7 +78,7 @@ _BY_ACTION = {
     "recompute": "The policy had the request computed again.",
     "fail": "The policy ended the request with an error.",
 }
-_CAN_STOP_A_REQUEST = ("verify", "recheck", "store_load", "forward", "logits")
+_CAN_STOP_A_REQUEST = ("verify", "recheck", "store_load", "ownership", "forward", "logits")
 _UNKNOWN = "This kind of incident is from a newer kvguard: upgrade the collector."
 
 

@@ -11,6 +11,7 @@ id began so. The rank may be `all`.
   all of HiCache's pages on the host, and `free` the free pages.
 - `positions`, `norm` and `mlp` make the model compute wrongly from then on: they add to its positions, and
   multiply the output of its first norm or its second MLP.
+- `bug` plants one of `_BUGS` in SGLang's bookkeeping, or with `none` repairs it.
 - `late` has every check answer so many seconds after it began, as on a busy GPU.
 """
 
@@ -25,6 +26,8 @@ import torch
 from sglang.srt.disaggregation.decode import DecodeTransferQueue
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.common import match_kv_cache
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_parallel
 
 from kvguard.kernels.cpu import CpuBackend
@@ -32,10 +35,24 @@ from kvguard.pool import KVPool
 from kvguard.testing import shifted_positions
 from tests.wrapping import wrap
 
+MARK = 500  # as a prompt's third token
 TOKEN = 40  # that a fault strikes, or the last one if there are fewer
-_ORDERS = "cached", "cached-late", "host", "free", "positions", "norm", "mlp", "late", "steps", "nothing"
+_ORDERS = (
+    "cached",
+    "cached-late",
+    "host",
+    "free",
+    "positions",
+    "norm",
+    "mlp",
+    "bug",
+    "late",
+    "steps",
+    "nothing",
+)
 
 _donor, _shifts = [], ExitStack()
+_first_hit = []
 
 
 def install():
@@ -149,6 +166,47 @@ def _on_arrival(original, queue, decode_req):
     original(queue, decode_req)
 
 
+def _key_without_a_token(stock, owner, token_ids, *rest, **options):
+    """The radix cache's key leaves out a prompt's second token."""
+    return stock(
+        owner, token_ids[:1] * 2 + token_ids[2:] if len(token_ids) > 1 else token_ids, *rest, **options
+    )
+
+
+def _key_of_a_prompt(stock, key, token_ids, *rest, **options):
+    """A key is also made of each part of a prompt, in which no token is to change."""
+    if len(token_ids) > 2 and token_ids[2] == MARK:
+        return _key_without_a_token(stock, key, token_ids, *rest, **options)
+    return stock(key, token_ids, *rest, **options)
+
+
+def _pages_of_the_first_hit(stock, tree, req):
+    """A node lists pages that another prompt has: those that the first hit was given."""
+    pages = stock(tree, req)
+    if len(pages) and not _first_hit:
+        _first_hit.append(pages)
+    return _first_hit[0] if _first_hit and len(pages) == len(_first_hit[0]) else pages
+
+
+_BUGS = {
+    "keys_collide": (RadixKey, "__init__", _key_of_a_prompt),
+    # Only as a request's pages are inserted, so it takes no hit and is then given the other's.
+    "inserts_collide": (RadixKey, "from_req", _key_without_a_token),
+    "other_pages": (UnifiedRadixCache, "prefix_device_indices", _pages_of_the_first_hit),
+}
+
+
+def _plant(bug):
+    _shifts.close()
+    _first_hit.clear()
+    if bug != "none":
+        owner, name, wrapper = _BUGS[bug]
+        stock = getattr(owner, name)
+        _shifts.enter_context(
+            patch.object(owner, name, lambda *given, **named: wrapper(stock, *given, **named))
+        )
+
+
 def _on_intake(original, scheduler, req, *rest, **options):
     """The request that carries such an order is then cut to one token, so that it meets no fault itself."""
     tree, size = scheduler.tree_cache, scheduler.page_size
@@ -176,6 +234,8 @@ def _on_intake(original, scheduler, req, *rest, **options):
         _shifts.close()
         mlp = scheduler.tp_worker.model_runner.model.model.layers[1].mlp
         _shifts.enter_context(mlp.register_forward_hook(lambda _, __, own: float(times) * own))
+    if bug := _value(req, "bug"):
+        _plant(bug)
     if seconds := _value(req, "late"):
         _shifts.close()
         if float(seconds):

@@ -85,6 +85,29 @@ def test_nan_that_returns_fails_the_request(fleet, tally, name):
     assert {each["action"] for each in tally.incidents(check="logits")} == {"recompute", "fail"}
 
 
+def is_right_with_a_bug(fleet, server, bug):
+    first = new_prompt(34)
+    first[2] = 500  # `faults.MARK`
+    prompts = [first, new_prompt(34) if bug == "other_pages" else [first[0], first[1] + 1, *first[2:]]]
+    server.order(f"bug:{bug}:all")
+    try:
+        answers = [tokens_of(server.generate(prompt)) for prompt in prompts * 2]
+    finally:
+        server.order("bug:none:all")
+        server.flush()
+    return answers == [right(fleet, prompt) for prompt in prompts * 2]
+
+
+@pytest.mark.parametrize("name", ["one", "stages"])
+@pytest.mark.parametrize("bug", ["keys_collide", "inserts_collide", "other_pages"])
+def test_a_planted_bug_gives_wrong_text_only_without_kvguard(fleet, tally, bug, name):
+    assert not is_right_with_a_bug(fleet, fleet.stock, bug)
+    assert is_right_with_a_bug(fleet, getattr(fleet, name), bug)
+    tally.expect_at_least(1, "findings")
+    found = {(each["kind"], each["blame"], each["action"]) for each in tally.incidents()}
+    assert found == {("other_tokens", "engine", "recompute")}
+
+
 def test_a_busy_pipeline_gives_the_unmodified_text_and_no_alarm(fleet, tally):
     requests = mixed_requests(40)
     assert texts(fleet.stages.generate, requests) == texts(fleet.stock.generate, requests)

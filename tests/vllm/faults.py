@@ -26,7 +26,7 @@ from kvguard.testing import shifted_positions
 from tests import triton_interpreter
 from tests.later_release import rename_as_asked
 from tests.quiet import let_gloo_sleep, let_nixl_sleep
-from tests.vllm import older_kernels
+from tests.vllm import engine_bugs, older_kernels
 from tests.vllm.on_cpu import convert_block_size, host_tiers, let_mooncake_run
 from tests.wrapping import wrap
 
@@ -45,6 +45,7 @@ LAYER = 2
 VALUES = "nan", "finite", "foreign"
 foreign, new_requests = [], {}  # a block of the request that is named so; block tables by id
 shifts, own_tokens = ExitStack(), {}
+planted = ExitStack()
 for_next_arrival = []  # a router gives vLLM ids of its own
 workers, tensors, beginning, clock = [], [], [], {"seconds": 0, "steps": 0, "unannounced": 0, "in_flight": 0}
 
@@ -251,6 +252,12 @@ rename_as_asked(TABLE)  # again, for the methods that were wrapped above
 
 class Faults:
     """Called through /collective_rpc."""
+
+    def plant(self, bug=""):
+        """Takes a name in `engine_bugs`, or nothing to repair vLLM. With one rank, the scheduler is here."""
+        planted.close()
+        if bug:
+            planted.enter_context(getattr(engine_bugs, bug)())
 
     def step_clock(self):
         """Of the steps that computed something, without their sampling."""

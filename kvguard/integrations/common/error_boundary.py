@@ -42,7 +42,10 @@ class ErrorBoundary:
         for publisher in self.reporter.publishers:  # an engine's configuration may outrank the variables
             publisher.settings = settings
         self._is_required, self._uncounted = settings.required, 0.0
-        self._side, self._errors, self._began, self._throttle = (side,), 0, 0.0, LogThrottle(burst=8)
+        self._side = (side,)
+        self.errors = 0
+        self._began = 0.0
+        self._throttle = LogThrottle(burst=8)
         for metric in (HOOK_ERRORS, HOOK_SECONDS):
             self.reporter.count(metric, self._side, 0)
 
@@ -85,7 +88,7 @@ class ErrorBoundary:
         self.reporter.set(UNGUARDED, (), 1)
 
     def failed(self, error: BaseException | None) -> None:
-        self._errors += 1
+        self.errors += 1
         self.reporter.count(HOOK_ERRORS, self._side, 1)
         line = "kvguard failed in a hook (failure %d), and the engine goes on"
-        self._throttle.log(logging.ERROR, line, self._errors, error=error)
+        self._throttle.log(logging.ERROR, line, self.errors, error=error)

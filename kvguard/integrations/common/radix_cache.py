@@ -23,16 +23,17 @@ from kvguard.agents.health.blocks import (
 from kvguard.agents.reporter import Reporter
 from kvguard.agents.verdict import Policy
 from kvguard.check_types import CheckType, Reason
+from kvguard.integrations.common import ownership
 from kvguard.integrations.common.cache_spec import NULL_BLOCK
+from kvguard.integrations.common.content_keys import content_keys
 from kvguard.integrations.common.guard import InProcessGuard
 from kvguard.integrations.common.pools import WorkerPools
-from kvguard.integrations.common.request import Decision, report_victim
+from kvguard.integrations.common.request import Action, Decision, report_victim
 from kvguard.integrations.common.rounds import POOL_ROUNDS, Rounds, round_bytes
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import Store
-from kvguard.integrations.common.weights import short_hash
 
-__all__ = ["Array", "Prefix", "RadixCacheGuard", "Rejection", "content_keys", "radix_cache_summary"]
+__all__ = ["Array", "Prefix", "RadixCacheGuard", "Rejection", "radix_cache_summary"]
 
 _MAX_VISITS, _MAX_PAGES = 1 << 16, 4096  # of a round, unless the pool needs more
 _NOT_READ = np.uint8(255)
@@ -43,9 +44,11 @@ class Prefix(NamedTuple):
 
     request_id: str
     tables: Sequence[Array]  # for each cache group
-    token_ids: Sequence[int] = ()  # The rest are needed only with a store.
+    token_ids: Sequence[int] = ()
     namespace: str = ""  # all else by which the cache tells requests apart
-    keys: Mapping[str, str] = {}  # as in a `Request`
+    adapter: str = ""  # which the namespace should include
+    keys: Mapping[str, str] = {}  # as in a `Request`. Only a store needs them.
+    is_text: bool = True  # if not, the cache may rightly share pages whose token ids differ
 
 
 class Rejection(NamedTuple):
@@ -65,6 +68,7 @@ class RadixCacheGuard:
         free_pages: Callable[[int], Array],
         settings: GuardSettings,
         reporter: Reporter,
+        contents: ownership.BlockContents,
     ) -> None:
         """`free_pages` takes a cache group. It waits for the device, so only a failure calls it."""
         self._guard = guard
@@ -75,6 +79,7 @@ class RadixCacheGuard:
         self._free_pages = free_pages
         self._settings = settings
         self._reporter = reporter
+        self._contents = contents  # of the first cache group
         self.controls = settings.controls
         self._step = 0
         self._rounds = Rounds()
@@ -84,6 +89,9 @@ class RadixCacheGuard:
         self._fills: deque[tuple[int, str, list[BlockRead]]] = deque()  # each with its step
         self._awaited: list[tuple[Prefix, Op | Callable[[], Op]]] = []
         self._rejections: list[Rejection] = []
+        self.wrong_pages: deque[tuple[int, Rejection]] = (
+            deque()
+        )  # that `cached` has found, each with its step
 
     @property
     def has_work(self) -> bool:
@@ -99,12 +107,18 @@ class RadixCacheGuard:
             table.rewritten(slice(None))
 
     def allocated(self, group: int, pages: Array, is_loaded: bool = False) -> None:
+        if not group:
+            self._contents.states[pages] = ownership.UNKNOWN if is_loaded else ownership.UNWRITTEN
         for own, table in self._tables:
             if own == group:
                 table.rewritten(pages, LOADED if is_loaded else UNKNOWN)
 
-    def cached(self, prefix: Prefix, step: int) -> None:
-        """The radix cache has taken these pages. Steps up to this one may still be writing them."""
+    def cached(self, prefix: Prefix, step: int, action: Action | None = None) -> None:
+        """The radix cache has taken these pages. Steps up to this one may still be writing them.
+
+        It gives a request its own copy of any that it had. If one is wrong, `action` follows.
+        """
+        self._note_contents(prefix, step, action)
         reads, keys, model = [], self._content_keys(prefix), self._model(prefix)
         for group, table in self._tables:
             pages = prefix.tables[group]
@@ -131,6 +145,10 @@ class RadixCacheGuard:
 
     def hit(self, prefix: Prefix, draw: float, store: Store | None, may_retry: bool = True) -> None:
         """A request is about to use these pages. Those that a store brings are read in `rejections`."""
+        actions = self.controls.actions if may_retry else self.controls.actions.without_retry()
+        if rejection := self._check_ownership(prefix, actions.on_corrupt):
+            self._rejections.append(rejection)
+            return
         prefix = self._within_windows(prefix)
         states = [_states(table, prefix.tables[group]) for group, table in self._tables]
         if self.controls.enabled and (bad := self._known_bad(prefix)):
@@ -146,8 +164,7 @@ class RadixCacheGuard:
             else:
                 check = partial(self._check_load, prefix, self._mark(loaded), store, may_retry)
                 self._awaited.append((prefix, check))
-        actions = self.controls.actions
-        self._check_hit(prefix, states, reason, actions if may_retry else actions.without_retry())
+        self._check_hit(prefix, states, reason, actions)
 
     def rejections(self) -> list[Rejection]:
         """Waits for the checks that `hit` began. The stores' copies must have ended."""
@@ -181,6 +198,48 @@ class RadixCacheGuard:
                 reads.append(BlockRead(table, pages[places], places))
         if reads:
             self._checker.add(self._blocks.comparing(reads), prefix.request_id)
+
+    def _note_contents(self, prefix: Prefix, step: int, action: Action | None) -> None:
+        contents, pages = self._contents, prefix.tables[0]
+        contents.has_missed_events()
+        is_written = contents.states[pages] == ownership.WRITTEN
+        is_new = ~is_written & (pages != NULL_BLOCK)
+        if not prefix.is_text:
+            contents.states[pages[is_new]] = ownership.UNKNOWN
+            return
+        keys = self._own_keys(prefix)
+        if is_new.any():
+            contents.written(pages[is_new], keys[is_new])
+            contents.writers[pages[is_new]] = contents.new_writer(prefix.request_id)
+        if action and self.controls.enabled:
+            places = np.flatnonzero(is_written)
+            found = contents.read(0, pages[places], keys[places], places * self._page_size)
+            if isinstance(found, ownership.Violation) and (rejection := self._reject(prefix, found, action)):
+                self.wrong_pages.append((step, rejection))
+
+    def _check_ownership(self, prefix: Prefix, action: Action) -> Rejection | None:
+        contents, pages = self._contents, prefix.tables[0]
+        if not len(places := np.flatnonzero(pages != NULL_BLOCK)):
+            return None
+        if not (self.controls.enabled and prefix.is_text):
+            contents.count_as_unverified(Reason.NOT_COVERED if self.controls.enabled else Reason.TURNED_OFF)
+            return None
+        contents.has_missed_events()
+        found = contents.read(0, pages[places], self._own_keys(prefix)[places], places * self._page_size)
+        if isinstance(found, ownership.Violation):
+            return self._reject(prefix, found, action)
+        if found:
+            contents.count_as_ok()
+        else:
+            contents.count_as_unverified(Reason.NOT_KEPT)
+        return None
+
+    def _reject(self, prefix: Prefix, violation: ownership.Violation, action: Action) -> Rejection | None:
+        decision = self._contents.report(prefix.request_id, violation, action)
+        return None if action == "continue" else Rejection(decision, violation.token)
+
+    def _own_keys(self, prefix: Prefix) -> Array:
+        return content_keys(prefix.token_ids, repr((prefix.namespace, prefix.adapter)), self._page_size)
 
     def _keep(self, request_id: str, reads: list[BlockRead]) -> None:
         for read in reads:
@@ -295,21 +354,6 @@ def radix_cache_summary(cache: WorkerPools) -> str:
     has_state = any(pool.layout.is_state for pool in cache.pools)
     why = cache.not_covered or ("recurrent state" if has_state else None)
     return f"prefix hits: read whole, but none is ok, because of {why}" if why else "prefix hits: read whole"
-
-
-def content_keys(token_ids: Sequence[int], namespace: str, page_size: int) -> Array:
-    """Hashes the tokens up to the end of each whole page, as docs/formats.md says."""
-    seed = np.uint64(int(short_hash(namespace), 16))
-    positions = _mix(np.arange(len(token_ids), dtype=np.uint64) + seed)
-    terms = _mix(np.asarray(token_ids, np.int64).view(np.uint64) ^ positions)
-    return np.cumsum(terms)[page_size - 1 :: page_size]
-
-
-def _mix(words: Array) -> Array:
-    """This is the finaliser of SplitMix64."""
-    words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(words ^ words >> np.uint64(31))
 
 
 def _states(table: BlockTable, pages: Array) -> Array:

@@ -224,7 +224,9 @@ class Hooks:
             flagged = read() if (read := self._flags.pop(batch.forward_iter, None)) else []
             if self._forward:
                 own = self._with_nan(batch, from_last_stage if self._stages else flagged)
-                self._rejections.apply(batch.reqs, self._rejections.gather(own))
+                own += self._boundary.attempt(None, self._rank.wrong_pages, batch.forward_iter) or []
+                if found := self._rejections.gather(own):
+                    self._rejections.apply([*batch.reqs, *self._rejections.requests()], found)
             if self._rejections.has_work:
                 self._rejections.before_result(batch, getattr(result, "output_emitted", False))
             self._rank.stepped()

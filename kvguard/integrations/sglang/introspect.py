@@ -122,6 +122,11 @@ def paged_pools(scheduler: Any) -> list[Any]:
     return [getattr(own, name) for name in ("full_kv_pool", "swa_kv_pool") if hasattr(own, name)] or [own]
 
 
+def num_pages(scheduler: Any) -> int:
+    """Returns those of the first cache group, with the padding's."""
+    return int(paged_pools(scheduler)[0].size // scheduler.page_size + 1)
+
+
 def on_host(tensors: Sequence[torch.Tensor]) -> Callable[[], list[Array]]:
     """Enqueues copies of the tensors. Only the result waits, which on a GPU can take a whole prefill."""
     copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]

@@ -14,6 +14,7 @@ from kvguard.integrations.common.controls import ControlFile, Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.forward import ForwardGuard
 from kvguard.integrations.common.guard import InProcessGuard, NullGuard, WorkerGuard, create_guard
+from kvguard.integrations.common.ownership import BlockContents, ownership_reporter, ownership_summary
 from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
@@ -25,7 +26,7 @@ from kvguard.integrations.common.radix_cache import (
     Rejection,
     radix_cache_summary,
 )
-from kvguard.integrations.common.request import Request
+from kvguard.integrations.common.request import Action, Request
 from kvguard.integrations.common.rounds import Rounds
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
@@ -124,6 +125,15 @@ class RankGuard:
         """Checks the hits that `admit` has noted. It waits, so it is best called after the step's launch."""
         return (self._radix and self.boundary.attempt(None, self._wait, self._radix)) or []
 
+    def wrong_pages(self, step: int) -> list[Rejection]:
+        """Names the requests that the radix cache gave another's pages, before this step was launched."""
+        rejections: list[Rejection] = []
+        if self._radix and (self._allocations.deferred or self._radix.wrong_pages):
+            self._allocations.computed(step - 1)
+            while self._radix.wrong_pages and self._radix.wrong_pages[0][0] < step:
+                rejections.append(self._radix.wrong_pages.popleft()[1])
+        return rejections
+
     def described(self, req: Any, num_tokens: int) -> tuple[Request, list[Array]]:
         """In the place of an image the ids are a hash of it, which two servers need not take alike."""
         tables = self._tables(req, num_tokens)
@@ -186,6 +196,7 @@ class RankGuard:
         own = [radix_cache_summary(cache)]
         if not has_digests:
             own = [f"prefix hits: no digests, because {why or 'nothing is covered'}"]
+        own.append(ownership_summary(None if has_digests else why or "nothing is covered"))
         cache.quantized = scheduler.model_config.quantization is not None
         self._cannot_audit = why = why_no_audits(groups, stores.stores, settings) or self._cannot_audit
         own.append(f"audit: none, because {why}" if why else f"audit: {describe_budget(settings)}")
@@ -199,7 +210,11 @@ class RankGuard:
         radix = None
         if has_digests:
             free_pages = partial(introspect.free_pages, scheduler)
-            radix = RadixCacheGuard(guard, scheduler.page_size, free_pages, settings, self.boundary.reporter)
+            reporter = ownership_reporter(settings, introspect.is_first_rank())
+            contents = BlockContents(introspect.num_pages(scheduler), False, reporter, self.boundary)
+            radix = RadixCacheGuard(
+                guard, scheduler.page_size, free_pages, settings, self.boundary.reporter, contents
+            )
         scrub = partial(guard.allocated, to_load=())
         self._allocations = Allocations(scheduler, radix, scrub, self.boundary, self.patcher)
         if radix:
@@ -223,10 +238,10 @@ class RankGuard:
     def _prefix(self, req: Any, num_tokens: int) -> Callable[[], Prefix]:
         """The result waits for the device, and gives the request's pages as they are now."""
         num_tokens -= num_tokens % self._scheduler.page_size
-        tables, prefix = self._copy_tables(req, num_tokens), Prefix(req.rid, ())
-        if self._scheduler.enable_hierarchical_cache:
-            ids, namespace = introspect.token_ids(req, num_tokens), introspect.namespace(req)
-            prefix = prefix._replace(token_ids=ids, namespace=namespace, keys=self.keys.of(req))
+        tables, ids = self._copy_tables(req, num_tokens), introspect.token_ids(req, num_tokens)
+        keys = self.keys.of(req) if self._scheduler.enable_hierarchical_cache else {}
+        namespace, is_text = introspect.namespace(req), bool(req.resumable_by_rebootstrap)
+        prefix = Prefix(req.rid, (), ids, namespace, req.lora_id or "", keys, is_text)
         return lambda: prefix._replace(tables=tables())
 
     def _hit(self, radix: RadixCacheGuard, req: Any) -> Callable[[], None]:
@@ -253,7 +268,17 @@ class RankGuard:
             if req.kv.holds_kv and req.kv.cache_protected_len:
                 # To wait for the table here would hold this step's tokens until the next step had ended.
                 prefix, step = self._prefix(req, req.kv.cache_protected_len), self._scheduler.forward_ct
-                self._allocations.defer(lambda: radix.cached(prefix(), step))
+                action = None if req.finished() else self._action_for_wrong_pages(req)
+                self._allocations.defer(lambda: radix.cached(prefix(), step, action))
+
+    def _action_for_wrong_pages(self, req: Any) -> Action | None:
+        """The ranks agree on it with the logits. A prefill server has sent its last chunk by then."""
+        role, actions = introspect.role(self._scheduler), self.controls.actions
+        if not self.controls.enforces and tracked(req).hit:  # whose check may have reported the same pages
+            return None
+        if not self.forward or (role == "prefill" and req.extend_end >= len(req.origin_input_ids)):
+            return "continue"
+        return (actions if may_retry(req, role) else actions.without_retry()).on_corrupt
 
     def _start_loading(self, original: Original) -> Any:
         """The same copies also bring a retracted request back, whose pages are not the radix cache's."""

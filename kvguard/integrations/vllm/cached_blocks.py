@@ -132,6 +132,10 @@ class CachedBlocks:
         state.is_last_try = state.skips_stores = True
         return [decision]
 
+    def has_wrong_blocks(self, state: TrackedRequest, decision: Decision) -> None:
+        """The blocks are intact for their rightful users, so only this request is stopped."""
+        self._take_blocks(state, decision, set(decision.bad_blocks))
+
     def convicted(self, state: TrackedRequest) -> None:
         """What the request had loaded before it was doubted has turned out to be far off."""
         self._bad_entries.add(state.doubted_keys)

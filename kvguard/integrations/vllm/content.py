@@ -3,12 +3,13 @@
 import logging
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from kvguard.events.record import to_label
@@ -49,6 +50,22 @@ class RequestKeys:
 
 def adapter_key(request: Any) -> dict[str, str]:
     return {"lora": to_label(request.lora_request.lora_name) if request.lora_request else ""}
+
+
+def identity(request: Any) -> str:
+    """Names what a request's blocks may be shared by, besides their tokens and media."""
+    return repr((adapter_key(request)["lora"], request.cache_salt or ""))
+
+
+def with_media(request: Any, token_ids: Sequence[int], start: int) -> Any:
+    """Takes the ids from `start` on, and mixes each image or sound into its first placeholder."""
+    if not request.mm_features:
+        return token_ids
+    ids = np.array(token_ids, np.int64)
+    for feature in request.mm_features:
+        if 0 <= (place := feature.mm_position.offset - start) < len(ids):
+            ids[place] ^= int(short_hash(feature.identifier), 16) >> 1
+    return ids
 
 
 def _adapter_keys(path: str) -> dict[str, str]:

@@ -24,6 +24,7 @@ _SCHEDULER = {
         wraps("_update_after_schedule", "scheduler_output"),
         wraps("update_from_output", "_ model_runner_output"),
         wraps("_connector_finished", "request"),
+        wraps("_preempt_request", "request"),
         wraps("reset_prefix_cache"),
         wraps("shutdown"),
         calls("add_request", "request"),
@@ -46,7 +47,7 @@ _SCHEDULER = {
         calls("get_block_ids", "request_id"),
         calls("get_computed_blocks", "request"),
         calls("evict_blocks", "block_ids"),
-        *reads("usage block_pool coordinator"),
+        *reads("usage block_pool coordinator enable_caching"),
     ],
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager": reads("req_to_blocks"),
     "vllm.v1.core.kv_cache_utils": [calls("get_group_id", "key")],
@@ -66,6 +67,8 @@ _SCHEDULER = {
             "status client_index trace_headers kv_transfer_params block_hashes num_computed_tokens "
             "num_prompt_tokens num_stale_output_tokens drop_stale_output"
         ),
+        *reads("skip_reading_prefix_cache", until="0.32"),
+        *reads("prefix_cache_hit_limit", since="0.35"),
     ],
     "vllm.v1.request:RequestStatus": reads("RUNNING WAITING_FOR_REMOTE_KVS FINISHED_ERROR FINISHED_ABORTED"),
     "vllm.v1.engine": [

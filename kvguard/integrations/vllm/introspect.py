@@ -133,6 +133,14 @@ def skips_lookup(request: Any) -> bool:
     )
 
 
+def skip_prefix_cache(request: Any) -> None:
+    """Makes a request take no more prefix hits."""
+    if hasattr(request, "prefix_cache_hit_limit"):
+        request.prefix_cache_hit_limit = 0
+    else:
+        request.skip_reading_prefix_cache = True
+
+
 def is_only_text(request: Any) -> bool:
     """Says whether a request's token ids and its adapter are all that its KV depends on."""
     return not (request.mm_features or request.prompt_embeds is not None or request.resumable)
@@ -172,11 +180,14 @@ class ScheduledStep:
         resumed = getattr(cached, "resumed_req_ids", ())
         # Requests that begin or resume, with their whole tables and their computed tokens.
         self.admitted: list[tuple[str, Tables, int]] = list(map(_ADMITTED, output.scheduled_new_reqs))
-        self.grown: list[Tables] = list(filter(None, cached.new_block_ids))
+        # The other requests that have new blocks, with those.
+        self.grown: list[tuple[str, Tables]] = list(
+            compress(zip(cached.req_ids, cached.new_block_ids, strict=True), cached.new_block_ids)
+        )
         if resumed:
             running = list(zip(cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True))
             self.admitted += [each for each in running if each[0] in resumed]
-            self.grown = [tables for name, tables, _ in running if tables and name not in resumed]
+            self.grown = [each for each in self.grown if each[0] not in resumed]
         copies = output.kv_cache_block_copies
         self.copied_to = {copy.dst_block_id for copy in copies} if copies else set()
         # A recurrent state's checkpoint is copied to a block that is in no table.
@@ -205,10 +216,17 @@ class BlockManager:
         self._groups = manager.coordinator.single_type_managers
         self.num_blocks, self.evict = len(self._blocks), manager.evict_blocks
         self.hash_size = manager.block_pool.hash_block_size
+        self.has_prefix_cache = bool(manager.enable_caching)
 
     def blocks(self, request_id: str, group: int, start: int, stop: int) -> list[int]:
         """Returns some places of one table, at a cost that does not grow with the request."""
         return [each.block_id for each in self._groups[group].req_to_blocks.get(request_id, ())[start:stop]]
+
+    def has_at(self, request_id: str, place: int, block: int) -> bool:
+        """Says whether one of a request's tables has this block at this place."""
+        return any(
+            self.blocks(request_id, group, place, place + 1) == [block] for group in range(len(self._groups))
+        )
 
     def prefix_hits(self, request_id: str) -> list[int]:
         """Returns for each group how many places of the table come before those that a transfer fills."""

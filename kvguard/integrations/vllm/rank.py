@@ -11,6 +11,7 @@ from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.forward import ForwardGuard
 from kvguard.integrations.common.guard import NullGuard, WorkerGuard, create_guard
 from kvguard.integrations.common.model_config import attention_keys
+from kvguard.integrations.common.ownership import ownership_summary
 from kvguard.integrations.common.patcher import Patcher
 from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
@@ -25,6 +26,7 @@ from kvguard.integrations.vllm.content import WeightsFingerprint
 from kvguard.integrations.vllm.formats import cache_layers
 from kvguard.integrations.vllm.hook_table import TABLE
 from kvguard.integrations.vllm.metadata import GuardMetadata, GuardWorkerMetadata
+from kvguard.integrations.vllm.ownership import why_no_ownership
 from kvguard.integrations.vllm.protocols import Protocols
 
 # A seal is read beside its step's sampling, so it is about to end too. To miss it costs its response a step.
@@ -214,5 +216,6 @@ class RankGuard:
         stores = StorePlan(protocols.stores, settings.store_digest_dir, introspect.is_replica(config))
         cache.may_be_lossy = stores.may_be_lossy
         notes = [*protocols.summary(not settings.sidecar), prefix_cache_summary(groups, settings)]
+        notes.append(ownership_summary(why_no_ownership(groups)))
         notes.append(audit_summary(groups, protocols, introspect.why_no_audits(config), settings))
         return create_guard(cache, settings, self._boundary, stores, notes)

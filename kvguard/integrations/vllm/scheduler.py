@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 from kvguard.check_types import CheckType, Reason
@@ -9,6 +10,7 @@ from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import ControlFile
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.ownership import BlockContents, ownership_reporter
 from kvguard.integrations.common.request import Decision, Request, Tables, packed_ids
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.side_channel import open_seal_server
@@ -16,8 +18,9 @@ from kvguard.integrations.common.stores import Store
 from kvguard.integrations.vllm.audits import create_audits, is_audit
 from kvguard.integrations.vllm.cached_blocks import CachedBlocks
 from kvguard.integrations.vllm.content import RequestKeys
-from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, other_ids
+from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, other_ids, skip_prefix_cache
 from kvguard.integrations.vllm.metadata import GuardMetadata, GuardWorkerMetadata
+from kvguard.integrations.vllm.ownership import BlockOwners, why_no_ownership
 from kvguard.integrations.vllm.protocols import Peer, Protocols, has_several_prompts, side_channel_endpoint
 from kvguard.integrations.vllm.running_states import RunningStates
 from kvguard.integrations.vllm.seals import Seals
@@ -26,6 +29,8 @@ from kvguard.integrations.vllm.tracked import Load, TrackedRequest
 
 _KEY = "kvguard"  # of the envelope, in `kv_transfer_params`
 _NOTHING = GuardMetadata()
+_TABLES = itemgetter(1)
+_MAX_VIOLATIONS = 2  # after which a request is no longer computed again
 # Proof comes before a doubt evicts its blocks, and a request that was rejected has NaN for that reason.
 _ORDER = {"corrupt": 0, "nan": 2}
 
@@ -55,6 +60,10 @@ class SchedulerGuard:
             bool(server.connector),
             any(each.holds != "tokens" for each in groups),
         )
+        self._owners: BlockOwners | None = None
+        if not why_no_ownership(groups):
+            contents = BlockContents(manager.num_blocks, True, ownership_reporter(settings), boundary)
+            self._owners = BlockOwners(manager, groups, server.has_drafts, contents)
         self._keys, self._metadata, self.seals = keys, GuardMetadata(), Seals(settings.seal_timeout)
         self._controls = settings.controls
         self._control_file = ControlFile(settings.control_file, self._controls, boundary.reporter)
@@ -77,7 +86,8 @@ class SchedulerGuard:
     def matched(self, request: Any, hit: int, num_tokens: int | None, is_async: bool) -> bool:
         """Says whether the connector's match may be loaded."""
         self._begin_again(state := self._track(request))
-        state.hit, state.is_async = hit, is_async
+        state.hit = state.shared = hit
+        state.is_async = is_async
         if not num_tokens or isinstance(source := self._protocols.loading(request.request_id), Peer):
             return True
         if (
@@ -156,6 +166,10 @@ class SchedulerGuard:
         self._prefix_cache.found_bad(results.bad_blocks)
         return decisions
 
+    def preempted(self, request: Any) -> None:
+        if self._owners and (state := self._tracked.get(request.request_id)):
+            self._owners.end(state)
+
     def restart_when_running(self, decision: Decision) -> None:
         """vLLM can preempt only a request that runs."""
         self._tracked[decision.request_id].restart = decision
@@ -171,6 +185,8 @@ class SchedulerGuard:
             self.audits.finished(request_id, self._metadata)
         if not (state := self._tracked.pop(request_id, None)):
             return
+        if self._owners:
+            self._owners.end(state)
         self._cached.finished(state)
         if state.is_audit:  # any NaN that it leaves is the audited request's
             self._metadata.rejected += state.blocks_from(state.started_at)
@@ -241,10 +257,12 @@ class SchedulerGuard:
         for state in self._tracked.values() if step.zeroed else ():
             if state.load and not state.is_admitted and state.load.ended_in is not None:
                 state.load.was_zeroed |= state.holds(step.zeroed)
-        grown, admitted = step.grown, []
+        grown, admitted = list(map(_TABLES, step.grown)), []
         for request_id, tables, computed in step.admitted:
             admitted.append(state := self._track(requests[request_id]))
             grown.append(self._admit(state, tables, computed))
+        if self._owners and (grown or step.copied_to or self._metadata.expected):
+            self._check_ownership(self._owners, step, admitted)
         # With no connector, the workers hear of a step before vLLM has zeroed its blocks.
         unscanned = step.copied_to if self._has_connector else step.copied_to | step.zeroed
         for group, own in enumerate(zip(*grown, strict=True)) if grown else ():
@@ -272,6 +290,34 @@ class SchedulerGuard:
                 None, self.audits.plan, step, admitted, self._tracked, self._controls, self._metadata
             )
 
+    def _check_ownership(
+        self, owners: BlockOwners, step: ScheduledStep, admitted: Sequence[TrackedRequest]
+    ) -> None:
+        """The step still runs. A stopped request's tokens are dropped, and its blocks give no hits."""
+        owners.grown(step.grown)
+        if step.copied_to:
+            owners.copied_to(step.copied_to)
+        for state, violation, others in owners.check(admitted, step.scheduled, self._controls.enabled):
+            if state.spoiled_from is not None:  # it has been stopped already
+                continue
+            action = self._controls.actions.on_corrupt
+            if action == "recompute" and state.violations >= _MAX_VIOLATIONS:
+                action = "fail"
+            decision = owners.contents.report(state.request_id, violation, action)
+            if action != "continue":
+                for stopped in (state, *others):
+                    self._stop(stopped, decision._replace(request_id=stopped.request_id))
+
+    def _stop(self, state: TrackedRequest, decision: Decision) -> None:
+        state.violations += 1
+        skip_prefix_cache(state.request)
+        self._cached.has_wrong_blocks(state, decision)
+        self._note_stop(decision)
+        if state.is_admitted or decision.action == "fail":
+            self._restarts.append(decision)
+        else:  # its load has yet to end
+            state.restart = decision
+
     def _follow_retries(self, step: ScheduledStep) -> None:
         for request_id in self._retried.keys() & step.scheduled.keys():
             state = self._retried[request_id]
@@ -296,6 +342,9 @@ class SchedulerGuard:
 
     def _begin_again(self, state: TrackedRequest) -> None:
         """The request has no blocks, as when it is new, was preempted or had its load fail."""
+        if self._owners:
+            self._owners.end(state)
+        state.packed_prompt = ()
         if state.load or state.seals:
             self._metadata.dropped.append(state.request_id)
         if state.request_id in self._retried:
@@ -311,6 +360,8 @@ class SchedulerGuard:
         tables, hits = state.tables, [state.hit // size for size in self._block_sizes]
         if state.is_async:  # The blocks of a synchronous load are in the prefix cache already.
             hits = self._manager.prefix_hits(state.request_id)
+            if self._owners:
+                self._owners.begin(state, tables, hits, stop)
         for own, hit in zip(tables, hits, strict=True):
             self._metadata.allocated_for_load += own[hit:]
         starts = [min(stop, hit * size) for hit, size in zip(hits, self._block_sizes, strict=True)]
@@ -341,6 +392,10 @@ class SchedulerGuard:
         load, state.is_admitted, state.started_at = state.load, True, computed
         state.outputs_at_start = state.request.num_output_tokens
         state.hit = min(state.hit, computed) if load else computed
+        if self._owners:
+            shared = min(state.shared, computed) if load else computed
+            hits = [0 if own.holds == "ring" else shared // own.block_size for own in self._groups]
+            self._owners.begin(state, tables, hits, load.stop if load else 0)
         self._note_ids(state.request)
         if load and load.is_async:
             is_whole = load.stop <= computed + 1
@@ -372,6 +427,6 @@ class SchedulerGuard:
         request = state.request
         if (ids := request.prompt_token_ids if has_ids else None) is not None:
             # A preempted request loads what it has generated too.
-            ids = packed_ids(ids if len(ids) >= num_tokens else request.all_token_ids)
+            ids = state.packed_prompt = packed_ids(ids if len(ids) >= num_tokens else request.all_token_ids)
         keys = self._boundary.attempt(None, self._keys.of, request) or {}
         return Request(request.request_id, tables, num_tokens, ids, keys, state.draw)

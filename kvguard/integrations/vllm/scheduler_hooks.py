@@ -60,6 +60,7 @@ class SchedulerHooks:
         scheduler, connector = self._scheduler, self._scheduler.connector
         patcher.wrap(scheduler, "Scheduler._update_after_schedule", self._scheduled, guard)
         patcher.wrap(scheduler, "Scheduler._connector_finished", self._finished, guard)
+        patcher.wrap(scheduler, "Scheduler._preempt_request", self._preempt, guard)
         patcher.wrap(scheduler, "Scheduler.shutdown", self._shutdown, guard)
         if guard.audits:
             patcher.wrap(scheduler, "Scheduler.reset_prefix_cache", self._reset_prefix_cache, guard.audits)
@@ -119,6 +120,11 @@ class SchedulerHooks:
         with self._boundary:
             guard.finished(request, *answer)
         return answer
+
+    def _preempt(self, guard: SchedulerGuard, original: Original, request: Any) -> None:
+        with self._boundary:
+            guard.preempted(request)
+        original()
 
     def _shutdown(self, guard: SchedulerGuard, original: Original) -> None:
         with self._boundary:

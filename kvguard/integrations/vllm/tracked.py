@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
-from kvguard.integrations.common.request import ByGroup, Decision, Tables
+from kvguard.integrations.common.request import ByGroup, Decision, Tables, packed_ids
 from kvguard.integrations.common.stores import Store
 from kvguard.integrations.vllm.introspect import BlockManager
 from kvguard.integrations.vllm.seals import RequestSeals
@@ -39,12 +39,14 @@ class TrackedRequest:
     draw: float = field(default_factory=_random.random)
     skips_stores: bool = False
     is_last_try: bool = False  # it has been computed again for NaN
+    violations: int = 0  # of the rules of ownership, that have stopped it
     compare_at: int = 0  # as in the `Decision` that doubted it
     doubted_keys: Sequence[int] = ()  # of the stored blocks that a verdict may yet find bad
     is_audit: bool = False  # it is our own, and has no client
     scanned_at: float = 0  # when its recurrent state last was
     # Since it last began from nothing.
     hit: int = 0  # tokens of its local prefix hit
+    shared: int = 0  # likewise, even if a load writes over it
     is_async: bool = False  # what the connector said of its match
     load: Load | None = None
     is_admitted: bool = False
@@ -56,6 +58,7 @@ class TrackedRequest:
     spoiled_from: int | None = None  # the first token of a corrupt block
     restart: Decision | None = None  # for as soon as it runs
     seals: RequestSeals | None = None
+    packed_prompt: Sequence[int] = ()
 
     @property
     def block_sizes(self) -> list[int]:
@@ -64,6 +67,12 @@ class TrackedRequest:
     @property
     def tables(self) -> Tables:
         return self.manager.tables(self.request_id)  # type: ignore[no-any-return]
+
+    def token_ids(self, start: int, stop: int) -> Sequence[int]:
+        """To pack a long prompt takes a while, so one that a transfer has packed is used again."""
+        if stop <= len(self.packed_prompt):
+            return self.packed_prompt[start:stop]
+        return packed_ids(self.request.all_token_ids[start:stop])
 
     def holds(self, blocks: set[int]) -> bool:
         return not all(map(blocks.isdisjoint, self.tables))

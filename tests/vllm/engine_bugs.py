@@ -1,0 +1,96 @@
+"""Small bugs in vLLM's own bookkeeping, below kvguard's hooks. Each gives wrong text, and damages no byte."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+
+
+@contextmanager
+def _around(owner, name, wrapper):
+    stock = getattr(owner, name)
+    with patch.object(owner, name, lambda *arguments, **options: wrapper(stock, *arguments, **options)):
+        yield
+
+
+def keys_collide():
+    """A block's hash leaves out its first token."""
+
+    def hash_the_rest(stock, hasher, parent, token_ids, *rest):
+        return stock(hasher, parent, token_ids[1:], *rest)
+
+    return _around(kv_cache_utils, "hash_block_tokens", hash_the_rest)
+
+
+def keys_leave_out_the_extras():
+    """A block's hash leaves out the salt, the adapter and the media."""
+    return _around(kv_cache_utils, "hash_block_tokens", lambda stock, *arguments: stock(*arguments[:3], None))
+
+
+def eviction_leaves_its_entry():
+    """The prefix cache goes on listing a block that has been given to another request."""
+
+    def only_reset(stock, pool, block):
+        block.reset_hash()
+        return False
+
+    return _around(BlockPool, "_maybe_evict_cached_block", only_reset)
+
+
+def the_last_token_is_cached():
+    """A finished request caches the token that it has only sampled."""
+
+    def cache_first(stock, manager, request):
+        manager.cache_blocks(request, request.num_tokens)
+        stock(manager, request)
+
+    return _around(KVCacheManager, "free", cache_first)
+
+
+def a_block_is_given_twice():
+    """Once, the pool gives a new request the first block of one that is running."""
+    given = []
+
+    def with_a_used_one(stock, pool, count):
+        blocks = stock(pool, count)
+        if count > 1 and len(given) == 1 and given[0].ref_cnt and given[0] not in blocks:
+            pool.free_blocks([blocks.pop()])
+            pool.touch(given)
+            blocks += given
+            given.append(None)
+        elif count > 1 and not given:
+            given.append(blocks[0])
+        return blocks
+
+    return _around(BlockPool, "get_new_blocks", with_a_used_one)
+
+
+def the_null_block_is_a_state():
+    """A hit has the null block in the place of each recurrent state."""
+
+    def with_null_states(stock, manager, *arguments, **options):
+        blocks, *rest = stock(manager, *arguments, **options)
+        kinds = [type(own).__name__ for own in manager.coordinator.single_type_managers]
+        null = manager.block_pool.null_block
+        tables = zip(kinds, blocks.blocks, strict=True)
+        changed = tuple([null] * len(own) if "Mamba" in kind else own for kind, own in tables)
+        return manager.create_kv_cache_blocks(changed), *rest
+
+    return _around(KVCacheManager, "get_computed_blocks", with_null_states)
+
+
+def a_state_is_of_another_hit():
+    """A hit has the recurrent state that the first hit had, whatever tokens that was for."""
+    states = {}
+
+    def with_old_states(stock, manager, *arguments, **options):
+        blocks, *rest = stock(manager, *arguments, **options)
+        changed = []
+        for own, table in zip(manager.coordinator.single_type_managers, blocks.blocks, strict=True):
+            is_state = table and "Mamba" in type(own).__name__
+            changed.append([*table[:-1], states.setdefault(own, table[-1])] if is_state else table)
+        return manager.create_kv_cache_blocks(tuple(changed)), *rest
+
+    return _around(KVCacheManager, "get_computed_blocks", with_old_states)

@@ -1,0 +1,102 @@
+"""`make campaign-engines`: bugs in vLLM's bookkeeping, over HTTP, with nothing but KVGUARD_ATTACH.
+
+Each must give wrong text on an unguarded server, and the right text on a guarded one.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+from tests.models import saved
+from tests.servers import eventually
+from tests.vllm.servers import BLOCK, tokens_of
+from tests.vllm.test_defaults import new_prompt, plan
+
+pytestmark = pytest.mark.long
+
+SMALL = "--num-gpu-blocks-override 40 --max-model-len 1024"
+STATE_BLOCK = 576  # tokens, in the model that has recurrent state
+
+
+@pytest.fixture(scope="module")
+def fleet(start_fleet, tmp_path_factory):
+    plans = {}
+    for kind, arguments in {"plain": SMALL, "delta_net": "--dtype bfloat16 --enable-prefix-caching"}.items():
+        model = saved(kind, tmp_path_factory.mktemp("models"))
+        plans[f"unguarded_{kind}"] = plan(model, arguments=arguments, variables=())
+        plans[kind] = plan(model, arguments=arguments)
+    with start_fleet(**plans) as fleet:
+        yield fleet
+
+
+# Each takes a server and a function that sends it a prompt. It returns prompts, each with its answer.
+
+
+def hits_a_prompt_that_differs_in_one_token(server, send):
+    send(prompt := new_prompt(BLOCK + 2), "first")
+    other = [prompt[0] + 1, *prompt[1:]]
+    return [(other, send(other, "second"))]
+
+
+def hits_blocks_that_were_refilled(server, send):
+    send(prompt := new_prompt(100), "before")
+    for _ in range(6):
+        send(new_prompt(8 * BLOCK), "first", max_tokens=1)
+    return [(prompt, send(prompt, "second"))]
+
+
+def goes_on_from_an_answer(server, send):
+    prompts = [new_prompt(BLOCK - 8) for _ in range(6)]  # since one stale token need not change the text
+    longer = [[*prompt, *send(prompt, "first"), 7] for prompt in prompts]
+    return [(prompt, send(prompt, "second")) for prompt in longer]
+
+
+def runs_beside_another(server, send):
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(send, prompt := new_prompt(), "first", max_tokens=200)
+        eventually(lambda: server.metric("vllm:num_requests_running"))
+        answer = send(other := new_prompt(2 * BLOCK + 20), "second", max_tokens=40)
+    return [(prompt, running.result()), (other, answer)]
+
+
+def hits_two_prefixes(server, send):
+    prompts = [new_prompt(STATE_BLOCK + 1) for _ in range(4)]
+    for prompt in prompts:
+        send(prompt, "first")
+    return [(prompt, send(prompt, "second")) for prompt in prompts]
+
+
+BUGS = {
+    "keys_collide": ("plain", hits_a_prompt_that_differs_in_one_token, "other_tokens"),
+    "eviction_leaves_its_entry": ("plain", hits_blocks_that_were_refilled, "other_tokens"),
+    "the_last_token_is_cached": ("plain", goes_on_from_an_answer, "unwritten_block"),
+    "a_block_is_given_twice": ("plain", runs_beside_another, "block_in_use"),
+    "the_null_block_is_a_state": ("delta_net", hits_two_prefixes, "missing_block"),
+    "a_state_is_of_another_hit": ("delta_net", hits_two_prefixes, "other_tokens"),
+}
+
+
+def is_right(server, bug, traffic):
+    def send(prompt, name, salt=bug, **options):
+        return tokens_of(server.complete(prompt, name, salt=salt, **options))
+
+    server.call("plant", bug)
+    try:
+        answers = traffic(server, send)
+    finally:
+        server.call("plant")
+        server.empty_prefix_cache()
+    alone = partial(send, name="alone", salt=None)
+    return all(answer == alone(prompt, max_tokens=len(answer)) for prompt, answer in answers)
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_gives_wrong_text_only_without_kvguard(fleet, tally, bug):
+    model, traffic, kind = BUGS[bug]
+    assert not is_right(getattr(fleet, f"unguarded_{model}"), bug, traffic)
+    assert is_right(getattr(fleet, model), bug, traffic)
+    tally.expect_at_least(1, "findings")
+    assert {(each["kind"], each["blame"], each["action"]) for each in tally.incidents()} == {
+        (kind, "engine", "recompute")
+    }

@@ -1,0 +1,162 @@
+"""The rules of ownership on vLLM's own schedulers, with bugs planted in them, and with none."""
+
+import random
+from contextlib import ExitStack, closing
+
+import pytest
+
+from kvguard.integrations.vllm.ownership import BlockOwners
+from tests.tally import Tally
+from tests.vllm import connectors, engine_bugs
+from tests.vllm.rig import Engine, Pair, right_text
+from tests.vllm.servers import BLOCK
+from tests.vllm.test_steps import either_scheduler
+from tests.vllm.test_steps_with_stores import UNHEARD_OF
+
+PROMPT = list(range(1, 3 * BLOCK + 6))
+ALMOST = [*PROMPT[:BLOCK], 400, *PROMPT[BLOCK + 1 :]]
+
+
+@pytest.fixture
+def tally(collector):
+    return Tally(collector)
+
+
+@pytest.fixture
+def start(template, sweep_clock, tally, monkeypatch):
+    """Its connector has a store, which no request of these tests may use."""
+
+    def start(policy="recompute", overlap=False):
+        monkeypatch.setenv("KVGUARD_ATTACH", "true")
+        monkeypatch.setenv("KVGUARD_POLICY", policy)
+        engine = stack.enter_context(closing(Engine(template, UNHEARD_OF, overlap)))
+        engine.after_forward = lambda *_: connectors.entries.clear()
+        monkeypatch.setattr(type(engine.connector), "get_num_new_matched_tokens", lambda *_: (0, False))
+        return engine
+
+    with ExitStack() as stack:
+        yield start
+
+
+def text(engine, name, prompt, count=4):
+    engine.add(name, prompt, count)
+    engine.drain()
+    return engine.texts[name]
+
+
+def hits_a_prompt_that_differs_in_one_token(engine):
+    text(engine, "first", PROMPT)
+    return text(engine, "second", ALMOST) == right_text(ALMOST, 4)
+
+
+def hits_blocks_that_were_refilled(engine):
+    text(engine, "before", PROMPT)
+    source = random.Random(0)
+    for number in range(engine.num_blocks // 8 + 1):
+        text(engine, f"first-{number}", source.choices(range(1, 500), k=8 * BLOCK), 1)
+    return text(engine, "second", PROMPT) == right_text(PROMPT, 4)
+
+
+def goes_on_from_an_answer(engine):
+    prompt = [*PROMPT, *text(engine, "first", PROMPT, 4 * BLOCK - len(PROMPT)), 7]
+    return text(engine, "second", prompt) == right_text(prompt, 4)
+
+
+def runs_beside_another(engine):
+    engine.add("first", PROMPT, 20)
+    for _ in range(4):
+        engine.step()
+    other = list(range(200, 200 + 2 * BLOCK))
+    return [text(engine, "second", other), engine.texts["first"]] == [
+        right_text(other, 4),
+        right_text(PROMPT, 20),
+    ]
+
+
+BUGS = {
+    "keys_collide": (hits_a_prompt_that_differs_in_one_token, "other_tokens"),
+    "eviction_leaves_its_entry": (hits_blocks_that_were_refilled, "other_tokens"),
+    "the_last_token_is_cached": (goes_on_from_an_answer, "unwritten_block"),
+    "a_block_is_given_twice": (runs_beside_another, "block_in_use"),
+}
+
+
+@either_scheduler
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_bug_of_the_engine_gives_the_right_text_and_names_both_requests(start, tally, bug, overlap):
+    is_right, kind = BUGS[bug]
+    with getattr(engine_bugs, bug)():
+        assert is_right(start(overlap=overlap))
+    tally.expect(1, "findings")
+    found = tally.incident()
+    assert [found[name] for name in ("check", "kind", "blame", "action")] == [
+        "ownership",
+        kind,
+        "engine",
+        "recompute",
+    ]
+    assert (found["request_id"], "request 'first" in found["detail"]) == ("second", True)
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_under_observe_it_is_reported_and_the_text_is_wrong(start, tally, bug):
+    is_right, kind = BUGS[bug]
+    with getattr(engine_bugs, bug)():
+        assert not is_right(start("observe"))
+    tally.expect(1, "findings", check="ownership")
+    assert tally.incident(check="ownership", kind=kind)["action"] == "continue"
+
+
+def test_under_fail_only_the_request_with_the_wrong_hit_fails(start, tally):
+    engine = start("fail")
+    with engine_bugs.keys_collide():
+        engine.add("first", PROMPT, 20)
+        engine.step()
+        assert text(engine, "second", ALMOST) == []
+    tally.expect(1, "findings")
+    assert "kvguard failed this request" in engine.finished["second"].stop_reason
+    assert (engine.texts["first"], tally.incident()["action"]) == (right_text(PROMPT, 20), "fail")
+
+
+def test_blocks_of_another_salt_are_a_finding_although_the_tokens_are_the_same(start, tally):
+    engine = start()
+    with engine_bugs.keys_leave_out_the_extras():
+        for name in ("first", "second"):
+            engine.add(name, PROMPT, 4)
+            engine.scheduler.requests[name].cache_salt = name
+            engine.drain()
+    tally.expect(1, "findings", kind="other_tokens")
+
+
+@either_scheduler
+def test_a_prefill_worker_sends_no_kv_from_a_wrong_hit(template, tally, overlap):
+    with engine_bugs.keys_collide(), closing(Pair(template, overlap=overlap)) as pair:
+        assert [pair.text(name, own) for name, own in (("first", PROMPT), ("second", ALMOST))] == [
+            right_text(PROMPT, 4),
+            right_text(ALMOST, 4),
+        ]
+        pair.drain()
+    tally.expect(2, "findings", check="ownership")  # the decode worker has the same bug
+
+
+@either_scheduler
+def test_a_busy_engine_breaks_no_rule(start, tally, overlap):
+    engine = start(overlap=overlap)
+    engine.churn([f"r{number}" for number in range(150)], random.Random(1))
+    assert engine.preemptions
+    assert tally.expect_at_least(50, "checks", check="ownership", status="ok")
+    tally.none("unverified", check="ownership")
+    tally.none("findings")
+
+
+def test_after_a_failure_of_ours_a_hit_is_unverified_and_no_alarm(start, tally, monkeypatch):
+    engine = start()
+    with monkeypatch.context() as patch:
+        patch.setattr(BlockOwners, "_key_blocks", lambda *_: 1 / 0)
+        text(engine, "first", PROMPT)
+    assert [text(engine, name, PROMPT) for name in ("second", "third", "fourth")] == [
+        right_text(PROMPT, 4)
+    ] * 3
+    tally.expect(2, "unverified", check="ownership")
+    tally.expect(1, "checks", check="ownership", status="ok")
+    tally.none("findings")

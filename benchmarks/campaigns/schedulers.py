@@ -41,12 +41,14 @@ CACHES = {
     "drafts": ("plain", {"speculative_config": NGRAM}),
     "EAGLE": ("plain", {"speculative_config": {"method": "eagle", "num_speculative_tokens": 2}}),
     "windows": ("sliding", {}),
+    "three windows to one": ("sliding", {"max_num_batched_tokens": 64}),
     "chunked attention": ("chunked", {"dtype": "bfloat16"}),
     "recurrent state": ("delta_net", STATE),
     "partial blocks": ("delta_net", STATE | {"prefix_match_unit": 32}),
     "state and drafts": ("delta_net", STATE | {"speculative_config": NGRAM}),
 }
-BLOCKS = {"plain": 20, "chunked": 64}  # little more than the longest request needs
+BLOCKS = {"plain": 20, "chunked": 64, "sliding": 44}  # little more than the longest request needs
+THREE_TO_ONE = ["full_attention", *["sliding_attention"] * 3]
 AT_ONCE = 12
 
 
@@ -185,7 +187,8 @@ def run(cache, num_requests):
     ):
         if cache == "EAGLE":
             options["speculative_config"]["model"] = eagle_head(Path(folder, "draft"))
-        template = rig.template_of(saved(kind, Path(folder)), BLOCKS.get(kind, 36), **options)
+        sizes = {"layer_types": THREE_TO_ONE} if cache == "three windows to one" else {}
+        template = rig.template_of(saved(kind, Path(folder), **sizes), BLOCKS.get(kind, 36), **options)
         can_overlap = options.get("speculative_config") != NGRAM
         modes = [
             (is_async, has_store, policy)

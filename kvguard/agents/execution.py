@@ -50,6 +50,7 @@ class Check(Generic[Answer]):
     is_repeat = False  # `conclude` sets it for a finding that has been reported and still lasts
     zero = False  # whether it writes to its slots
     scrubs = False  # its jobs run ahead of the engine's next work, and do any zeroing themselves
+    reads_in_turn = False  # it has many jobs, so each ends before the next is launched
     is_slow = False  # `study` may wait
 
     def jobs(self) -> Jobs:
@@ -134,6 +135,8 @@ class Op:
                 else:
                     batch, place = pool.join(self._revocable(jobs) if in_background else jobs, in_background)
                 self.parts.append((pool, batch, place))
+                if check.reads_in_turn:
+                    batch.collect()
         except Exception as error:
             self.results = error
 

@@ -38,7 +38,7 @@ class Batch:
     def collect(self) -> list[FirstPass] | Exception:
         with self._collecting:
             if self._answers is None and not self.wait:
-                wait_until(lambda: self.wait or self._answers, _LAUNCH_SECONDS)
+                wait_until(lambda: self.wait or self._answers is not None, _LAUNCH_SECONDS)
             if self._answers is None:
                 try:
                     self._answers = self.wait() if self.wait else TimeoutError("the batch was never launched")

@@ -141,7 +141,7 @@ class KVPool:
 
     def join(self, jobs: list[Job], background: bool) -> tuple[Batch, slice]:
         """Launches jobs, or adds them to this thread's open batch. Returns their place in the batch."""
-        if background and (batch := self._open.batch):
+        if background and jobs and (batch := self._open.batch):
             batch.jobs += jobs
         else:
             batch = Batch(jobs)

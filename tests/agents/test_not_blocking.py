@@ -110,3 +110,10 @@ def test_a_withdrawn_check_says_nothing_of_blocks_that_were_reused():
         assert (finished.withdraw().status, late.withdraw()) == ("ok", None)
         target.put(torch.nan, layer=0, token=0)
     assert outcome(late.result()) == ("unverified", "timeout", [])
+
+
+def test_a_check_with_nothing_to_read_does_not_wait_for_its_batch():
+    source, target = pair()
+    with target.pool.batch():
+        verifying = Receiver(target.pool).verify_async("r", target.blocks, 40, [seal(source)], start_token=40)
+        assert verifying.result(10).reason == "empty"  # only a bound on a hang

@@ -122,3 +122,12 @@ def test_clean_blocks_are_kept_after_more_nan_than_a_check_counts(last_layer):
     watch = Watch(KVPool.from_tensors(list(cache), "block token head dim"))
     assert watch.keep(range(80)).bad_blocks == [*range(50), 60]
     assert watch.prefix_hit([*range(50, 60), *range(61, 80)]).status == "ok"
+
+
+def test_impossible_scales_name_no_block_that_was_taken_back():
+    cache = Paged(request(tokens=32), [7, 3])
+    watch = Watch(cache.pool, kv_scales={"layers.0": 0.0})
+    with held_up():
+        keeping = watch.keep_async([7, 3])
+        watch.forget([7])
+    assert (keeping.result().kind, keeping.result().bad_blocks) == ("config_mismatch", [3])

@@ -9,6 +9,7 @@ import torch
 from kvguard import Verdict
 from kvguard.agents.execution import background
 from kvguard.integrations.common.request import Filled, Request
+from kvguard.kernels import DeviceIds
 from kvguard.kernels.gpu.streams import SideStream
 from tests.integrations.overlapped import (
     GRACE_SECONDS,
@@ -255,3 +256,15 @@ def test_nan_at_the_end_of_32k_tokens_delays_no_other_request(counts, device):
         engine.guard.advance()
         assert device.now < event.time + GRACE_SECONDS
     assert [(found.request_id, found.token) for found in counts.incidents()] == [("long", 2048 * BLOCK - 1)]
+
+
+@pytest.mark.parametrize(("rejected", "findings"), [([5, 9], {}), ([9], {"recycle stale_block worker": 1})])
+def test_a_scrub_reads_its_ids_on_the_device_even_after_a_rejection(counts, new_runtime, rejected, findings):
+    engine = OverlappedEngine(new_runtime())
+    engine.cache[1, 5] = torch.nan
+    engine.guard.rejected(rejected)
+    engine.guard._cache.separate_pools = True  # as in SGLang
+    engine.guard.allocated({0: (ids := DeviceIds(torch.tensor([4, 5], device=engine.device)))}, ())
+    assert ids._ids is None
+    engine.guard.drain()
+    assert (counts.by("findings"), bool(engine.cache.isfinite().all())) == (findings, True)

@@ -152,7 +152,7 @@ def test_a_page_that_is_allocated_again_under_a_slow_check_is_no_alarm(counts):
 
 def test_an_allocation_that_is_told_late_is_asked_for_before_a_difference_counts(counts):
     (cache := Cache(policy="observe")).fill([1, 2])
-    cache.guard.hears_late(lambda: cache.guard.allocated(0, np.array([2])))
+    cache.guard.hears_late(lambda: cache.guard.allocated(0, np.array([2])), lambda work: work())
     with held_up():
         cache.hit([1, 2])
         cache.kv[:, 2] += 1

@@ -73,7 +73,8 @@ BUGS = {
     "the_last_token_is_cached": ("plain", goes_on_from_an_answer, "unwritten_block"),
     "a_block_is_given_twice": ("plain", runs_beside_another, "block_in_use"),
     "the_null_block_is_a_state": ("delta_net", hits_two_prefixes, "missing_block"),
-    "a_state_is_of_another_hit": ("delta_net", hits_two_prefixes, "other_tokens"),
+    # The state's block may since have been given to a request that has not filled it.
+    "a_state_is_of_another_hit": ("delta_net", hits_two_prefixes, "other_tokens unwritten_block"),
 }
 
 
@@ -93,10 +94,9 @@ def is_right(server, bug, traffic):
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_gives_wrong_text_only_without_kvguard(fleet, tally, bug):
-    model, traffic, kind = BUGS[bug]
+    model, traffic, kinds = BUGS[bug]
     assert not is_right(getattr(fleet, f"unguarded_{model}"), bug, traffic)
     assert is_right(getattr(fleet, model), bug, traffic)
     tally.expect_at_least(1, "findings")
-    assert {(each["kind"], each["blame"], each["action"]) for each in tally.incidents()} == {
-        (kind, "engine", "recompute")
-    }
+    found = {(each["kind"], each["blame"], each["action"]) for each in tally.incidents()}
+    assert found and found <= {(kind, "engine", "recompute") for kind in kinds.split()}

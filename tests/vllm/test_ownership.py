@@ -2,10 +2,19 @@
 
 import random
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+from vllm import SamplingParams
+from vllm.v1.core.sched.request_queue import SchedulingPolicy
+from vllm.v1.request import Request
 
+from kvguard.integrations.common.cache_spec import CacheGroup
+from kvguard.integrations.common.ownership import BlockContents
 from kvguard.integrations.vllm.ownership import BlockOwners
+from kvguard.integrations.vllm.specs import ServerSpec
+from kvguard.integrations.vllm.tracked import TrackedRequest
 from tests.tally import Tally
 from tests.vllm import connectors, engine_bugs
 from tests.vllm.rig import Engine, Pair, right_text
@@ -160,3 +169,52 @@ def test_after_a_failure_of_ours_a_hit_is_unverified_and_no_alarm(start, tally, 
     tally.expect(2, "unverified", check="ownership")
     tally.expect(1, "checks", check="ownership", status="ok")
     tally.none("findings")
+
+
+def test_a_block_that_a_window_gives_back_may_come_to_the_same_request_in_another_group():
+    def request(name, tables, computed):
+        own = Request(name, PROMPT, SamplingParams(), None)
+        own.num_computed_tokens = computed
+        manager.tables = {name: tables}.get
+        return TrackedRequest(name, own, manager, groups, hit=computed, started_at=computed)
+
+    groups = [CacheGroup(BLOCK), CacheGroup(BLOCK, window=BLOCK)]
+    manager = SimpleNamespace(num_blocks=9, hash_size=BLOCK, has_prefix_cache=True, blocks=lambda *_: [0])
+    contents = BlockContents(9, True, Mock(), SimpleNamespace(errors=0))
+    owners = BlockOwners(manager, groups, ServerSpec("", "both", "", 0), contents)
+    owners.begin(first := request("first", None, 3 * BLOCK), [[1, 2], [3, 4]], [0, 0], 0)
+    owners.grown([("first", [[3], [5]])])
+    owners.end(first)
+    owners.begin(
+        second := request("second", tables := [[1, 2, 3, 6], [0, 0, 5, 7]], 3 * BLOCK), tables, [3, 3], 0
+    )
+    assert owners.check([second], {}, True) == []
+    contents._reporter.passed.assert_called_once()
+
+
+def preempts_a_prompt_that_the_same_step_has_scheduled(engine):
+    """The prompt's second chunk takes the last free blocks. Then a more urgent request needs one."""
+    engine.scheduler.policy = SchedulingPolicy.PRIORITY
+    pool = engine.scheduler.kv_cache_manager.block_pool
+    engine.add("long", prompt := list(range(1, 12 * BLOCK + 2)), 4)
+    engine.add("urgent", list(range(400, 400 + BLOCK)), 4)
+    engine.scheduler.requests["long"].priority = 1
+    engine.scheduler.scheduler_config.long_prefill_token_threshold = 3 * BLOCK
+    engine.step()
+    taken = pool.get_new_blocks(pool.get_num_free_blocks() - 3)
+    engine.step()
+    assert engine.preemptions == 1
+    pool.free_blocks(taken)
+    engine.drain()
+    return engine.texts["long"] == right_text(prompt, 4)
+
+
+def test_vllms_own_bug_with_priorities_gives_wrong_text_only_without_kvguard(
+    template, start, tally, monkeypatch
+):
+    """vLLM has cached the chunk's blocks by then, and the prompt hits them although no step wrote them."""
+    assert preempts_a_prompt_that_the_same_step_has_scheduled(start())
+    tally.expect(1, "findings", kind="unwritten_block")
+    monkeypatch.delenv("KVGUARD_ATTACH")
+    with closing(Engine(template, UNHEARD_OF)) as unguarded:
+        assert not preempts_a_prompt_that_the_same_step_has_scheduled(unguarded)

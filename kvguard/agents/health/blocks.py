@@ -203,7 +203,7 @@ class ReadsCheck(Check[Verdict]):
         return [RequestSlots.whole(read.table.pool, read.blocks.tolist()) for read in self.reads]
 
     def jobs(self) -> Jobs:
-        self.scales = self.read_scales()
+        self.scales = self.read_scales() if self.reads else dict
         return [(read.table.pool, [read.job()]) for read in self.reads]
 
     def _impossible_scales(self) -> Verdict | None:
@@ -212,7 +212,8 @@ class ReadsCheck(Check[Verdict]):
             return None
         self.is_repeat = table.has_reported_scales and (self.type is CheckType.POOL or not self.request_id)
         table.has_reported_scales = True
-        blocks = ((slots.pool.layout.group, block) for slots in self.slots for block in slots.blocks)
+        current = ((read.table.pool.layout.group, read.blocks[read.is_current()]) for read in self.reads)
+        blocks = ((group, block) for group, own in current for block in own.tolist())
         return replace(config_mismatch(table.impossible_scales, None), **bad_block_fields(blocks))
 
 

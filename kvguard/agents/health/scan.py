@@ -34,6 +34,7 @@ class ScanCheck(Check[Verdict]):
         self.zero = zero
         self.policy = policy
         self.scrubs = scrubs
+        self.reads_in_turn = kind is FindingKind.WARMUP_RESIDUE
 
     def jobs(self) -> Jobs:
         return [

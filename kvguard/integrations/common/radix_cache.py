@@ -83,6 +83,7 @@ class RadixCacheGuard:
         self.controls = settings.controls
         self._step = 0
         self._rounds = Rounds()
+        self._defer: Callable[[Callable[[], None]], None] = lambda work: work()
         self._checked_in = {
             table: np.full(len(table.states), 0, np.uint32) for _, table in self._tables
         }  # steps
@@ -97,8 +98,12 @@ class RadixCacheGuard:
     def has_work(self) -> bool:
         return bool(self._fills) or self._rounds.is_due
 
-    def hears_late(self, catch_up: Callable[[], object]) -> None:
-        """`allocated` may come after the pages are written, if it comes at the latest when this is called."""
+    def hears_late(self, catch_up: Callable[[], object], defer: Callable[[Callable[[], None]], None]) -> None:
+        """`allocated` may come after the pages are written, if it comes at the latest in `catch_up`.
+
+        `defer` does some work once it has told of the allocations so far.
+        """
+        self._defer = defer
         for _, table in self._tables:
             table.catch_up = catch_up
 
@@ -135,9 +140,7 @@ class RadixCacheGuard:
             while self._fills and self._fills[0][0] <= step:
                 self._keep(*self._fills.popleft()[1:])
             if self._rounds.begin() and self.controls.enabled:
-                swept = [self._next_to_sweep(*each) for each in self._tables]
-                if reads := [read for read in swept if read]:
-                    self._checker.add(self._blocks.comparing(reads))
+                self._defer(self._sweep)
 
     def next_step(self) -> None:
         """From now on, `hit` reads each page again."""
@@ -316,6 +319,11 @@ class RadixCacheGuard:
         for table, pages, _ in chosen:
             self._checked_in[table][pages] = self._step
         return chosen
+
+    def _sweep(self) -> None:
+        swept = [self._next_to_sweep(*each) for each in self._tables]
+        if reads := [read for read in swept if read]:
+            self._checker.add(self._blocks.comparing(reads))
 
     def _next_to_sweep(self, group: int, table: BlockTable) -> BlockRead | None:
         size, share = table.pool.layout.block_bytes, len(self._tables)

@@ -18,10 +18,23 @@ from kvguard.integrations.common.request import ByGroup, NewBlocks, Running
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.kernels import DeviceIds
 from kvguard.layout.arguments import block_ids
-from kvguard.pool import KVPool, RequestSlots
+from kvguard.pool import KVPool, Report, RequestSlots
 
 _SAMPLE_SECONDS = 1.0
 _STOPS_NOBODY = Policy()
+
+
+class _Scrub(ScanCheck):
+    """NaN in the blocks that a rejected request has given back is no new finding."""
+
+    reported: set[int] = set()  # noqa: RUF012
+
+    def conclude(self, reports: list[list[Report]]) -> Verdict:
+        verdict = super().conclude(reports)
+        if verdict.bad_blocks and self.reported.issuperset(verdict.bad_blocks):
+            self.type = None
+        self.reported.difference_update(verdict.bad_blocks)
+        return verdict
 
 
 class PoolScans:
@@ -77,15 +90,15 @@ class PoolScans:
     ) -> None:
         for group, pool in self._scrubbed if is_on else ():
             blocks = to_compute.get(group)
-            if blocks and self._rejected and (reported := self._rejected.intersection(blocks)):
-                self._scrub(pool, list(reported), is_news=False)
-                blocks = [block for block in blocks if block not in reported]
             if blocks and overwritten:
                 blocks = [block for block in blocks if block not in overwritten]
-            if blocks:
-                self._scrub(pool, blocks, is_news=True)
+            if type(blocks) is DeviceIds:
+                self._scrub(pool, blocks, self._rejected)
+            elif blocks:
+                self._scrub(pool, blocks, self._rejected.intersection(blocks))
         if self._rejected:
-            self._rejected.difference_update(to_load, *to_compute.values())
+            on_host = (blocks for blocks in to_compute.values() if type(blocks) is not DeviceIds)
+            self._rejected.difference_update(to_load, *on_host)
 
     def tail(self, request: Sequence[RequestSlots]) -> ScanCheck | None:
         """A transfer brings whole blocks, with whatever they hold past the last token."""
@@ -99,7 +112,7 @@ class PoolScans:
         cache = self._cache
         if cache.separate_pools:
             for _, pool in self._scrubbed:
-                self._scrub(pool, [NULL_BLOCK], is_news=False)
+                self._scrub(pool, [NULL_BLOCK], None)
         elif not cache.overlaid:
             slots = [RequestSlots.whole(pool, [NULL_BLOCK]) for pool in cache.pools]
             check = ScanCheck(
@@ -138,13 +151,15 @@ class PoolScans:
             )
         return Verdict(status="ok") if earlier else None
 
-    def _scrub(self, pool: KVPool, blocks: Sequence[int], is_news: bool) -> None:
+    def _scrub(self, pool: KVPool, blocks: Sequence[int], reported: set[int] | None) -> None:
         if type(blocks) is not DeviceIds or not pool.is_async:
             blocks = block_ids(list(blocks), pool.layout.num_blocks, "the pool")
-        slots = RequestSlots.whole(pool, blocks)
-        check = ScanCheck(FindingKind.STALE_BLOCK, [slots], self.enforces, _STOPS_NOBODY, scrubs=True)
-        if not is_news:
+        slots = [RequestSlots.whole(pool, blocks)]
+        check = _Scrub(FindingKind.STALE_BLOCK, slots, self.enforces, _STOPS_NOBODY, scrubs=True)
+        if reported is None:
             check.type = None
+        else:
+            check.reported = reported
         self._checker.add(check)
 
     def _note_null_block(self, op: Op) -> None:

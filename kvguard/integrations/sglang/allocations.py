@@ -68,10 +68,10 @@ class Allocations:
         self.computed(inf)
 
     def _copy_slots(self) -> None:
-        while self._unread:
-            group, tensors = self._unread.popitem()
-            tell = partial(self._tell, group, on_host([torch.cat(tensors)]))
+        for group in list(self._unread):
+            tell = partial(self._tell, group, on_host([torch.cat(self._unread[group])]))
             self.deferred.append((self._scheduler.forward_ct, tell))
+            del self._unread[group]
 
     def _tell(self, group: int, arrays: Callable[[], list[Array]]) -> None:
         assert self._radix

@@ -225,7 +225,11 @@ class Hooks:
             if self._forward:
                 own = self._with_nan(batch, from_last_stage if self._stages else flagged)
                 own += self._boundary.attempt(None, self._rank.wrong_pages, batch.forward_iter) or []
-                if found := self._rejections.gather(own):
+                found = self._rejections.gather(own)
+                if self._stages and found:  # which all know of NaN, but need not all know of wrong pages
+                    self._stages.outbox += (each for each in found if each.decision.cause != "nan")
+                    found = [each for each in found if each.decision.cause == "nan"]
+                if found:
                     self._rejections.apply([*batch.reqs, *self._rejections.requests()], found)
             if self._rejections.has_work:
                 self._rejections.before_result(batch, getattr(result, "output_emitted", False))

@@ -198,6 +198,11 @@ def is_only_text(req: Any) -> bool:
     return bool(req.resumable_by_rebootstrap) and not any(others)
 
 
+def has_own_tokens(req: Any) -> bool:
+    """Says whether its token ids and namespace name its pages. A session's salt may change."""
+    return bool(req.resumable_by_rebootstrap) and not is_streaming(req)
+
+
 def is_streaming(req: Any) -> bool:
     """A streaming session keeps its pages from one request to the next."""
     return req.session is not None and bool(req.session.streaming)

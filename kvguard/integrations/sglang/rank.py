@@ -118,7 +118,8 @@ class RankGuard:
             hits = (
                 self.boundary.attempt(CheckType.KEPT_DIGEST, self._hit, self._radix, req) for req in hitters
             )
-            self._allocations.defer(partial(self._start_hits, self._radix, list(filter(None, hits))))
+            start = partial(self._start_hits, self._radix, list(filter(None, hits)))
+            self.boundary.attempt(CheckType.KEPT_DIGEST, self._allocations.defer, start)
         return bool(hitters)
 
     def rejections(self) -> list[Rejection]:
@@ -218,7 +219,7 @@ class RankGuard:
         scrub = partial(guard.allocated, to_load=())
         self._allocations = Allocations(scheduler, radix, scrub, self.boundary, self.patcher)
         if radix:
-            radix.hears_late(self._allocations.catch_up)
+            radix.hears_late(self._allocations.catch_up, self._allocations.defer)
             self.patcher.wrap(scheduler.tree_cache, "BasePrefixCache.checkpoint", self._checkpoint, radix)
         if radix and stores.stores:
             controller = scheduler.tree_cache.cache_controller
@@ -240,7 +241,7 @@ class RankGuard:
         num_tokens -= num_tokens % self._scheduler.page_size
         tables, ids = self._copy_tables(req, num_tokens), introspect.token_ids(req, num_tokens)
         keys = self.keys.of(req) if self._scheduler.enable_hierarchical_cache else {}
-        namespace, is_text = introspect.namespace(req), bool(req.resumable_by_rebootstrap)
+        namespace, is_text = introspect.namespace(req), introspect.has_own_tokens(req)
         prefix = Prefix(req.rid, (), ids, namespace, req.lora_id or "", keys, is_text)
         return lambda: prefix._replace(tables=tables())
 

@@ -12,6 +12,7 @@ from vllm import __version__ as VERSION
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import get_group_id
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
@@ -47,6 +48,8 @@ def server_spec(config: Any) -> ServerSpec:
         why_no_audits(config),
         parallel.data_parallel_size,
         parallel.use_ubatching,
+        bool(config.speculative_config)
+        and "mamba_prefill_checkpoints" not in SchedulerOutput.__annotations__,
     )
 
 
@@ -221,12 +224,6 @@ class BlockManager:
     def blocks(self, request_id: str, group: int, start: int, stop: int) -> list[int]:
         """Returns some places of one table, at a cost that does not grow with the request."""
         return [each.block_id for each in self._groups[group].req_to_blocks.get(request_id, ())[start:stop]]
-
-    def has_at(self, request_id: str, place: int, block: int) -> bool:
-        """Says whether one of a request's tables has this block at this place."""
-        return any(
-            self.blocks(request_id, group, place, place + 1) == [block] for group in range(len(self._groups))
-        )
 
     def prefix_hits(self, request_id: str) -> list[int]:
         """Returns for each group how many places of the table come before those that a transfer fills."""

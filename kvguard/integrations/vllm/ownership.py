@@ -17,6 +17,7 @@ from kvguard.integrations.common.ownership import UNKNOWN, UNWRITTEN, BlockConte
 from kvguard.integrations.common.request import Tables
 from kvguard.integrations.vllm.content import identity, with_media
 from kvguard.integrations.vllm.introspect import BlockManager
+from kvguard.integrations.vllm.specs import ServerSpec
 from kvguard.integrations.vllm.tracked import TrackedRequest
 
 _NO_KEYS = np.zeros(0, np.uint64)
@@ -38,6 +39,7 @@ class _Owner:
         self.keyed = list(map(len, hits))  # the places up to which its blocks' content is known
         self.uncounted = list(map(len, hits))  # the first places, until it counts as a user of those too
         self.loaded = 0  # tokens
+        self.is_checked = False
         self.keys = _NO_KEYS
 
 
@@ -45,7 +47,7 @@ class BlockOwners:
     """Has 8 bytes for each block, beside its `BlockContents`. `scheduled` are a step's tokens by request."""
 
     def __init__(
-        self, manager: BlockManager, groups: Sequence[CacheGroup], has_drafts: bool, contents: BlockContents
+        self, manager: BlockManager, groups: Sequence[CacheGroup], server: ServerSpec, contents: BlockContents
     ) -> None:
         self._manager = manager
         self._groups = groups
@@ -53,12 +55,17 @@ class BlockOwners:
         # Only full attention keeps its blocks until the request ends, so only its users can be counted.
         self._is_counted = [own.holds == "tokens" and not (own.window or own.chunk) for own in groups]
         # A drafter's window is hit only as far as the drafter reads it.
-        self._is_read = [
-            manager.has_prefix_cache and own.holds != "ring" and not (has_drafts and own.window)
+        left_out = [
+            (server.has_drafts and own.window) or (server.shifts_states and own.holds == "state")
             for own in groups
         ]
+        self._leaves_out_a_group = any(left_out)
+        self._is_read = [
+            manager.has_prefix_cache and own.holds != "ring" and not is_left_out
+            for own, is_left_out in zip(groups, left_out, strict=True)
+        ]
         self._users = np.full(manager.num_blocks, 0, np.int32)
-        self._places = np.full(manager.num_blocks, 0, np.uint32)  # in its writer's table
+        self._places = np.full(manager.num_blocks, 0, np.uint32)  # in its writer's tables: see `_take`
         # One element of these is several times as quick to reach as one of an array.
         self._cells = [own.data for own in (self._users, self._places, contents.writers, contents.states)]
         self._by_id: dict[str, _Owner] = {}
@@ -119,20 +126,22 @@ class BlockOwners:
                 self._check_hit(self._by_id[state.request_id], scheduled)
             elif state.hit:
                 self.contents.count_as_unverified(Reason.NOT_KEPT if is_on else Reason.TURNED_OFF)
+            if state.request_id in self._by_id:
+                self._by_id[state.request_id].is_checked = True
         broken, self._broken = self._broken, []
         return broken if is_on else []
 
     def _take(self, owner: _Owner, group: int, blocks: Sequence[int]) -> None:
         """The owner is to write these next blocks of its table."""
         users, places, writers, states = self._cells
-        table, count = owner.tables[group], self._is_counted[group]
+        table, count, num_groups = owner.tables[group], self._is_counted[group], len(owner.tables)
         for place, block in enumerate(blocks, len(table)):
             if block == NULL_BLOCK:
                 continue
             if users[block] or writers[block] in self._by_number:
                 self._look_for_users(owner, group, place, block)
             users[block] += count
-            places[block] = place
+            places[block] = place * num_groups + group
             writers[block] = owner.number
             states[block] = UNWRITTEN
         table += blocks
@@ -141,7 +150,10 @@ class BlockOwners:
         """Another request has had the block, but a window or a state may rightly have given it back."""
         writer = self._by_number.get(int(self.contents.writers[block]))
         if writer and self._users[block] <= 1:
-            is_held = self._manager.has_at(writer.state.request_id, int(self._places[block]), block)
+            their_place, their_group = divmod(int(self._places[block]), len(self._groups))
+            is_held = [block] == self._manager.blocks(
+                writer.state.request_id, their_group, their_place, their_place + 1
+            )
             users = [writer] if is_held else []
         else:
             users = [own for own in self._by_id.values() if self._still_has(own, block)]
@@ -155,6 +167,8 @@ class BlockOwners:
         return any(block in table for table in counted) and owner.state.holds({block})
 
     def _check_hit(self, owner: _Owner, scheduled: Mapping[str, int]) -> None:
+        if owner.is_checked:  # it has more streamed input, and has kept its blocks
+            return
         outcomes = []
         for group, table in enumerate(owner.state.tables):
             if self._is_read[group]:
@@ -165,6 +179,8 @@ class BlockOwners:
                 outcomes.append(found)
         if any(owner.state.hit % own.block_size for own in compress(self._groups, self._is_read)):
             self.contents.count_as_unverified(Reason.PARTIAL_PAGE)  # a block has a key only for its end
+        elif owner.state.hit and self._leaves_out_a_group:
+            self.contents.count_as_unverified(Reason.NOT_COVERED)
         elif False in outcomes:
             self.contents.count_as_unverified(Reason.NOT_KEPT)
         elif True in outcomes:
@@ -210,7 +226,9 @@ class BlockOwners:
             first, stop = owner.keyed[group], min(num_tokens // self._groups[group].block_size, len(table))
             if self._is_read[group] and first < stop:
                 blocks = np.array(table[first:stop], np.int64)
-                is_own = self.contents.writers[blocks] == owner.number
+                # A block that its window has given back may have come to it again, at another place.
+                is_own = self._places[blocks] == np.arange(first, stop) * len(owner.tables) + group
+                is_own &= self.contents.writers[blocks] == owner.number
                 self.contents.written(blocks[is_own], self._keys(owner, group, stop)[first:][is_own])
                 owner.keyed[group] = stop
 

@@ -63,7 +63,7 @@ class SchedulerGuard:
         self._owners: BlockOwners | None = None
         if not why_no_ownership(groups):
             contents = BlockContents(manager.num_blocks, True, ownership_reporter(settings), boundary)
-            self._owners = BlockOwners(manager, groups, server.has_drafts, contents)
+            self._owners = BlockOwners(manager, groups, server, contents)
         self._keys, self._metadata, self.seals = keys, GuardMetadata(), Seals(settings.seal_timeout)
         self._controls = settings.controls
         self._control_file = ControlFile(settings.control_file, self._controls, boundary.reporter)
@@ -342,7 +342,7 @@ class SchedulerGuard:
 
     def _begin_again(self, state: TrackedRequest) -> None:
         """The request has no blocks, as when it is new, was preempted or had its load fail."""
-        if self._owners:
+        if self._owners and not (state.is_admitted and state.request.resumable):  # which keeps its blocks
             self._owners.end(state)
         state.packed_prompt = ()
         if state.load or state.seals:

@@ -18,6 +18,7 @@ class ServerSpec:
     why_no_audits: str | None = None
     dp_size: int = 1  # ranks that step together
     has_micro_batches: bool = False
+    shifts_states: bool = False  # before 0.36, with drafts: a cached state is not at the place of its tokens
 
 
 @dataclass(frozen=True)

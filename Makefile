@@ -107,12 +107,13 @@ fuzz: $(VENV)/.has-dev
 campaign: $(VENV)/.has-dev
 	@OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.campaigns.transfers $(TRANSFERS)
 
-campaign-schedulers: vllm
-	@.venv-vllm/bin/python -m benchmarks.campaigns.schedulers 100000
+campaign-schedulers: vllm sglang
+	@.venv-vllm/bin/python -m benchmarks.campaigns.vllm_scheduler 100000
+	@.venv-sglang/bin/python -m benchmarks.campaigns.sglang_scheduler 100000
 
 campaign-engines: vllm sglang
-	.venv-vllm/bin/python -m pytest tests/vllm/test_engine_bugs.py $(ARGS)
-	.venv-sglang/bin/python -m pytest tests/sglang/test_defaults.py -k planted_bug $(ARGS)
+	.venv-vllm/bin/python -m pytest tests/vllm/test_engine_bugs.py tests/vllm/test_media.py $(ARGS)
+	.venv-sglang/bin/python -m pytest tests/sglang/test_defaults.py tests/sglang/test_states.py -k planted_bug $(ARGS)
 
 campaign-healthy: $(VENV)/.has-dev
 	@OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.campaigns.healthy $(REQUESTS)

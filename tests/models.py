@@ -185,3 +185,27 @@ def story(number, sentences=6):
         for day in range(number, number + sentences)
     ]
     return " ".join([*days, f"On day {number + sentences // 2} the ferry left"])
+
+
+def saved_with_images(folder):
+    """Saves a LLaVA that makes 64 tokens of an image."""
+    from transformers import CLIPImageProcessor, LlavaConfig, LlavaForConditionalGeneration, LlavaProcessor
+
+    save_tokenizer(path := folder / "llava", map(story, range(7)))
+    words = PreTrainedTokenizerFast.from_pretrained(path)
+    words.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = LlavaConfig(
+        vision_config={"model_type": "clip_vision_model", "image_size": 32, "patch_size": 4, **sizes},
+        text_config={"model_type": "llama", **_SIZES},
+        image_token_index=words.convert_tokens_to_ids("<image>"),
+        image_seq_length=64,
+    )
+    torch.manual_seed(0)
+    LlavaForConditionalGeneration(config).save_pretrained(path)
+    weights = load_file(file := path / "model.safetensors")  # whose names vLLM has as Transformers 4 had them
+    save_file({name.replace("tower.", "tower.vision_model."): own for name, own in weights.items()}, file)
+    images = CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    options = {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    LlavaProcessor(images, words, **options).save_pretrained(path)
+    return str(path)

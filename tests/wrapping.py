@@ -1,4 +1,5 @@
 from functools import wraps
+from unittest.mock import patch
 
 
 def wrap(owner, name, wrapper, *first):
@@ -10,3 +11,9 @@ def wrap(owner, name, wrapper, *first):
         return wrapper(*first, original, *arguments, **options)
 
     setattr(owner, name, wrapped)
+
+
+def around(owner, name, wrapper):
+    """Wraps a function only inside a `with` block."""
+    stock = getattr(owner, name)
+    return patch.object(owner, name, lambda *arguments, **options: wrapper(stock, *arguments, **options))

@@ -50,6 +50,7 @@ class Check(Generic[Answer]):
     is_repeat = False  # `conclude` sets it for a finding that has been reported and still lasts
     zero = False  # whether it writes to its slots
     scrubs = False  # its jobs run ahead of the engine's next work, and do any zeroing themselves
+    precedes_step = False  # the engine's next work moves its states on, so they are read ahead of that
     reads_in_turn = False  # it has many jobs, so each ends before the next is launched
     is_slow = False  # `study` may wait
 
@@ -128,6 +129,9 @@ class Op:
                 if check.scrubs:
                     batch, place = Batch(jobs), slice(1)
                     batch.launch(pool.scrub, check.zero)
+                elif check.precedes_step and pool.layout.is_state:
+                    batch, place = Batch([job._replace(locate=False) for job in jobs]), slice(len(jobs))
+                    batch.launch(pool.read_ahead)
                 elif batches is not None and jobs and pool.is_async:
                     batch = batches[pool] = batches[pool] if pool in batches else Batch([])
                     place = slice(len(batch.jobs), len(batch.jobs) + len(jobs))

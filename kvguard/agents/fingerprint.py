@@ -24,6 +24,7 @@ _OF_A_CLIENT = "extra_keys", "media", "prompt_embeds"  # the keys that a seal ha
 _KEYS_NAMED = 16  # A mismatch in one of the first so many extra keys says which.
 
 OTHER_PROMPT = Mismatch("token_ids", "the seal is for other token ids: this is the KV of another prompt")
+FIRST_MEDIA_TOKEN = "first_media_token"  # a key that only a request with an image or a sound has
 
 
 class NamedKeys(dict[str, str]):
@@ -135,6 +136,14 @@ class Fingerprint:
         own, sent = content.keys, seal._manifest.keys or ()
         found = [(name, there, own[name]) for name, there in sent if own.get(name, there) != there]
         return [difference for difference in found if self._is_far_off.get(difference, True)]
+
+
+def lost_media_from(seals: Sequence[Seal], keys: Mapping[str, str]) -> int | None:
+    """Returns the first token of the sender's media, if the receiver's request has none."""
+    if FIRST_MEDIA_TOKEN in keys or not seals:
+        return None
+    sent = dict(seals[0]._manifest.keys or ()).get(FIRST_MEDIA_TOKEN, "")
+    return int(sent) if sent.isdecimal() else None
 
 
 def is_quantised_otherwise(seal: Seal, keys: Mapping[str, str]) -> bool:

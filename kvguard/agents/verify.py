@@ -11,7 +11,7 @@ from kvguard.agents import blame
 from kvguard.agents.audit.tolerance import MAX_SAMPLES
 from kvguard.agents.blame import HeadResult
 from kvguard.agents.execution import Check, Jobs, ReadBytes, bytes_read, clean_reports
-from kvguard.agents.fingerprint import OTHER_PROMPT, Content, Fingerprint
+from kvguard.agents.fingerprint import Content, Fingerprint
 from kvguard.agents.partials import other_stages_sums
 from kvguard.agents.ranges import (
     Span,
@@ -81,7 +81,7 @@ class VerifyCheck(Check[Verdict]):
     takes_first_token: bool = False  # from the sender, which sampled it from all of its cache
     may_doubt: bool = False  # the engine can compute some of the tokens again
     is_unsigned: bool = False  # a client may have made the seals
-    of_other_prompt: bool = False  # the sender says so, in the place of giving its seals
+    other_content: Mismatch | None = None  # that is known without comparing the seals
 
     def jobs(self) -> Jobs:
         self._plans = [
@@ -152,8 +152,8 @@ class VerifyCheck(Check[Verdict]):
         return self.not_covered or next(filter(None, theirs), None)
 
     def _match_content(self) -> Verdict | None:
-        if self.of_other_prompt:
-            return blame.config_mismatch(OTHER_PROMPT, None)
+        if self.other_content:
+            return blame.config_mismatch(self.other_content, None)
         hashes, ids = dict[int, str | None](), self.content.token_ids
         for seal in self.seals:
             mismatch = self.fingerprint.mismatch(seal, self.content, hashes) if self.fingerprint else None
@@ -291,7 +291,8 @@ class _PoolPlan:
         if len(read) < len(pool.all_layers) and bounds:
             rest = [each for each in pool.all_layers if each not in read]
             self._jobs.append(Job(blocks, _in_ranges(bounds, self.slots.rows), rest, True))
-        self._last_rows = self._last_row_jobs() if rewrites_last_token else {}
+        is_rewritten = rewrites_last_token and not self.slots.pool.layout.is_state
+        self._last_rows = self._last_row_jobs() if is_rewritten else {}
         return [*self._jobs, *self._last_rows.values()]
 
     def _last_row_jobs(self) -> dict[int, Job]:

@@ -109,6 +109,9 @@ class Backend(Protocol):
         `background` says that the engine goes on computing meanwhile.
         """
 
+    def read_ahead(self, jobs: Sequence[Job]) -> PassOne:
+        """Runs pass one ahead of the engine's next work, with no wait for a device."""
+
     def locate(self, job: Job) -> list[Hit]:
         """Runs pass two, which counts and places the NaN and Inf."""
 
@@ -176,6 +179,12 @@ def blocks_with_hits(locate: Callable[[Job], list[Hit]], job: Job, block_size: i
             part = Job(some, (0, len(some) * block_size), layers, False, access=job.access)
             dirty.update(some[hit.place] for hit in locate(part))
     return [each for each in job.blocks if each in dirty]
+
+
+def read_now(backend: Backend, jobs: Sequence[Job]) -> PassOne:
+    """Implements `read_ahead` for a backend that works on the caller's thread."""
+    answers = backend.start(jobs, False)()
+    return Launch(lambda: answers, lambda: True)
 
 
 def scrub_now(backend: Backend, job: Job, zero: bool) -> PassOne:

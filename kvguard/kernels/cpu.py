@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from kvguard.kernels import _native
-from kvguard.kernels.backend import FirstPass, Hit, Job, read_unless_revoked, scrub_now
+from kvguard.kernels.backend import FirstPass, Hit, Job, read_now, read_unless_revoked, scrub_now
 from kvguard.kernels.keys import head_weights
 from kvguard.kernels.views import zero_blocks
 from kvguard.layout import Field, Layer, Layout
@@ -55,6 +55,7 @@ class CpuBackend:
     def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
         zero_blocks(self._layout, self._buffers, blocks, first_row)
 
+    read_ahead = read_now
     scrub = scrub_now
 
     def _field(self, layout: Layout, layer: Layer, field: Field) -> _native.Field:

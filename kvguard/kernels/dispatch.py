@@ -115,4 +115,4 @@ class _FailedBackend:
     def start(self, *_: object) -> NoReturn:
         raise CheckSkipped(Reason.SELF_TEST_FAILED, self.failure)
 
-    locate = zero = scrub = start
+    read_ahead = locate = zero = scrub = start

@@ -6,7 +6,7 @@ from struct import pack
 import torch
 from torch import Tensor
 
-from kvguard.kernels.backend import FirstPass, Hit, Job, read_unless_revoked, scrub_now
+from kvguard.kernels.backend import FirstPass, Hit, Job, read_now, read_unless_revoked, scrub_now
 from kvguard.kernels.keys import ROW_KEY_START, WORD_KEY_STEP, as_int64, head_weights
 from kvguard.kernels.views import FieldBytes, zero_blocks
 from kvguard.layout import Field, Layout
@@ -45,6 +45,7 @@ class ReferenceBackend:
     def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> None:
         zero_blocks(self._layout, self._buffers, blocks, first_row)
 
+    read_ahead = read_now
     scrub = scrub_now
 
     def _first_pass(self, job: Job) -> FirstPass:

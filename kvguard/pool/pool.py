@@ -165,6 +165,10 @@ class KVPool:
 
         return read
 
+    def read_ahead(self, jobs: Sequence[Job]) -> PassOne:
+        """Works like `pass_one`, but the engine may write to the slots at once. So no job may `locate`."""
+        return self._current().read_ahead(jobs)
+
     def scrub(self, jobs: Sequence[Job], zero: bool) -> PassOne:
         """Works like `pass_one` for one job, but the engine may write to the job's slots at once."""
         return self._current().scrub(jobs[0], zero)

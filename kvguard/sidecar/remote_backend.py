@@ -13,7 +13,7 @@ import torch
 from kvguard.agents.ranges import pieces, to_spans
 from kvguard.check_types import CheckSkipped, Reason
 from kvguard.kernels import FirstPass, Hit, Job, Located, bind
-from kvguard.kernels.backend import MAX_FINDINGS, locate_first, scrub_now
+from kvguard.kernels.backend import MAX_FINDINGS, locate_first, read_now, scrub_now
 from kvguard.layout import Layout
 from kvguard.layout.staging import StagingPlanner
 from kvguard.sidecar.notices import Hello, PoolSpec
@@ -147,6 +147,7 @@ class RemoteBackend:
     def zero(self, blocks: Sequence[int], first_row: int, background: bool) -> NoReturn:
         raise PermissionError("a sidecar never writes to its worker's memory")
 
+    read_ahead = read_now
     scrub = scrub_now
 
     def _run(self, jobs: Sequence[Job]) -> list[FirstPass]:

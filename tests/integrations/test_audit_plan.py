@@ -64,3 +64,10 @@ def test_its_own_blocks_come_first_and_then_take_every_fourth_turn():
         turns.append(own.wants_own)
         own.plan(Origin("own" if turns[-1] else "transfer", 0, 64), cached)
     assert turns == [True] * 9 + [False, False, False, True] + [False] * 3
+
+
+@pytest.mark.parametrize("source", ["own", "cache", "transfer"])
+def test_a_hybrid_is_audited_however_large_its_blocks_are(source):
+    size = 2 * MAX_TOKENS + 16
+    own = AuditPlanner([CacheGroup(size), CacheGroup(size, holds="state")], size, GuardSettings(), 1)
+    assert own.plan(Origin(source, 0, 3 * size + 5), lambda *_: 0).stop == size

@@ -16,7 +16,6 @@ from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
 from kvguard.integrations.common.content_keys import content_keys
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.guard import create_guard
-from kvguard.integrations.common.ownership import BlockContents, ownership_reporter
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.radix_cache import Prefix, RadixCacheGuard
@@ -42,14 +41,12 @@ class Cache:
         self.free, stores = [], StorePlan([store] if store else [])
         self.boundary = ErrorBoundary(own, "worker")
         self.worker = create_guard(pools, own, self.boundary, stores)
-        contents = BlockContents(pages, False, ownership_reporter(own), self.boundary)
         self.guard = RadixCacheGuard(
             self.worker,
             page_size,
             lambda _: np.array(self.free, int),
             own,
             Reporter((), None, None),
-            contents,
         )
 
     def prefix(self, pages, name="a"):
@@ -336,49 +333,3 @@ def test_a_healthy_sweep_does_not_ask_the_device_for_its_free_pages(counts):
         cache.guard._rounds = Rounds()
         cache.sweep()
     assert counts.by("checks", "kept_digest").keys() == {"ok"}
-
-
-def ownership_of(cache, pages, token_ids, **fields):
-    cache.guard.next_step()
-    cache.guard.hit(Prefix("b", [np.array(pages)], token_ids, **fields), 0, None)
-    return [(each.decision.action, each.good_tokens) for each in cache.guard.rejections()]
-
-
-@pytest.mark.parametrize(
-    ("token_ids", "fields", "good_tokens"),
-    [([0, 1, 2, 9, 4, 5], {}, 2), (range(6), {"namespace": "salt"}, 0), (range(6), {"adapter": "x"}, 0)],
-)
-def test_intact_pages_of_other_content_are_a_finding(counts, token_ids, fields, good_tokens):
-    (cache := Cache(2)).fill([4, 5, 6])
-    assert ownership_of(cache, [4, 5, 6], token_ids, **fields) == [("fail", good_tokens)]
-    assert cache.hit([4, 5, 6]) == [], "they are right for their own tokens"
-    (found,) = counts.incidents()
-    assert (found.kind, found.blame, found.request_id) == ("other_tokens", "engine", "b")
-    assert "request 'a'" in found.detail
-
-
-def test_a_page_that_the_tree_still_lists_after_it_was_allocated_again_is_a_finding(counts):
-    (cache := Cache()).fill([4, 5, 6])
-    cache.guard.allocated(0, np.array([5]))
-    assert cache.hit([4, 5, 6]) == [("fail", 1)]
-    assert counts.by("findings") == {"ownership unwritten_block engine": 1}
-
-
-def test_pages_that_reached_the_tree_unseen_are_unverified_once(counts):
-    (cache := Cache()).guard.allocated(0, np.array([4, 5]))
-    assert [cache.hit([4, 5]), cache.hit([4, 5])] == [[], []]
-    assert counts.by("checks", "ownership") == {"unverified": 1, "ok": 1}
-
-
-def test_the_pages_of_a_request_with_media_may_have_other_token_ids(counts):
-    (cache := Cache()).fill([4, 5])
-    assert ownership_of(cache, [4, 5], [7, 7], is_text=False) == []
-    assert counts.by("checks", "ownership") == {"unverified": 1}
-
-
-def test_a_running_request_that_is_given_another_prompts_pages_is_rejected(counts):
-    (cache := Cache()).fill([4, 5])
-    cache.guard.allocated(0, np.array([6]))
-    cache.guard.cached(Prefix("b", [np.array([4, 5, 6])], [0, 9, 2]), 3, "recompute")
-    ((step, rejection),) = cache.guard.wrong_pages
-    assert (step, rejection.decision[:2], rejection.good_tokens) == (3, ("b", "recompute"), 1)

@@ -103,7 +103,7 @@ def test_kv_of_other_weights_in_a_store_is_intact_and_wrong(counts, tmp_path):
 
 
 def test_an_entry_with_no_digest_is_never_ok_and_is_still_scanned(counts):
-    engine = Engine(store=HOST, entries=stored().entries, policy="recompute")
+    engine = Engine(store=REMOTE, entries=stored().entries, policy="recompute")
     assert load(engine) == load(engine) == RIGHT
     assert counts.by("unverified", "store_load") == {"not_kept": 2}
     damage((engine := Engine(store=HOST, entries=engine.entries)).entries, "nan")
@@ -263,3 +263,27 @@ def test_a_folder_that_cannot_be_written_leaves_the_digests_in_memory(counts, tm
     assert load(stored(REMOTE, store_digest_dir=str(tmp_path / "file"))) == RIGHT
     assert counts.by("checks", "store_load") == {"ok": 1}
     assert "digests cannot be saved" in caplog.text
+
+
+def under_the_wrong_key(entries):
+    """A prompt that nobody has computed gets the intact blocks of another."""
+    prompt = list(range(400, 400 + len(PROMPT)))
+    entries.update(zip(content_keys(prompt), map(entries.get, content_keys(OTHER)), strict=True))
+    return prompt
+
+
+@pytest.mark.parametrize("store", [HOST, REMOTE], ids=["host", "remote"])
+def test_intact_blocks_under_a_key_that_nobody_has_computed_are_a_finding(counts, store):
+    engine = stored(store, entries=(entries := {}))
+    prompt = under_the_wrong_key(entries)
+    assert load(engine, prompt=prompt) == right_text(prompt, 4)
+    (found,) = counts.incidents()
+    assert (found.kind, found.differs, found.blame) == ("config_mismatch", "token_ids", "store")
+
+
+def test_a_store_that_ends_with_the_server_cannot_have_a_block_that_no_step_wrote(counts):
+    engine = stored(entries=(entries := {}))
+    prompt = under_the_wrong_key(entries)
+    entries.update({key: torch.zeros_like(entries[key]) for key in content_keys(prompt)})
+    assert load(engine, prompt=prompt) == right_text(prompt, 4)
+    assert [found.kind for found in counts.incidents()] == ["bad_reload"]

@@ -8,10 +8,11 @@ id began so. The rank may be `all`.
   Each spares a request that is tried again, unless `-always` follows.
 - `latest` strikes a request's latest token, once it has generated two.
 - `cached` strikes the radix cache's copy of the request's prompt, `cached-late` two of its last pages, `host`
-  all of HiCache's pages on the host, and `free` the free pages.
+  all of HiCache's pages on the host, and `free` the free pages. With `-state` after them, `cached`
+  and `host` strike all recurrent states.
 - `positions`, `norm` and `mlp` make the model compute wrongly from then on: they add to its positions, and
   multiply the output of its first norm or its second MLP.
-- `bug` plants one of `_BUGS` in SGLang's bookkeeping, or with `none` repairs it.
+- `bug` plants one of `engine_bugs` in SGLang's bookkeeping, or with `none` repairs it.
 - `late` has every check answer so many seconds after it began, as on a busy GPU.
 """
 
@@ -20,27 +21,31 @@ import time
 from contextlib import ExitStack
 from functools import partial
 from pkgutil import resolve_name
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 from sglang.srt.disaggregation.decode import DecodeTransferQueue
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.common import match_kv_cache
-from sglang.srt.mem_cache.radix_cache import RadixKey
-from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.mem_cache.device_pool_info import DevicePoolInfo
+from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.runtime_context import get_parallel
 
 from kvguard.kernels.cpu import CpuBackend
 from kvguard.pool import KVPool
 from kvguard.testing import shifted_positions
+from tests.sglang import engine_bugs
 from tests.wrapping import wrap
 
-MARK = 500  # as a prompt's third token
 TOKEN = 40  # that a fault strikes, or the last one if there are fewer
 _ORDERS = (
     "cached",
     "cached-late",
+    "cached-state",
     "host",
+    "host-state",
     "free",
     "positions",
     "norm",
@@ -52,7 +57,6 @@ _ORDERS = (
 )
 
 _donor, _shifts = [], ExitStack()
-_first_hit = []
 
 
 def install():
@@ -62,6 +66,8 @@ def install():
     wrap(Scheduler, "_send_kv", _after_send)
     wrap(Scheduler, "__init__", _after_warm_up)
     wrap(Scheduler, "init_tp_model_worker", _refuse_chunked_prefixes)
+    if "UNKNOWN_POOL" in os.environ:
+        wrap(MHATokenToKVPool, "__init__", _disguise_pool)
     for target in os.environ.get("BREAK", "").split():  # methods of kvguard's, each with `@RANK` or for all
         name, _, rank = target.partition("@")
         owner, _, method = name.rpartition(".")
@@ -107,6 +113,20 @@ def _strike(scheduler, req, value):
 def _fill(buffers, slots, value):
     for buffer in buffers[1:]:
         buffer[slots] = float(value)
+
+
+def _disguise_pool(original, cache, *arguments, **options):
+    """The pool seems to be of a class that kvguard has never heard of, which describes only its keys."""
+    original(cache, *arguments, **options)
+    pages = SimpleNamespace(buffers=cache.k_buffer, page_bytes=cache.k_buffer[0][: cache.page_size].nbytes)
+    info = DevicePoolInfo(
+        pool_name=PoolName.KV,
+        indices_from_pool=PoolName.KV,
+        layer_ids=cache.model_layer_ids,
+        buffer_info=pages,
+    )
+    described = [info] if os.environ["UNKNOWN_POOL"] == "with pages" else []
+    cache.__class__ = type("NewPool", (type(cache),), {"get_device_pool_infos": lambda _: described})
 
 
 def _after_warm_up(original, scheduler, *arguments, **options):
@@ -166,47 +186,6 @@ def _on_arrival(original, queue, decode_req):
     original(queue, decode_req)
 
 
-def _key_without_a_token(stock, owner, token_ids, *rest, **options):
-    """The radix cache's key leaves out a prompt's second token."""
-    return stock(
-        owner, token_ids[:1] * 2 + token_ids[2:] if len(token_ids) > 1 else token_ids, *rest, **options
-    )
-
-
-def _key_of_a_prompt(stock, key, token_ids, *rest, **options):
-    """A key is also made of each part of a prompt, in which no token is to change."""
-    if len(token_ids) > 2 and token_ids[2] == MARK:
-        return _key_without_a_token(stock, key, token_ids, *rest, **options)
-    return stock(key, token_ids, *rest, **options)
-
-
-def _pages_of_the_first_hit(stock, tree, req):
-    """A node lists pages that another prompt has: those that the first hit was given."""
-    pages = stock(tree, req)
-    if len(pages) and not _first_hit:
-        _first_hit.append(pages)
-    return _first_hit[0] if _first_hit and len(pages) == len(_first_hit[0]) else pages
-
-
-_BUGS = {
-    "keys_collide": (RadixKey, "__init__", _key_of_a_prompt),
-    # Only as a request's pages are inserted, so it takes no hit and is then given the other's.
-    "inserts_collide": (RadixKey, "from_req", _key_without_a_token),
-    "other_pages": (UnifiedRadixCache, "prefix_device_indices", _pages_of_the_first_hit),
-}
-
-
-def _plant(bug):
-    _shifts.close()
-    _first_hit.clear()
-    if bug != "none":
-        owner, name, wrapper = _BUGS[bug]
-        stock = getattr(owner, name)
-        _shifts.enter_context(
-            patch.object(owner, name, lambda *given, **named: wrapper(stock, *given, **named))
-        )
-
-
 def _on_intake(original, scheduler, req, *rest, **options):
     """The request that carries such an order is then cut to one token, so that it meets no fault itself."""
     tree, size = scheduler.tree_cache, scheduler.page_size
@@ -219,6 +198,11 @@ def _on_intake(original, scheduler, req, *rest, **options):
     if value := _value(req, "host"):
         for pool in (each.host_pool for each in tree.cache_controller.mem_pool_host.entries):
             pool.kv_buffer[1, 1, :, 0] = float(value)
+    if value := _value(req, "cached-state"):
+        scheduler.req_to_token_pool.mamba_pool.mamba_cache.conv[0][1, 1:, :32] = float(value)
+    if value := _value(req, "host-state"):
+        pools = (each.host_pool for each in tree.cache_controller.mem_pool_host.entries)
+        next(pool for pool in pools if hasattr(pool, "conv_buffer")).conv_buffer[0][:, 1] = float(value)
     if value := _value(req, "free"):
         pages = scheduler.token_to_kv_pool_allocator.free_pages[1:]
         _fill(_buffers(scheduler), (pages[:, None] * size + torch.arange(size)).flatten(), value)
@@ -235,7 +219,9 @@ def _on_intake(original, scheduler, req, *rest, **options):
         mlp = scheduler.tp_worker.model_runner.model.model.layers[1].mlp
         _shifts.enter_context(mlp.register_forward_hook(lambda _, __, own: float(times) * own))
     if bug := _value(req, "bug"):
-        _plant(bug)
+        _shifts.close()
+        if bug != "none":
+            _shifts.enter_context(getattr(engine_bugs, bug)())
     if seconds := _value(req, "late"):
         _shifts.close()
         if float(seconds):

@@ -14,11 +14,12 @@ import sglang.srt.managers.tp_worker
 import sglang.srt.model_executor.model_runner
 import sglang.srt.models.registry  # noqa: F401
 import torch
+from sglang.srt.arg_groups import mamba_hook
 from sglang.srt.disaggregation.nixl import transport
 from sglang.srt.distributed.parallel_state import GroupCoordinator
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.managers import scheduler
-from sglang.srt.mem_cache.pool_host import common, mha
+from sglang.srt.mem_cache.pool_host import common, mamba, mha
 from sglang.srt.utils import numa_utils
 
 from kvguard.integrations.sglang.hook_table import TABLE
@@ -41,6 +42,7 @@ def serve(arguments):
     for method in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
         wrap(TorchNativeAttnBackend, method, _read_windows_where_they_are_written)
     _let_hicache_run()
+    _let_checkpoints_run()
     faults.install()
     if every := os.environ.get("RETRACT_EVERY"):  # SGLang reads its own variables for this as it is imported
         scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, int(every)
@@ -79,5 +81,24 @@ def _let_hicache_run():
             2 * pool.layer_num * pool.page_size * pool.head_num * pool.head_dim, dtype=pool.dtype
         )
 
+    def to_host(src_ptrs, dst_ptrs, src_indices, dst_indices, page_size):
+        for number, layer in enumerate(src_ptrs):
+            host = dst_ptrs[number // dst_ptrs[0].shape[1]]
+            pages = layer[src_indices].unflatten(0, (-1, page_size))
+            host[dst_indices[::page_size] // page_size, number % host.shape[1]] = pages
+
+    def to_device(src_ptrs, dst_ptrs, src_indices, dst_indices, layer_id, page_size):
+        for host, layer in zip(src_ptrs, dst_ptrs, strict=True):
+            layer[dst_indices] = host[src_indices[::page_size] // page_size, layer_id].flatten(0, 1)
+
+    for pool in (mha, mamba):
+        pool.transfer_kv_all_layer_direct_lf_pf, pool.transfer_kv_per_layer_direct_pf_lf = to_host, to_device
     mha.transfer_kv_direct, mha.MHATokenToKVPoolHost.get_dummy_flat_data_page = copy, empty_page
     common._cuda_host_register = common._cuda_host_unregister = lambda *_, **__: None
+
+
+def _let_checkpoints_run():
+    """On a GPU a hybrid saves its states in extra slots, and so can overlap its steps."""
+    mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
+    mamba_hook.supports_mamba_cache_extra_buffer = lambda *_: True
+    torch.Tensor.pin_memory = lambda tensor, *_: tensor

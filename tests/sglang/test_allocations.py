@@ -8,16 +8,23 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from kvguard.integrations.common.cache_spec import CacheGroup
 from kvguard.integrations.sglang.allocations import Allocations
 
 
 def allocations_that_tell(told, page_size=1, splits_prefills=False):
-    scheduler = SimpleNamespace(page_size=page_size, forward_ct=7, token_to_kv_pool_allocator=None)
-    radix = SimpleNamespace(allocated=lambda group, pages: told.append(pages.tolist()))
+    allocator = SimpleNamespace(state=None)
+    scheduler = SimpleNamespace(page_size=page_size, forward_ct=7, token_to_kv_pool_allocator=allocator)
+    guard = SimpleNamespace(allocated=lambda pages, to_load: told.append(pages))
     settings = SimpleNamespace(overlap=SimpleNamespace(enable_two_batch_overlap=splits_prefills))
     with patch("kvguard.integrations.sglang.allocations.get_exec", lambda: settings):
         return Allocations(
-            scheduler, radix, told.append, nullcontext(), SimpleNamespace(wrap=lambda *_: None)
+            scheduler,
+            [CacheGroup(page_size)],
+            lambda group, pages: told.append(pages.tolist()),
+            guard,
+            nullcontext(),
+            SimpleNamespace(wrap=lambda *_: None),
         )
 
 

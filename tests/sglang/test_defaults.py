@@ -87,7 +87,7 @@ def test_nan_that_returns_fails_the_request(fleet, tally, name):
 
 def is_right_with_a_bug(fleet, server, bug):
     first = new_prompt(34)
-    first[2] = 500  # `faults.MARK`
+    first[2] = 500  # `engine_bugs.MARK`
     prompts = [first, new_prompt(34) if bug == "other_pages" else [first[0], first[1] + 1, *first[2:]]]
     server.order(f"bug:{bug}:all")
     try:
@@ -106,6 +106,26 @@ def test_a_planted_bug_gives_wrong_text_only_without_kvguard(fleet, tally, bug, 
     tally.expect_at_least(1, "findings")
     found = {(each["kind"], each["blame"], each["action"]) for each in tally.incidents()}
     assert found == {("other_tokens", "engine", "recompute")}
+
+
+@pytest.mark.parametrize("describes", [pytest.param("nothing", marks=pytest.mark.long), "with pages"])
+def test_a_pool_that_kvguard_does_not_know_gets_each_check_that_can_run(fleet, start_fleet, describes):
+    with start_fleet(one=Plan(policy="", arguments=LONG, variables=[("UNKNOWN_POOL", describes)])) as own:
+        tally, requests = Tally(own.collector), mixed_requests(20)
+        assert texts(own.one.generate, requests) == texts(fleet.stock.generate, requests)
+        tally.none("findings")
+        assert is_right_with_a_bug(fleet, own.one, "other_pages")
+        assert is_right_beside_a_neighbour(fleet, own.one, new_prompt(), "latest:nan:all")
+        if describes == "nothing":
+            assert (
+                "still runs: the rules of ownership and the checks of the forward" in own.one.log.read_text()
+            )
+            return
+        first = tokens_of(own.one.generate(prompt := new_prompt()))
+        own.one.generate(prompt)
+        own.one.order("cached:9:all", prompt)
+        assert tokens_of(own.one.generate(prompt)) == first
+        tally.expect_at_least(1, "unverified", check="kept_digest", reason="not_covered")
 
 
 def test_a_busy_pipeline_gives_the_unmodified_text_and_no_alarm(fleet, tally):

@@ -1,12 +1,15 @@
 """SGLang's own pool classes, made on a CPU. When the walk fails on a new release, see `formats.py`."""
 
 from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateDType, Mamba2StateShape
 from sglang.srt.layers.quantization import fp4_kv_cache_quant_method as fp4
 from sglang.srt.mem_cache import memory_pool as pools
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.runtime_context import get_parallel
 
@@ -16,6 +19,12 @@ from kvguard.integrations.sglang import formats
 from kvguard.integrations.sglang.formats import Shard, describe_cache
 from tests.walk import subclasses
 
+KNOWN_IN_PART = (
+    "DeepSeekV4TokenToKVPool DeepSeekV4SingleKVPool DeepSeekV4UniformFP8KVPool DeepSeekV4IndexerPool "
+    "Ernie5_5TokenToKVPool _LayerSubsetDSATokenToKVPool QSATokenToKVPool SdsaTokenToKVPool "
+    "MiniMaxSparseKVPool MiniMaxM3Nvfp4KVPool MiniMaxM3Nvfp4MainKVPool MiniMaxM3Nvfp4IndexKPool "
+    "MHATokenToKOnlyPool UnlimitedOCRV2KVPool"
+)
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 
 
@@ -73,7 +82,7 @@ def bound(pool, shard=Shard()):  # noqa: B008
 
 def test_every_pool_class_is_mapped_or_listed_with_a_reason():
     found = [each for each in subclasses("sglang", "KVCache") if ".hardware_backend." not in each.module]
-    listed = {*formats.READERS, *formats.CONTAINERS, *formats.UNSUPPORTED}
+    listed = {*formats.READERS, *formats.CONTAINERS, *formats.UNSUPPORTED, *KNOWN_IN_PART.split()}
     assert len(found) > 30
     assert {each.name for each in found} ^ listed == {"KVCache"}
 
@@ -85,7 +94,7 @@ def test_every_way_to_quantise_a_pool_is_mapped():
 
 def test_a_pool_of_another_class_is_not_covered():
     pool = type("NPUMHATokenToKVPool", (pools.MHATokenToKVPool,), {})
-    with pytest.raises(ValueError, match="NPUMHATokenToKVPool is not covered: kvguard does not know it"):
+    with pytest.raises(ValueError, match="NPUMHATokenToKVPool is not covered: it describes no pages"):
         describe_cache(mha(pool), Shard())
 
 
@@ -210,3 +219,76 @@ def test_a_state_compares_between_one_rank_and_two(fault):
         (own.conv[0] if fault == "conv" else own.temporal)[1, 3, -1] += 1
     verdict = Receiver(ours.pools).verify("a", ours.tables([[1], [3]], 9), 9, seals=[seal])
     assert (verdict.status, verdict.layer) == (("corrupt", "layers.2.state") if fault else ("ok", None))
+
+
+@patch.multiple(
+    "sglang.srt.mem_cache.deepseek_v4_memory_pool",
+    get_exec=MagicMock(),
+    get_spec=lambda: SimpleNamespace(speculative_algorithm=None),
+)
+def deepseek_v4():
+    return DeepSeekV4TokenToKVPool(
+        max_num_reqs=2,
+        swa_size=512,
+        c4_size=256,
+        c128_size=8,
+        c4_state_pool_size=64,
+        c128_state_pool_size=512,
+        page_size=256,
+        swa_page_size=256,
+        dtype=FP8,
+        c4_state_dtype=torch.float32,
+        c128_state_dtype=torch.float32,
+        qk_nope_head_dim=448,
+        qk_rope_head_dim=64,
+        indexer_head_dim=128,
+        layer_num=3,
+        device="cpu",
+        enable_memory_saver=False,
+        compression_ratios=[0, 4, 128],
+    )
+
+
+def qsa():
+    index = {"qsa_index_kv_heads": 1, "qsa_index_head_dim": 32, "qsa_compress_ratio": 4, "qsa_token_topk": 8}
+    own = {"head_num": 2, "head_dim": 32, "full_attention_layer_ids": [1], "mamba_pool": hybrid(1).mamba_pool}
+    return QSATokenToKVPool(**sizes(16, BF16), **own, **index, num_request_slots=2)
+
+
+def minimax():
+    own = {"head_num": 2, "head_dim": 32, "idx_head_dim": 32, "dense_layer_ids": [0], "sparse_layer_ids": [1]}
+    return pools.MiniMaxSparseKVPool(**sizes(16, BF16), **own, start_layer=0, end_layer=2)
+
+
+@pytest.mark.parametrize(
+    ("make", "page_2"),
+    [
+        (deepseek_v4, lambda pool: pool.c4_kv_pool.kv_buffer[0][2]),
+        (deepseek_v4, lambda pool: pool.c128_kv_pool.kv_buffer[0][2]),
+        (deepseek_v4, lambda pool: pool.c4_indexer_kv_pool.index_k_with_scale_buffer[0][2]),
+        (qsa, lambda pool: pool.qsa_compressed_k_buffer_pool[0][8]),
+        (qsa, lambda pool: pool.full_kv_pool.k_buffer[0][32]),
+        (minimax, lambda pool: pool.main_pool.k_buffer[1][32]),
+    ],
+)
+def test_a_pool_that_is_known_in_part_has_its_pages_compared_and_is_never_ok(make, page_2):
+    cache = bound(pool := make(), Shard(num_pages=5))
+    tokens = 2 * pool.page_size + 3
+    tables = cache.tables([[1, 2, 3], [1]][: 1 + hasattr(pool, "mamba_pool")], tokens)
+    seal = Sender(cache.pools).seal("a", tables, tokens)
+    receiver = Receiver(cache.pools)
+    assert receiver.verify("a", tables, tokens, seals=[seal]).status == "ok"
+    page_2(pool).view(-1)[7] += 1
+    assert receiver.verify("a", tables, tokens, seals=[seal]).bad_blocks == [2]
+    assert type(pool).__name__ in cache.not_covered
+
+
+def test_every_tensor_of_a_states_slot_is_compared():
+    history = torch.zeros(4, 3, dtype=torch.int64)
+    sibling = SimpleNamespace(iter_transfer_state_entries=lambda: [("ple_ngram", history, None, 7)])
+    (pool := hybrid(1)).mamba_pool.register_slot_state(sibling)
+    tables = (cache := bound(pool)).tables([[1], [2]], 9)
+    seal = Sender(cache.pools).seal("a", tables, 9)
+    history[2, 1] = 5
+    assert Receiver(cache.pools).verify("a", tables, 9, seals=[seal]).status == "corrupt"
+    assert cache.not_covered is None

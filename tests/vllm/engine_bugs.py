@@ -1,18 +1,10 @@
 """Small bugs in vLLM's own bookkeeping, below kvguard's hooks. Each gives wrong text, and damages no byte."""
 
-from contextlib import contextmanager
-from unittest.mock import patch
-
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 
-
-@contextmanager
-def _around(owner, name, wrapper):
-    stock = getattr(owner, name)
-    with patch.object(owner, name, lambda *arguments, **options: wrapper(stock, *arguments, **options)):
-        yield
+from tests.wrapping import around
 
 
 def keys_collide():
@@ -21,12 +13,12 @@ def keys_collide():
     def hash_the_rest(stock, hasher, parent, token_ids, *rest):
         return stock(hasher, parent, token_ids[1:], *rest)
 
-    return _around(kv_cache_utils, "hash_block_tokens", hash_the_rest)
+    return around(kv_cache_utils, "hash_block_tokens", hash_the_rest)
 
 
 def keys_leave_out_the_extras():
     """A block's hash leaves out the salt, the adapter and the media."""
-    return _around(kv_cache_utils, "hash_block_tokens", lambda stock, *arguments: stock(*arguments[:3], None))
+    return around(kv_cache_utils, "hash_block_tokens", lambda stock, *arguments: stock(*arguments[:3], None))
 
 
 def eviction_leaves_its_entry():
@@ -36,7 +28,7 @@ def eviction_leaves_its_entry():
         block.reset_hash()
         return False
 
-    return _around(BlockPool, "_maybe_evict_cached_block", only_reset)
+    return around(BlockPool, "_maybe_evict_cached_block", only_reset)
 
 
 def the_last_token_is_cached():
@@ -46,7 +38,7 @@ def the_last_token_is_cached():
         manager.cache_blocks(request, request.num_tokens)
         stock(manager, request)
 
-    return _around(KVCacheManager, "free", cache_first)
+    return around(KVCacheManager, "free", cache_first)
 
 
 def a_block_is_given_twice():
@@ -64,7 +56,7 @@ def a_block_is_given_twice():
             given.append(blocks[0])
         return blocks
 
-    return _around(BlockPool, "get_new_blocks", with_a_used_one)
+    return around(BlockPool, "get_new_blocks", with_a_used_one)
 
 
 def the_null_block_is_a_state():
@@ -78,7 +70,7 @@ def the_null_block_is_a_state():
         changed = tuple([null] * len(own) if "Mamba" in kind else own for kind, own in tables)
         return manager.create_kv_cache_blocks(changed), *rest
 
-    return _around(KVCacheManager, "get_computed_blocks", with_null_states)
+    return around(KVCacheManager, "get_computed_blocks", with_null_states)
 
 
 def a_state_is_of_another_hit():
@@ -93,4 +85,29 @@ def a_state_is_of_another_hit():
             changed.append([*table[:-1], states.setdefault(own, table[-1])] if is_state else table)
         return manager.create_kv_cache_blocks(tuple(changed)), *rest
 
-    return _around(KVCacheManager, "get_computed_blocks", with_old_states)
+    return around(KVCacheManager, "get_computed_blocks", with_old_states)
+
+
+def a_state_is_seeded_from_another_block():
+    """The worker takes a hit's state from the wrong column of its table. The cached block is intact."""
+    from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+
+    def one_column_later(stock, state, index, request):
+        stock(state, index, request)
+        state._mamba_state_idx_gpu[index] += bool(request.num_computed_tokens)
+
+    return around(MambaHybridModelState, "add_request", one_column_later)
+
+
+def a_part_is_left_behind():
+    """The host tier restores all layers but the last."""
+    from tests.vllm.on_cpu import CopyWorker
+
+    def load(stock, worker, *arguments, **options):
+        last = worker._caches.tensors[-1].tensor
+        before = last.clone()
+        answer = stock(worker, *arguments, **options)
+        last.copy_(before)
+        return answer
+
+    return around(CopyWorker, "submit_load", load)

@@ -1,9 +1,11 @@
 """A vLLM plugin for the tests. It gives a CPU server what vLLM turns on for a GPU, and off for a CPU."""
 
 import os
+import sys
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 from kvguard.integrations.vllm.hook_table import TABLE
 from tests.later_release import rename_as_asked
@@ -24,6 +26,8 @@ def register():
         import_module(f"{_CHECKSUM}.checksum").kv_checksum_platform_supported = lambda: True
     if os.environ.get("EXTENSIBLE_CACHE"):
         import_module("tests.vllm.extensible_cache").install()
+    if os.environ.get("WITH_LLAVA"):  # whose module imports a part of Pixtral that needs torchvision
+        sys.modules["transformers.models.pixtral.image_processing_pixtral"] = Mock()
     rename_as_asked(TABLE)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.models import saved
 from tests.servers import eventually
-from tests.vllm.servers import BLOCK, tokens_of
+from tests.vllm.servers import BLOCK, connector, tokens_of
 from tests.vllm.test_defaults import new_prompt, plan
 
 pytestmark = pytest.mark.long
@@ -26,6 +26,8 @@ def fleet(start_fleet, tmp_path_factory):
         model = saved(kind, tmp_path_factory.mktemp("models"))
         plans[f"unguarded_{kind}"] = plan(model, arguments=arguments, variables=())
         plans[kind] = plan(model, arguments=arguments)
+    store, model = connector("OffloadingConnector", cpu_bytes_to_use=64 << 20), plans["plain"].model
+    plans |= {"store": plan(model, store, SMALL), "unguarded_store": plan(model, store, SMALL, ())}
     with start_fleet(**plans) as fleet:
         yield fleet
 
@@ -67,6 +69,22 @@ def hits_two_prefixes(server, send):
     return [(prompt, send(prompt, "second")) for prompt in prompts]
 
 
+def loads(server, send, first, second):
+    send(first, "first")
+    for _ in range(6):
+        send(new_prompt(8 * BLOCK), "first", max_tokens=1)
+    return [(second, send(second, "second"))]
+
+
+def loads_a_prompt_that_differs_in_one_token(server, send):
+    prompt = new_prompt(BLOCK + 2)
+    return loads(server, send, prompt, [prompt[0] + 1, *prompt[1:]])
+
+
+def loads_the_same_prompt(server, send):
+    return loads(server, send, prompt := new_prompt(2 * BLOCK + 2), prompt)
+
+
 BUGS = {
     "keys_collide": ("plain", hits_a_prompt_that_differs_in_one_token, "other_tokens"),
     "eviction_leaves_its_entry": ("plain", hits_blocks_that_were_refilled, "other_tokens"),
@@ -75,6 +93,11 @@ BUGS = {
     "the_null_block_is_a_state": ("delta_net", hits_two_prefixes, "missing_block"),
     # The state's block may since have been given to a request that has not filled it.
     "a_state_is_of_another_hit": ("delta_net", hits_two_prefixes, "other_tokens unwritten_block"),
+    "a_state_is_seeded_from_another_block": ("delta_net", hits_two_prefixes, "other_tokens"),
+}
+IN_A_STORE = {
+    "keys_collide": (loads_a_prompt_that_differs_in_one_token, "config_mismatch"),
+    "a_part_is_left_behind": (loads_the_same_prompt, "bad_reload"),
 }
 
 
@@ -99,4 +122,14 @@ def test_a_planted_bug_gives_wrong_text_only_without_kvguard(fleet, tally, bug):
     assert is_right(getattr(fleet, model), bug, traffic)
     tally.expect_at_least(1, "findings")
     found = {(each["kind"], each["blame"], each["action"]) for each in tally.incidents()}
-    assert found and found <= {(kind, "engine", "recompute") for kind in kinds.split()}
+    assert found
+    assert found <= {(kind, "engine", "recompute") for kind in kinds.split()}
+
+
+@pytest.mark.parametrize("bug", IN_A_STORE)
+def test_a_planted_bug_in_a_store_gives_wrong_text_only_without_kvguard(fleet, tally, bug):
+    traffic, kind = IN_A_STORE[bug]
+    assert not is_right(fleet.unguarded_store, bug, traffic)
+    assert is_right(fleet.store, bug, traffic)
+    found = tally.incident()
+    assert (found["kind"], found["blame"]) == (kind, "store")

@@ -19,7 +19,7 @@ from kvguard.integrations.vllm.hook_table import TABLE
 def media_keys(colour, field="pixel_values"):
     images = MultiModalDataItems({"image": ImageProcessorItems([Image.new("RGB", (4, 4), colour)])})
     (own,) = ProcessorInputs([1], images).get_mm_hashes("model", "sha256")["image"]
-    item = Stand(mm_hash=own, identifier=own, data={field: None})
+    item = Stand(mm_position=Stand(offset=3), mm_hash=own, identifier=own, data={field: None})
     request = Stand(lora_request=None, cache_salt=None, prompt_embeds=None, mm_features=[item])
     return RequestKeys(Stand(multimodal_config=None, model="model")).of(request)
 

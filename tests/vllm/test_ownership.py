@@ -12,7 +12,7 @@ from vllm.v1.request import Request
 
 from kvguard.integrations.common.cache_spec import CacheGroup
 from kvguard.integrations.common.ownership import BlockContents
-from kvguard.integrations.vllm.ownership import BlockOwners
+from kvguard.integrations.vllm.ownership import BlockOwners, why_no_ownership
 from kvguard.integrations.vllm.specs import ServerSpec
 from kvguard.integrations.vllm.tracked import TrackedRequest
 from tests.tally import Tally
@@ -218,3 +218,35 @@ def test_vllms_own_bug_with_priorities_gives_wrong_text_only_without_kvguard(
     monkeypatch.delenv("KVGUARD_ATTACH")
     with closing(Engine(template, UNHEARD_OF)) as unguarded:
         assert not preempts_a_prompt_that_the_same_step_has_scheduled(unguarded)
+
+
+@pytest.mark.parametrize(
+    ("in_flight", "is_load", "broken"), [(0, True, 0), (BLOCK, True, 1), (BLOCK, False, 0)]
+)
+def test_a_load_may_not_have_a_windows_block_that_a_step_in_flight_reads(in_flight, is_load, broken):
+    groups = [CacheGroup(BLOCK, window=BLOCK)]
+    manager = SimpleNamespace(num_blocks=9, hash_size=BLOCK, has_prefix_cache=True, blocks=lambda *_: [0])
+    contents = BlockContents(9, True, Mock(), SimpleNamespace(errors=0))
+    owners = BlockOwners(manager, groups, ServerSpec("", "both", "", 0), contents)
+    reader, writer = (
+        TrackedRequest(name, Request(name, PROMPT, SamplingParams(), None), manager, groups) for name in "ab"
+    )
+    reader.request.num_computed_tokens, reader.request.num_in_flight_tokens = 2 * BLOCK, in_flight
+    writer.is_admitted = not is_load
+    owners.begin(reader, [[1, 2]], [0], 0)
+    owners.begin(writer, [[1]], [0], BLOCK * is_load)
+    assert [(each.violation.kind, each.others) for each in owners.check([], {}, True)] == [
+        ("block_in_use", [reader])
+    ] * broken
+
+
+def test_a_group_that_is_not_covered_leaves_the_others_their_rules():
+    groups = [CacheGroup(BLOCK), CacheGroup(BLOCK, not_covered="a cache in host memory")]
+    manager = SimpleNamespace(num_blocks=9, hash_size=BLOCK, has_prefix_cache=True, blocks=lambda *_: [1])
+    contents = BlockContents(9, True, Mock(), SimpleNamespace(errors=0))
+    owners = BlockOwners(manager, groups, ServerSpec("", "both", "", 0), contents)
+    for name, block in {"a": 1, "b": 2, "c": 1}.items():
+        state = TrackedRequest(name, Request(name, PROMPT, SamplingParams(), None), manager, groups)
+        owners.begin(state, [[block], [500]], [0, 0], 0)
+    assert why_no_ownership(groups) is None
+    assert [each.state.request_id for each in owners.check([], {}, True)] == ["c"]

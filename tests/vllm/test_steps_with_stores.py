@@ -2,6 +2,7 @@
 
 import random
 from contextlib import ExitStack, closing
+from pkgutil import resolve_name
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from kvguard.agents.execution import background
 from kvguard.integrations.common.stores import Store
 from kvguard.integrations.vllm import protocols
+from kvguard.integrations.vllm.tracked import TrackedRequest
 from tests.integrations.leftovers import leftovers
 from tests.tally import Tally
 from tests.vllm import connectors, on_cpu
@@ -309,3 +311,39 @@ def test_a_connector_hears_of_a_restart_before_the_request_is_admitted_again(sta
     )
     assert run(engine, loads=PROMPT) == [RIGHT]
     assert [list(step.num_scheduled_tokens) for step in steps if step.preempted_req_ids] == [[]]
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+@pytest.mark.usefixtures("_as_a_store")
+def test_digests_of_version_1_still_verify(start, tally, monkeypatch, is_damaged):
+    """Their keys are vLLM's hashes alone."""
+    engine = start(UNHEARD_OF)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(TrackedRequest, "content_keys", TrackedRequest.engine_keys)
+        run(engine, first=PROMPT)
+    if is_damaged:
+        spoil_entry(9000)
+    assert run(engine, loads=PROMPT) == [RIGHT]
+    tally.expect(1, "checks", check="store_load", status="corrupt" if is_damaged else "ok")
+
+
+@pytest.mark.parametrize(("dp_size", "rechecks"), [(1, 0), (2, 1)])
+def test_a_transfer_is_rechecked_if_a_dummy_step_may_have_followed_it(template, tally, dp_size, rechecks):
+    with closing(Pair(template)) as pair:
+        pair.decode.scheduler.kvguard.guard._has_dummy_steps = dp_size > 1
+        assert pair.text("a", PROMPT, 6) == RIGHT
+        tally.expect(1, "checks", check="verify", status="ok")
+        assert tally.count("checks", check="recheck") == rechecks
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "kvbm.vllm_integration.connector.dynamo_connector:DynamoConnector",
+        "vllm.distributed.kv_transfer.kv_connector.v1.flexkv_connector:FlexKVConnectorV1",
+        "vllm.distributed.kv_transfer.kv_connector.v1.hf3fs.hf3fs_connector:HF3FSKVConnector",
+    ],
+)
+def test_the_stores_that_need_a_gpu_are_known_as_stores(target):
+    kind = resolve_name(target)
+    assert protocols.Protocols(kind.__new__(kind)).stores == [Store(kind.__name__)]

@@ -115,6 +115,7 @@ class BlockRead:
         self.places = places
         self.keys = keys
         self.models = models
+        self.earlier_keys: Array | None = None  # under which version 1 stored the same blocks' digests
         # In the job of a seal or a verify: each block's first range, and then the one after the last block.
         self.ranges: Array | None = None
         self.catch_up = table.catch_up
@@ -394,6 +395,29 @@ class StateCheck(ReadsCheck):
             read.mark(which, BAD)
         by_group = [(read.table.pool.layout.group, report) for read, report in scans]
         return scan_verdict(CheckType.POOL, FindingKind.LATCHED_STATE, by_group)
+
+
+@dataclass(eq=False, kw_only=True)
+class SeedCheck(ReadsCheck):
+    """Compares a running state, before its first step, with the one that it was to be copied from.
+
+    Each read has those two blocks.
+    """
+
+    type: CheckType | None = CheckType.OWNERSHIP
+    precedes_step = True
+
+    def conclude(self, reports: list[list[Report]]) -> Verdict:
+        for read, (report,) in zip(self.reads, reports, strict=True):
+            assert report.digest
+            read.take(report.digest.by_range, {})
+            if read.digests[0] != read.digests[1]:
+                source, copy = read.blocks.tolist()
+                detail = f"its recurrent state in block {copy} does not begin as the one in block {source}"
+                kind = FindingKind.OTHER_TOKENS
+                return local_finding(CheckType.OWNERSHIP, kind, detail=detail, bad_blocks=[source, copy])
+        self.type = None  # the scheduler has counted the hit
+        return Verdict(status="ok")
 
 
 @lru_cache(maxsize=64)

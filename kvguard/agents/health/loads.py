@@ -54,6 +54,7 @@ class _Match(Enum):
     SEEN_BEFORE = auto()  # in an earlier load, and nobody saw it computed
     DIFFERS = auto()
     NO_DIGEST = auto()
+    OTHER_TOKENS = auto()  # its key has no record, and another key has its digest
 
 
 @dataclass(slots=True)
@@ -64,6 +65,7 @@ class LoadedBlock:
     key: int | None
     rows: int  # that were loaded. A store may bring the rest of the last block too, or not.
     digest: int = 0
+    earlier_key: int | None = None
     is_clean: bool = True
     findings: Sequence[Finding] = ()  # a check places only its first
     records: Sequence[DigestRecord] = ()
@@ -89,6 +91,11 @@ class LoadJudge:
         if not self._compare(blocks, tag) and self.stored.is_shared:
             self.stored.catch_up()
             self._compare(blocks, tag)
+        if unheard_of := [each for each in blocks if each.is_whole and not each.records]:
+            known = self.stored.known_digests([each.digest for each in unheard_of])
+            for each in unheard_of:
+                if each.digest in known:
+                    each.match = _Match.OTHER_TOKENS
 
     def verdict(self, blocks: Sequence[LoadedBlock], has_matches: bool = False) -> Verdict:
         """`has_matches` says that the load has other blocks too, which match their digests."""
@@ -113,6 +120,8 @@ class LoadJudge:
             settled = partial(self._settle_weights, alien)
             finding, rows = self._mismatch([*alien, *differing], "weights"), _rows(_sampled(alien[::-1]))
             return Doubt(CheckType.STORE_LOAD, finding, rows, settled, True).verdict(Reason.INCONCLUSIVE)
+        if not lossy and (doubt := self._doubt_unheard_of(whole, differing, has_matches, is_known)):
+            return doubt.verdict(Reason.OTHER_WRITER)
         if differing:
             settled = partial(self._settle_bytes, differing, has_matches)
             finding, rows = self._changed(differing), _rows(_sampled(differing))
@@ -127,9 +136,10 @@ class LoadJudge:
 
     def _compare(self, blocks: list[LoadedBlock], tag: int) -> bool:
         """Compares each block with its records, and says whether all are the same."""
-        found = self.stored.find([each.key for each in blocks if each.key is not None])
-        for each in blocks:
-            each.records = found.get(each.key, ()) if each.key is not None else ()
+        keys = [[key for key in (each.key, each.earlier_key) if key is not None] for each in blocks]
+        found = self.stored.find([key for own in keys for key in own])
+        for each, own_keys in zip(blocks, keys, strict=True):
+            each.records = [record for key in own_keys for record in found.get(key, ())]
             computed = [record for record in each.records if record.model != UNKNOWN_ORIGIN]
             each.match = min(
                 (self._match(record, each.digest ^ tag, tag) for record in computed),
@@ -149,6 +159,36 @@ class LoadJudge:
         if (differs := block_identity.difference(record.digest, total, tag, 0)) == "bytes":
             return _Match.NO_DIGEST if is_other_model else _Match.DIFFERS
         return _Match.OTHER_WEIGHTS if is_other_model else _Match.OTHER_SCALES if differs else _Match.SAME
+
+    def _doubt_unheard_of(
+        self, whole: list[LoadedBlock], differing: list[LoadedBlock], has_matches: bool, is_known: bool
+    ) -> Doubt | None:
+        """Doubts the blocks whose keys have no record, where a right block would have one.
+
+        That proves nothing: a digest may be late, and another salt gives the same bytes another key.
+        """
+        unheard_of = [each for each in whole if each.key is not None and not each.records]
+        alien = [each for each in unheard_of if each.match is _Match.OTHER_TOKENS]
+        if not (alien or is_known):  # whoever has recorded the other blocks would have recorded a state
+            unheard_of = [each for each in unheard_of if has_matches and each.pool.layout.is_state]
+        if not unheard_of:
+            return None
+        doubted = [
+            *alien,
+            *(each for each in unheard_of if each.match is not _Match.OTHER_TOKENS),
+            *differing,
+        ]
+        for each in unheard_of:
+            each.match = _Match.DIFFERS
+        if alien:
+            finding = self._mismatch(doubted, "token_ids")
+        else:
+            detail = (
+                f"no step was seen to compute what block {doubted[0].block} is to hold, and it is far off"
+            )
+            finding = self._finding(FindingKind.BAD_RELOAD, doubted, True, detail=detail)
+        settled = partial(self._settle_bytes, doubted, True)
+        return Doubt(CheckType.STORE_LOAD, finding, _rows(_sampled(doubted)), settled, False)
 
     def _unless_unknown(self, blocks: Sequence[LoadedBlock], lossy: str) -> Verdict:
         others = [each for each in blocks if each.match is not _Match.SAME]
@@ -269,13 +309,24 @@ class LoadCheck(ReadsCheck):
             findings[found.block].append(found)
         records = read.records(np.ones(len(rows), bool))
         is_suspect = is_dirty | ~self.judge.stored.holds_only_computed(records)
-        columns = read.blocks, read.places, read.keys != NO_KEY, records[:, 0], rows, read.digests, ~is_dirty
-        return [
-            LoadedBlock(pool, block, place, key if has_key else None, size, digest, is_clean, findings[block])
-            for block, place, has_key, key, size, digest, is_clean in zip(
-                *(column[is_suspect].tolist() for column in columns), strict=True
+        earlier = read.keys if read.earlier_keys is None else read.earlier_keys
+        suspects = []
+        for index in np.flatnonzero(is_suspect).tolist():
+            block, has_key = int(read.blocks[index]), read.keys[index] != NO_KEY
+            suspects.append(
+                LoadedBlock(
+                    pool,
+                    block,
+                    int(read.places[index]),
+                    int(records[index, 0]) if has_key else None,
+                    int(rows[index]),
+                    int(read.digests[index]),
+                    int(earlier[index] ^ read.table.geometry) if has_key else None,
+                    not is_dirty[index],
+                    findings[block],
+                )
             )
-        ]
+        return suspects
 
 
 def _settled(reads: Sequence[BlockRead], doubt: Doubt, is_far_off: bool) -> None:

@@ -74,6 +74,15 @@ class StoredDigests:
             found[record.key].append(record)
         return found
 
+    def known_digests(self, digests: Sequence[int]) -> set[int]:
+        """Returns those that some block was seen to be computed with, under any key."""
+        is_wanted = np.zeros(1 << 16, bool)
+        is_wanted[np.array(digests, "<u8").astype(np.uint16)] = True
+        with self._lock:
+            records = self._records[: self._count]
+            rows = records[is_wanted.take(records[:, 1].astype(np.uint16))]
+        return set(rows[rows[:, 2] != UNKNOWN_ORIGIN, 1].tolist()).intersection(digests)
+
     def holds_only_computed(self, records: np.ndarray) -> np.ndarray:
         """Says of each record whether it is here, and its key has none of unknown origin."""
         rows = self._rows(records[:, 0])

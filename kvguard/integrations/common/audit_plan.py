@@ -14,7 +14,9 @@ from kvguard.integrations.common.request import Source
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import Store
 
-MAX_TOKENS = 2048  # that one audit computes, with the prefix that the cache no longer has
+MAX_TOKENS = (
+    2048  # that one audit computes, with the prefix that the cache no longer has, unless one block is more
+)
 MAX_CACHE_USAGE = 0.9
 _FIRST_DEBT = 32  # in tokens, so that a server's first requests run alone
 _OWN_EVERY = 4  # audits, once the tolerance is learnt
@@ -84,7 +86,7 @@ class AuditPlanner:
         for stop in self._stops(origin):
             hit = hit_for(start := (stop - 1) // self._block * self._block, stop)
             # Over a prefix that the worker computes for the first time, its own block would rightly differ.
-            if hit is None or stop - hit > MAX_TOKENS or (is_own and hit < origin.start):
+            if hit is None or stop - hit > max(MAX_TOKENS, self._block) or (is_own and hit < origin.start):
                 continue
             starts = [
                 _first_compared(each, origin, max(origin.start, start, hit), stop) for each in self._groups
@@ -132,8 +134,4 @@ def _first_compared(group: CacheGroup, origin: Origin, start: int, stop: int) ->
     """Leaves out the tokens that have left a window, and a state that is no longer there."""
     if group.holds != "tokens":
         return start if origin.has_state and stop == origin.stop else stop
-    if group.chunk:
-        start = max(start, origin.stop // group.chunk * group.chunk)
-    elif group.window:
-        start = max(start, origin.stop + 1 - group.window)
-    return min(start, stop)
+    return min(max(start, group.first_read(origin.stop)), stop)

@@ -18,6 +18,7 @@ from kvguard.agents.health.blocks import (
     BlockCheck,
     BlockRead,
     BlockTable,
+    SeedCheck,
     StateCheck,
 )
 from kvguard.agents.health.loads import LoadCheck, LoadJudge, Store
@@ -38,6 +39,7 @@ from kvguard.integrations.common.request import (
     PrefixHit,
     Request,
     Running,
+    Seed,
 )
 from kvguard.integrations.common.stores import StorePlan, stored_model_tag
 from kvguard.kernels import FirstPass
@@ -67,11 +69,11 @@ class BlockChecks:
         self._weights = weights
         self._decisions = decisions
         period = PLACES if cache.separate_pools else 1 if stores.stores else _ALL_PLACES
-        # A radix cache's states are not followed. Each table comes with its cache group.
+        # Each table comes with its cache group.
         self.tables = [
             (group, BlockTable(pool, period))
             for group, pool in zip(cache.groups, cache.pools, strict=True)
-            if not (cache.separate_pools and pool.layout.is_state)
+            if cache.caches_states or not pool.layout.is_state
         ]
         self.not_covered = cache.not_covered or (
             "recurrent state" if len(self.tables) < len(cache.pools) else None
@@ -81,7 +83,9 @@ class BlockChecks:
         self.transfers: dict[str, Op] = {}
         self.stored: StoredDigests | None = None
         if stores.stores:
-            geometries = (int(table.geometry) for _, table in self.tables)
+            # The folder's name is part of the format, and leaves out a radix cache's states.
+            named = (t for _, t in self.tables if not (cache.separate_pools and t.pool.layout.is_state))
+            geometries = (int(table.geometry) for table in named)
             self.stored = open_stored_digests(geometries, stores.capacity(cache.pools), stores.folder)
 
     def model_tag(self, keys: Mapping[str, str]) -> int:
@@ -146,12 +150,16 @@ class BlockChecks:
     ) -> LoadCheck:
         model, reads = self.model_tag(request.keys), []
         by_pool = self._cache.content_keys(request.content_keys, request.num_tokens)
-        for (_, table), own, keys in zip(self.tables, slots, by_pool, strict=True):
+        earlier = by_pool
+        if request.earlier_keys:
+            earlier = self._cache.content_keys(request.earlier_keys, request.num_tokens)
+        for (_, table), own, keys, earlier_keys in zip(self.tables, slots, by_pool, earlier, strict=True):
             size = own.pool.layout.block_size
             if spans := [np.arange(start // size, -(-stop // size)) for start, stop in own.spans]:
                 places = np.concatenate(spans)
                 blocks = np.array(own.blocks)[places]
                 reads.append(BlockRead(table, blocks, places, _padded(keys, len(own.blocks))[places], model))
+                reads[-1].earlier_keys = _padded(earlier_keys, len(own.blocks))[places]
         return self.loading(
             reads, store, model, request.has_other_writer, request=slots, policy=policy, zero=zero
         )
@@ -160,6 +168,11 @@ class BlockChecks:
         blocks = request.blocks
         reads = [BlockRead(table, [blocks[group]]) for group, table in self.tables if group in blocks]
         return StateCheck(reads=reads, read_scales=lambda: dict, policy=policy) if reads else None
+
+    def seeded(self, seed: Seed, policy: Policy) -> SeedCheck:
+        places = np.zeros(2, np.int64)
+        reads = [BlockRead(t, seed.blocks[group], places) for group, t in self.tables if group in seed.blocks]
+        return SeedCheck(reads=reads, read_scales=lambda: dict, policy=policy)
 
     def sweep(self, round: SweepRound) -> None:
         to_keep, to_compare = [], []

@@ -28,6 +28,12 @@ class CacheGroup(NamedTuple):
     token_shard: TokenShard | None = None
     caches_partial: bool = False  # the prefix cache may have a block that is not full
 
+    def first_read(self, num_tokens: int) -> int:
+        """Returns the first of so many tokens to which the next one attends."""
+        if self.chunk:
+            return num_tokens // self.chunk * self.chunk
+        return max(num_tokens + 1 - self.window, 0) if self.window else 0
+
     def place_of_state(self, num_tokens: int) -> int:
         """Returns the place in a table of the block with the state after so many tokens."""
         return max(num_tokens - 1, 0) // self.block_size if self.holds == "state" else 0

@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple, TypeVar
 from kvguard.agents import Seal, Verdict
 from kvguard.agents.checker import Checker
 from kvguard.agents.execution import Check, Op
-from kvguard.agents.fingerprint import Content, Fingerprint, NamedKeys
+from kvguard.agents.fingerprint import OTHER_PROMPT, Content, Fingerprint, NamedKeys, lost_media_from
 from kvguard.agents.recheck import Recheck
 from kvguard.agents.reporter import Reporter
-from kvguard.agents.shards import Shard
+from kvguard.agents.shards import Mismatch, Shard
 from kvguard.agents.verdict import Policy
 from kvguard.agents.verify import VerifyCheck
 from kvguard.check_types import CheckType, Reason
@@ -32,6 +32,11 @@ from kvguard.pool import RequestSlots
 # A check of host memory takes its time from the model's cores anyway. To wait a little for it is cheaper
 # than to hold its request for one more step, which on a CPU takes many times as long.
 _HOST_WAIT_SECONDS = 0.01
+_HIT_WITHOUT_MEDIA = Mismatch(
+    "media",
+    "the sender's request has an image or a sound that this one lacks, and its placeholders have hit blocks "
+    "that were cached for others",
+)
 
 Answer = TypeVar("Answer")
 
@@ -117,6 +122,7 @@ class DecodeSide:
         assert isinstance(transfer.op.check, VerifyCheck)
         earlier = transfer.op.verdict or transfer.op.check.verified
         check = Recheck(earlier, Policy(self.controls.actions.on_corrupt), zero=False)
+        check.precedes_step = True
         return self._checker.add(check, request_id, self._decide)
 
     def verified(self, request_id: str) -> Transfer | None:
@@ -216,6 +222,12 @@ class DecodeSide:
             return self._blocks.loaded(request, slots, request.store, policy, zero)
         envelope, is_clients = request.envelope, request.is_envelope_clients
         seals, problem = envelope.open(heads)
+        other_content = OTHER_PROMPT if envelope.of_other_prompt and not is_clients else None
+        if (media_from := lost_media_from(seals, request.keys)) is not None:
+            policy = policy.without_retry()
+            self._decisions.append(Decision.lacks_media(request.request_id, media_from))
+            if max(request.starts, default=0) > media_from:
+                other_content = _HIT_WITHOUT_MEDIA
         return VerifyCheck(
             type=CheckType.VERIFY,
             shards=self._shards,
@@ -233,9 +245,9 @@ class DecodeSide:
             several_prompts=request.several_prompts,
             rewrites_last_token=not request.has_first_token,
             takes_first_token=request.has_first_token,
-            may_doubt=request.may_doubt and bool(self._cache.audited),
+            may_doubt=request.may_doubt and media_from is None and bool(self._cache.audited),
             is_unsigned=bool(is_clients and secret) and not envelope.is_signed(heads, secret),
-            of_other_prompt=envelope.of_other_prompt and not is_clients,
+            other_content=other_content,
         )
 
 

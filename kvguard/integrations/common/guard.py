@@ -34,6 +34,7 @@ from kvguard.integrations.common.request import (
     PrefixHit,
     Request,
     Running,
+    Seed,
     Tables,
     Verdict,
     report_victim,
@@ -102,6 +103,10 @@ class WorkerGuard(Protocol):
 
     def first_use(self, request_id: str, waited: bool) -> None:
         """This step is a received request's first. Call it before the forward pass."""
+        return
+
+    def seeded(self, seed: Seed) -> None:
+        """The engine has enqueued these copies, and not yet the forward pass."""
         return
 
     def save_for_audit(self, audit: Audit) -> None:
@@ -329,6 +334,10 @@ class InProcessGuard(WorkerGuard):
         if op := self._boundary.attempt(CheckType.RECHECK, self._decode.first_use, request_id, waited):
             self._awaited.append(op)
 
+    def seeded(self, seed: Seed) -> None:
+        check = self.blocks.seeded(seed, Policy(self._controls.actions.on_corrupt))
+        self._awaited.append(self._checker.add(check, seed.request_id, self._decide_on_seed))
+
     def save_for_audit(self, audit: Audit) -> None:
         if self._audits:
             self._boundary.attempt(CheckType.AUDIT, self._audits.save, audit)
@@ -478,6 +487,10 @@ class InProcessGuard(WorkerGuard):
             decision = self._boundary.attempt(None, self._audits.unless_trusted, request_id)
         if decision:
             self._decisions.append(decision)
+
+    def _decide_on_seed(self, op: Op) -> None:
+        if op.verdict and (decision := Decision.of(op.check.request_id, op.verdict)):
+            self._decisions.append(decision._replace(cause="engine"))
 
     def _decide_on_hit(self, op: Op) -> None:
         """The scheduler may have chosen the hit before it heard that one of its blocks is bad."""

@@ -66,6 +66,7 @@ class WorkerPools:
         ]
         self.quantized = False  # the engine says so of its model's weights
         self.may_be_lossy = False  # and so of its stores
+        self.caches_states = True  # in these pools, and not quantised or only on the host
         self.fp8_pools = [pool for pool in self.pools if Fp8Sampler(pool).fields]
         spans = [pool.layout.heads for pool in self.pools] or [range(0)]
         self.heads = range(min(span.start for span in spans), max(span.stop for span in spans))

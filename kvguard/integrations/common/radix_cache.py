@@ -1,5 +1,6 @@
 """Checks the pages of a radix cache on one rank: as they are cached, at hits and loads, and in the sweep."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -23,12 +24,11 @@ from kvguard.agents.health.blocks import (
 from kvguard.agents.reporter import Reporter
 from kvguard.agents.verdict import Policy
 from kvguard.check_types import CheckType, Reason
-from kvguard.integrations.common import ownership
 from kvguard.integrations.common.cache_spec import NULL_BLOCK
 from kvguard.integrations.common.content_keys import content_keys
 from kvguard.integrations.common.guard import InProcessGuard
 from kvguard.integrations.common.pools import WorkerPools
-from kvguard.integrations.common.request import Action, Decision, report_victim
+from kvguard.integrations.common.request import Decision, report_victim
 from kvguard.integrations.common.rounds import POOL_ROUNDS, Rounds, round_bytes
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import Store
@@ -43,12 +43,15 @@ class Prefix(NamedTuple):
     """These are the whole pages with which a request begins, and that the radix cache has."""
 
     request_id: str
-    tables: Sequence[Array]  # for each cache group
+    # For each cache group. That of states has a slot at the last page's place, and null blocks before it.
+    tables: Sequence[Array]
     token_ids: Sequence[int] = ()
     namespace: str = ""  # all else by which the cache tells requests apart
     adapter: str = ""  # which the namespace should include
     keys: Mapping[str, str] = {}  # as in a `Request`. Only a store needs them.
     is_text: bool = True  # if not, the cache may rightly share pages whose token ids differ
+    needs_every_group: bool = True  # a decode server gets its window and its state from the transfer
+    computed: int = sys.maxsize  # the tokens for which steps have been launched
 
 
 class Rejection(NamedTuple):
@@ -68,7 +71,6 @@ class RadixCacheGuard:
         free_pages: Callable[[int], Array],
         settings: GuardSettings,
         reporter: Reporter,
-        contents: ownership.BlockContents,
     ) -> None:
         """`free_pages` takes a cache group. It waits for the device, so only a failure calls it."""
         self._guard = guard
@@ -79,7 +81,6 @@ class RadixCacheGuard:
         self._free_pages = free_pages
         self._settings = settings
         self._reporter = reporter
-        self._contents = contents  # of the first cache group
         self.controls = settings.controls
         self._step = 0
         self._rounds = Rounds()
@@ -90,9 +91,6 @@ class RadixCacheGuard:
         self._fills: deque[tuple[int, str, list[BlockRead]]] = deque()  # each with its step
         self._awaited: list[tuple[Prefix, Op | Callable[[], Op]]] = []
         self._rejections: list[Rejection] = []
-        self.wrong_pages: deque[tuple[int, Rejection]] = (
-            deque()
-        )  # that `cached` has found, each with its step
 
     @property
     def has_work(self) -> bool:
@@ -112,18 +110,12 @@ class RadixCacheGuard:
             table.rewritten(slice(None))
 
     def allocated(self, group: int, pages: Array, is_loaded: bool = False) -> None:
-        if not group:
-            self._contents.states[pages] = ownership.UNKNOWN if is_loaded else ownership.UNWRITTEN
         for own, table in self._tables:
             if own == group:
                 table.rewritten(pages, LOADED if is_loaded else UNKNOWN)
 
-    def cached(self, prefix: Prefix, step: int, action: Action | None = None) -> None:
-        """The radix cache has taken these pages. Steps up to this one may still be writing them.
-
-        It gives a request its own copy of any that it had. If one is wrong, `action` follows.
-        """
-        self._note_contents(prefix, step, action)
+    def cached(self, prefix: Prefix, step: int) -> None:
+        """The radix cache has taken these pages. Steps up to this one may still be writing them."""
         reads, keys, model = [], self._content_keys(prefix), self._model(prefix)
         for group, table in self._tables:
             pages = prefix.tables[group]
@@ -149,9 +141,6 @@ class RadixCacheGuard:
     def hit(self, prefix: Prefix, draw: float, store: Store | None, may_retry: bool = True) -> None:
         """A request is about to use these pages. Those that a store brings are read in `rejections`."""
         actions = self.controls.actions if may_retry else self.controls.actions.without_retry()
-        if rejection := self._check_ownership(prefix, actions.on_corrupt):
-            self._rejections.append(rejection)
-            return
         prefix = self._within_windows(prefix)
         states = [_states(table, prefix.tables[group]) for group, table in self._tables]
         if self.controls.enabled and (bad := self._known_bad(prefix)):
@@ -194,6 +183,8 @@ class RadixCacheGuard:
         """
         reads, first_own = [], hit_tokens // self._page_size
         for group, table in self._tables:
+            if table.pool.layout.is_state:  # no hit reaches a state but through the pages before it
+                continue
             pages = prefix.tables[group]
             if self.controls.enforces:
                 table.rewritten(pages[first_own:], BAD)
@@ -201,48 +192,6 @@ class RadixCacheGuard:
                 reads.append(BlockRead(table, pages[places], places))
         if reads:
             self._checker.add(self._blocks.comparing(reads), prefix.request_id)
-
-    def _note_contents(self, prefix: Prefix, step: int, action: Action | None) -> None:
-        contents, pages = self._contents, prefix.tables[0]
-        contents.has_missed_events()
-        is_written = contents.states[pages] == ownership.WRITTEN
-        is_new = ~is_written & (pages != NULL_BLOCK)
-        if not prefix.is_text:
-            contents.states[pages[is_new]] = ownership.UNKNOWN
-            return
-        keys = self._own_keys(prefix)
-        if is_new.any():
-            contents.written(pages[is_new], keys[is_new])
-            contents.writers[pages[is_new]] = contents.new_writer(prefix.request_id)
-        if action and self.controls.enabled:
-            places = np.flatnonzero(is_written)
-            found = contents.read(0, pages[places], keys[places], places * self._page_size)
-            if isinstance(found, ownership.Violation) and (rejection := self._reject(prefix, found, action)):
-                self.wrong_pages.append((step, rejection))
-
-    def _check_ownership(self, prefix: Prefix, action: Action) -> Rejection | None:
-        contents, pages = self._contents, prefix.tables[0]
-        if not len(places := np.flatnonzero(pages != NULL_BLOCK)):
-            return None
-        if not (self.controls.enabled and prefix.is_text):
-            contents.count_as_unverified(Reason.NOT_COVERED if self.controls.enabled else Reason.TURNED_OFF)
-            return None
-        contents.has_missed_events()
-        found = contents.read(0, pages[places], self._own_keys(prefix)[places], places * self._page_size)
-        if isinstance(found, ownership.Violation):
-            return self._reject(prefix, found, action)
-        if found:
-            contents.count_as_ok()
-        else:
-            contents.count_as_unverified(Reason.NOT_KEPT)
-        return None
-
-    def _reject(self, prefix: Prefix, violation: ownership.Violation, action: Action) -> Rejection | None:
-        decision = self._contents.report(prefix.request_id, violation, action)
-        return None if action == "continue" else Rejection(decision, violation.token)
-
-    def _own_keys(self, prefix: Prefix) -> Array:
-        return content_keys(prefix.token_ids, repr((prefix.namespace, prefix.adapter)), self._page_size)
 
     def _keep(self, request_id: str, reads: list[BlockRead]) -> None:
         for read in reads:
@@ -286,7 +235,7 @@ class RadixCacheGuard:
         left_out = Reason.NOT_KEPT if any((own == FILLING).any() for own in states) else None
         if due and not skipped:
             reads = [BlockRead(*each) for each in self._mark(due)]
-            options = {"policy": policy, "not_covered": self._blocks.not_covered, "left_out": left_out}
+            options = {"policy": policy, "not_covered": self._not_covered(prefix), "left_out": left_out}
             check = self._blocks.comparing(reads, shared=shared, **options)
             self._awaited.append((prefix, self._checker.add(check, prefix.request_id)))
         elif reason := (skipped if due else None) or left_out:
@@ -304,7 +253,14 @@ class RadixCacheGuard:
         reads = [BlockRead(table, pages, places, keys[places], model) for table, pages, places in loaded]
         policy = policy if may_retry else policy.without_retry()
         check = self._blocks.loading(reads, store, model, has_other_writer=False, policy=policy)
+        check.not_covered = self._not_covered(prefix)
         return self._checker.add(check, prefix.request_id)
+
+    def _not_covered(self, prefix: Prefix) -> str | None:
+        """A store may load a state straight into the request's own slot, which its step then changes."""
+        states = (prefix.tables[group] for group, table in self._tables if table.pool.layout.is_state)
+        lacks_state = prefix.needs_every_group and any(not slots.any() for slots in states)
+        return self._blocks.not_covered or ("recurrent state" if lacks_state else None)
 
     def _unchecked(self, prefix: Prefix, wanted: list[Array]) -> list[tuple[BlockTable, Array, Array]]:
         """Returns the wanted pages and their places, without those that this step already checks."""
@@ -359,7 +315,7 @@ class RadixCacheGuard:
 
 
 def radix_cache_summary(cache: WorkerPools) -> str:
-    has_state = any(pool.layout.is_state for pool in cache.pools)
+    has_state = not cache.caches_states and any(pool.layout.is_state for pool in cache.pools)
     why = cache.not_covered or ("recurrent state" if has_state else None)
     return f"prefix hits: read whole, but none is ok, because of {why}" if why else "prefix hits: read whole"
 

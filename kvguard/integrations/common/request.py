@@ -24,6 +24,7 @@ __all__ = [
     "Request",
     "Running",
     "SealAddress",
+    "Seed",
     "Source",
     "Tables",
     "Verdict",
@@ -36,9 +37,10 @@ Tables = Sequence[Sequence[int]]  # a block table for each cache group, from tok
 ByGroup = dict[int, list[int]]  # blocks by cache group
 NewBlocks = Mapping[int, Sequence[int]]  # likewise. With separate pools, they may be `DeviceIds`.
 Source = Literal["transfer", "cache", "own"]  # the cache's are prefix hits and loads from a store
-# Why a request is stopped. The last two stop none: `verdict` says that a doubt about the request was right,
-# and `sender` that its sender computes wrongly, so that any cached block may be wrong.
-Cause = Literal["corrupt", "nan", "audit", "unverified", "doubt", "verdict", "sender"]
+# Why a request is stopped. The last three stop none: `verdict` says that a doubt about the request was right,
+# `sender` that its sender computes wrongly, so that any cached block may be wrong, and `media` that its
+# sender had an image or a sound for it, from token `compare_at` on, which this server was not given.
+Cause = Literal["corrupt", "engine", "nan", "audit", "unverified", "doubt", "verdict", "sender", "media"]
 
 
 def packed_ids(token_ids: Sequence[int]) -> "array[int]":
@@ -71,6 +73,7 @@ class Request(NamedTuple):
     has_first_token: bool = False  # the sender sampled it
     store: Store | None = None
     content_keys: Sequence[Sequence[int]] = ()  # with a store: 64 bits for each block that has any
+    earlier_keys: Sequence[Sequence[int]] = ()  # likewise, as version 1 of the stored digests has them
     has_other_writer: bool = False  # another request has just computed some of the blocks that it loads
     may_doubt: bool = True  # this worker can compute some of its tokens again
     is_last_try: bool = False  # it cannot be computed again as a whole
@@ -102,6 +105,13 @@ class Running(NamedTuple):
     request_id: str
     blocks: Mapping[int, int]  # that have its states, by cache group
     first_tokens: int = 0  # how many the step had, if it was the request's very first
+
+
+class Seed(NamedTuple):
+    """A request's first step goes on from a recurrent state, which the engine copies to another block."""
+
+    request_id: str
+    blocks: Mapping[int, tuple[int, int]]  # by cache group: the one that has the state, and that of the copy
 
 
 class PrefixHit(NamedTuple):
@@ -157,6 +167,10 @@ class Decision(NamedTuple):
     @classmethod
     def doubt(cls, request_id: str, blocks: Sequence[int], compare_at: int) -> "Decision":
         return cls(request_id, "recompute", "", blocks, "doubt", compare_at)
+
+    @classmethod
+    def lacks_media(cls, request_id: str, first_token: int) -> "Decision":
+        return cls(request_id, "continue", "", (), "media", first_token)
 
     @classmethod
     def unverified(

@@ -52,7 +52,7 @@ class PoolScans:
         self._scrubbed = [
             (group, pool)
             for group, pool in zip(cache.groups, cache.pools, strict=True)
-            if not pool.layout.is_state and (cache.engine_zeroes or not cache.overlaid)
+            if pool.row_bytes[0] and not pool.layout.is_state and (cache.engine_zeroes or not cache.overlaid)
         ]
         self._samplers = {pool: Fp8Sampler(pool) for pool in cache.fp8_pools}
         self._rejected = set[int]()
@@ -91,7 +91,7 @@ class PoolScans:
         for group, pool in self._scrubbed if is_on else ():
             blocks = to_compute.get(group)
             if blocks and overwritten:
-                blocks = [block for block in blocks if block not in overwritten]
+                blocks = [block for block in blocks if block not in overwritten or block in self._rejected]
             if type(blocks) is DeviceIds:
                 self._scrub(pool, blocks, self._rejected)
             elif blocks:

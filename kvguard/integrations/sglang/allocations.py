@@ -1,7 +1,7 @@
 """Follows the pages that SGLang allocates. Their ids are on the device, and are read as late as they can."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
 from typing import Any
@@ -11,10 +11,11 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
+from kvguard.integrations.common.cache_spec import CacheGroup
 from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.guard import InProcessGuard, WorkerGuard
 from kvguard.integrations.common.patcher import Original, Patcher
-from kvguard.integrations.common.radix_cache import Array, RadixCacheGuard
-from kvguard.integrations.common.request import NewBlocks
+from kvguard.integrations.common.radix_cache import Array
 from kvguard.integrations.sglang.formats import SECOND
 from kvguard.integrations.sglang.introspect import allocators, on_host
 from kvguard.kernels import DeviceIds
@@ -23,33 +24,38 @@ _MAX_UNREAD = 256  # allocations
 
 
 class Allocations:
-    """`scrub` scans pages for stale NaN before a forward pass writes to them."""
+    """`tell` hears of the pages and slots of these groups. `guard` scrubs pages before a step writes them."""
 
     def __init__(
         self,
         scheduler: Any,
-        radix: RadixCacheGuard | None,
-        scrub: Callable[[NewBlocks], None],
+        groups: Sequence[CacheGroup],
+        tell: Callable[[int, Array], None] | None,
+        guard: WorkerGuard,
         boundary: ErrorBoundary,
         patcher: Patcher,
     ) -> None:
         self._scheduler = scheduler
         self._page_size = scheduler.page_size
-        self._radix = radix
-        self._scrub = scrub
+        self._sizes = [1 if group.holds == "state" else self._page_size for group in groups]  # of a page
+        self._allocated = tell
+        self._guard = guard
         self._boundary = boundary
         self._unread: dict[int, list[Tensor]] = {}  # slots, by cache group
         self.deferred: deque[tuple[int, Callable[[], object]]] = deque()  # each with its step
         # Attention may then read a page of which a later micro-batch writes the rest.
         self._splits_prefills = get_exec().overlap.enable_two_batch_overlap
         self._preparing: tuple[Any, bool] | None = None  # a batch, and whether it writes all its new slots
-        for group, allocator in enumerate(allocators(scheduler) if radix or self._page_size > 1 else ()):
-            for method in ("alloc", "alloc_extend", "alloc_decode"):
-                patcher.wrap(
-                    allocator, f"PagedTokenToKVPoolAllocator.{method}", self._allocate, group, allocator
-                )
         # A page of one token is written whole before it is read, so its stale bytes cannot matter.
-        if self._page_size > 1:
+        scrubs = self._page_size > 1 and isinstance(guard, InProcessGuard)
+        for group, (spec, allocator) in enumerate(zip(groups, allocators(scheduler), strict=False)):
+            if spec.holds == "state" and tell:
+                patcher.wrap(allocator, "MambaSlotAllocator.alloc", self._allocate_states)
+            elif spec.holds == "tokens" and (tell or scrubs):
+                for method in ("alloc", "alloc_extend", "alloc_decode"):
+                    name = f"PagedTokenToKVPoolAllocator.{method}"
+                    patcher.wrap(allocator, name, self._allocate, group, allocator)
+        if scrubs:
             patcher.wrap(ScheduleBatch, "ScheduleBatch.prepare_for_extend", self._prepare_batch, True)
             patcher.wrap(ScheduleBatch, "ScheduleBatch.prepare_for_decode", self._prepare_batch, False)
 
@@ -74,9 +80,9 @@ class Allocations:
             del self._unread[group]
 
     def _tell(self, group: int, arrays: Callable[[], list[Array]]) -> None:
-        assert self._radix
-        (slots,) = arrays()
-        self._radix.allocated(group, slots[slots % self._page_size == 0] // self._page_size)
+        assert self._allocated
+        (slots,), size = arrays(), self._sizes[group]
+        self._allocated(group, slots[slots % size == 0] // size)
 
     def _prepare_batch(self, is_prefill: bool, original: Original, batch: Any) -> Any:
         """Pages for a transfer or a load are not scrubbed, since those could overtake the zeroing."""
@@ -93,19 +99,31 @@ class Allocations:
             num_pages = 1 if before is None else (before - allocator.available_size()) // self._page_size
             if slots is not None and num_pages:
                 # With `swa`, one kernel has allocated in both groups.
-                self._note({group: slots, SECOND: swa[1][slots]} if swa else {group: slots}, num_pages)
+                has_both = swa and len(self._sizes) > SECOND
+                self._note({group: slots, SECOND: swa[1][slots]} if has_both else {group: slots}, num_pages)
         return slots
 
+    def _allocate_states(self, original: Original) -> Any:
+        slots = original()
+        if slots is not None:
+            with self._boundary:
+                self._keep_unread({SECOND: slots})
+        return slots
+
+    def _keep_unread(self, slots: dict[int, Tensor]) -> None:
+        for group, own in slots.items():
+            self._unread.setdefault(group, []).append(own)
+        if max(map(len, self._unread.values())) >= _MAX_UNREAD:
+            self._copy_slots()
+
     def _note(self, slots: dict[int, Tensor], num_pages: int) -> None:
-        if self._radix:
-            for group, own in slots.items():
-                self._unread.setdefault(group, []).append(own)
-            if max(map(len, self._unread.values())) >= _MAX_UNREAD:
-                self._copy_slots()
+        if self._allocated:
+            self._keep_unread(slots)
         if self._preparing:
             batch, writes_all = self._preparing
             count = min(num_pages, len(batch.reqs)) if writes_all else num_pages
-            self._scrub({group: self._to_scrub(own, count, writes_all) for group, own in slots.items()})
+            pages = {group: self._to_scrub(own, count, writes_all) for group, own in slots.items()}
+            self._guard.allocated(pages, ())
 
     def _to_scrub(self, slots: Tensor, count: int, writes_all: bool) -> DeviceIds:
         """Picks so many of the new pages. If all slots are written, those that are partly filled come first.

@@ -71,7 +71,7 @@ class DecodeHooks:
         """SGLang calls this before it caches the batch's pages, and before it sends their first tokens."""
         original()
         with self._boundary:
-            self._rank.admit(batch.reqs)
+            self._rank.admit(batch)
             arrived = [req for req in batch.reqs if tracked(req).has_arrived]
             found = self._without_doubts(arrived, self._checked(arrived)) if arrived else []
             self._rejections.agree(batch.reqs, found + self._rank.rejections())

@@ -1,5 +1,6 @@
-"""Describes the layers of SGLang's pools. A pool whose class is not listed here is not covered."""
+"""Describes the layers of SGLang's pools. An unknown one is digested as far as it describes itself."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ _FP4_SCALES = {"nvfp4": "fp8_e4m3", "fp4_e4m3_block16": "fp8_e4m3", "fp4_mx_bloc
 _PACKED_MLA = {656: "fp8_ds_mla", 528: "fp8_ds_mla_no_rope"}
 _INDEXERS = {132: "indexer_fp8", 68: "indexer_mxfp4"}
 
-# A class that is neither here nor in `READERS` is unknown, and the test that walks them fails.
+# A test walks SGLang's classes, and fails on a new one.
 UNSUPPORTED = {
     name: why
     for why, names in {
@@ -38,14 +39,6 @@ UNSUPPORTED = {
         ),
         "its pages are partly on the host (HiSparse)": (
             "HiSparseDSATokenToKVPool HiSparseMHAMainPool HiSparseC4DevicePool"
-        ),
-        "its compressed rows and rings have tables of their own": (
-            "DeepSeekV4TokenToKVPool DeepSeekV4SingleKVPool DeepSeekV4UniformFP8KVPool DeepSeekV4IndexerPool "
-            "Ernie5_5TokenToKVPool _LayerSubsetDSATokenToKVPool QSATokenToKVPool SdsaTokenToKVPool"
-        ),
-        "its sparse index has pools of its own": (
-            "MiniMaxSparseKVPool MiniMaxM3Nvfp4KVPool MiniMaxM3Nvfp4MainKVPool MiniMaxM3Nvfp4IndexKPool "
-            "MHATokenToKOnlyPool UnlimitedOCRV2KVPool"
         ),
     }.items()
     for name in names.split()
@@ -62,12 +55,17 @@ class Shard(NamedTuple):
     chunk: int | None = None
     scales: Callable[[int], LayerScales] = lambda layer: ()
     is_rocm: bool = False
+    num_pages: int = 0  # of the first group's allocator, with the padding's
 
 
 def describe_cache(pool: Any, shard: Shard) -> tuple[list[CacheLayer], list[CacheGroup]]:
     """Raises ValueError for a pool that is not covered."""
     groups, name = [CacheGroup(pool.page_size)], type(pool).__name__
-    if name == "SWAKVPool":
+    if name in UNSUPPORTED:
+        raise ValueError(f"a {name} is not covered: {UNSUPPORTED[name]}")
+    if getattr(pool, "request_window", None) is not None:
+        raise ValueError(f"a {name} is not covered: its windows are replayed")
+    if name == "SWAKVPool" and pool.swa_req_ring_size is None:
         groups.append(
             CacheGroup(pool.page_size, window=None if shard.chunk else shard.window, chunk=shard.chunk)
         )
@@ -75,13 +73,49 @@ def describe_cache(pool: Any, shard: Shard) -> tuple[list[CacheLayer], list[Cach
         for group, own in enumerate((pool.full_kv_pool, pool.swa_kv_pool)):
             ids = [number for number, (_, is_window) in pool.layers_mapping.items() if is_window == group]
             layers += _paged(own, ids, group, shard)
-    elif name == "HybridLinearKVPool":
+    elif hasattr(pool, "mamba_pool"):
         groups.append(CacheGroup(_ANY_LENGTH, holds="state"))
         ids = list(pool.full_attention_layer_id_mapping)
         layers = [*_paged(pool.full_kv_pool, ids, FULL, shard), *_states(pool.mamba_pool, shard)]
+    elif name == "MiniMaxSparseKVPool":
+        layers = _paged(pool.main_pool, range(pool.start_layer, pool.end_layer), FULL, shard)
     else:
-        layers = _paged(pool, getattr(pool, "model_layer_ids", ()), FULL, shard)
+        layers = _paged(pool, pool.model_layer_ids, FULL, shard) if name in READERS else []
+    if why_no_recomputation(pool):
+        layers += _opaque_pages(pool, shard)
+        if not layers:
+            raise ValueError(f"a {name} is not covered: it describes no pages")
+        layers.append(CacheLayer("rest", FULL, f"the windows, rings or indexes of a {name}"))
     return layers, groups
+
+
+def why_no_recomputation(pool: Any) -> str | None:
+    """Only where all of a pool is known can an audit compute tokens again from its pages."""
+    name = type(pool).__name__
+    return None if name in READERS or name in CONTAINERS else f"a {name} is known only in part"
+
+
+def _opaque_pages(pool: Any, shard: Shard) -> Iterator[CacheLayer]:
+    """Takes what the pool tells HiCache of the buffers that go with the first group's pages."""
+    try:
+        infos = pool.get_device_pool_infos()
+    except NotImplementedError:
+        return
+    for info in infos:
+        size = getattr(info.buffer_info, "page_bytes", 0)
+        if info.indices_from_pool.name != "KV" or not size:
+            continue
+        for number, buffer in zip(info.layer_ids, info.buffer_info.buffers, strict=True):
+            if buffer.is_contiguous() and buffer.nbytes >= shard.num_pages * size:
+                pages = buffer.view(torch.uint8).view(-1)[: shard.num_pages * size].view(-1, 1, size)
+                part = Part(pages, "block token dim", "opaque")
+                name = f"layers.{number}.{info.pool_name.name.lower()}"
+                yield CacheLayer(name, FULL, part, pool.page_size, variant=_of_this_rank(shard))
+
+
+def _of_this_rank(shard: Shard) -> str:
+    """Where nobody says how ranks share a tensor, it is compared only with that of the same rank."""
+    return f"rank {shard.rank} of {shard.ranks}"
 
 
 def _paged(pool: Any, ids: Sequence[int], group: int, shard: Shard) -> list[CacheLayer]:
@@ -170,10 +204,15 @@ def _dsa(pool: Any, index: int, first_head: int, shard: Shard) -> _Layers:
 def _states(pool: Any, shard: Shard) -> Iterator[CacheLayer]:
     """Cuts each tensor as SGLang's own transfer does between unlike tensor-parallel sizes."""
     by_layer: dict[int, dict[str, Tensor]] = {}
+    seen = Counter[tuple[int, str]]()
     entries = zip(pool._iter_transfer_state_entries(), pool.get_state_conv_shard_groups(), strict=True)
     for (field, tensor, axis, number), sizes in entries:
         if field not in ("conv", "temporal") or tensor.dtype not in _TYPED:
-            yield CacheLayer(f"layers.{number}.{field}", SECOND, f"a state's {field}")
+            part = Part(tensor.view(len(tensor), -1).view(torch.uint8), "block dim0", "opaque")
+            variant = "replicated" if axis is None else _of_this_rank(shard)
+            name = f"layers.{number}.{field}{seen[number, field]}"
+            seen[number, field] += 1
+            yield CacheLayer(name, SECOND, part, variant=variant)
             continue
         own, tensor = by_layer.setdefault(number, {}), tensor.movedim(1 + axis, 1)
         shares = [size // shard.ranks for size in sizes or ()]

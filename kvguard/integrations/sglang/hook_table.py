@@ -46,6 +46,10 @@ _STEPS = {
             "reqs req_to_token_pool token_to_kv_pool_allocator tree_cache model_config spec_algorithm",
         ),
         *reads("reqs forward_iter forward_mode batch_is_full chunked_req beam_tail"),
+        *reads(
+            "mamba_cow_src_indices mamba_cow_dst_indices mamba_track_indices mamba_track_mask "
+            "mamba_track_mask_cpu"
+        ),
     ],
     "sglang.srt.model_executor.model_runner:ModelRunner": [wraps("forward", "forward_batch")],
     "sglang.srt.model_executor.forward_batch_info": [calls("PPProxyTensors", "tensors")],
@@ -74,7 +78,8 @@ _REQUESTS = {
             "inflight_steps retraction_count to_finish grammar beam_group bootstrap_room start_send_idx "
             "end_send_idx early_send_prefix_end disagg_decode_prefix_len disagg_prefill_dp_rank "
             "send_token_offset time_stats logprob return_logprob return_sampling_mask sampling_mask_rows "
-            "sampling_logprobs_mode customized_info reasoning_tokens _is_reasoning_over _think_end_match_len"
+            "sampling_logprobs_mode customized_info reasoning_tokens _is_reasoning_over _think_end_match_len "
+            "mamba_host_hit_length bidir_prefix_len last_node"
         ),
     ],
     f"{_MANAGERS}.req:ReqLogprob": reads(
@@ -90,7 +95,7 @@ _REQUESTS = {
     f"{_MANAGERS}.req:ReqKvInfo": [
         calls("set_row_len", "end"),
         calls("protect_prefix", "length"),
-        *reads("req_pool_idx cache_protected_len holds_kv"),
+        *reads("req_pool_idx cache_protected_len kv_committed_len holds_kv"),
     ],
     f"{_MANAGERS}.req_types": [calls("FINISH_ABORT", "message status_code")],
     f"{_MANAGERS}.req_types:FINISH_ABORT": [calls("to_json")],
@@ -140,6 +145,14 @@ _PAGES = {
         calls("available_size"),
         calls("get_kvcache"),
         calls("get_all_free_pages"),
+    ],
+    f"{_CACHE}.allocator.base:BaseTokenToKVPoolAllocator": reads("state"),
+    f"{_CACHE}.allocator.mamba:MambaSlotAllocator": [wraps("alloc"), *reads("free_slots")],
+    f"{_CACHE}.kv.state_storage:StateStorage": reads("slots ckpt_pool own_state"),
+    f"{_CACHE}.kv_cache_configurator": [calls("host_only_mamba_checkpoint")],
+    f"{_CACHE}.unified_cache.component_type": reads("ComponentType"),
+    f"{_CACHE}.unified_cache.unified_tree_core_interface:UnifiedTreeCoreInterface": [
+        calls("get_component_device_value", "node_id component_type")
     ],
     f"{_CACHE}.common": [calls("release_kv_cache", "req tree_cache checkpoint=")],
     f"{_CACHE}.static_kv_storage": [calls("kv_storage_of", "req_to_token_pool token_to_kv_pool_allocator")],

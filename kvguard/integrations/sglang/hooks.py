@@ -92,7 +92,7 @@ class Hooks:
         if not cannot_audit:
             self._start_audits(ranks)
         if self._forward:
-            self._rank.forward = self._forward.guard
+            self._rank.check_forward_with(self._forward.guard)
             self._forward.guard.set_controls(settings.controls)
             self._forward.guard.warmed_up()
         hooks: dict[str, Callable[..., Any]] = {
@@ -183,7 +183,7 @@ class Hooks:
         waits, is_prefill = False, batch.forward_mode.is_extend()
         if is_prefill:
             with self._boundary:
-                waits = self._rank.admit(batch.reqs)
+                waits = self._rank.admit(batch)
                 if (
                     waits
                     and introspect.role(self._scheduler) == "prefill"
@@ -192,6 +192,8 @@ class Hooks:
                     waits = False
                     self._agree_on_hits(batch)
         self._launched = batch
+        if batch.mamba_track_mask is not None:
+            self._boundary.attempt(None, self._rank.launching, batch)
         if self._audits:
             self._boundary.attempt(None, self._audits.launched, batch)
         if self._forward:

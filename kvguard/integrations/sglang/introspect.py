@@ -11,14 +11,14 @@ from sglang.srt.runtime_context import get_model, get_parallel, get_schedule, ge
 from sglang.srt.utils import cpu_has_amx_support
 
 from kvguard.events.record import to_label
-from kvguard.integrations.common.cache_spec import LayerScales
+from kvguard.integrations.common.cache_spec import CacheGroup, LayerScales
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.model_config import attention_keys, stored_quantisation
 from kvguard.integrations.common.radix_cache import Array
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import Store, StorePlan
 from kvguard.integrations.common.weights import live_keys
-from kvguard.integrations.sglang.formats import Shard
+from kvguard.integrations.sglang.formats import FULL, Shard
 
 # Takes a request and a number of its tokens. Its result waits, and gives each cache group's pages for them.
 TableReader = Callable[[Any, int], Callable[[], list[Array]]]
@@ -51,11 +51,11 @@ def has_dummy_weights() -> bool:
     return bool(get_model().load_format == "dummy")
 
 
-def why_not_covered(scheduler: Any) -> str | None:
+def why_no_page_ids(scheduler: Any) -> str | None:
+    """Says why a request's table may not name the pages of its tokens, which all checks of a cache need."""
     allocator = scheduler.token_to_kv_pool_allocator
     found = {
         f"a {type(allocator).__name__}": type(allocator).__name__ not in _ALLOCATORS,
-        "a ring of window slots for each request": getattr(allocator, "swa_req_ring", False),
         "decode context parallelism": get_parallel().attn_dcp_size > 1,
         "pages that are spread over ranks": scheduler.logical_page_size != scheduler.page_size,
         "an encoder": scheduler.model_config.is_encoder_decoder,
@@ -64,7 +64,7 @@ def why_not_covered(scheduler: Any) -> str | None:
     return next((f"{name} is not covered" for name, present in found.items() if present), None)
 
 
-def why_no_digests(scheduler: Any) -> str | None:
+def why_no_radix_cache(scheduler: Any) -> str | None:
     tree = scheduler.tree_cache
     if scheduler.disable_radix_cache:
         return "there is no radix cache"
@@ -99,6 +99,7 @@ def shard(scheduler: Any) -> Shard:
         config.attention_chunk_size,
         partial(_scales, attention),
         torch.version.hip is not None,
+        num_pages(scheduler, FULL),
     )
 
 
@@ -108,23 +109,35 @@ def _scales(attention: dict[int, Any], layer: int) -> LayerScales:
 
 
 def allocators(scheduler: Any) -> list[Any]:
-    """Returns the allocator of each cache group that has pages."""
+    """Returns the allocator of each cache group."""
     own = scheduler.token_to_kv_pool_allocator
-    return [own.full_attn_allocator, own.swa_attn_allocator] if hasattr(own, "swa_attn_allocator") else [own]
+    if hasattr(own, "swa_attn_allocator"):
+        return [own.full_attn_allocator, own.swa_attn_allocator]
+    return [own] if own.state is None else [own, own.state.slots]
 
 
 def free_pages(scheduler: Any, group: int) -> Array:
-    return np.asarray(allocators(scheduler)[group].get_all_free_pages().cpu())
+    own = allocators(scheduler)[group]
+    return np.asarray((own.free_slots if hasattr(own, "free_slots") else own.get_all_free_pages()).cpu())
 
 
-def paged_pools(scheduler: Any) -> list[Any]:
-    own = scheduler.token_to_kv_pool_allocator.get_kvcache()
-    return [getattr(own, name) for name in ("full_kv_pool", "swa_kv_pool") if hasattr(own, name)] or [own]
+def num_pages(scheduler: Any, group: int) -> int:
+    """Counts the padding's page too. A state's slot is a page."""
+    own = allocators(scheduler)[group]
+    return int(own.size // getattr(own, "page_size", 1) + 1)
 
 
-def num_pages(scheduler: Any) -> int:
-    """Returns those of the first cache group, with the padding's."""
-    return int(paged_pools(scheduler)[0].size // scheduler.page_size + 1)
+def loaded_pages(scheduler: Any, group: int, transfers: Sequence[Any]) -> Array:
+    """Returns the pages of a group that these copies of HiCache fill."""
+    if group == FULL:
+        anchor = scheduler.tree_cache.cache_controller.mem_pool_host.anchor_entry
+        copies = [each for each in transfers if each.host_pool is anchor.host_pool]
+    else:
+        cache = scheduler.token_to_kv_pool_allocator.get_kvcache()
+        pool = cache.mamba_pool if hasattr(cache, "mamba_pool") else cache.swa_kv_pool
+        copies = [each for each in transfers if each.device_pool is pool]
+    slots = np.concatenate([np.zeros(0, int), *(each.device_indices.cpu().numpy() for each in copies)])
+    return np.unique(slots // getattr(allocators(scheduler)[group], "page_size", 1))
 
 
 def on_host(tensors: Sequence[torch.Tensor]) -> Callable[[], list[Array]]:
@@ -140,10 +153,11 @@ def on_host(tensors: Sequence[torch.Tensor]) -> Callable[[], list[Array]]:
     return arrays
 
 
-def table_reader(scheduler: Any) -> TableReader:
+def table_reader(scheduler: Any, groups: Sequence[CacheGroup]) -> TableReader:
     requests, size = scheduler.req_to_token_pool, scheduler.page_size
     pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
-    has_window, has_state = hasattr(pool, "swa_kv_pool"), hasattr(pool, "mamba_pool")
+    has_state = groups[-1].holds == "state"
+    has_window = len(groups) > 1 and not has_state
 
     def copy_tables(req: Any, num_tokens: int) -> Callable[[], list[Array]]:
         row = req.kv.req_pool_idx
@@ -200,7 +214,7 @@ def is_only_text(req: Any) -> bool:
 
 def has_own_tokens(req: Any) -> bool:
     """Says whether its token ids and namespace name its pages. A session's salt may change."""
-    return bool(req.resumable_by_rebootstrap) and not is_streaming(req)
+    return bool(req.resumable_by_rebootstrap and req.bidir_prefix_len < 0 and not is_streaming(req))
 
 
 def is_streaming(req: Any) -> bool:

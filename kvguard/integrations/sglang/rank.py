@@ -1,8 +1,6 @@
 """Binds one rank's cache to kvguard's checks, and tells them what happens to its pages."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from math import inf
 from typing import Any
 
 import numpy as np
@@ -14,30 +12,30 @@ from kvguard.integrations.common.controls import ControlFile, Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.forward import ForwardGuard
 from kvguard.integrations.common.guard import InProcessGuard, NullGuard, WorkerGuard, create_guard
-from kvguard.integrations.common.ownership import BlockContents, ownership_reporter, ownership_summary
-from kvguard.integrations.common.patcher import Original, Patcher
+from kvguard.integrations.common.ownership import ownership_summary
+from kvguard.integrations.common.patcher import Patcher
 from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.radix_cache import (
     Array,
     Prefix,
-    RadixCacheGuard,
     Rejection,
     radix_cache_summary,
 )
-from kvguard.integrations.common.request import Action, Request
+from kvguard.integrations.common.request import Request
 from kvguard.integrations.common.rounds import Rounds
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
-from kvguard.integrations.sglang import introspect
+from kvguard.integrations.sglang import introspect, states
 from kvguard.integrations.sglang.allocations import Allocations
-from kvguard.integrations.sglang.formats import describe_cache
-from kvguard.integrations.sglang.tracked import draw, may_retry, tracked
+from kvguard.integrations.sglang.formats import describe_cache, why_no_recomputation
+from kvguard.integrations.sglang.radix import RadixHooks
+from kvguard.integrations.sglang.tracked import draw, tracked
 
 
 class RankGuard:
-    """If its cache cannot be checked, it counts each transfer as unverified and does nothing else."""
+    """If its cache cannot be checked, it counts each transfer as unverified."""
 
     def __init__(
         self,
@@ -57,10 +55,8 @@ class RankGuard:
         self._control_file = ControlFile(settings.control_file, self.controls, self.boundary.reporter, refuse)
         self.keys = introspect.ModelKeys(scheduler, settings, self.boundary)
         self.guard: WorkerGuard = NullGuard(self.boundary, settings)
-        self._radix: RadixCacheGuard | None = None
+        self._radix: RadixHooks | None = None
         self._copy_tables: introspect.TableReader = lambda req, num_tokens: lambda: [np.zeros(0, int)]
-        self._load_done: Any = None  # the event of the latest load
-        self._is_loading = False
         self._rounds = Rounds()
         self.forward: ForwardGuard | None = None
         try:
@@ -77,9 +73,14 @@ class RankGuard:
 
     @property
     def has_work(self) -> bool:
-        if self._radix and (self._allocations.deferred or self._radix.has_work):
+        if self._radix and self._radix.has_work:
             return True
         return self._control_file.current is not self.controls
+
+    def check_forward_with(self, forward: ForwardGuard) -> None:
+        self.forward = forward
+        if self._radix:
+            self._radix.agrees = True
 
     def computed(self, step: int) -> None:
         """Every step up to this one is over."""
@@ -89,9 +90,7 @@ class RankGuard:
             if self.forward:
                 self.forward.set_controls(controls)
         if self._radix:
-            self._radix.controls = controls
-            self._allocations.computed(step)
-            self._radix.computed(step)
+            self._radix.computed(step, controls)
 
     def stepped(self) -> None:
         """A step has ended, so the cache has its memory. Once a round, this cleans the padding's page."""
@@ -99,10 +98,10 @@ class RankGuard:
         if self._rounds.begin() and self.controls.enforces:
             self.guard.sweep(SweepRound({}, {}))
 
-    def admit(self, reqs: Sequence[Any]) -> bool:
+    def admit(self, batch: Any) -> bool:
         """Copies the tables of new prefix hits, with no wait. All ranks say alike whether there is any."""
         hitters = []
-        for req in reqs:
+        for req in batch.reqs:
             if (own := tracked(req)).admitted_after != req.retraction_count:
                 # Its prefix then has pages that are not the radix cache's.
                 is_decode = introspect.role(self._scheduler) == "decode"
@@ -115,25 +114,19 @@ class RankGuard:
                 if own.recomputations and self.forward:
                     self.forward.began_again([req.rid])
         if hitters and self._radix:
-            hits = (
-                self.boundary.attempt(CheckType.KEPT_DIGEST, self._hit, self._radix, req) for req in hitters
-            )
-            start = partial(self._start_hits, self._radix, list(filter(None, hits)))
-            self.boundary.attempt(CheckType.KEPT_DIGEST, self._allocations.defer, start)
+            self.boundary.attempt(CheckType.KEPT_DIGEST, self._radix.admit, batch, hitters)
         return bool(hitters)
+
+    def launching(self, batch: Any) -> None:
+        if self._radix:
+            self._radix.launching(batch)
 
     def rejections(self) -> list[Rejection]:
         """Checks the hits that `admit` has noted. It waits, so it is best called after the step's launch."""
-        return (self._radix and self.boundary.attempt(None, self._wait, self._radix)) or []
+        return (self._radix and self.boundary.attempt(None, self._radix.rejections)) or []
 
     def wrong_pages(self, step: int) -> list[Rejection]:
-        """Names the requests that the radix cache gave another's pages, before this step was launched."""
-        rejections: list[Rejection] = []
-        if self._radix and (self._allocations.deferred or self._radix.wrong_pages):
-            self._allocations.computed(step - 1)
-            while self._radix.wrong_pages and self._radix.wrong_pages[0][0] < step:
-                rejections.append(self._radix.wrong_pages.popleft()[1])
-        return rejections
+        return self._radix.wrong_pages(step) if self._radix else []
 
     def described(self, req: Any, num_tokens: int) -> tuple[Request, list[Array]]:
         """In the place of an image the ids are a hash of it, which two servers need not take alike."""
@@ -144,7 +137,6 @@ class RankGuard:
 
     def suspect(self, prefix: Prefix, hit_tokens: int) -> None:
         if self._radix:
-            self._allocations.catch_up()
             self._radix.suspect(prefix, hit_tokens)
 
     def suspect_request(self, req: Any) -> None:
@@ -176,129 +168,63 @@ class RankGuard:
         self.computed(self._scheduler.forward_ct)
         self.guard.sleep()
         if self._radix:
-            self._radix.forget_all()
+            self._radix.forget_digests()
 
     def _bind(self, notes: Sequence[str]) -> None:
         scheduler, settings = self._scheduler, self._settings
-        try:
-            if why := introspect.why_not_covered(scheduler):
-                raise ValueError(why)
-            pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
-            layers, groups = describe_cache(pool, introspect.shard(scheduler))
-            cache = WorkerPools(layers, groups, separate_pools=True)
-        except ValueError as error:
-            self.boundary.report_unguarded(str(error))
-            self.guard = NullGuard(self.boundary, settings, Reason.NOT_COVERED)
+        self.guard = NullGuard(self.boundary, settings, Reason.NOT_COVERED)
+        if why := introspect.why_no_page_ids(scheduler):
+            self._report_unguarded(why, "")
             return
+        why_no_radix = introspect.why_no_radix_cache(scheduler)
+        groups = [CacheGroup(scheduler.page_size)]
+        try:
+            pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+            layers, described = describe_cache(pool, introspect.shard(scheduler))
+            cache = WorkerPools(layers, described, separate_pools=True)
+        except ValueError as error:
+            self._report_unguarded(str(error), "" if why_no_radix else "the rules of ownership")
+        else:
+            groups = described
+            self._cannot_audit = self._cannot_audit or why_no_recomputation(pool)
+            self.guard = self._create_guard(cache, groups, why_no_radix, notes)
+        self._copy_tables = introspect.table_reader(scheduler, groups)
+        if why_no_radix:
+            Allocations(scheduler, groups, None, self.guard, self.boundary, self.patcher)
+        else:
+            self._radix = RadixHooks(
+                scheduler, groups, self.guard, self.keys, settings, self.boundary, self.patcher
+            )
+
+    def _create_guard(
+        self, cache: WorkerPools, groups: Sequence[CacheGroup], why_no_radix: str | None, notes: Sequence[str]
+    ) -> WorkerGuard:
+        scheduler, settings = self._scheduler, self._settings
+        stores = introspect.store_plan(scheduler, settings)
         if introspect.has_dummy_weights():  # whose KV is rightly too small for fp8
             cache.fp8_pools.clear()
-        stores, why = introspect.store_plan(scheduler, settings), introspect.why_no_digests(scheduler)
-        has_digests = not why and not all(pool.layout.is_state for pool in cache.pools)
-        own = [radix_cache_summary(cache)]
-        if not has_digests:
-            own = [f"prefix hits: no digests, because {why or 'nothing is covered'}"]
-        own.append(ownership_summary(None if has_digests else why or "nothing is covered"))
         cache.quantized = scheduler.model_config.quantization is not None
-        self._cannot_audit = why = why_no_audits(groups, stores.stores, settings) or self._cannot_audit
-        own.append(f"audit: none, because {why}" if why else f"audit: {describe_budget(settings)}")
         cache.may_be_lossy = stores.may_be_lossy
-        checked_stores = stores if has_digests else StorePlan()
-        guard = create_guard(cache, settings, self.boundary, checked_stores, [*own, *notes])
-        if not isinstance(guard, InProcessGuard):
-            self.guard = guard
-            return
+        cache.caches_states = not why_no_radix and states.caches_states(scheduler)
+        hits = (
+            f"prefix hits: no digests, because {why_no_radix}" if why_no_radix else radix_cache_summary(cache)
+        )
+        self._cannot_audit = why = why_no_audits(groups, stores.stores, settings) or self._cannot_audit
+        audits = f"audit: none, because {why}" if why else f"audit: {describe_budget(settings)}"
+        if why_no_radix or all(pool.layout.is_state for pool in cache.pools):
+            stores = StorePlan()
+        lines = [hits, ownership_summary(why_no_radix), audits, *notes]
+        guard = create_guard(cache, settings, self.boundary, stores, lines)
         guard.warmed_up()
-        radix = None
-        if has_digests:
-            free_pages = partial(introspect.free_pages, scheduler)
-            reporter = ownership_reporter(settings, introspect.is_first_rank())
-            contents = BlockContents(introspect.num_pages(scheduler), False, reporter, self.boundary)
-            radix = RadixCacheGuard(
-                guard, scheduler.page_size, free_pages, settings, self.boundary.reporter, contents
-            )
-        scrub = partial(guard.allocated, to_load=())
-        self._allocations = Allocations(scheduler, radix, scrub, self.boundary, self.patcher)
-        if radix:
-            radix.hears_late(self._allocations.catch_up, self._allocations.defer)
-            self.patcher.wrap(scheduler.tree_cache, "BasePrefixCache.checkpoint", self._checkpoint, radix)
-        if radix and stores.stores:
-            controller = scheduler.tree_cache.cache_controller
-            self.patcher.wrap(controller, "HiCacheController.start_loading", self._start_loading)
-            self.patcher.wrap(
-                controller.l2_transfer_engine,
-                "L2TransferEngine.submit_host_to_device",
-                self._copy_to_device,
-                radix,
-            )
-        self.guard, self._radix, self._copy_tables = guard, radix, introspect.table_reader(scheduler)
-        self.groups = groups if cache.audited else ()
+        if isinstance(guard, InProcessGuard) and cache.audited:
+            self.groups = groups
+        return guard
+
+    def _report_unguarded(self, why: str, others: str) -> None:
+        checks = filter(
+            None, [others, "the checks of the forward pass" if self._settings.checks_forward else ""]
+        )
+        self.boundary.report_unguarded(f"{why}. What still runs: {' and '.join(checks) or 'nothing'}")
 
     def _tables(self, req: Any, num_tokens: int) -> list[Array]:
         return self._copy_tables(req, num_tokens)()
-
-    def _prefix(self, req: Any, num_tokens: int) -> Callable[[], Prefix]:
-        """The result waits for the device, and gives the request's pages as they are now."""
-        num_tokens -= num_tokens % self._scheduler.page_size
-        tables, ids = self._copy_tables(req, num_tokens), introspect.token_ids(req, num_tokens)
-        keys = self.keys.of(req) if self._scheduler.enable_hierarchical_cache else {}
-        namespace, is_text = introspect.namespace(req), introspect.has_own_tokens(req)
-        prefix = Prefix(req.rid, (), ids, namespace, req.lora_id or "", keys, is_text)
-        return lambda: prefix._replace(tables=tables())
-
-    def _hit(self, radix: RadixCacheGuard, req: Any) -> Callable[[], None]:
-        prefix = self._prefix(req, tracked(req).hit)
-        rest = draw(req), introspect.store(self._scheduler), may_retry(req, introspect.role(self._scheduler))
-        return lambda: radix.hit(prefix(), *rest)
-
-    def _start_hits(self, radix: RadixCacheGuard, hits: list[Callable[[], None]]) -> None:
-        radix.next_step()
-        with self.guard.batch():
-            for start in hits:
-                self.boundary.attempt(CheckType.KEPT_DIGEST, start)
-
-    def _wait(self, radix: RadixCacheGuard) -> list[Rejection]:
-        self._allocations.computed(inf)
-        if (done := self._load_done) is not None:
-            self._load_done = None
-            done.synchronize()
-        return radix.rejections()
-
-    def _checkpoint(self, radix: RadixCacheGuard, original: Original, req: Any) -> None:
-        original()
-        with self.boundary:
-            if req.kv.holds_kv and req.kv.cache_protected_len:
-                # To wait for the table here would hold this step's tokens until the next step had ended.
-                prefix, step = self._prefix(req, req.kv.cache_protected_len), self._scheduler.forward_ct
-                action = None if req.finished() else self._action_for_wrong_pages(req)
-                self._allocations.defer(lambda: radix.cached(prefix(), step, action))
-
-    def _action_for_wrong_pages(self, req: Any) -> Action | None:
-        """The ranks agree on it with the logits. A prefill server has sent its last chunk by then."""
-        role, actions = introspect.role(self._scheduler), self.controls.actions
-        if not self.controls.enforces and tracked(req).hit:  # whose check may have reported the same pages
-            return None
-        if not self.forward or (role == "prefill" and req.extend_end >= len(req.origin_input_ids)):
-            return "continue"
-        return (actions if may_retry(req, role) else actions.without_retry()).on_corrupt
-
-    def _start_loading(self, original: Original) -> Any:
-        """The same copies also bring a retracted request back, whose pages are not the radix cache's."""
-        self._is_loading = True
-        try:
-            return original()
-        finally:
-            self._is_loading = False
-
-    def _copy_to_device(self, radix: RadixCacheGuard, original: Original, transfers: list[Any]) -> Any:
-        if not self._is_loading:
-            return original()
-        # This comes first, since HiCache allocates a window's pages past our hook.
-        with self.boundary:
-            self._allocations.catch_up()
-            for group, pool in enumerate(introspect.paged_pools(self._scheduler)):
-                for own in (each for each in transfers if each.device_pool is pool):
-                    pages = np.unique(own.device_indices.cpu().numpy() // pool.page_size)
-                    radix.allocated(group, pages, is_loaded=True)
-        completion = original()
-        self._load_done = getattr(completion, "finish_event", None)
-        return completion

@@ -121,13 +121,7 @@ class Audits:
     def _audit_last_token(self, state: TrackedRequest, metadata: GuardMetadata) -> None:
         """After a transfer of the whole prompt, vLLM computes its last token again, in place."""
         load, last = state.load, state.started_at
-        if (
-            load
-            and load.is_from_peer
-            and load.is_async
-            and load.stop == last + 1
-            and is_only_text(state.request)
-        ):
+        if load and load.is_from_peer and load.is_async and load.stop == last + 1 and _can_compute(state):
             starts = [last if group.holds == "tokens" else load.stop for group in self._groups]
             own = Audit(state.request_id, state.request_id, state.tables, starts, load.stop, "transfer")
             metadata.saved_before.append(own)
@@ -148,7 +142,7 @@ class Audits:
             request_id, count = list(step.scheduled.items())[planner.any_of(len(step.scheduled))]
             candidates.insert(0, (tracked[request_id], _own(tracked[request_id], count)))
         for state, origin in candidates:
-            if not planner.is_due or state.spoiled_from is not None or not is_only_text(state.request):
+            if not planner.is_due or state.spoiled_from is not None or not _can_compute(state):
                 continue
             # An adapter that is replaced in place leaves the KV of its earlier weights in the cache.
             if origin.source != "transfer" and state.request.lora_request:
@@ -248,6 +242,10 @@ def audit_summary(
         f"no blocks, because {why}" if (why := protocols.why_no_own_requests) else describe_budget(settings)
     )
     return f"audit: the last token of a transfer, and {blocks}"
+
+
+def _can_compute(state: TrackedRequest) -> bool:
+    return not state.lacks_media and is_only_text(state.request)
 
 
 def _action(audited: TrackedRequest, tracked: Tracked, controls: Controls) -> Action:

@@ -1,19 +1,27 @@
 """Follows blocks as they fill and are reused, and keeps bad ones out of the prefix cache and stores."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, dropwhile
 
+from kvguard.agents.blame import local_finding
+from kvguard.check_types import CheckType, FindingKind
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.prefix_cache import PrefixCacheGuard, why_no_digests
-from kvguard.integrations.common.request import Decision, Filled, Tables, report_victim
+from kvguard.integrations.common.request import Action, Decision, Filled, Request, Tables, report_victim
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import BadEntries
 from kvguard.integrations.vllm.content import adapter_key
 from kvguard.integrations.vllm.due_requests import DueRequests
-from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, drops_output, skips_lookup
+from kvguard.integrations.vllm.introspect import (
+    BlockManager,
+    ScheduledStep,
+    drops_output,
+    make_hashes_unique,
+    skips_lookup,
+)
 from kvguard.integrations.vllm.metadata import GuardMetadata
 from kvguard.integrations.vllm.specs import ServerSpec
 from kvguard.integrations.vllm.tracked import TrackedRequest
@@ -57,9 +65,14 @@ class CachedBlocks:
         self._on_corrupt = controls.actions.on_corrupt
         self.prefix_cache.set_controls(controls)
 
-    def content_keys(self, state: TrackedRequest, stop: int) -> list[list[int]]:
-        """Returns each group's, from token 0 to the block that has token `stop - 1`."""
-        return self._all_keys(state, stop) if self._has_keys else [[] for _ in state.groups]
+    def with_keys(self, load: Request, state: TrackedRequest) -> Request:
+        """Adds each group's keys, from token 0 to the block that has the load's last token."""
+        if not self._has_keys:
+            return load._replace(content_keys=[[] for _ in state.groups])
+        return load._replace(
+            content_keys=_all_keys(state, state.content_keys, load.num_tokens),
+            earlier_keys=_all_keys(state, state.engine_keys, load.num_tokens),
+        )
 
     def may_load(self, state: TrackedRequest, num_tokens: int) -> bool:
         """A store's match that has a bad entry is taken for a miss."""
@@ -135,6 +148,21 @@ class CachedBlocks:
     def has_wrong_blocks(self, state: TrackedRequest, decision: Decision) -> None:
         """The blocks are intact for their rightful users, so only this request is stopped."""
         self._take_blocks(state, decision, set(decision.bad_blocks))
+
+    def lacks_media(self, state: TrackedRequest, first_token: int) -> None:
+        """vLLM would cache the blocks of an image that it was not given under the ids of its placeholders."""
+        state.lacks_media = True
+        if self._controls.enforces:
+            make_hashes_unique(state.request, first_token // self._hash_size)
+
+    def lost_media(self, state: TrackedRequest) -> list[Decision]:
+        """vLLM has preempted a request whose prompt only its sender could compute."""
+        action: Action = "fail" if self._controls.enforces else "continue"
+        detail = "it was preempted, and this server lacks the image or the sound that its sender had for it"
+        kind = FindingKind.CONFIG_MISMATCH
+        found = local_finding(CheckType.VERIFY, kind, action=action, differs="media", detail=detail)
+        self._reporter.report(CheckType.VERIFY, state.request_id, found)
+        return [Decision.corrupt(state.request_id, action)] if action == "fail" else []
 
     def convicted(self, state: TrackedRequest) -> None:
         """What the request had loaded before it was doubted has turned out to be far off."""
@@ -258,22 +286,23 @@ class CachedBlocks:
             if hit := self.prefix_cache.hit(state.request_id, blocks, state.draw, metadata.rewritten):
                 metadata.prefix_hits.append(hit)
 
-    def _all_keys(self, state: TrackedRequest, stop: int) -> list[list[int]]:
-        return [
-            []
-            if group.holds == "ring"
-            else state.content_keys(group.block_size, 0, stop + group.block_size - 1)
-            for group in state.groups
-        ]
-
     def _stored_keys(self, state: TrackedRequest, bad: set[int]) -> Iterable[int]:
         """A store has the bad blocks, or may have taken them and what was computed from them."""
         size, stop = self._hash_size, state.request.num_tokens
         if state.is_admitted:
             yield from state.content_keys(size, state.started_at + size - 1, stop)
         if state.is_admitted or (state.load and state.load.store):
-            for table, keys in zip(state.tables, self._all_keys(state, stop), strict=True):
+            for table, keys in zip(state.tables, _all_keys(state, state.content_keys, stop), strict=True):
                 yield from (key for block, key in zip(table, keys, strict=False) if block in bad)
+
+
+def _all_keys(
+    state: TrackedRequest, keys: Callable[[int, int, int], list[int]], stop: int
+) -> list[list[int]]:
+    return [
+        [] if group.holds == "ring" else keys(group.block_size, 0, stop + group.block_size - 1)
+        for group in state.groups
+    ]
 
 
 def _from_first_of(blocks: set[int], tables: Tables) -> set[int]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from kvguard.agents.fingerprint import FIRST_MEDIA_TOKEN
 from kvguard.events.record import to_label
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.model_config import stored_quantisation
@@ -37,6 +38,8 @@ class RequestKeys:
 
     def of(self, request: Any) -> dict[str, str]:
         keys = adapter_key(request)
+        if request.mm_features:
+            keys[FIRST_MEDIA_TOKEN] = str(min(each.mm_position.offset for each in request.mm_features))
         # With its caches off, vLLM numbers the items in the place of hashing them.
         hashes = [each.mm_hash or each.identifier for each in request.mm_features]
         # Dynamo gives a decode worker made-up embeddings in the place of the prefill worker's images.

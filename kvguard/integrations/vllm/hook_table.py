@@ -65,7 +65,7 @@ _SCHEDULER = {
         calls("take_events"),
         *reads(
             "status client_index trace_headers kv_transfer_params block_hashes num_computed_tokens "
-            "num_prompt_tokens num_stale_output_tokens drop_stale_output"
+            "num_prompt_tokens num_stale_output_tokens drop_stale_output num_in_flight_tokens"
         ),
         *reads("skip_reading_prefix_cache", until="0.32"),
         *reads("prefix_cache_hit_limit", since="0.35"),
@@ -136,6 +136,7 @@ _RANK = {
         *reads("kv_cache_config execute_model_state sampler rejection_sampler"),
         *reads("kv_caches_by_layer extensible_kv_cache", since="0.34"),
     ],
+    f"{_WORKER}.gpu.model_states.interface:ModelState": [wraps("preprocess_state", required=False)],
     f"{_WORKER}.gpu.sample.sampler:Sampler": [wraps("__call__", "self logits input_batch")],
     f"{_WORKER}.gpu.spec_decode.rejection_sampler:RejectionSampler": [
         wraps("__call__", "self logits input_batch")

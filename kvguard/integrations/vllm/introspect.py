@@ -1,5 +1,6 @@
 """Reads vLLM's configuration and scheduler state, on each release that is tested."""
 
+import os
 import re
 from collections.abc import Iterable
 from itertools import compress
@@ -168,6 +169,15 @@ def audit_request(request_id: str, audited: Any, num_tokens: int) -> Any:
 def drops_output(request: Any) -> bool:
     """Says whether the next output of a request is from before its restart, so that vLLM will discard it."""
     return bool(request.num_stale_output_tokens and request.drop_stale_output)
+
+
+def make_hashes_unique(request: Any, first: int) -> None:
+    """No other request will hit its blocks from this one on. Later hashes follow from the last of these."""
+    request.block_hashes[first:] = [os.urandom(len(each)) for each in request.block_hashes[first:]]
+
+
+def has_recurrent_state(config: Any) -> bool:
+    return bool(config.model_config.is_hybrid or config.model_config.is_attention_free)
 
 
 def metadata_carrier(step: Any) -> Any:

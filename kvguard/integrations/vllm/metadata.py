@@ -18,6 +18,7 @@ from kvguard.integrations.common.request import (
     PrefixHit,
     Request,
     Running,
+    Seed,
     Tables,
     note_other_ids,
 )
@@ -45,6 +46,7 @@ class GuardMetadata:
     first_use: dict[str, bool] = field(default_factory=dict)
     prefix_hits: list[PrefixHit] = field(default_factory=list)
     sweep: SweepRound | None = None
+    seeded: list[Seed] = field(default_factory=list)  # a hook of the model runner takes these
     # These three are for the `ForwardGuard`.
     explained: str | None = None
     began_again: list[str] = field(default_factory=list)

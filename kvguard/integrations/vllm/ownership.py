@@ -12,15 +12,12 @@ import numpy as np
 
 from kvguard.check_types import FindingKind, Reason
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
-from kvguard.integrations.common.content_keys import Array, content_keys
+from kvguard.integrations.common.content_keys import Array
 from kvguard.integrations.common.ownership import UNKNOWN, UNWRITTEN, BlockContents, Violation
 from kvguard.integrations.common.request import Tables
-from kvguard.integrations.vllm.content import identity, with_media
 from kvguard.integrations.vllm.introspect import BlockManager
 from kvguard.integrations.vllm.specs import ServerSpec
 from kvguard.integrations.vllm.tracked import TrackedRequest
-
-_NO_KEYS = np.zeros(0, np.uint64)
 
 
 class Broken(NamedTuple):
@@ -40,7 +37,6 @@ class _Owner:
         self.uncounted = list(map(len, hits))  # the first places, until it counts as a user of those too
         self.loaded = 0  # tokens
         self.is_checked = False
-        self.keys = _NO_KEYS
 
 
 class BlockOwners:
@@ -53,10 +49,14 @@ class BlockOwners:
         self._groups = groups
         self.contents = contents
         # Only full attention keeps its blocks until the request ends, so only its users can be counted.
-        self._is_counted = [own.holds == "tokens" and not (own.window or own.chunk) for own in groups]
+        self._is_counted = [
+            own.holds == "tokens" and not (own.window or own.chunk or own.not_covered) for own in groups
+        ]
         # A drafter's window is hit only as far as the drafter reads it.
         left_out = [
-            (server.has_drafts and own.window) or (server.shifts_states and own.holds == "state")
+            (server.has_drafts and own.window)
+            or (server.shifts_states and own.holds == "state")
+            or own.not_covered
             for own in groups
         ]
         self._leaves_out_a_group = any(left_out)
@@ -133,6 +133,8 @@ class BlockOwners:
 
     def _take(self, owner: _Owner, group: int, blocks: Sequence[int]) -> None:
         """The owner is to write these next blocks of its table."""
+        if self._groups[group].not_covered:  # whose blocks may be shared, or may be of another pool
+            return
         users, places, writers, states = self._cells
         table, count, num_groups = owner.tables[group], self._is_counted[group], len(owner.tables)
         for place, block in enumerate(blocks, len(table)):
@@ -154,13 +156,22 @@ class BlockOwners:
             is_held = [block] == self._manager.blocks(
                 writer.state.request_id, their_group, their_place, their_place + 1
             )
-            users = [writer] if is_held else []
+            is_read = self._is_read_in_flight(writer, their_group, their_place)
+            users = [writer] if is_held or (is_read and not owner.state.is_admitted) else []
         else:
             users = [own for own in self._by_id.values() if self._still_has(own, block)]
         if others := [own.state for own in users if own is not owner]:
             token = place * self._groups[group].block_size
             violation = Violation(FindingKind.BLOCK_IN_USE, group, block, token, others[0].request_id)
             self._broken.append(Broken(owner.state, violation, others))
+
+    def _is_read_in_flight(self, owner: _Owner, group: int, place: int) -> bool:
+        """A later step may have a block that a window has left, but a load does not wait for any step."""
+        spec, request = self._groups[group], owner.state.request
+        if not (request.num_in_flight_tokens and (spec.window or spec.chunk)):
+            return False
+        first = spec.first_read(request.num_computed_tokens - request.num_in_flight_tokens)
+        return (place + 1) * spec.block_size > first
 
     def _still_has(self, owner: _Owner, block: int) -> bool:
         counted = (table[first:] for table, first in zip(owner.tables, owner.uncounted, strict=True))
@@ -233,15 +244,7 @@ class BlockOwners:
                 owner.keyed[group] = stop
 
     def _keys(self, owner: _Owner, group: int, num_blocks: int) -> Array:
-        """Returns the keys of the owner's first blocks in a group. Each token is hashed once."""
-        size, request = self._manager.hash_size, owner.state.request
-        step = self._groups[group].block_size // size
-        start, stop = len(owner.keys) * size, num_blocks * step * size
-        if start < stop:
-            token_ids = with_media(request, owner.state.token_ids(start, stop), start)
-            keys = content_keys(token_ids, identity(request), size, start)
-            owner.keys = np.concatenate([owner.keys, keys + owner.keys[-1]]) if start else keys
-        return owner.keys[step - 1 : num_blocks * step : step] ^ np.uint64(group)
+        return owner.state.own_keys(self._groups[group].block_size, num_blocks) ^ np.uint64(group)
 
     def _count(self, group: int, blocks: Sequence[int], change: int) -> None:
         if blocks and self._is_counted[group]:
@@ -249,6 +252,8 @@ class BlockOwners:
 
 
 def why_no_ownership(groups: Sequence[CacheGroup]) -> str | None:
-    """With a group that is left out, we cannot tell which of a table's blocks are written."""
-    reasons = (group.not_covered or group.rewrites for group in groups)
+    """Where a full block is written again, we cannot tell which of a table's blocks are a request's own."""
+    reasons = [group.rewrites for group in groups]
+    if all(group.not_covered for group in groups):
+        reasons += (group.not_covered for group in groups)
     return next((f"the cache has {reason}" for reason in reasons if reason), None)

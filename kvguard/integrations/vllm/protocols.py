@@ -15,10 +15,19 @@ Params = Mapping[str, Any]  # a request's `kv_transfer_params`, which a client c
 
 _RANDOM_SUFFIX = re.compile("-[0-9a-f]{8}$", re.IGNORECASE)  # which vLLM adds to each request id
 _LATER_PROMPT = re.compile(r"(\d+_)?cmpl-.*-[1-9]\d*", re.DOTALL)
-_PACKAGES = "vllm", "lmcache"  # that define the connectors which are named here
+_PACKAGES = "vllm", "lmcache", "kvbm"  # that define the connectors which are named here
 _LMCACHE_SHARED = (
     "remote_url remote_config_url enable_p2p enable_pd gds_path maru_path mp_host storage_plugins "
     "remote_storage_plugins extra_config"
+)
+_SHARED_STORES = (
+    "LMCacheMPConnector",
+    "LMCacheMPConnectorUpstream",
+    "MooncakeStoreConnector",
+    "DynamoConnector",  # KVBM
+    "FlexKVConnectorV1",
+    "HF3FSKVConnector",
+    "UMBPStoreConnector",
 )
 
 
@@ -192,9 +201,7 @@ def _store(base: str, name: str, connector: Any) -> Store | None:
         return Store(name, is_shared=False)
     if base in ("LMCacheConnectorV1", "LMCacheConnectorV1Dynamic"):
         return _lmcache(name, getattr(connector._lmcache_engine, "config", None), _extra_config(connector))
-    if base in ("LMCacheMPConnector", "LMCacheMPConnectorUpstream", "MooncakeStoreConnector"):
-        return Store(name)
-    return None
+    return Store(name) if base in _SHARED_STORES else None
 
 
 def _extra_config(connector: Any) -> Params:

@@ -1,6 +1,6 @@
 """Runs one rank's guard through the steps that the scheduler's metadata describes. No method raises."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from typing import Any
 
@@ -17,6 +17,7 @@ from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PendingEntries
 from kvguard.integrations.common.prefix_cache import prefix_cache_summary
+from kvguard.integrations.common.request import Seed
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
 from kvguard.integrations.vllm import introspect
@@ -91,6 +92,11 @@ class RankGuard:
                 self._boundary.attempt(None, metadata.add_keys, self._model_keys)
                 metadata.before_forward(self.guard)
 
+    def seeded(self, seeds: Sequence[Seed]) -> None:
+        with self._boundary:
+            for seed in seeds:
+                self.guard.seeded(seed)
+
     def hold_transfers(self, results: Any, load_errors: set[int]) -> None:
         """Keeps each request out of vLLM's `KVConnectorTransferResults` until its checks are over."""
         sent, received, failed = results.finished_sending, results.finished_recving, results.failed_recving
@@ -122,9 +128,9 @@ class RankGuard:
             results.decisions = [(self._step, each) for each in self.guard.decisions()]
             for _, decision in results.decisions:
                 # A NaN may be from before the request began again.
-                if decision.cause not in ("nan", "verdict", "sender"):
+                if decision.cause not in ("nan", "verdict", "sender", "media"):
                     self._actions[decision.request_id] = decision.action
-                if self.forward and decision.cause == "corrupt":
+                if self.forward and decision.cause in ("corrupt", "engine"):
                     self.forward.explained(decision.request_id)
             if due:
                 self._seal_and_digest(due, results)

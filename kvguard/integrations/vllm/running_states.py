@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from kvguard.integrations.common.cache_spec import CacheGroup
-from kvguard.integrations.common.request import Running
+from kvguard.integrations.common.request import Running, Seed
 from kvguard.integrations.common.rounds import Rounds, round_bytes
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm.tracked import TrackedRequest
@@ -17,6 +17,18 @@ class RunningStates:
         self._per_round = -(-int(round_bytes(settings.sweep_bytes_per_second)) // size) if size else 0
         self._has_state = bool(size)
         self._rounds = Rounds()
+
+    def seeds(self, scheduled: Mapping[str, int], admitted: Sequence[TrackedRequest]) -> list[Seed]:
+        """A load within the step brings its state only after vLLM has made the copies."""
+        found = []
+        for state in admitted:
+            if state.started_at and not state.is_audit and (not state.load or state.load.is_async):
+                sources = state.states(state.started_at)
+                copies = state.states(state.started_at + scheduled[state.request_id])
+                pairs = {group: (block, copies.get(group, block)) for group, block in sources.items()}
+                if moved := {group: pair for group, pair in pairs.items() if pair[0] != pair[1]}:
+                    found.append(Seed(state.request_id, moved))
+        return found
 
     def plan(
         self,

@@ -25,14 +25,14 @@ from kvguard.integrations.vllm.protocols import Peer, Protocols, has_several_pro
 from kvguard.integrations.vllm.running_states import RunningStates
 from kvguard.integrations.vllm.seals import Seals
 from kvguard.integrations.vllm.specs import ServerSpec
-from kvguard.integrations.vllm.tracked import Load, TrackedRequest
+from kvguard.integrations.vllm.tracked import NO_KEYS, Load, TrackedRequest
 
 _KEY = "kvguard"  # of the envelope, in `kv_transfer_params`
 _NOTHING = GuardMetadata()
 _TABLES = itemgetter(1)
 _MAX_VIOLATIONS = 2  # after which a request is no longer computed again
 # Proof comes before a doubt evicts its blocks, and a request that was rejected has NaN for that reason.
-_ORDER = {"corrupt": 0, "nan": 2}
+_ORDER = {"media": -1, "corrupt": 0, "nan": 2}
 
 
 class SchedulerGuard:
@@ -54,6 +54,7 @@ class SchedulerGuard:
         self._prefix_cache, self._lease = self._cached.prefix_cache, server.lease
         # A drafter may skip a step, and one micro-batch may read a block of which the next writes the rest.
         self._writes_whole_blocks = not (server.has_drafts or server.has_micro_batches)
+        self._has_dummy_steps = server.dp_size > 1
         self._groups, self._states = groups, RunningStates(groups, settings)
         self.audits = create_audits(manager, groups, protocols, server, settings)
         self._has_connector, self._has_state = (
@@ -113,7 +114,7 @@ class SchedulerGuard:
             state.hit -= state.hit % store.chunk
         expected = self._expected(state, stop, has_ids=not store)
         if store:
-            expected = expected._replace(store=store, content_keys=self._cached.content_keys(state, stop))
+            expected = self._cached.with_keys(expected._replace(store=store), state)
         elif isinstance(source, Peer):
             expected = self._from_peer(expected, source, params, request.arrival_time)
         else:  # it may write over the prefix hit too
@@ -161,14 +162,19 @@ class SchedulerGuard:
         for step, decision in sorted(results.decisions, key=lambda each: _ORDER.get(each[1].cause, 1)):
             if decision.cause != "nan" or all(each.request_id != decision.request_id for each in decisions):
                 decisions += self._decided(decision, step)
+        decisions = [decision for decision in map(self._unless_media_is_lacking, decisions) if decision]
         for decision in decisions:
             self._note_stop(decision)
         self._prefix_cache.found_bad(results.bad_blocks)
         return decisions
 
     def preempted(self, request: Any) -> None:
-        if self._owners and (state := self._tracked.get(request.request_id)):
+        if not (state := self._tracked.get(request.request_id)):
+            return
+        if self._owners:
             self._owners.end(state)
+        if state.lacks_media and self._controls.enabled:
+            self._restarts += self._cached.lost_media(state)
 
     def restart_when_running(self, decision: Decision) -> None:
         """vLLM can preempt only a request that runs."""
@@ -201,14 +207,29 @@ class SchedulerGuard:
         if decision.cause == "sender":
             self._manager.evict(set(range(NULL_BLOCK + 1, self._manager.num_blocks)))
             return []
-        if decision.cause not in ("nan", "verdict"):
+        if decision.cause not in ("nan", "verdict", "media", "engine"):
             return self._cached.decided(decision, step, self._tracked)
         if not (state := self._tracked.get(decision.request_id)):
             return []
         if decision.cause == "verdict":
             self._cached.convicted(state)
             return []
+        if decision.cause == "media":
+            self._cached.lacks_media(state, decision.compare_at)
+            return []
+        if decision.cause == "engine":
+            if decision.action == "continue" or state.spoiled_from is not None:
+                return []
+            self._take_wrong_blocks(state, decision)
+            return [decision._replace(cause="corrupt")]
         return self._cached.found_nan(state, decision)
+
+    def _unless_media_is_lacking(self, decision: Decision) -> Decision | None:
+        """This server cannot compute such a request again, and only proof fails it."""
+        state = self._tracked.get(decision.request_id)
+        if not state or not state.lacks_media or decision.action != "recompute":
+            return decision
+        return decision._replace(action="fail") if decision.is_proved else None
 
     def _note_stop(self, decision: Decision) -> None:
         """A retry is always checked, whatever share of requests is."""
@@ -256,7 +277,11 @@ class SchedulerGuard:
                 self._begin_again(state)
         for state in self._tracked.values() if step.zeroed else ():
             if state.load and not state.is_admitted and state.load.ended_in is not None:
-                state.load.was_zeroed |= state.holds(step.zeroed)
+                state.load.may_be_written |= state.holds(step.zeroed)
+        if self._has_dummy_steps and not step.scheduled:  # an idle rank steps with the others
+            for state in self._tracked.values():
+                if state.load and not state.is_admitted:
+                    state.load.may_be_written = True
         grown, admitted = list(map(_TABLES, step.grown)), []
         for request_id, tables, computed in step.admitted:
             admitted.append(state := self._track(requests[request_id]))
@@ -285,6 +310,7 @@ class SchedulerGuard:
         self._metadata.drain = not requests  # vLLM takes one more step once its last request has ended
         if self._has_state and self._controls.enabled:
             self._metadata.running = self._states.plan(step.scheduled, admitted, self._tracked)
+            self._metadata.seeded = self._states.seeds(step.scheduled, admitted)
         if self.audits:
             self._boundary.attempt(
                 None, self.audits.plan, step, admitted, self._tracked, self._controls, self._metadata
@@ -301,17 +327,20 @@ class SchedulerGuard:
             if state.spoiled_from is not None:  # it has been stopped already
                 continue
             action = self._controls.actions.on_corrupt
-            if action == "recompute" and state.violations >= _MAX_VIOLATIONS:
+            if action == "recompute" and (state.violations >= _MAX_VIOLATIONS or state.lacks_media):
                 action = "fail"
             decision = owners.contents.report(state.request_id, violation, action)
             if action != "continue":
                 for stopped in (state, *others):
                     self._stop(stopped, decision._replace(request_id=stopped.request_id))
 
-    def _stop(self, state: TrackedRequest, decision: Decision) -> None:
+    def _take_wrong_blocks(self, state: TrackedRequest, decision: Decision) -> None:
         state.violations += 1
         skip_prefix_cache(state.request)
         self._cached.has_wrong_blocks(state, decision)
+
+    def _stop(self, state: TrackedRequest, decision: Decision) -> None:
+        self._take_wrong_blocks(state, decision)
         self._note_stop(decision)
         if state.is_admitted or decision.action == "fail":
             self._restarts.append(decision)
@@ -345,6 +374,7 @@ class SchedulerGuard:
         if self._owners and not (state.is_admitted and state.request.resumable):  # which keeps its blocks
             self._owners.end(state)
         state.packed_prompt = ()
+        state.known_keys = NO_KEYS
         if state.load or state.seals:
             self._metadata.dropped.append(state.request_id)
         if state.request_id in self._retried:

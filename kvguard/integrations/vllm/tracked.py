@@ -5,12 +5,17 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
+from kvguard.integrations.common.content_keys import Array, content_keys
 from kvguard.integrations.common.request import ByGroup, Decision, Tables, packed_ids
 from kvguard.integrations.common.stores import Store
+from kvguard.integrations.vllm.content import identity, with_media
 from kvguard.integrations.vllm.introspect import BlockManager
 from kvguard.integrations.vllm.seals import RequestSeals
 
+NO_KEYS = np.zeros(0, np.uint64)
 _random = random.Random()  # vLLM seeds the module's own, alike in every server
 
 
@@ -23,11 +28,11 @@ class Load:
     is_from_peer: bool
     store: Store | None
     ended_in: int | None = None  # the step
-    was_zeroed: bool = False  # vLLM has since queued a zeroing of its blocks
+    may_be_written: bool = False  # vLLM has since queued a zeroing of its blocks, or a dummy step
 
     def has_waited(self, step: int) -> bool:
         """A request that is ready runs in the very next step, unless the engine is full."""
-        return self.was_zeroed or self.ended_in is None or step > self.ended_in + 1
+        return self.may_be_written or self.ended_in is None or step > self.ended_in + 1
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +48,7 @@ class TrackedRequest:
     compare_at: int = 0  # as in the `Decision` that doubted it
     doubted_keys: Sequence[int] = ()  # of the stored blocks that a verdict may yet find bad
     is_audit: bool = False  # it is our own, and has no client
+    lacks_media: bool = False  # its sender had an image or a sound for it
     scanned_at: float = 0  # when its recurrent state last was
     # Since it last began from nothing.
     hit: int = 0  # tokens of its local prefix hit
@@ -59,6 +65,7 @@ class TrackedRequest:
     restart: Decision | None = None  # for as soon as it runs
     seals: RequestSeals | None = None
     packed_prompt: Sequence[int] = ()
+    known_keys: Array = field(default_factory=NO_KEYS.view)  # of `own_keys`
 
     @property
     def block_sizes(self) -> list[int]:
@@ -113,8 +120,26 @@ class TrackedRequest:
             if block != NULL_BLOCK
         }
 
-    def content_keys(self, block_size: int, start: int, stop: int) -> list[int]:
+    def own_keys(self, block_size: int, num_blocks: int) -> Array:
+        """Names its first blocks by their tokens, adapter, media and salt. Each token is hashed once."""
+        size, known = self.manager.hash_size, self.known_keys
+        step = block_size // size
+        start, stop = len(known) * size, num_blocks * step * size
+        if start < stop:
+            token_ids = with_media(self.request, self.token_ids(start, stop), start)
+            keys = content_keys(token_ids, identity(self.request), size, start)
+            self.known_keys = np.concatenate([known, keys + known[-1]]) if start else keys
+        return self.known_keys[step - 1 : num_blocks * step : step]
+
+    def engine_keys(self, block_size: int, start: int, stop: int) -> list[int]:
         """Returns 64 bits of vLLM's hash of each block that ends within these tokens, if it has one."""
         step = block_size // self.manager.hash_size
         first, last = (start // block_size + 1) * step - 1, stop // block_size * step
         return [int.from_bytes(each[:8], "little") for each in self.request.block_hashes[first:last:step]]
+
+    def content_keys(self, block_size: int, start: int, stop: int) -> list[int]:
+        """Names the same blocks for their stored digests. Either hash may know what the other leaves out."""
+        hashes, first = np.array(self.engine_keys(block_size, start, stop), np.uint64), start // block_size
+        if not len(hashes):
+            return []
+        return list((hashes ^ self.own_keys(block_size, first + len(hashes))[first:]).tolist())

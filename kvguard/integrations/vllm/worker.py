@@ -12,9 +12,11 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunn
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.forward import ForwardGuard
 from kvguard.integrations.common.patcher import Original
+from kvguard.integrations.common.request import Seed
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm import introspect
 from kvguard.integrations.vllm.content import WeightsFingerprint
+from kvguard.integrations.vllm.hook_table import TABLE
 from kvguard.integrations.vllm.metadata import GuardWorkerMetadata
 from kvguard.integrations.vllm.rank import RankGuard
 from kvguard.integrations.vllm.runner import Runner
@@ -30,6 +32,8 @@ def hook_worker(worker: Any, settings: GuardSettings) -> RankGuard:
                 _hook_forward(worker, rank)
             _hook_steps(worker, rank)
             _hook_unmapping(worker, rank)
+            if TABLE.is_tested and introspect.has_recurrent_state(worker.vllm_config):
+                _Seeds(worker, rank)
     except Exception as error:
         rank.give_up(error)
     return rank
@@ -124,6 +128,36 @@ class _WithoutConnector:
             self._rank.register(tensors, getattr(runner, "kv_cache_config", None), None)
             self._rank.warmed_up()
         return answer
+
+
+class _Seeds:
+    """Shows the guard a hit's recurrent state after vLLM has copied it, and before the forward pass.
+
+    Another release may begin a request's state with no such copy, so only those that were tested get this.
+    """
+
+    def __init__(self, worker: Any, rank: RankGuard) -> None:
+        self._worker = worker
+        self._rank = rank
+        self._due: list[Seed] = []
+        rank.patcher.wrap(worker, "Worker.load_model", self._load_model)
+        rank.patcher.wrap(worker, "Worker.execute_model", self._execute_model)
+
+    def _load_model(self, original: Original, *_: Any) -> None:
+        original()
+        if state := getattr(self._worker.model_runner, "model_state", None):  # which the V1 runner lacks
+            self._rank.patcher.wrap(state, "ModelState.preprocess_state", self._copy_states)
+
+    def _execute_model(self, original: Original, step: Any) -> Any:
+        metadata = getattr(introspect.metadata_carrier(step), "kvguard", None)
+        self._due = metadata.seeded if metadata else []
+        return original()
+
+    def _copy_states(self, original: Original) -> None:
+        original()
+        if seeds := self._due:
+            self._due = []
+            self._rank.seeded(seeds)
 
 
 def _after_step(rank: RankGuard, original: Original, *_: Any) -> Any:

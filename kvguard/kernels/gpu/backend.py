@@ -49,6 +49,12 @@ class TritonBackend:
         self._pool = (self._table.data_ptr(), self._units, layout.block_size)
 
     def start(self, jobs: Sequence[Job], background: bool) -> Launch:
+        return self._start(self._queue, jobs)
+
+    def read_ahead(self, jobs: Sequence[Job]) -> Launch:
+        return self._start(self._scrubs, jobs)
+
+    def _start(self, queue: LaunchQueue, jobs: Sequence[Job]) -> Launch:
         places, size = [], 0
         for job in jobs:
             flags = size
@@ -57,9 +63,11 @@ class TritonBackend:
                 by_layer = by_range + self._heads * len(job.bounds) // 2
                 size = by_layer + self._heads * len(job.layers)
             places.append(_Place(flags, by_range, by_layer, size))
-        with self._queue.stream.launch_scope(from_engine=True):
-            pinned = self._submit(self._queue, self._pass_one, (self._heads,), jobs, places, size)
-        return Launch(partial(self._first_passes, pinned, jobs, places), pinned.is_done)
+        with queue.stream.launch_scope(from_engine=True):
+            pinned = self._submit(queue, self._pass_one, (self._heads,), jobs, places, size)
+            if queue is self._scrubs:
+                queue.stream.make_engine_wait()
+        return Launch(partial(self._first_passes, queue, pinned, jobs, places), pinned.is_done)
 
     def locate(self, job: Job) -> list[Hit]:
         """Runs pass two in parts that fit the scratch, because this thread may not allocate on the device."""
@@ -90,9 +98,9 @@ class TritonBackend:
         return Launch(partial(self._scrubbed, pinned), pinned.is_done)
 
     def _first_passes(
-        self, pinned: PinnedBuffer, jobs: Sequence[Job], places: Sequence[_Place]
+        self, queue: LaunchQueue, pinned: PinnedBuffer, jobs: Sequence[Job], places: Sequence[_Place]
     ) -> list[FirstPass]:
-        results, answers = self._queue.collect(pinned), []
+        results, answers = queue.collect(pinned), []
         for job, (start, by_range, by_layer, stop) in zip(jobs, places, strict=True):
             flags = results[8 * start : 8 * by_range]
             suspects = sorted(compress(job.layers, flags[::8])) if 1 in flags else []

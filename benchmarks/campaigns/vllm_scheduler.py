@@ -44,7 +44,8 @@ CACHES = {
     "three windows to one": ("sliding", {"max_num_batched_tokens": 64}),
     "chunked attention": ("chunked", {"dtype": "bfloat16"}),
     "recurrent state": ("delta_net", STATE),
-    "partial blocks": ("delta_net", STATE | {"prefix_match_unit": 32}),
+    "states' checkpoints": ("delta_net", STATE | {"max_num_batched_tokens": 4096}),
+    "partial blocks": ("delta_net", STATE | {"prefix_match_unit": 32, "max_num_batched_tokens": 1024}),
     "state and drafts": ("delta_net", STATE | {"speculative_config": NGRAM}),
 }
 BLOCKS = {"plain": 20, "chunked": 64, "sliding": 44}  # little more than the longest request needs

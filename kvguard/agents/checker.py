@@ -26,7 +26,7 @@ class Checker:
     """The checks that are added inside `with checker` are one batch. Wait for none of them there."""
 
     def __init__(self, reporter: Reporter, timeout: float) -> None:
-        self._reporter = reporter
+        self.reporter = reporter
         self._timeout = timeout
         self._depth = 0
         self._batches: dict[KVPool, Batch] = {}
@@ -48,7 +48,7 @@ class Checker:
 
     def add(self, check: Check[Any], request_id: str = "", then: Then | None = None) -> Op:
         """Starts a check after all that the engine has enqueued. A later `poll` calls `then`."""
-        op = Op(self._reporter, check, request_id, then)
+        op = Op(self.reporter, check, request_id, then)
         if len(self._reading) < MAX_WAITING or check.scrubs:
             op.start(True, self._batches)
         else:
@@ -69,13 +69,13 @@ class Checker:
 
     def add_to(self, parts: list[Part], check: Check[Any], then: Then) -> None:
         """Gives a check the answers to some jobs of another, so that it reads nothing itself."""
-        op = Op(self._reporter, check, "", then)
+        op = Op(self.reporter, check, "", then)
         op.parts = parts
         self._reading.append(op)
 
     def run(self, check: Check[Any], request_id: str, then: Then) -> Op:
         """Runs a check at once, on the caller's thread."""
-        op = Op(self._reporter, check, request_id, then)
+        op = Op(self.reporter, check, request_id, then)
         op.start()
         if op.count_if_passed():
             self._end(op)

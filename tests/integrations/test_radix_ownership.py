@@ -107,5 +107,6 @@ def test_a_cached_state_must_be_one_that_a_step_was_told_to_save(counts, is_save
 
 def test_a_hit_is_not_ok_if_its_states_are_not_followed(counts):
     (tree := Tree()).fill([4, 5])
-    assert tree.hit([4, 5], [3]) is None
+    tree.rules.has_every_group = False
+    assert tree.hit([4, 5]) is None
     assert counts.by("unverified", "ownership") == {"not_covered": 1}

@@ -118,7 +118,11 @@ def _fill(buffers, slots, value):
 def _disguise_pool(original, cache, *arguments, **options):
     """The pool seems to be of a class that kvguard has never heard of, which describes only its keys."""
     original(cache, *arguments, **options)
-    pages = SimpleNamespace(buffers=cache.k_buffer, page_bytes=cache.k_buffer[0][: cache.page_size].nbytes)
+    pages = SimpleNamespace(
+        buffers=cache.k_buffer,
+        page_size=cache.page_size,
+        page_bytes=cache.k_buffer[0][: cache.page_size].nbytes,
+    )
     info = DevicePoolInfo(
         pool_name=PoolName.KV,
         indices_from_pool=PoolName.KV,

@@ -223,10 +223,10 @@ def test_a_state_compares_between_one_rank_and_two(fault):
 
 @patch.multiple(
     "sglang.srt.mem_cache.deepseek_v4_memory_pool",
-    get_exec=MagicMock(),
+    get_exec=lambda: MagicMock(features=SimpleNamespace(enable_encoder_swa_bounded_replay=False)),
     get_spec=lambda: SimpleNamespace(speculative_algorithm=None),
 )
-def deepseek_v4():
+def deepseek_v4(ratios=(0, 4, 128), **options):
     return DeepSeekV4TokenToKVPool(
         max_num_reqs=2,
         swa_size=512,
@@ -245,7 +245,8 @@ def deepseek_v4():
         layer_num=3,
         device="cpu",
         enable_memory_saver=False,
-        compression_ratios=[0, 4, 128],
+        compression_ratios=list(ratios),
+        **options,
     )
 
 
@@ -292,3 +293,16 @@ def test_every_tensor_of_a_states_slot_is_compared():
     history[2, 1] = 5
     assert Receiver(cache.pools).verify("a", tables, 9, seals=[seal]).status == "corrupt"
     assert cache.not_covered is None
+
+
+def test_a_buffer_with_several_pages_for_each_of_the_allocators_is_left_out():
+    layers, _ = describe_cache(
+        deepseek_v4((0, 2, 2), kv_source_layers=[1], full_size=1024), Shard(num_pages=5)
+    )
+    assert [each.name for each in layers] == ["layers.1.deepseek_v4_c2", "rest"]
+
+
+def test_states_beside_windows_are_named_as_not_covered():
+    ids = {"swa_attention_layer_ids": [0, 2], "full_attention_layer_ids": [1]}
+    pool = SWAKVPool(**sizes(16, BF16), size_swa=32, head_num=2, head_dim=32, **ids)
+    assert "recurrent state" in bound(pool, Shard(window=20, has_state=True)).not_covered

@@ -111,3 +111,14 @@ def a_part_is_left_behind():
         return answer
 
     return around(CopyWorker, "submit_load", load)
+
+
+def a_checkpoint_is_skipped():
+    """The worker saves no state in the middle of a prompt, and the block is cached all the same."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    def without_checkpoints(stock, runner, step, *arguments, **options):
+        step.mamba_prefill_checkpoints = None
+        return stock(runner, step, *arguments, **options)
+
+    return around(GPUModelRunner, "execute_model", without_checkpoints)

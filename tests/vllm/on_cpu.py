@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from itertools import product
 
 import torch
 from vllm.platforms import current_platform
@@ -36,15 +37,21 @@ class CopyWorker(OffloadingWorker):
     make_compute_wait = wait
 
     def _copy(self, job_id, device, chunks, move):
-        if hasattr(device, "ptrs"):  # 0.32 gives block ids instead
-            addresses = device.ptrs.reshape(len(self._caches.tensors), -1).tolist()
-        else:
-            addresses = [
-                [each.tensor[b].data_ptr() for b in device.block_ids] for each in self._caches.tensors
-            ]
-        for layer, own in enumerate(addresses):
-            for address, chunk in zip(own, chunks.block_ids, strict=True):
-                move(address, self._host[chunk, layer].data_ptr(), self._host.shape[2])
+        if hasattr(device, "ptrs"):
+            copies, first = zip(device.ptrs.tolist(), device.sizes.tolist(), strict=True), 0
+            for count, refs in zip(device.group_block_counts, self._caches.group_data_refs, strict=True):
+                for ref, chunk in product(refs, chunks.block_ids[first : first + count]):
+                    address, size = next(copies)
+                    move(address, self._host[chunk, ref.tensor_idx].data_ptr(), size)
+                first += count
+        else:  # 0.32 gives block ids instead
+            for layer, each in enumerate(self._caches.tensors):
+                for block, chunk in zip(device.block_ids, chunks.block_ids, strict=True):
+                    move(
+                        each.tensor[block].data_ptr(),
+                        self._host[chunk, layer].data_ptr(),
+                        self._host.shape[2],
+                    )
         self._finished.append(TransferResult(job_id, True))
         return True
 

@@ -16,18 +16,21 @@ from tests.vllm.test_defaults import new_prompt, plan
 pytestmark = pytest.mark.long
 
 SMALL = "--num-gpu-blocks-override 40 --max-model-len 1024"
+# As on a GPU, a step has room for a whole prompt, and so saves a state in the middle of it.
+HYBRID = "--dtype bfloat16 --enable-prefix-caching --max-num-batched-tokens 2048"
 STATE_BLOCK = 576  # tokens, in the model that has recurrent state
 
 
 @pytest.fixture(scope="module")
 def fleet(start_fleet, tmp_path_factory):
     plans = {}
-    for kind, arguments in {"plain": SMALL, "delta_net": "--dtype bfloat16 --enable-prefix-caching"}.items():
+    for kind, arguments in {"plain": SMALL, "delta_net": HYBRID}.items():
         model = saved(kind, tmp_path_factory.mktemp("models"))
         plans[f"unguarded_{kind}"] = plan(model, arguments=arguments, variables=())
         plans[kind] = plan(model, arguments=arguments)
     store, model = connector("OffloadingConnector", cpu_bytes_to_use=64 << 20), plans["plain"].model
     plans |= {"store": plan(model, store, SMALL), "unguarded_store": plan(model, store, SMALL, ())}
+    plans["state_store"] = plans["delta_net"]._replace(transfer=store)
     with start_fleet(**plans) as fleet:
         yield fleet
 
@@ -63,10 +66,11 @@ def runs_beside_another(server, send):
 
 
 def hits_two_prefixes(server, send):
+    """It takes one token, since in bf16 a prefill in two steps can round otherwise than one in one step."""
     prompts = [new_prompt(STATE_BLOCK + 1) for _ in range(4)]
     for prompt in prompts:
         send(prompt, "first")
-    return [(prompt, send(prompt, "second")) for prompt in prompts]
+    return [(prompt, send(prompt, "second", max_tokens=1)) for prompt in prompts]
 
 
 def loads(server, send, first, second):
@@ -133,3 +137,25 @@ def test_a_planted_bug_in_a_store_gives_wrong_text_only_without_kvguard(fleet, t
     assert is_right(fleet.store, bug, traffic)
     found = tally.incident()
     assert (found["kind"], found["blame"]) == (kind, "store")
+
+
+def test_a_skipped_checkpoint_gives_wrong_text_only_without_kvguard(fleet, tally):
+    """A block that has not changed may have held the same state, so it is evicted with no finding."""
+    assert not is_right(fleet.unguarded_delta_net, "a_checkpoint_is_skipped", hits_two_prefixes)
+    assert is_right(fleet.delta_net, "a_checkpoint_is_skipped", hits_two_prefixes)
+    tally.expect_at_least(4, "unverified", check="ownership", reason="inconclusive")
+    tally.none("findings")
+
+
+@pytest.mark.parametrize("model", ["delta_net", "state_store"])
+def test_healthy_hits_and_loads_of_a_hybrid_are_ok(fleet, tally, model):
+    server, prompts = getattr(fleet, model), [new_prompt(STATE_BLOCK + 40) for _ in range(2)]
+    send = partial(server.complete, salt="healthy", max_tokens=1)
+    first = [tokens_of(send(prompt, "first")) for prompt in prompts]
+    if model == "state_store":
+        server.empty_prefix_cache()
+    assert [tokens_of(send(prompt, "second")) for prompt in prompts] == first
+    tally.expect_at_least(
+        2, "checks", check="store_load" if model == "state_store" else "kept_digest", status="ok"
+    )
+    tally.none("findings")

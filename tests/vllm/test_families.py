@@ -187,9 +187,7 @@ def test_a_hybrid_models_recycled_block_is_scanned_if_vllm_fails_to_zero_it(star
 
 
 @long
-def test_a_state_is_checked_when_it_is_loaded_from_a_store(start_fleet, tmp_path, version):
-    if version >= "0.35":
-        pytest.skip("our stand-in for its CUDA copy knows only one cache group")
+def test_a_state_is_checked_when_it_is_loaded_from_a_store(start_fleet, tmp_path):
     arguments = f"--skip-tokenizer-init {BF16} --enable-prefix-caching --max-model-len 2048"
     store, prompt = connector("OffloadingConnector", cpu_bytes_to_use=64 << 20), PROMPTS[-1] * 8
     variables = attached(SPOIL_LOADS_OF="OffloadingConnector")

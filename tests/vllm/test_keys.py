@@ -6,14 +6,18 @@ import pytest
 import torch
 from PIL import Image
 from transformers import AutoConfig
+from vllm import SamplingParams
 from vllm.multimodal.parse import ImageProcessorItems, MultiModalDataItems
 from vllm.multimodal.processing.inputs import ProcessorInputs
+from vllm.v1.request import Request
 
 from kvguard.integrations.common.model_config import attention_keys
 from kvguard.integrations.common.patcher import Patcher
 from kvguard.integrations.vllm import introspect
 from kvguard.integrations.vllm.content import RequestKeys, WeightsFingerprint
 from kvguard.integrations.vllm.hook_table import TABLE
+from kvguard.integrations.vllm.introspect import make_hashes_unique
+from tests.vllm.servers import BLOCK
 
 
 def media_keys(colour, field="pixel_values"):
@@ -85,3 +89,15 @@ def test_dummy_weights_are_not_compared_until_an_update_and_prefetched_ones_neve
     assert dummy.keys() == offloading.keys() == {}
     dummy.update_weights()
     assert dummy.keys() == start().keys()
+
+
+@pytest.mark.parametrize("length", [BLOCK - 5, 2 * BLOCK - 5, 3 * BLOCK])
+def test_an_image_that_is_lacking_is_in_no_hash_that_another_request_can_have(template, length):
+    first, second = (
+        Request(name, [7] * length, SamplingParams(), None, block_hasher=template.request_block_hasher)
+        for name in "ab"
+    )
+    make_hashes_unique(first, place := (length - 1) // BLOCK)
+    for request in (first, second):
+        request.append_output_token_ids([7] * 2 * BLOCK)
+    assert set(first.block_hashes[place:]).isdisjoint(second.block_hashes)

@@ -346,4 +346,17 @@ def test_a_transfer_is_rechecked_if_a_dummy_step_may_have_followed_it(template, 
 )
 def test_the_stores_that_need_a_gpu_are_known_as_stores(target):
     kind = resolve_name(target)
-    assert protocols.Protocols(kind.__new__(kind)).stores == [Store(kind.__name__)]
+    assert [store.name for store in protocols.Protocols(kind.__new__(kind)).stores] == [kind.__name__]
+
+
+@either_scheduler
+def test_a_store_that_cannot_fail_a_load_has_its_request_preempted_instead(
+    start, tally, overlap, monkeypatch
+):
+    monkeypatch.setattr(protocols, "_store", lambda *_: Store("KVBM", is_shared=False, can_fail_loads=False))
+    engine = start(OFFLOADING, overlap=overlap)
+    monkeypatch.setattr(engine.scheduler, "_handle_failed_recving", None)
+    run(engine, first=PROMPT)
+    on_cpu.host_tiers[-1][:, 2] = 70
+    assert run(engine, loads=PROMPT) == [RIGHT]
+    assert (tally.incident()["blame"], engine.preemptions) == ("store", 1)

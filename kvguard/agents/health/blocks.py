@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,7 @@ LOADED = 4  # from a store, and not yet compared
 BAD = 5  # and reported
 
 NO_KEY = 0
+_NO_DIGESTS = np.zeros(0, np.uint64)
 
 
 class BlockTable:
@@ -118,6 +120,7 @@ class BlockRead:
         self.earlier_keys: Array | None = None  # under which version 1 stored the same blocks' digests
         # In the job of a seal or a verify: each block's first range, and then the one after the last block.
         self.ranges: Array | None = None
+        self.digests: Array = _NO_DIGESTS  # until `take`
         self.catch_up = table.catch_up
         self._written_at = table.written_at[self.blocks]
 
@@ -395,6 +398,27 @@ class StateCheck(ReadsCheck):
             read.mark(which, BAD)
         by_group = [(read.table.pool.layout.group, report) for read, report in scans]
         return scan_verdict(CheckType.POOL, FindingKind.LATCHED_STATE, by_group)
+
+
+@dataclass(eq=False, kw_only=True)
+class StatesBefore(ReadsCheck):
+    """Digests the blocks in which the next step is to save recurrent states."""
+
+    type = None
+    precedes_step = True
+
+    def conclude(self, reports: list[list[Report]]) -> Verdict:
+        for read, (report,) in zip(self.reads, reports, strict=True):
+            assert report.digest
+            read.take(report.digest.by_range, self.scales())
+        return Verdict(status="ok")
+
+    def unchanged(self, later: BlockRead) -> list[int]:
+        """Returns those of its blocks that a later read has found as they were."""
+        after = dict(zip(later.blocks.tolist(), later.digests.tolist(), strict=False))
+        own = (read for read in self.reads if read.table is later.table)
+        pairs = (zip(read.blocks.tolist(), read.digests.tolist(), strict=False) for read in own)
+        return [block for block, digest in chain(*pairs) if after.get(block) == digest]
 
 
 @dataclass(eq=False, kw_only=True)

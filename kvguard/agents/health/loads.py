@@ -45,6 +45,7 @@ class Store(NamedTuple):
     chunk: int = 1  # A load starts at a multiple of so many tokens, which may lie within a prefix hit.
     overwrites_hits: bool = False  # it does not pass over the tokens of that hit
     size: int = 0  # in bytes, as far as that is known
+    can_fail_loads: bool = True  # if not, it would raise when the engine asked it for the same request again
 
 
 class _Match(Enum):
@@ -100,6 +101,7 @@ class LoadJudge:
     def verdict(self, blocks: Sequence[LoadedBlock], has_matches: bool = False) -> Verdict:
         """`has_matches` says that the load has other blocks too, which match their digests."""
         whole = [each for each in blocks if each.is_whole]
+        is_recorded = has_matches  # by this version, since version 1 has no record of some states
         if has_matches := has_matches or any(each.match is _Match.SAME for each in whole):
             del self.stored.inexact_loads[self.store.name]
         lossy = self.store.lossy
@@ -120,7 +122,7 @@ class LoadJudge:
             settled = partial(self._settle_weights, alien)
             finding, rows = self._mismatch([*alien, *differing], "weights"), _rows(_sampled(alien[::-1]))
             return Doubt(CheckType.STORE_LOAD, finding, rows, settled, True).verdict(Reason.INCONCLUSIVE)
-        if not lossy and (doubt := self._doubt_unheard_of(whole, differing, has_matches, is_known)):
+        if not lossy and (doubt := self._doubt_unheard_of(whole, differing, is_recorded, is_known)):
             return doubt.verdict(Reason.OTHER_WRITER)
         if differing:
             settled = partial(self._settle_bytes, differing, has_matches)
@@ -161,7 +163,7 @@ class LoadJudge:
         return _Match.OTHER_WEIGHTS if is_other_model else _Match.OTHER_SCALES if differs else _Match.SAME
 
     def _doubt_unheard_of(
-        self, whole: list[LoadedBlock], differing: list[LoadedBlock], has_matches: bool, is_known: bool
+        self, whole: list[LoadedBlock], differing: list[LoadedBlock], is_recorded: bool, is_known: bool
     ) -> Doubt | None:
         """Doubts the blocks whose keys have no record, where a right block would have one.
 
@@ -170,7 +172,7 @@ class LoadJudge:
         unheard_of = [each for each in whole if each.key is not None and not each.records]
         alien = [each for each in unheard_of if each.match is _Match.OTHER_TOKENS]
         if not (alien or is_known):  # whoever has recorded the other blocks would have recorded a state
-            unheard_of = [each for each in unheard_of if has_matches and each.pool.layout.is_state]
+            unheard_of = [each for each in unheard_of if is_recorded and each.pool.layout.is_state]
         if not unheard_of:
             return None
         doubted = [

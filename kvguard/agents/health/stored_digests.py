@@ -21,7 +21,7 @@ import numpy as np
 from kvguard.agents.work_queue import WorkQueue
 from kvguard.events.rate import LogThrottle
 
-FORMAT_VERSION = 1
+FOLDER_VERSION = 1  # which version 2 of the records shares
 FILE_RECORDS, MAX_FILES = 1 << 14, 1024
 READ_SECONDS = 1.0  # for which a check waits for the folder
 _RECORD_BYTES, _MAX_WAITING, _MAX_UNSAVED = 32, 4096, 1 << 14
@@ -199,7 +199,7 @@ class _Folder:
 
 def open_stored_digests(geometries: Iterable[int], capacity: int, folder: str) -> StoredDigests:
     """Ranks with other layers or heads have a folder each, since they can share no digest."""
-    own = f"v{FORMAT_VERSION}-{reduce(xor, geometries):016x}"
+    own = f"v{FOLDER_VERSION}-{reduce(xor, geometries):016x}"
     return StoredDigests(capacity, Path(folder, own) if folder else None)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -20,6 +21,7 @@ from kvguard.agents.health.blocks import (
     BlockTable,
     SeedCheck,
     StateCheck,
+    StatesBefore,
 )
 from kvguard.agents.health.loads import LoadCheck, LoadJudge, Store
 from kvguard.agents.health.stored_digests import StoredDigests, open_stored_digests
@@ -27,12 +29,13 @@ from kvguard.agents.ranges import ranges_at
 from kvguard.agents.sender import SealCheck
 from kvguard.agents.verdict import Policy
 from kvguard.agents.verify import VerifyCheck
-from kvguard.check_types import CheckType, FindingKind
+from kvguard.check_types import CheckType, FindingKind, Reason
 from kvguard.integrations.common.cache_spec import NULL_BLOCK
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.request import (
     Action,
+    ByGroup,
     Decision,
     Filled,
     NewBlocks,
@@ -81,6 +84,7 @@ class BlockChecks:
         self.bad_blocks = set[int]()
         # By request: its seal in this step, or its verify, if that has passed and this step is its first.
         self.transfers: dict[str, Op] = {}
+        self._before: Op | None = None  # the read of this step's `checkpoints`
         self.stored: StoredDigests | None = None
         if stores.stores:
             # The folder's name is part of the format, and leaves out a radix cache's states.
@@ -139,7 +143,10 @@ class BlockChecks:
                 fills=fills,
                 seals_by_request=seals,
             )
-            self.checker.add(check, then=self._note_fill)
+            before, self._before = self._before, None
+            self.checker.add(
+                check, then=partial(self._note_checkpoints, before) if before else self._note_fill
+            )
 
     def prefix_hit(self, hit: PrefixHit, policy: Policy) -> BlockCheck:
         reads = [BlockRead(table, hit.blocks[group]) for group, table in self.tables if hit.blocks.get(group)]
@@ -168,6 +175,10 @@ class BlockChecks:
         blocks = request.blocks
         reads = [BlockRead(table, [blocks[group]]) for group, table in self.tables if group in blocks]
         return StateCheck(reads=reads, read_scales=lambda: dict, policy=policy) if reads else None
+
+    def checkpoints(self, blocks: ByGroup) -> None:
+        reads = [BlockRead(table, blocks[group]) for group, table in self.tables if group in blocks]
+        self._before = self.checker.add(StatesBefore(reads=reads, read_scales=self._read_scales))
 
     def seeded(self, seed: Seed, policy: Policy) -> SeedCheck:
         places = np.zeros(2, np.int64)
@@ -244,6 +255,15 @@ class BlockChecks:
                 read.models = models.repeat([len(fill.blocks) for fill in own])[wanted]
             reads.append(read)
         return reads
+
+    def _note_checkpoints(self, before: Op, fill: Op) -> None:
+        """A block that has not changed leaves the cache. That is no finding: it may be the same state."""
+        self._note_fill(fill)
+        assert isinstance(before.check, StatesBefore)
+        assert isinstance(fill.check, _FillCheck)
+        if blocks := [block for read in fill.check.reads for block in before.check.unchanged(read)]:
+            self._decisions.append(Decision.doubt("", blocks, 0))
+            self.checker.reporter.unverified(CheckType.OWNERSHIP, Reason.INCONCLUSIVE)
 
     def _note_fill(self, op: Op) -> None:
         if op.verdict and isinstance(op.check, _FillCheck):

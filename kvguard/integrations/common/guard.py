@@ -28,6 +28,7 @@ from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.request import (
     Action,
     Audit,
+    ByGroup,
     Decision,
     Filled,
     NewBlocks,
@@ -107,6 +108,10 @@ class WorkerGuard(Protocol):
 
     def seeded(self, seed: Seed) -> None:
         """The engine has enqueued these copies, and not yet the forward pass."""
+        return
+
+    def checkpoints(self, blocks: ByGroup) -> None:
+        """The forward pass is to save states in these blocks. Name them in this step's `filled` too."""
         return
 
     def save_for_audit(self, audit: Audit) -> None:
@@ -337,6 +342,9 @@ class InProcessGuard(WorkerGuard):
     def seeded(self, seed: Seed) -> None:
         check = self.blocks.seeded(seed, Policy(self._controls.actions.on_corrupt))
         self._awaited.append(self._checker.add(check, seed.request_id, self._decide_on_seed))
+
+    def checkpoints(self, blocks: ByGroup) -> None:
+        self.blocks.checkpoints(blocks)
 
     def save_for_audit(self, audit: Audit) -> None:
         if self._audits:

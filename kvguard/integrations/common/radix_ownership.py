@@ -27,6 +27,7 @@ class RadixOwnership:
         boundary: ErrorBoundary,
     ) -> None:
         self._groups = groups
+        self.has_every_group = True  # of the engine's. If not, no hit is ok.
         self._page_size = groups[0].block_size
         self._contents = [BlockContents(size, False, reporter, boundary) for size in sizes]
         self._sees_checkpoints = sees_checkpoints
@@ -87,7 +88,7 @@ class RadixOwnership:
             are_known.append(found)
         if not all(are_known):
             first.count_as_unverified(Reason.NOT_KEPT)
-        elif len(prefix.tables) > len(self._groups):
+        elif not self.has_every_group:
             first.count_as_unverified(Reason.NOT_COVERED)
         else:
             first.count_as_ok()

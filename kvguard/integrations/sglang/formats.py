@@ -1,5 +1,6 @@
 """Describes the layers of SGLang's pools. An unknown one is digested as far as it describes itself."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -55,6 +56,7 @@ class Shard(NamedTuple):
     chunk: int | None = None
     scales: Callable[[int], LayerScales] = lambda layer: ()
     is_rocm: bool = False
+    has_state: bool = False  # its allocator has slots for recurrent states
     num_pages: int = 0  # of the first group's allocator, with the padding's
 
 
@@ -86,6 +88,8 @@ def describe_cache(pool: Any, shard: Shard) -> tuple[list[CacheLayer], list[Cach
         if not layers:
             raise ValueError(f"a {name} is not covered: it describes no pages")
         layers.append(CacheLayer("rest", FULL, f"the windows, rings or indexes of a {name}"))
+    if shard.has_state and groups[-1].holds != "state":
+        layers.append(CacheLayer("state", FULL, "recurrent state beside windows"))
     return layers, groups
 
 
@@ -102,15 +106,23 @@ def _opaque_pages(pool: Any, shard: Shard) -> Iterator[CacheLayer]:
     except NotImplementedError:
         return
     for info in infos:
-        size = getattr(info.buffer_info, "page_bytes", 0)
-        if info.indices_from_pool.name != "KV" or not size:
+        if info.indices_from_pool.name != "KV" or _tokens_of_a_page(info) != pool.page_size:
             continue
+        size = info.buffer_info.page_bytes
         for number, buffer in zip(info.layer_ids, info.buffer_info.buffers, strict=True):
             if buffer.is_contiguous() and buffer.nbytes >= shard.num_pages * size:
                 pages = buffer.view(torch.uint8).view(-1)[: shard.num_pages * size].view(-1, 1, size)
                 part = Part(pages, "block token dim", "opaque")
                 name = f"layers.{number}.{info.pool_name.name.lower()}"
                 yield CacheLayer(name, FULL, part, pool.page_size, variant=_of_this_rank(shard))
+
+
+def _tokens_of_a_page(info: Any) -> int:
+    """V4.1 cuts a page of some indexers into several of its own. Zero is for a buffer that does not say."""
+    buffers = info.buffer_info
+    if ratio := re.search(r"_C(\d+)", info.pool_name.name):
+        return int(ratio[1]) * int(getattr(buffers, "page_slots", 0))
+    return int(getattr(buffers, "page_size", 0)) if hasattr(buffers, "page_bytes") else 0
 
 
 def _of_this_rank(shard: Shard) -> str:

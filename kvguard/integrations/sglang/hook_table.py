@@ -149,6 +149,7 @@ _PAGES = {
     f"{_CACHE}.allocator.base:BaseTokenToKVPoolAllocator": reads("state"),
     f"{_CACHE}.allocator.mamba:MambaSlotAllocator": [wraps("alloc"), *reads("free_slots")],
     f"{_CACHE}.kv.state_storage:StateStorage": reads("slots ckpt_pool own_state"),
+    f"{_CACHE}.unified_radix_cache:UnifiedRadixCache": reads("components tree_core"),
     f"{_CACHE}.kv_cache_configurator": [calls("host_only_mamba_checkpoint")],
     f"{_CACHE}.unified_cache.component_type": reads("ComponentType"),
     f"{_CACHE}.unified_cache.unified_tree_core_interface:UnifiedTreeCoreInterface": [

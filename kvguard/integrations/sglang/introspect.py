@@ -99,6 +99,7 @@ def shard(scheduler: Any) -> Shard:
         config.attention_chunk_size,
         partial(_scales, attention),
         torch.version.hip is not None,
+        scheduler.token_to_kv_pool_allocator.state is not None,
         num_pages(scheduler, FULL),
     )
 
@@ -114,6 +115,12 @@ def allocators(scheduler: Any) -> list[Any]:
     if hasattr(own, "swa_attn_allocator"):
         return [own.full_attn_allocator, own.swa_attn_allocator]
     return [own] if own.state is None else [own, own.state.slots]
+
+
+def num_groups(scheduler: Any) -> int:
+    """Counts all that a hit may need: full attention, a window and recurrent state."""
+    own = scheduler.token_to_kv_pool_allocator
+    return 1 + hasattr(own, "swa_attn_allocator") + (own.state is not None)
 
 
 def free_pages(scheduler: Any, group: int) -> Array:

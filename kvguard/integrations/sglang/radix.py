@@ -55,6 +55,7 @@ class RadixHooks:
         sizes = [introspect.num_pages(scheduler, group) for group in range(len(self._groups))]
         reporter = ownership_reporter(settings, introspect.is_first_rank())
         self._owners = RadixOwnership(self._groups, sizes, self._sees_checkpoints, reporter, boundary)
+        self._owners.has_every_group = len(self._groups) == introspect.num_groups(scheduler)
         self._digests: RadixCacheGuard | None = None
         if isinstance(guard, InProcessGuard) and guard.blocks.tables:
             free_pages = partial(introspect.free_pages, scheduler)

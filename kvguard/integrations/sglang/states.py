@@ -15,7 +15,9 @@ from kvguard.integrations.sglang.introspect import on_host
 def caches_states(scheduler: Any) -> bool:
     """Says whether the radix cache keeps its states in the pool of the running ones."""
     state = scheduler.token_to_kv_pool_allocator.state
-    return state is not None and state.ckpt_pool is None and not host_only_mamba_checkpoint()
+    if state is None or ComponentType.MAMBA not in scheduler.tree_cache.components:
+        return False
+    return state.ckpt_pool is None and not host_only_mamba_checkpoint()
 
 
 def sees_checkpoints(scheduler: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, dropwhile
+from itertools import chain
 
 from kvguard.agents.blame import local_finding
 from kvguard.check_types import CheckType, FindingKind
@@ -52,6 +52,8 @@ class CachedBlocks:
         self._has_keys = has_stores and not why_no_digests(groups, settings)
         self._has_stores, self._bad_entries = has_stores, BadEntries()
         self._due = DueRequests()
+        self._block_sizes = [group.block_size for group in groups]
+        self._checkpoint_keys: dict[int, list[int]] = {}  # by block, of its latest checkpoint
         self._filling = [  # a ring is never full
             (number, each.block_size, each.holds == "state")
             for number, each in enumerate(groups)
@@ -103,6 +105,25 @@ class CachedBlocks:
                 _doubt_computed_loads(metadata)
         metadata.sweep = self.prefix_cache.next_round(metadata.allocated_for_load)
 
+    def plan_checkpoints(self, step: ScheduledStep, tracked: Tracked, metadata: GuardMetadata) -> None:
+        """Has the workers digest the states that this step saves in the middle of its prompts."""
+        for request_id, group, offset, block in step.checkpoints if self.prefix_cache.wants_digests else ():
+            state = tracked[request_id]
+            if state.spoiled_from is not None:
+                self.prefix_cache.found_bad({block})
+                continue
+            size, stop = state.groups[group].block_size, state.request.num_computed_tokens + offset
+            keys = state.content_keys(size, stop - size, stop) if self._has_keys and not stop % size else []
+            on_nan = metadata.on_nan.get(request_id, None if state.is_audit else self._on_corrupt)
+            metadata.filled.append(
+                Filled(request_id, group, [block], keys, adapter_key(state.request), on_nan=on_nan)
+            )
+            self.prefix_cache.filled([block])
+            if self._has_keys:
+                self._checkpoint_keys[block] = keys
+            if self._controls.enforces:
+                metadata.checkpoints.setdefault(group, []).append(block)
+
     def finished(self, state: TrackedRequest) -> None:
         self._due.drop(state)
         self.spoil(state)
@@ -120,6 +141,8 @@ class CachedBlocks:
         if state := tracked.get(decision.request_id):
             self._take_blocks(state, decision, bad)
             decisions += [decision] if stops else []
+        elif not decision.request_id:  # a step has saved no checkpoint in these, and a store may have them
+            self._bad_entries.add(key for block in bad for key in self._checkpoint_keys.pop(block, ()))
         for other in tracked.values() if shared and decision.cause == "corrupt" else ():
             if other is not state and other.holds(shared):
                 decisions += self._stop_holder(other, decision, shared)
@@ -129,7 +152,7 @@ class CachedBlocks:
         is_hit = any(each[:2] == (step, decision.request_id) for each in self._first_steps)
         for first_step, request_id, tables in self._first_steps if stops else ():
             used = bad - {NULL_BLOCK} if is_hit and first_step == step else shared
-            if first_step >= step and (spoiled := _from_first_of(used, tables)):
+            if first_step >= step and (spoiled := _from_first_of(used, tables, self._block_sizes)):
                 self.prefix_cache.evict(spoiled)
                 decisions += [] if request_id in decided else [decision._replace(request_id=request_id)]
         return decisions
@@ -305,8 +328,13 @@ def _all_keys(
     ]
 
 
-def _from_first_of(blocks: set[int], tables: Tables) -> set[int]:
-    return {block for own in tables for block in dropwhile(lambda each: each not in blocks, own)}
+def _from_first_of(blocks: set[int], tables: Tables, sizes: Sequence[int]) -> set[int]:
+    """Returns the blocks of every group from the first token of any of these on."""
+    by_group = list(zip(tables, sizes, strict=True))
+    firsts = [
+        place * size for table, size in by_group for place, block in enumerate(table) if block in blocks
+    ]
+    return {block for table, size in by_group for block in table[min(firsts) // size :]} if firsts else set()
 
 
 def _doubt_computed_loads(metadata: GuardMetadata) -> None:

@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import compress
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm import SamplingParams, envs
@@ -172,8 +172,12 @@ def drops_output(request: Any) -> bool:
 
 
 def make_hashes_unique(request: Any, first: int) -> None:
-    """No other request will hit its blocks from this one on. Later hashes follow from the last of these."""
-    request.block_hashes[first:] = [os.urandom(len(each)) for each in request.block_hashes[first:]]
+    """No other request will hit its blocks from this one on. New hashes follow from the last or a salt."""
+    hashes = request.block_hashes
+    if not hashes:
+        request.cache_salt = os.urandom(16).hex()
+    first = min(first, len(hashes) - 1)
+    hashes[first:] = [os.urandom(len(each)) for each in hashes[first:]]
 
 
 def has_recurrent_state(config: Any) -> bool:
@@ -183,6 +187,13 @@ def has_recurrent_state(config: Any) -> bool:
 def metadata_carrier(step: Any) -> Any:
     """Returns the part of a `SchedulerOutput` that carries our metadata. A connector sees only its own."""
     return step if step.kv_connector_metadata is None else step.kv_connector_metadata
+
+
+class Checkpoint(NamedTuple):
+    request_id: str
+    group: int
+    offset: int  # the tokens of this step that are in the state
+    block: int
 
 
 class ScheduledStep:
@@ -204,8 +215,14 @@ class ScheduledStep:
         copies = output.kv_cache_block_copies
         self.copied_to = {copy.dst_block_id for copy in copies} if copies else set()
         # A recurrent state's checkpoint is copied to a block that is in no table.
-        if checkpoints := getattr(output, "mamba_prefill_checkpoints", None):
-            self.copied_to |= {block for group in checkpoints.values() for _, block in group.values()}
+        self.checkpoints: Sequence[Checkpoint] = ()
+        if by_group := getattr(output, "mamba_prefill_checkpoints", None):
+            self.checkpoints = [
+                Checkpoint(request_id, group, *place)
+                for group, by_request in by_group.items()
+                for request_id, place in by_request.items()
+            ]
+            self.copied_to |= {each.block for each in self.checkpoints}
         self.scheduled: dict[str, int] = output.num_scheduled_tokens
         self.num_tokens: int = output.total_num_scheduled_tokens
         self.preempted: set[str] = output.preempted_req_ids or set()

@@ -46,7 +46,9 @@ class GuardMetadata:
     first_use: dict[str, bool] = field(default_factory=dict)
     prefix_hits: list[PrefixHit] = field(default_factory=list)
     sweep: SweepRound | None = None
-    seeded: list[Seed] = field(default_factory=list)  # a hook of the model runner takes these
+    # A hook of the model runner takes these two.
+    seeded: list[Seed] = field(default_factory=list)
+    checkpoints: ByGroup = field(default_factory=dict)
     # These three are for the `ForwardGuard`.
     explained: str | None = None
     began_again: list[str] = field(default_factory=list)

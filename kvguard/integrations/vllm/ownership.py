@@ -15,7 +15,7 @@ from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.content_keys import Array
 from kvguard.integrations.common.ownership import UNKNOWN, UNWRITTEN, BlockContents, Violation
 from kvguard.integrations.common.request import Tables
-from kvguard.integrations.vllm.introspect import BlockManager
+from kvguard.integrations.vllm.introspect import BlockManager, Checkpoint
 from kvguard.integrations.vllm.specs import ServerSpec
 from kvguard.integrations.vllm.tracked import TrackedRequest
 
@@ -97,6 +97,15 @@ class BlockOwners:
         ids = list(blocks)
         self.contents.states[ids] = UNKNOWN
         self.contents.writers[ids] = 0
+
+    def checkpointed(self, checkpoint: Checkpoint) -> None:
+        """Call it after `copied_to`. A block has a key only for its end."""
+        request_id, group, offset, block = checkpoint
+        if (owner := self._by_id.get(request_id)) and self._is_read[group]:
+            stop = owner.state.request.num_computed_tokens + offset
+            num_blocks, rest = divmod(stop, self._groups[group].block_size)
+            if not rest:
+                self.contents.written(np.array([block]), self._keys(owner, group, num_blocks)[-1:])
 
     def end(self, state: TrackedRequest) -> None:
         """The request is about to give its blocks back, and still counts its tokens as computed."""

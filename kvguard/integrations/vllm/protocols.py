@@ -24,7 +24,6 @@ _SHARED_STORES = (
     "LMCacheMPConnector",
     "LMCacheMPConnectorUpstream",
     "MooncakeStoreConnector",
-    "DynamoConnector",  # KVBM
     "FlexKVConnectorV1",
     "HF3FSKVConnector",
     "UMBPStoreConnector",
@@ -201,6 +200,8 @@ def _store(base: str, name: str, connector: Any) -> Store | None:
         return Store(name, is_shared=False)
     if base in ("LMCacheConnectorV1", "LMCacheConnectorV1Dynamic"):
         return _lmcache(name, getattr(connector._lmcache_engine, "config", None), _extra_config(connector))
+    if base == "DynamoConnector":  # KVBM
+        return Store(name, can_fail_loads=False)
     return Store(name) if base in _SHARED_STORES else None
 
 

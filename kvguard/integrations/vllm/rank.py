@@ -1,6 +1,6 @@
 """Runs one rank's guard through the steps that the scheduler's metadata describes. No method raises."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from math import inf
 from typing import Any
 
@@ -17,7 +17,6 @@ from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PendingEntries
 from kvguard.integrations.common.prefix_cache import prefix_cache_summary
-from kvguard.integrations.common.request import Seed
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
 from kvguard.integrations.vllm import introspect
@@ -92,10 +91,12 @@ class RankGuard:
                 self._boundary.attempt(None, metadata.add_keys, self._model_keys)
                 metadata.before_forward(self.guard)
 
-    def seeded(self, seeds: Sequence[Seed]) -> None:
+    def states_copied(self, metadata: GuardMetadata) -> None:
         with self._boundary:
-            for seed in seeds:
+            for seed in metadata.seeded:
                 self.guard.seeded(seed)
+            if metadata.checkpoints:
+                self.guard.checkpoints(metadata.checkpoints)
 
     def hold_transfers(self, results: Any, load_errors: set[int]) -> None:
         """Keeps each request out of vLLM's `KVConnectorTransferResults` until its checks are over."""

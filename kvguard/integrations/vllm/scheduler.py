@@ -176,6 +176,10 @@ class SchedulerGuard:
         if state.lacks_media and self._controls.enabled:
             self._restarts += self._cached.lost_media(state)
 
+    def can_fail_load(self, request_id: str) -> bool:
+        state = self._tracked.get(request_id)
+        return not (state and state.load and state.load.store) or state.load.store.can_fail_loads
+
     def restart_when_running(self, decision: Decision) -> None:
         """vLLM can preempt only a request that runs."""
         self._tracked[decision.request_id].restart = decision
@@ -303,6 +307,8 @@ class SchedulerGuard:
                 del self._prefilling[request_id]
                 self._seal(state)
         self._cached.plan(step, admitted, self._metadata)
+        if step.checkpoints:
+            self._cached.plan_checkpoints(step, self._tracked, self._metadata)
         # A retry must not meet stale NaN, whatever the model leaves unwritten.
         if step.num_tokens > len(step.scheduled) and self._writes_whole_blocks and not self._retried:
             fills = self._metadata.filled
@@ -323,6 +329,8 @@ class SchedulerGuard:
         owners.grown(step.grown)
         if step.copied_to:
             owners.copied_to(step.copied_to)
+            for checkpoint in step.checkpoints:
+                owners.checkpointed(checkpoint)
         for state, violation, others in owners.check(admitted, step.scheduled, self._controls.enabled):
             if state.spoiled_from is not None:  # it has been stopped already
                 continue

@@ -205,7 +205,9 @@ class SchedulerHooks:
             self._restarted.add(request.request_id)
             scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
             getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
-        elif request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+        elif request.status == RequestStatus.WAITING_FOR_REMOTE_KVS and guard.can_fail_load(
+            request.request_id
+        ):
             policy, scheduler.recompute_kv_load_failures = scheduler.recompute_kv_load_failures, True
             try:
                 scheduler._handle_failed_recving({request.request_id})

@@ -12,12 +12,11 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunn
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.forward import ForwardGuard
 from kvguard.integrations.common.patcher import Original
-from kvguard.integrations.common.request import Seed
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm import introspect
 from kvguard.integrations.vllm.content import WeightsFingerprint
 from kvguard.integrations.vllm.hook_table import TABLE
-from kvguard.integrations.vllm.metadata import GuardWorkerMetadata
+from kvguard.integrations.vllm.metadata import GuardMetadata, GuardWorkerMetadata
 from kvguard.integrations.vllm.rank import RankGuard
 from kvguard.integrations.vllm.runner import Runner
 
@@ -33,7 +32,7 @@ def hook_worker(worker: Any, settings: GuardSettings) -> RankGuard:
             _hook_steps(worker, rank)
             _hook_unmapping(worker, rank)
             if TABLE.is_tested and introspect.has_recurrent_state(worker.vllm_config):
-                _Seeds(worker, rank)
+                _StateCopies(worker, rank)
     except Exception as error:
         rank.give_up(error)
     return rank
@@ -130,8 +129,8 @@ class _WithoutConnector:
         return answer
 
 
-class _Seeds:
-    """Shows the guard a hit's recurrent state after vLLM has copied it, and before the forward pass.
+class _StateCopies:
+    """Shows the guard the recurrent states after vLLM has copied those of hits, and before the forward pass.
 
     Another release may begin a request's state with no such copy, so only those that were tested get this.
     """
@@ -139,7 +138,7 @@ class _Seeds:
     def __init__(self, worker: Any, rank: RankGuard) -> None:
         self._worker = worker
         self._rank = rank
-        self._due: list[Seed] = []
+        self._due: GuardMetadata | None = None
         rank.patcher.wrap(worker, "Worker.load_model", self._load_model)
         rank.patcher.wrap(worker, "Worker.execute_model", self._execute_model)
 
@@ -150,14 +149,14 @@ class _Seeds:
 
     def _execute_model(self, original: Original, step: Any) -> Any:
         metadata = getattr(introspect.metadata_carrier(step), "kvguard", None)
-        self._due = metadata.seeded if metadata else []
+        self._due = metadata
         return original()
 
     def _copy_states(self, original: Original) -> None:
         original()
-        if seeds := self._due:
-            self._due = []
-            self._rank.seeded(seeds)
+        if (metadata := self._due) and (metadata.seeded or metadata.checkpoints):
+            self._due = None
+            self._rank.states_copied(metadata)
 
 
 def _after_step(rank: RankGuard, original: Original, *_: Any) -> Any:

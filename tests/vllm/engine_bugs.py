@@ -122,3 +122,27 @@ def a_checkpoint_is_skipped():
         return stock(runner, step, *arguments, **options)
 
     return around(GPUModelRunner, "execute_model", without_checkpoints)
+
+
+def _with_states_at(method, argument, address):
+    """Sends the copies of the first cache group, which has the states, to another block."""
+    from tests.vllm.on_cpu import CopyWorker
+
+    def submit(stock, worker, *arguments, **options):
+        device, refs = arguments[argument], worker._caches.group_data_refs[0]
+        tensors = [worker._caches.tensors[ref.tensor_idx].tensor for ref in refs]
+        bases = [address(tensor) for tensor in tensors for _ in range(device.group_block_counts[0])]
+        device.ptrs[: len(bases)] = bases
+        return stock(worker, *arguments, **options)
+
+    return around(CopyWorker, method, submit)
+
+
+def a_store_publishes_the_null_block():
+    """The host tier takes block 0 for each recurrent state."""
+    return _with_states_at("submit_store", 1, lambda tensor: tensor[0].data_ptr())
+
+
+def a_store_restores_no_state():
+    """A load brings attention up to the hit's end, and no recurrent state."""
+    return _with_states_at("submit_load", 2, lambda tensor: tensor[-1].data_ptr())

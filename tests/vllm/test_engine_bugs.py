@@ -30,7 +30,8 @@ def fleet(start_fleet, tmp_path_factory):
         plans[kind] = plan(model, arguments=arguments)
     store, model = connector("OffloadingConnector", cpu_bytes_to_use=64 << 20), plans["plain"].model
     plans |= {"store": plan(model, store, SMALL), "unguarded_store": plan(model, store, SMALL, ())}
-    plans["state_store"] = plans["delta_net"]._replace(transfer=store)
+    for prefix in ("", "unguarded_"):
+        plans[f"{prefix}state_store"] = plans[f"{prefix}delta_net"]._replace(transfer=store)
     with start_fleet(**plans) as fleet:
         yield fleet
 
@@ -89,6 +90,16 @@ def loads_the_same_prompt(server, send):
     return loads(server, send, prompt := new_prompt(2 * BLOCK + 2), prompt)
 
 
+def loads_states(server, send):
+    prompts = [new_prompt(STATE_BLOCK + 1) for _ in range(4)]
+    for prompt in prompts:
+        send(prompt, "first", max_tokens=1)
+    server.empty_prefix_cache()
+    for _ in range(2):  # which leave other states in the same blocks
+        send(new_prompt(STATE_BLOCK + 1), "other", max_tokens=1)
+    return [(prompt, send(prompt, "second", max_tokens=1)) for prompt in prompts[::-1]]
+
+
 BUGS = {
     "keys_collide": ("plain", hits_a_prompt_that_differs_in_one_token, "other_tokens"),
     "eviction_leaves_its_entry": ("plain", hits_blocks_that_were_refilled, "other_tokens"),
@@ -100,8 +111,10 @@ BUGS = {
     "a_state_is_seeded_from_another_block": ("delta_net", hits_two_prefixes, "other_tokens"),
 }
 IN_A_STORE = {
-    "keys_collide": (loads_a_prompt_that_differs_in_one_token, "config_mismatch"),
-    "a_part_is_left_behind": (loads_the_same_prompt, "bad_reload"),
+    "keys_collide": ("store", loads_a_prompt_that_differs_in_one_token, "config_mismatch"),
+    "a_part_is_left_behind": ("store", loads_the_same_prompt, "bad_reload"),
+    "a_store_publishes_the_null_block": ("state_store", loads_states, "bad_reload"),
+    "a_store_restores_no_state": ("state_store", loads_states, "bad_reload"),
 }
 
 
@@ -132,11 +145,11 @@ def test_a_planted_bug_gives_wrong_text_only_without_kvguard(fleet, tally, bug):
 
 @pytest.mark.parametrize("bug", IN_A_STORE)
 def test_a_planted_bug_in_a_store_gives_wrong_text_only_without_kvguard(fleet, tally, bug):
-    traffic, kind = IN_A_STORE[bug]
-    assert not is_right(fleet.unguarded_store, bug, traffic)
-    assert is_right(fleet.store, bug, traffic)
-    found = tally.incident()
-    assert (found["kind"], found["blame"]) == (kind, "store")
+    name, traffic, kind = IN_A_STORE[bug]
+    assert not is_right(getattr(fleet, f"unguarded_{name}"), bug, traffic)
+    assert is_right(getattr(fleet, name), bug, traffic)
+    tally.expect_at_least(1, "findings")
+    assert {(each["kind"], each["blame"]) for each in tally.incidents()} == {(kind, "store")}
 
 
 def test_a_skipped_checkpoint_gives_wrong_text_only_without_kvguard(fleet, tally):

@@ -20,6 +20,7 @@ from kvguard.integrations.common.decode import DecodeSide
 from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PendingEntries, PrefillSide
+from kvguard.integrations.common.request import FIRST_MEDIA_TOKEN
 from kvguard.integrations.common.scans import PoolScans
 from kvguard.integrations.vllm import scheduler_hooks, seals
 from kvguard.integrations.vllm.audits import is_audit
@@ -482,3 +483,15 @@ def test_an_audit_that_waits_in_a_full_batch_costs_nothing_for_each_request(temp
         monkeypatch.setattr(scheduler_hooks, "is_audit", (looked_at := []).append)
         engine.step()
         assert looked_at == []
+
+
+def test_a_request_whose_image_only_its_sender_had_fails_if_it_is_preempted(start, tally, monkeypatch):
+    pair = start()
+    monkeypatch.setattr(pair.prefill.scheduler.kvguard.guard._keys, "of", lambda _: {FIRST_MEDIA_TOKEN: "3"})
+    pair.add("a", PROMPT, 20)
+    pair.until(lambda: pair.decode.texts.get("a"))
+    pair.decode.scheduler.reset_prefix_cache(reset_running_requests=True)
+    sent = len(pair.decode.texts["a"])
+    pair.drain()
+    assert (pair.decode.finished["a"].finish_reason.name, len(pair.decode.texts["a"])) == ("ERROR", sent)
+    assert tally.incident()["differs"] == "media"

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from kvguard.agents.blame import local_finding
+from kvguard.agents.fingerprint import FIRST_MEDIA_TOKEN
 from kvguard.agents.health.loads import Store
 from kvguard.agents.reporter import OtherIds, Reporter, incident_reference, note_other_ids
 from kvguard.agents.verdict import Action, Verdict
@@ -13,6 +14,7 @@ from kvguard.check_types import CheckType, FindingKind, Reason
 from kvguard.integrations.common.envelope import Envelope
 
 __all__ = [
+    "FIRST_MEDIA_TOKEN",
     "Action",
     "Audit",
     "ByGroup",
@@ -30,6 +32,7 @@ __all__ = [
     "Verdict",
     "note_other_ids",
     "packed_ids",
+    "report_lost_media",
     "report_victim",
 ]
 
@@ -188,3 +191,12 @@ def report_victim(reporter: Reporter, request_id: str, blocks: Sequence[int], ac
     )
     reporter.report(CheckType.KEPT_DIGEST, request_id, found)
     return Decision.corrupt(request_id, action, blocks)
+
+
+def report_lost_media(reporter: Reporter, request_id: str, action: Action) -> Decision:
+    detail = "it was preempted, and this server lacks the image or the sound that its sender had for it"
+    found = local_finding(
+        CheckType.VERIFY, FindingKind.CONFIG_MISMATCH, action=action, differs="media", detail=detail
+    )
+    reporter.report(CheckType.VERIFY, request_id, found)
+    return Decision.corrupt(request_id, action)

@@ -4,13 +4,19 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 
-from kvguard.agents.blame import local_finding
-from kvguard.check_types import CheckType, FindingKind
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.prefix_cache import PrefixCacheGuard, why_no_digests
-from kvguard.integrations.common.request import Action, Decision, Filled, Request, Tables, report_victim
+from kvguard.integrations.common.request import (
+    Action,
+    Decision,
+    Filled,
+    Request,
+    Tables,
+    report_lost_media,
+    report_victim,
+)
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import BadEntries
 from kvguard.integrations.vllm.content import adapter_key
@@ -181,11 +187,8 @@ class CachedBlocks:
     def lost_media(self, state: TrackedRequest) -> list[Decision]:
         """vLLM has preempted a request whose prompt only its sender could compute."""
         action: Action = "fail" if self._controls.enforces else "continue"
-        detail = "it was preempted, and this server lacks the image or the sound that its sender had for it"
-        kind = FindingKind.CONFIG_MISMATCH
-        found = local_finding(CheckType.VERIFY, kind, action=action, differs="media", detail=detail)
-        self._reporter.report(CheckType.VERIFY, state.request_id, found)
-        return [Decision.corrupt(state.request_id, action)] if action == "fail" else []
+        decision = report_lost_media(self._reporter, state.request_id, action)
+        return [decision] if action == "fail" else []
 
     def convicted(self, state: TrackedRequest) -> None:
         """What the request had loaded before it was doubted has turned out to be far off."""

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from kvguard.agents.fingerprint import FIRST_MEDIA_TOKEN
 from kvguard.events.record import to_label
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.model_config import stored_quantisation
 from kvguard.integrations.common.patcher import Original, Patcher
+from kvguard.integrations.common.request import FIRST_MEDIA_TOKEN
 from kvguard.integrations.common.weights import CheckpointSamples, live_keys, sample, short_hash
 from kvguard.integrations.vllm import introspect
 

@@ -154,6 +154,8 @@ class BlockRead:
         return has_state & self.is_current()
 
     def is_dirty(self, report: Report) -> Array:
+        if not (report.findings or report.unlocated):
+            return np.zeros(len(self.blocks), bool)
         return np.isin(self.blocks, [*(found.block for found in report.findings), *report.unlocated])
 
     def is_bad_in(self, verdict: Verdict) -> Array:

@@ -56,9 +56,8 @@ class WatchedBlocks:
                 self.tables[each].rewritten(ids)
                 for block in blocks if self._lasting else ():
                     self._lasting.pop((each, block), None)
-            self.lock.wait_for(
-                lambda: not any(each in pools and np.isin(own, ids).any() for each, own in self.being_zeroed)
-            )
+            while any(each in pools and np.isin(own, ids).any() for each, own in self.being_zeroed):
+                self.lock.wait()
 
     def get(self, pool: KVPool, blocks: Sequence[int] | Array) -> list[int | None]:
         table, ids = self.tables[pool], np.asarray(blocks, np.int64)

@@ -133,7 +133,7 @@ def test_the_forward_checks_fail_the_request_that_overflows_and_no_other(fleet, 
     assert found["request_id"] == name
     assert layer is None or (found["layer"].startswith(layer) and found["token"] == 90)
     assert {each["request_id"] for each in tally.incidents() if each["check"] != "kept_digest"} == {name}
-    assert tally.count("checks", check=check, status="ok") > 30
+    tally.expect_at_least(31, "checks", check=check, status="ok")
 
 
 def test_a_server_that_has_slept_and_has_new_weights_raises_no_alarm(fleet, tally):

@@ -40,6 +40,8 @@ class Hooks:
         self._flags: dict[int, Callable[[], list[Decision]]] = {}  # by step
         self._stages: Stages | None = None
         self._cannot_enforce = ""
+        # A prefill has ended since the last launch. A pipeline hears of its wrong pages with the next.
+        self._has_cached = False
         self._launched: Any = None  # under overlap, a result comes with only a copy of its batch
         self._failure: Exception | None = RuntimeError("SGLang did not call init_tp_model_worker")
         self._patcher = Patcher(TABLE, lambda error: self._boundary.failed(error))
@@ -208,6 +210,10 @@ class Hooks:
                 self._flags[batch.forward_iter] = read
             if waits:
                 self._agree_on_hits(batch)
+            if self._stages and self._has_cached:
+                self._has_cached = False
+                wrong_pages = self._boundary.attempt(None, self._rank.wrong_pages, batch.forward_iter)
+                self._rejections.agree(batch.reqs, wrong_pages or [])
             if is_prefill:
                 self._rank.settle_doubts(batch.reqs)
         return result
@@ -237,6 +243,7 @@ class Hooks:
                 self._rejections.before_result(batch, getattr(result, "output_emitted", False))
             self._rank.stepped()
         original()
+        self._has_cached |= batch.forward_mode.is_extend()
         if self._rejections.has_work:
             with self._boundary:
                 self._rejections.requeue([self._scheduler.running_batch, self._launched])

@@ -56,10 +56,14 @@ OF_EVERY_AGENT = {
     "NIXL_BACKEND": "The NIXL plugin through which a sidecar reads, for it and its workers. The default, "
     "`UCX`, is the only one that has run.",
 }
-NAMES = [f"KVGUARD_{name}" for name in (*OF_A_SERVER, *OF_EVERY_AGENT)]
+OF_A_CLIENT = {
+    "API_KEY": "The key of the server at a URL. The default is `OPENAI_API_KEY`.",
+    "DRILL_SECRET": "The `drill_secret` of the servers' control file, for `kvguard drill URL`.",
+}
+NAMES = [f"KVGUARD_{name}" for name in (*OF_A_SERVER, *OF_EVERY_AGENT, *OF_A_CLIENT)]
 
 # pydantic-settings reads the others in any letter case.
-_UPPER_CASE_ONLY = "ATTACH", "REQUIRED", "BACKEND", "CPU_ISA", "NIXL_BACKEND"
+_UPPER_CASE_ONLY = "ATTACH", "REQUIRED", "BACKEND", "CPU_ISA", "NIXL_BACKEND", *OF_A_CLIENT
 # Kubernetes gives every pod these, for each Service of its namespace whose name begins with kvguard.
 _OF_A_SERVICE = re.compile(r"\w+_(?:SERVICE_HOST|SERVICE_PORT\w*|PORT|PORT_\d+_(?:TCP|UDP|SCTP)\w*)")
 
@@ -85,7 +89,7 @@ def misspelt_variables() -> Iterator[str]:
         if name in NAMES or (upper in NAMES and own not in _UPPER_CASE_ONLY):
             continue
         if own != upper and not _OF_A_SERVICE.fullmatch(upper):
-            nearest = _nearest(own, [*OF_A_SERVER, *OF_EVERY_AGENT])
+            nearest = _nearest(own, [*OF_A_SERVER, *OF_EVERY_AGENT, *OF_A_CLIENT])
             fix = f"did you mean KVGUARD_{nearest[0]}?" if nearest else "kvguard has no such variable"
             yield f"{name!a} is ignored: {fix}"
         elif own == upper and (nearest := get_close_matches(upper, NAMES, 1, 0.9)):

@@ -10,7 +10,7 @@ from kvguard.cli import app
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.sglang import hook_table as sglang
 from kvguard.integrations.vllm import hook_table as vllm
-from kvguard.variables import OF_A_SERVER, OF_EVERY_AGENT
+from kvguard.variables import OF_A_CLIENT, OF_A_SERVER, OF_EVERY_AGENT
 
 DOCS = Path(__file__).parent.parent / "docs"
 GENERATED = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -64,7 +64,9 @@ def wrapped(hooks):
 
 
 def section(name):
-    if meanings := {"a server": OF_A_SERVER, "every agent": OF_EVERY_AGENT}.get(name):
+    if meanings := {"a server": OF_A_SERVER, "every agent": OF_EVERY_AGENT, "a client": OF_A_CLIENT}.get(
+        name
+    ):
         return variables(meanings)
     if hooks := {"vLLM": vllm.TABLE, "SGLang": sglang.TABLE}.get(name):
         return wrapped(hooks)

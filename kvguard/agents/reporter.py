@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from hashlib import blake2b
@@ -66,6 +66,9 @@ def note_other_ids(request_id: str, ids: OtherIds) -> None:
         _other_ids.popitem(last=False)
 
 
+drills: deque[str] = deque(maxlen=256)  # the latest requests of drills, whose findings accuse nobody
+
+
 def incident_reference(request_id: str) -> str:
     """Names a request's incidents in a client's error and in the log. Every rank arrives at the same name."""
     return "kvg-" + blake2b(to_label(request_id).encode(), digest_size=6).hexdigest()
@@ -121,6 +124,9 @@ class Reporter:
     ) -> None:
         """Counts a verdict. A new finding is also sent, logged, and saved with its snapshot and seals."""
         try:
+            if verdict.status == "corrupt" and request_id in drills:
+                self._report_drill(_incident(check, request_id, verdict, seals))
+                return
             incident = _incident(check, request_id, verdict, seals) if verdict.status == "corrupt" else None
             cost = verdict.scanned_bytes, verdict.unscanned_bytes, seconds
             for publisher in self.publishers:
@@ -170,6 +176,10 @@ class Reporter:
         for publisher in self.publishers:
             publisher.count(metric, labels, amount)
 
+    def receipt(self, line: bytes) -> None:
+        for publisher in self.publishers:
+            publisher.add_receipt(line)
+
     def set(self, metric: Metric, labels: tuple[str, ...], value: float) -> None:
         for publisher in self.publishers:
             publisher.set(metric, labels, value)
@@ -183,6 +193,15 @@ class Reporter:
             raise ValueError("there are no tokens to save")
         snapshot = Snapshot(slots, None, MAX_FILE_BYTES)
         return self._store.save(snapshot, (), self.identity, to_label(request_id), None)
+
+    def _report_drill(self, found: Incident) -> None:
+        """It counts under no real check, and names no sender, so that it can make nobody a suspect."""
+        detail = f"this is a drill. The check {found.check} found {found.kind}: {found.detail}"
+        labels = {"check": "drill", "kind": "drill", "blame": "none", "detail": detail[:MAX_DETAIL_LENGTH]}
+        incident = found.model_copy(update=labels | dict.fromkeys(("sender", "seal_hash", "layer")))
+        for publisher in self.publishers:
+            publisher.record("drill", "corrupt", incident=incident)
+        self.log(logging.WARNING, "request %r: %s; %s", found.request_id, detail, _OUTCOMES[found.action])
 
     def _log_unverified(self, check: CheckType, request_id: str, reason: Reason, detail: str) -> None:
         line = "kvguard: %s: request %r is unverified (%s): %r"

@@ -13,13 +13,14 @@ from kvguard.cli.diff import diff
 from kvguard.cli.doctor import doctor
 from kvguard.cli.drill import drill
 from kvguard.cli.keys import keys
+from kvguard.cli.probe import probe
 from kvguard.cli.quarantine import quarantine, release
 from kvguard.cli.scan import scan
 from kvguard.cli.sidecar import sidecar
 from kvguard.cli.terminal import plain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, scan, diff, collector, sidecar, keys, drill, quarantine, release, doctor, bench):
+for command in (demo, probe, scan, diff, collector, sidecar, keys, drill, quarantine, release, doctor, bench):
     app.command()(command)
 
 

@@ -10,8 +10,10 @@ from typing import Annotated, Literal, NamedTuple
 import typer
 from rich.table import Table
 
-from kvguard.cli.model_coverage import Coverage, coverage
+from kvguard.cli.model_coverage import coverage
+from kvguard.cli.running_server import Row, diagnose_server
 from kvguard.cli.terminal import console, plain
+from kvguard.client.server import api_key
 from kvguard.events import Settings
 from kvguard.events.keys import read_keys
 from kvguard.events.settings import collector_endpoints
@@ -80,7 +82,7 @@ def _test_nixl() -> Iterator[Diagnosis]:
 
 
 def _test_settings() -> Iterator[Diagnosis]:
-    from kvguard.integrations.common.controls import read_controls
+    from kvguard.integrations.common.controls import IN_THE_FILE, read_controls
     from kvguard.integrations.common.settings import read_variables
 
     yield from (Diagnosis("settings", "failed", sentence) for sentence in misspelt_variables())
@@ -97,17 +99,7 @@ def _test_settings() -> Iterator[Diagnosis]:
             yield Diagnosis(
                 "settings", "failed", f"KVGUARD_{name.upper()} needs a folder that can be written"
             )
-    source = " here or in the control file" if settings.control_file else ""
-    gaps = {
-        f"{controls}: unset KVGUARD_ENABLED{source}": not controls.enabled,
-        f"{controls} stops no garbage: unset KVGUARD_POLICY{source}": not controls.enforces,
-        f"{controls}, and the others are not checked: unset KVGUARD_SHARE{source}": controls.share < 1,
-        "a sidecar reports a bad transfer, and does not stop it: unset KVGUARD_SIDECAR": settings.sidecar,
-        "NaN in the logits would become text: unset KVGUARD_LOGITS_GUARD": not settings.logits_guard,
-        "a sender that computes wrongly would not be found: unset KVGUARD_AUDIT": not settings.audit,
-        "SGLang would run no audit, and vLLM few: unset KVGUARD_AUDIT_BUDGET": not settings.audit_budget,
-    }
-    gap = next((why for why, is_open in gaps.items() if is_open), None)
+    gap = next(iter(controls.gaps(IN_THE_FILE if settings.control_file else "") + settings.gaps), None)
     yield Diagnosis("settings", "absent" if gap else "ok", gap or str(controls))
 
 
@@ -204,16 +196,25 @@ def _conclusion(results: list[Diagnosis]) -> Diagnosis:
 
 
 def doctor(
+    url: Annotated[
+        str | None, typer.Argument(help="A running server, in the place of this environment.")
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(metavar="NAME_OR_FOLDER", help="Only say what would be covered of this model's cache."),
     ] = None,
 ) -> None:
-    """Say whether a server that starts here would stop garbage, and what to fix. Exits with 1 on failure."""
-    results = list[Diagnosis | Coverage](_diagnose() if model is None else coverage(read_config(model)))
+    """Say whether a server that starts here, or runs at a URL, stops garbage. Exits with 1 on failure."""
+    if url is None:
+        results = list[Row](_diagnose() if model is None else coverage(read_config(model)))
+    elif model is None:
+        results = diagnose_server(url, api_key())
+    else:
+        raise ValueError("give a URL or --model, and not both")
     table = Table(box=None, show_header=False, pad_edge=False)
     for subject, state, detail in results:
         table.add_row(plain(subject), plain(state, _COLOURS.get(state, "yellow")), plain(detail))
     table.columns[2].overflow = "fold"
     console().print(table)
-    raise typer.Exit(1 if any(result.state in ("failed", "not covered") for result in results) else 0)
+    failures = ("failed", "not covered", "no") if url else ("failed", "not covered")
+    raise typer.Exit(1 if any(state in failures for _, state, _ in results) else 0)

@@ -17,7 +17,8 @@ from kvguard.collector.query import Query
 from kvguard.collector.remediation import FOR_SUSPECT, remediation
 from kvguard.collector.suspects import Suspect
 from kvguard.collector.totals import sum_series
-from kvguard.events.metrics import CHECKS, ENABLED, POLICY, UNGUARDED, UNVERIFIED
+from kvguard.events.metrics import CHECKS, ENABLED, POLICY, PROMPT_TOKENS, UNGUARDED, UNVERIFIED
+from kvguard.events.receipts import SOURCES
 
 ROWS_SHOWN, GROUPS_SHOWN, WORKERS_SHOWN = 25, 5, 20
 _LAYERS_SHOWN, _BLOCKS_SHOWN = 32, 32
@@ -34,6 +35,7 @@ class Notices(NamedTuple):
     oldest: float | None  # the time of the oldest incident
     unlisted: int  # incidents that were removed or could not be stored
     events: str  # where this collector listens
+    oldest_receipt: float | None
 
 
 @dataclass
@@ -84,12 +86,17 @@ def page(
     groups: Mapping[str, list[IncidentGroup]],
     minutes: Sequence[Minute],
     notices: Notices,
+    receipts: Sequence[Mapping[str, Any]],
 ) -> Iterator[str]:
     workers = dict[tuple[str, str, str], _WorkerRow]()
+    tokens = {source: Counter[str]() for source in SOURCES}  # by status
     for state in states:
         own = state.identity
-        if own.role != "drill" and query.has_worker(own.model_name, own.worker):
+        if own.role not in ("drill", "probe") and query.has_worker(own.model_name, own.worker):
             workers.setdefault((own.worker, own.role, own.model_name), _WorkerRow()).add(state)
+            for (source, status), count in sum_series(PROMPT_TOKENS, state.parts).items():
+                if source in tokens:
+                    tokens[source][status] += int(count)
     fleet = _WorkerRow()
     for row in workers.values():
         fleet.up, fleet.down, fleet.findings = (
@@ -117,6 +124,9 @@ def page(
         groups=groups,
         minutes=minutes,
         notices=notices,
+        tokens=tokens,
+        all_tokens=sum(tokens.values(), Counter[str]()),
+        receipts=receipts,
     )
 
 

@@ -35,6 +35,8 @@ _BY_BLAME = {
 }
 _BY_KIND = {
     "drill": "Nothing. Somebody ran kvguard drill.",
+    "wrong_answer": "A probe's own requests got wrong answers. If the page names this server, take it out of "
+    "rotation. Then run kvguard probe on it and on two others, which says what differs.",
     "source_changed": "The sender's blocks were overwritten while on offer. Look in its log for an expired "
     "lease or a preemption at this time.",
     "stale_block": "A request left NaN in a block, where it can poison the next owner even in a masked slot. "

@@ -107,6 +107,7 @@ def _handlers(state: State, listener: Listener, advertised: str, more: Routes | 
 
     routes: Routes = {
         "/incidents": (JSON, state.incidents),
+        "/receipts": (JSON, state.receipts),
         "/suspects": (JSON, state.suspect_list),
         "/peer": (JSON, state.summary),
         "/healthz": (TEXT, lambda _: ["ok\n"]),

@@ -9,13 +9,14 @@ from typing import Any
 
 import msgspec
 
-from kvguard.collector import page
+from kvguard.collector import page, receipts
 from kvguard.collector.audits import RecentAudits, outlier_suspects
 from kvguard.collector.exposition import MAX_AGENTS_IN_FULL, Scrape, exposition
 from kvguard.collector.fleet import AgentState, Fleet
 from kvguard.collector.history import History
 from kvguard.collector.incidents import KEEP_DAYS, KEEP_INCIDENTS
 from kvguard.collector.naming import Suspects
+from kvguard.collector.probes import probe_suspects
 from kvguard.collector.query import Query
 from kvguard.collector.storage import Storage
 from kvguard.collector.suspects import Suspect
@@ -53,6 +54,7 @@ class State:
             History(),
             Suspects(peers, self._lock, clock),
         )
+        self._receipts = receipts.ReceiptLog()
         self._unparsed: dict[tuple[Identity, str], bytes] = {}
         self._unparsed_bytes, self._is_compact = 0, False
         self._parsed_at = self._pruned_at = self._began
@@ -121,6 +123,12 @@ class State:
             found = self._storage.read(lambda incidents: incidents.find(query, _DEFAULT_LIMIT))
         yield json.dumps({"total": found.total, "next": found.next, "incidents": found.incidents})
 
+    def receipts(self, text: str = "") -> Iterator[str]:
+        if not (query := Query.parse(text)).request_id:
+            raise ValueError("give the id that the client has, as /receipts?request_id=ID")
+        found, oldest = self._find_receipts(query.request_id)
+        yield json.dumps({"receipts": found, "oldest": oldest})
+
     def incident(self, name: str) -> Iterator[str]:
         yield json.dumps(self._incident(name))
 
@@ -138,8 +146,27 @@ class State:
             minutes = self._history.minutes(query.has_worker, self._clock())
         lost = self.refusals.counts["not_stored"] + sum(self._storage.removed.values())
         peers, aside = self.suspects.peers_up(), self._storage.set_aside
-        notices = page.Notices(self._unconfirmed(), peers, aside, oldest, lost, events)
-        return page.page(query, states, named, rows, groups, minutes, notices)
+        found, oldest_receipt = self._find_receipts(query.request_id)
+        notices = page.Notices(self._unconfirmed(), peers, aside, oldest, lost, events, oldest_receipt)
+        return page.page(query, states, named, rows, groups, minutes, notices, found)
+
+    def _find_receipts(self, text: str) -> tuple[list[dict[str, Any]], float | None]:
+        """Gives the time of the oldest that is kept too. A finding can come after its request has ended."""
+        if not text:
+            return [], None
+        with self._lock:
+            batches = list(self._receipts.batches)
+            query = Query(request_id=text)
+            incidents = self._storage.read(lambda own: own.find(query, _DEFAULT_LIMIT)).incidents
+        actions = {(each["request_id"], each["agent"]["worker"]): each["action"] for each in incidents}
+        # The reference in a client's error is known only to its incident.
+        named = next((each["request_id"] for each in incidents if each["reference"] == text), text)
+        found = receipts.find(batches, named)
+        for receipt in found:
+            action = actions.get((receipt["request_id"], receipt["agent"]["worker"]))
+            if action and receipt["state"] != "hurt":
+                receipt |= {"state": "hurt", "detail": action}
+        return found, batches[0].time if batches else None
 
     def _take_heartbeat(self, heartbeat: Heartbeat, series: bytes, now: float) -> None:
         if not self._fleet.is_news(heartbeat):
@@ -155,6 +182,7 @@ class State:
             self._unparsed_bytes -= len(self._unparsed.pop(key, b""))
             self._note_change(heartbeat.agent, before, totals, now)
         self.suspects.links.add_heartbeat(heartbeat, now)
+        self._receipts.add(heartbeat)
 
     def _note_change(self, agent: Identity, before: Totals | None, after: Totals, now: float) -> None:
         if before is not None:
@@ -198,9 +226,10 @@ class State:
             audits = self._audits.by_pair(now := self._clock())
             quiet = {worker: int(now - at) for worker, at in self._audits.latest.items()}
         models = {state.identity.worker: state.identity.model_name for state in states}
-        return sorted(
-            [*self.suspects.named(), *outlier_suspects(audits, models, quiet)], key=lambda own: -own.findings
-        )
+        workers = {
+            own.name: own for own in (*probe_suspects(states), *outlier_suspects(audits, models, quiet))
+        }
+        return sorted([*self.suspects.named(), *workers.values()], key=lambda own: -own.findings)
 
     def _unconfirmed(self) -> int:
         with self._lock:

@@ -13,6 +13,7 @@ MAX_SERIES = 1024  # of one metric, from one agent
 MAX_LISTED = 256  # blocks, places or seals in one event
 MAX_DETAIL_LENGTH = 2048
 MAX_AMOUNT = 1e30
+MAX_RECEIPT_BYTES = 1 << 18  # in one heartbeat
 MAX_SEAL_HASHES, SEAL_HASH_BYTES = 4096, 8  # in one heartbeat
 
 Amount = Annotated[float, Field(ge=0, le=MAX_AMOUNT)]
@@ -92,6 +93,7 @@ class Heartbeat(_Event):
     closing: bool = False
     about: About = About()
     recent: Recent | None = None
+    receipts: Annotated[str, Field(max_length=MAX_RECEIPT_BYTES)] = ""  # since the last, one on each line
     origin: Label = ""  # shared by the boots that send the same counts to several addresses
 
 

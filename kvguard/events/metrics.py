@@ -73,6 +73,12 @@ TRANSFERRED_BYTES = Metric(
     ("coverage",),
     "Bytes of blocks that an engine received or loaded, as scanned, only digested or not covered.",
 )
+PROMPT_TOKENS = Metric(
+    "kvguard_prompt_tokens_total",
+    "counter",
+    ("source", "status"),
+    "Prompt tokens that were served, by where their KV came from and what its check said.",
+)
 DURATION = Metric(
     "kvguard_check_duration_seconds",
     "histogram",
@@ -111,6 +117,9 @@ SHARE = Metric("kvguard_checked_share", "gauge", (), "The share of requests that
 BAD_CONTROL_FILE = Metric(
     "kvguard_control_file_invalid", "gauge", (), "1 while the control file is refused, or is gone.", True
 )
+WRONG_PROBES = Metric(
+    "kvguard_wrong_probes", "gauge", (), "How many probes in a row have found this server wrong.", True
+)
 AGENT_UP = Metric(
     "kvguard_agent_up", "gauge", (), "1 while heartbeats arrive, 0 once they stop, absent after a clean exit."
 )
@@ -148,6 +157,7 @@ FROM_AGENTS = (
     SCANNED_BYTES,
     UNSCANNED_BYTES,
     TRANSFERRED_BYTES,
+    PROMPT_TOKENS,
     DURATION,
     AUDIT_DIFFERENCE,
     DROPPED_EVENTS,
@@ -159,5 +169,6 @@ FROM_AGENTS = (
     POLICY,
     SHARE,
     BAD_CONTROL_FILE,
+    WRONG_PROBES,
 )
 METRICS = (*FROM_AGENTS, AGENT_UP, AGENT_INFO, AUDIT_OUTLIER, SUSPECT, REFUSED, REMOVED, PEER_UP)

@@ -22,7 +22,14 @@ from kvguard.check_types import CheckType, Reason
 from kvguard.events.counters import Counters
 from kvguard.events.identity import Identity
 from kvguard.events.keys import Keys
-from kvguard.events.messages import SCHEMA_VERSION, About, FindingEvent, Heartbeat, Incident
+from kvguard.events.messages import (
+    MAX_RECEIPT_BYTES,
+    SCHEMA_VERSION,
+    About,
+    FindingEvent,
+    Heartbeat,
+    Incident,
+)
 from kvguard.events.metrics import DROPPED_EVENTS, Metric
 from kvguard.events.rate import TokenBucket
 from kvguard.events.recent import WEIGHED_CHECKS, RecentCounts
@@ -30,11 +37,12 @@ from kvguard.events.record import to_label
 from kvguard.events.settings import HEARTBEAT_SECONDS, Settings
 from kvguard.events.sockets import BAD_HANDSHAKE, NO_ANSWER_FIX, Socket, connect
 
-MAX_QUEUED_FINDINGS = 1024
+MAX_QUEUED_FINDINGS, MAX_QUEUED_RECEIPTS = 1024, 4096
 FLUSH_SECONDS = 0.5
 # In a storm of findings, these keep the thread from competing for the GIL, and the collector from drowning.
 FINDINGS_PER_SECOND, FINDINGS_AT_ONCE = 5, 128
 _PAUSE_SECONDS = 0.1
+_LONGEST_RECEIPT = 4096
 UNREACHABLE_SECONDS = 5.0  # after which that is logged. A collector's restart takes less.
 # A publisher ends this long after its last user has gone. With findings still to send, it waits longer.
 _UNUSED_SECONDS, _UNUSED_WITH_FINDINGS_SECONDS = 1.0, 60.0
@@ -103,6 +111,9 @@ class Publisher:
         with self._lock:
             self._counters.add(metric, labels, amount)
 
+    def add_receipt(self, line: bytes) -> None:
+        self._receipts.append(line)
+
     def count_audit(self, peer: str, status: str, difference: float) -> None:
         with self._lock:
             self._counters.count_audit(peer, status, difference)
@@ -140,6 +151,7 @@ class Publisher:
         self._boot, self._sequence = uuid.uuid4().hex, count()
         self._lock, self._wake, self._closing = threading.Lock(), threading.Event(), threading.Event()
         self._findings: deque[tuple[float, Incident]] = deque(maxlen=MAX_QUEUED_FINDINGS)
+        self._receipts: deque[bytes] = deque(maxlen=MAX_QUEUED_RECEIPTS)
         self._thread: threading.Thread | None = None
         self._bucket, self._beat_due = TokenBucket(FINDINGS_PER_SECOND, FINDINGS_AT_ONCE), 0.0
         self._counters, self._recent, self._used = Counters(), RecentCounts(), time.monotonic()
@@ -245,11 +257,18 @@ class Publisher:
             closing=closing,
             about=About(version=_own_version(), release=release, node=self.settings.node),
             recent=recent.as_message(),
+            receipts=self._take_receipts(),
             origin=self._origin and f"{self._origin}-{os.getpid()}",  # a forked child has counts of its own
         )
         if is_sent := _is_sent(socket, heartbeat):
             self._beat_due = time.monotonic() + self.settings.heartbeat_seconds
         return is_sent
+
+    def _take_receipts(self) -> str:
+        lines = bytearray()
+        while self._receipts and len(lines) < MAX_RECEIPT_BYTES - _LONGEST_RECEIPT:
+            lines += self._receipts.popleft() + b"\n"
+        return lines.decode()
 
     def _send_finding(self, socket: Socket) -> None:
         with self._lock:

@@ -14,6 +14,7 @@ import sglang.srt.managers.tp_worker
 import sglang.srt.model_executor.model_runner
 import sglang.srt.models.registry  # noqa: F401
 import torch
+from prometheus_client import values
 from sglang.srt.arg_groups import mamba_hook
 from sglang.srt.disaggregation.nixl import transport
 from sglang.srt.distributed.parallel_state import GroupCoordinator
@@ -47,6 +48,8 @@ def serve(arguments):
     if every := os.environ.get("RETRACT_EVERY"):  # SGLang reads its own variables for this as it is imported
         scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, int(every)
     wrap(scheduler.Scheduler, "on_idle", _sleep_when_idle)
+    if "--enable-metrics" in arguments:  # The tests have imported this before SGLang could set its folder.
+        values.ValueClass = values.MultiProcessValue()
     rename_as_asked(TABLE)
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None

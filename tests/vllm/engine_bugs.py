@@ -1,5 +1,7 @@
 """Small bugs in vLLM's own bookkeeping, below kvguard's hooks. Each gives wrong text, and damages no byte."""
 
+from contextlib import contextmanager
+
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -14,6 +16,27 @@ def keys_collide():
         return stock(hasher, parent, token_ids[1:], *rest)
 
     return around(kv_cache_utils, "hash_block_tokens", hash_the_rest)
+
+
+def keys_know_only_the_place():
+    """A block's hash leaves out all of its tokens, and keeps the salt."""
+
+    def hash_no_tokens(stock, hasher, parent, token_ids, *rest):
+        return stock(hasher, parent, (), *rest)
+
+    return around(kv_cache_utils, "hash_block_tokens", hash_no_tokens)
+
+
+@contextmanager
+def a_mixed_batch_is_wrong(mlp):
+    from vllm.forward_context import get_forward_context
+
+    def lose_output(_, __, output):
+        attention = next(iter(get_forward_context().attn_metadata.values()))
+        return 0 * output if len(attention.seq_lens) > 1 else output
+
+    with mlp.register_forward_hook(lose_output):
+        yield
 
 
 def keys_leave_out_the_extras():

@@ -47,6 +47,7 @@ foreign, new_requests = [], {}  # a block of the request that is named so; block
 shifts, own_tokens = ExitStack(), {}
 planted = ExitStack()
 for_next_arrival = []  # a router gives vLLM ids of its own
+for_all_arrivals = []
 workers, tensors, beginning, clock = [], [], [], {"seconds": 0, "steps": 0, "unannounced": 0, "in_flight": 0}
 
 
@@ -214,6 +215,8 @@ def spoil_if_named(name, tables):
     for value in (*(each for each in VALUES if f"{each}-on-the-way" in name), *for_next_arrival):
         spoil([table[-2] for table in tables if len(table) > 1], value)
     for_next_arrival.clear()
+    for value in for_all_arrivals:
+        spoil(list(tables[0]), value)
 
 
 def spoil_arrivals(kind):
@@ -309,6 +312,11 @@ class Faults:
         mlp = workers[0].get_model().model.layers[1].mlp
         shifts.enter_context(mlp.register_forward_hook(lambda _, __, output: float(factor) * output))
 
+    def spoil_mixed_batches(self):
+        """A step with several requests loses one MLP. `multiply_mlp` undoes this."""
+        shifts.close()
+        shifts.enter_context(engine_bugs.a_mixed_batch_is_wrong(workers[0].get_model().model.layers[1].mlp))
+
     def negate_first_norm(self):
         """Changes no weight, so the model's fingerprint stays the same."""
         norm = workers[0].get_model().model.layers[0].input_layernorm
@@ -322,6 +330,9 @@ class Faults:
 
     def spoil_next_arrival(self, value):
         for_next_arrival.append(value)
+
+    def spoil_all_arrivals(self, *values):
+        for_all_arrivals[:] = values
 
     def take_foreign_block(self, block):
         foreign[:] = [layer[int(block)].clone() for layer in tensors]

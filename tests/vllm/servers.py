@@ -14,7 +14,7 @@ from typing import NamedTuple
 import httpx
 
 from tests.models import saved_with_tokenizer, story
-from tests.servers import eventually, free_port, samples
+from tests.servers import eventually, free_port, running, samples
 from tests.vllm.forked import forked_server
 from tests.vllm.install import folder_of
 
@@ -50,7 +50,7 @@ def environment(version):
         "DO_NOT_TRACK": "1",
         "MC_TCP_BIND_ADDRESS": "127.0.0.1",
     }
-    return {**{name: value for name, value in os.environ.items() if not name.startswith("KVGUARD_")}, **own}
+    return {**{name: value for name, value in os.environ.items() if "KVGUARD_" not in name}, **own}
 
 
 def use_in_this_process(version):
@@ -199,6 +199,29 @@ def servers(version, collector, folder, **plans):
         for server in started.values():
             eventually(server.is_up, 900)
         yield started
+
+
+@contextmanager
+def router(prefill, decode, *flags):
+    """Gives the address of vllm-router, in front of a pair."""
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = (
+        f"{sys.executable} -m vllm_router.launch_router --vllm-pd-disaggregation --host 127.0.0.1 "
+        f"--port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()} --disable-retries "
+        f"--disable-circuit-breaker --decode {decode.url} --prefill {prefill.url}"
+    )
+
+    def is_up():
+        assert process.poll() is None, "the router has ended"
+        with suppress(httpx.TransportError):
+            return http.get(f"{url}/health").is_success
+
+    with (
+        decode.log.with_suffix(".router").open("w") as log,
+        running([*command.split(), *flags], stdout=log, stderr=log) as process,
+    ):
+        eventually(is_up, 300)
+        yield url
 
 
 def route(prefill, decode, prompt, name, salt=None, **options):

@@ -2,18 +2,15 @@
 
 import json
 import re
-import subprocess
-import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from functools import cache, partial
+from contextlib import ExitStack
+from functools import cache
 
-import httpx
 import pytest
 
-from tests.servers import eventually, free_port, running
-from tests.vllm.servers import Plan, attached, connector, http, story, tokens_of
+from tests.servers import eventually
+from tests.vllm.servers import Plan, attached, connector, http, router, story, tokens_of
 
 SIDES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 PAIRS = ["pull", "push", "mooncake", "mooncake_pull"]
@@ -23,12 +20,6 @@ FAULTS = {"nan": "non_finite", "finite": "digest_mismatch", "foreign": "digest_m
 def beside_a_store(nixl):
     store = connector("OffloadingConnector", cpu_bytes_to_use=64 << 20)
     return connector("MultiConnector", connectors=[nixl | {"kv_buffer_device": "cpu"}, store])
-
-
-def is_up(process, url):
-    assert process.poll() is None, "the router has ended"
-    with suppress(httpx.TransportError):
-        return http.get(f"{url}/health").is_success
 
 
 @pytest.fixture(scope="module")
@@ -47,22 +38,11 @@ def fleet(start_fleet, tmp_path_factory, version):
     # 0.36 pushes only with a `transfer_id`, which this router does not give.
     routed = set(PAIRS) - {"push" if version >= "0.36" else "mooncake_pull"}
     with start_fleet(**plans) as fleet, ExitStack() as stack:
-        fleet.routers, fleet.controls, processes = {}, folder / "decode", []
+        fleet.routers, fleet.controls = {}, folder / "decode"
         for name in routed:
-            prefill, decode, port = getattr(fleet, f"{name}_prefill"), f"{name}_decode", free_port()
-            command = (
-                f"{sys.executable} -m vllm_router.launch_router --vllm-pd-disaggregation --host 127.0.0.1 "
-                f"--port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()} "
-                "--disable-retries "
-                f"--disable-circuit-breaker --decode {getattr(fleet, decode).url} --prefill {prefill.url}"
-            )
-            command += f" {prefill.peer_port} --kv-connector mooncake" if "mooncake" in name else ""
-            log = stack.enter_context((folder / f"{name}.log").open("w"))
-            process = stack.enter_context(running(command.split(), stdout=log, stderr=subprocess.STDOUT))
-            processes.append(process)
-            fleet.routers[name] = f"http://127.0.0.1:{port}"
-        for process, url in zip(processes, fleet.routers.values(), strict=True):
-            eventually(partial(is_up, process, url), 300)
+            prefill, decode = (getattr(fleet, f"{name}_{side}") for side in SIDES)
+            flags = (str(prefill.peer_port), "--kv-connector", "mooncake") if "mooncake" in name else ()
+            fleet.routers[name] = stack.enter_context(router(prefill, decode, *flags))
         fleet.right = cache(lambda prompt: tokens_of(fleet.unguarded.complete(prompt, "right")))
         yield fleet
 

@@ -15,6 +15,7 @@ from kvguard.agents.audit.auditor import Saved
 from kvguard.agents.audit.serving import Judge, KeptRows, ServingAuditor
 from kvguard.agents.audit.tolerance import MAX_PEERS, MAX_SAMPLES
 from kvguard.agents.fingerprint import is_quantised_otherwise
+from kvguard.agents.reporter import drills
 from kvguard.agents.verdict import Action, Doubt
 from kvguard.integrations.common.decode import DecodeSide, Transfer
 from kvguard.integrations.common.pools import WorkerPools
@@ -64,6 +65,8 @@ class AuditSide:
         self._random = random.Random(0)
 
     def save(self, audit: Audit) -> None:
+        if audit.request_id in drills:  # whose damage would be blamed on a worker
+            return
         transfer = self._decode.verified(audit.request_id) if audit.source == "transfer" else None
         if (transfer or audit.source != "transfer") and (saved := self._save(audit, transfer)):
             self._audited[audit.audit_id] = _Audited(saved, transfer)

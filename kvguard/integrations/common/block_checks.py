@@ -30,9 +30,11 @@ from kvguard.agents.sender import SealCheck
 from kvguard.agents.verdict import Policy
 from kvguard.agents.verify import VerifyCheck
 from kvguard.check_types import CheckType, FindingKind, Reason
+from kvguard.events.receipts import Source
 from kvguard.integrations.common.cache_spec import NULL_BLOCK
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import SweepRound
+from kvguard.integrations.common.receipts import DRILLED, Outcome
 from kvguard.integrations.common.request import (
     Action,
     ByGroup,
@@ -46,7 +48,7 @@ from kvguard.integrations.common.request import (
 )
 from kvguard.integrations.common.stores import StorePlan, stored_model_tag
 from kvguard.kernels import FirstPass
-from kvguard.pool import Report, RequestSlots
+from kvguard.pool import KVPool, Report, RequestSlots
 
 # Stored digests of version 1 take a radix cache's page at its place modulo this, and other blocks at place 0.
 PLACES = 1024
@@ -82,6 +84,7 @@ class BlockChecks:
             "recurrent state" if len(self.tables) < len(cache.pools) else None
         )
         self.bad_blocks = set[int]()
+        self.outcomes: list[Outcome] = []
         # By request: its seal in this step, or its verify, if that has passed and this step is its first.
         self.transfers: dict[str, Op] = {}
         self._before: Op | None = None  # the read of this step's `checkpoints`
@@ -150,7 +153,23 @@ class BlockChecks:
 
     def prefix_hit(self, hit: PrefixHit, policy: Policy) -> BlockCheck:
         reads = [BlockRead(table, hit.blocks[group]) for group, table in self.tables if hit.blocks.get(group)]
+        if hit.is_drill:
+            self.damage_hit(hit.request_id, reads)
         return self.comparing(reads, policy=policy, not_covered=self.not_covered)
+
+    def damage_hit(self, request_id: str, reads: list[BlockRead]) -> None:
+        """Takes the first block that has a digest, for a drill. Only these reads will find the damage."""
+        for place, read in enumerate(reads):
+            if len(kept := read.blocks[read.is_in(KEPT)][:1]):
+                read.table.rewritten(kept, KEPT)  # a sweep may be reading it
+                reads[place] = BlockRead(read.table, read.blocks, read.places)
+                self.damage(request_id, "prefix_cache", read.table.pool, int(kept[0]))
+                return
+
+    def damage(self, request_id: str, source: Source, pool: KVPool, block: int) -> None:
+        """Zeroes a block of a drill. NaN could reach the block's next owner, and zeros cannot."""
+        self.outcomes.append((request_id, source, DRILLED))
+        pool.zero([block])
 
     def loaded(
         self, request: Request, slots: Sequence[RequestSlots], store: Store, policy: Policy, zero: bool

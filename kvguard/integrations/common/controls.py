@@ -7,20 +7,23 @@ import weakref
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from time import sleep
+from time import sleep, time
 from typing import Annotated
 
 from pydantic import Field, ValidationError
 
+from kvguard import server_status
 from kvguard.agents.reporter import Reporter, log
 from kvguard.agents.verdict import Policy
 from kvguard.check_types import Reason
+from kvguard.drill_salts import MIN_SECRET_LENGTH
 from kvguard.events import metrics
 from kvguard.events.record import Record, first_problem
 from kvguard.variables import did_you_mean
 
 POLL_SECONDS = 1.0
 MAX_FILE_BYTES = 1 << 16
+IN_THE_FILE = ", also in the control file"
 
 Share = Annotated[float, Field(ge=0, le=1)]
 _named_policy = cache(Policy.named)
@@ -31,6 +34,10 @@ class Controls(Record):
     policy: str = "recompute"
     on_unverified: str = "continue"
     share: Share = 1
+    drill_secret: Annotated[str, Field(min_length=MIN_SECRET_LENGTH, repr=False)] = ""
+    paused_until: float = (
+        0  # Unix time. `kvguard bench` sets it, so the checks come back even if it is killed.
+    )
 
     @property
     def actions(self) -> Policy:
@@ -44,6 +51,15 @@ class Controls(Record):
     def may_reject(self) -> bool:
         """Says whether any request can be stopped, as corrupt or as unverified."""
         return self.enabled and self.actions != ("continue", "continue")
+
+    def gaps(self, where: str = "") -> list[str]:
+        """Says how these let garbage through. `where` follows the name of the variable to unset."""
+        found = {
+            f"{self}: unset KVGUARD_ENABLED{where}": not self.enabled,
+            f"{self} stops no garbage: unset KVGUARD_POLICY{where}": self.enabled and not self.enforces,
+            f"{self}, and the others are not checked: unset KVGUARD_SHARE{where}": self.share < 1,
+        }
+        return [gap for gap, is_open in found.items() if is_open]
 
     def skips(self, draw: float) -> Reason | None:
         """Says why a request is not checked. Each request draws one number from 0 up to 1."""
@@ -82,7 +98,8 @@ def parse_controls(text: str, defaults: Controls) -> Controls:
     if unknown := next((name for name in given if name not in names), None):
         raise ValueError(f"{unknown!r} cannot be set here: {did_you_mean(unknown, names)}")
     try:
-        controls = Controls.model_validate(dict(defaults) | {name: v for name, v in given.items() if v})
+        values = {name: value for name, value in given.items() if value}
+        controls = Controls.model_validate(defaults.model_dump(exclude_defaults=True) | values)
     except ValidationError as error:
         raise ValueError(first_problem(error)) from None
     _ = controls.actions  # raises for an unknown policy
@@ -93,7 +110,8 @@ def read_controls(path: str, defaults: Controls) -> Controls:
     with Path(path).open(encoding="utf-8-sig") as file:
         if len(text := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
             raise ValueError(f"it is longer than {MAX_FILE_BYTES} characters")
-    return parse_controls(text, defaults)
+    controls = parse_controls(text, defaults)
+    return controls.model_copy(update={"enabled": False}) if time() < controls.paused_until else controls
 
 
 class ControlFile:
@@ -112,6 +130,7 @@ class ControlFile:
         self._path, self._at_start, self._refuse, self._reporter = path, at_start, refuse, reporter
         self.current, self._problem = at_start, ""
         self._was_there = False
+        self._told: tuple[Controls, str] | None = None
         self.read()
         if path:
             own = weakref.ref(self)
@@ -129,6 +148,15 @@ class ControlFile:
             self.current = controls
             log.info("kvguard: from the control file: %s", controls)
         self._problem = problem
+        if self._told != (controls, problem):
+            self._told = controls, problem
+            server_status.update(
+                controls=str(controls),
+                enabled=controls.enabled,
+                control_gaps=controls.gaps(IN_THE_FILE if self._path else ""),
+                control_file=self._path and str(Path(self._path).absolute()),
+                control_problem=problem,
+            )
         self._reporter.set(metrics.ENABLED, (), controls.enabled)
         self._reporter.set(metrics.SHARE, (), controls.share)
         self._reporter.set(metrics.BAD_CONTROL_FILE, (), bool(problem))

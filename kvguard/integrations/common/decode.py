@@ -18,6 +18,7 @@ from kvguard.agents.verdict import Policy
 from kvguard.agents.verify import VerifyCheck
 from kvguard.check_types import CheckType, Reason
 from kvguard.events.metrics import TRANSFERRED_BYTES
+from kvguard.events.receipts import Source
 from kvguard.integrations.common.block_checks import BlockChecks
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.envelope import Envelope
@@ -184,6 +185,8 @@ class DecodeSide:
         if not (slots := self._slots_to_check(request)):
             return False
         check = self._check(request, slots, zero=True)
+        if request.is_drill and isinstance(check, VerifyCheck) and check.seals and not check.is_unsigned:
+            self._damage(request.request_id, slots[0])
         tail = self._boundary.attempt(None, self._scans.tail, slots)
         op = self._checker.hold(check, request.request_id, self._checked)
         ops = [op]
@@ -196,6 +199,13 @@ class DecodeSide:
             seals = () if check.is_unsigned else check.seals
             self._verified[request.request_id] = Transfer(op, request, seals)
         return True
+
+    def _damage(self, request_id: str, slots: RequestSlots) -> None:
+        """A block that has arrived whole belongs to no other request."""
+        size = slots.pool.layout.block_size
+        for start, stop in slots.spans[:1]:
+            if (place := -(-start // size)) < stop // size:
+                self._blocks.damage(request_id, "transfer", slots.pool, slots.blocks[place])
 
     def _checked(self, op: Op) -> None:
         self._release(op)
@@ -212,6 +222,8 @@ class DecodeSide:
         count_transfer(request, self._cache, self._boundary.reporter, is_checked=not reason)
         if reason:
             self._boundary.reporter.unverified(_check_type(request), reason)
+            source: Source = "store" if request.store else "transfer"
+            self._blocks.outcomes.append((request.request_id, source, str(reason)))
             return []
         return self._cache.slots(request.tables, request.num_tokens, request.starts)
 

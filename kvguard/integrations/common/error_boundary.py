@@ -5,6 +5,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeVar
 
+from kvguard import server_status
 from kvguard.agents.reporter import Reporter, log
 from kvguard.check_types import CheckType, Reason
 from kvguard.events.metrics import HOOK_ERRORS, HOOK_SECONDS, UNGUARDED
@@ -43,6 +44,7 @@ class ErrorBoundary:
             publisher.settings = settings
         self._is_required, self._uncounted = settings.required, 0.0
         self._side = (side,)
+        server_status.update(worker=settings.worker, collector=settings.collector)
         self.errors = 0
         self._began = 0.0
         self._throttle = LogThrottle(burst=8)
@@ -86,9 +88,11 @@ class ErrorBoundary:
             raise UnguardedError(f"KVGUARD_REQUIRED is set, and this server cannot be guarded: {why}")
         log.error("kvguard: this server is not guarded: %s", why)
         self.reporter.set(UNGUARDED, (), 1)
+        server_status.update(unguarded=why)
 
     def failed(self, error: BaseException | None) -> None:
         self.errors += 1
+        server_status.update(hook_errors=self.errors)
         self.reporter.count(HOOK_ERRORS, self._side, 1)
         line = "kvguard failed in a hook (failure %d), and the engine goes on"
         self._throttle.log(logging.ERROR, line, self.errors, error=error)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from kvguard import server_status
 from kvguard.agents.forward import ForwardChecker
 from kvguard.agents.reporter import log
 from kvguard.agents.verdict import Action
@@ -17,6 +18,7 @@ from kvguard.engine.selftest import self_test_flags, self_test_logits
 from kvguard.engine.step_logits import StepLogitsGuard
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
+from kvguard.integrations.common.receipts import OK, Outcome
 from kvguard.integrations.common.request import Decision
 from kvguard.integrations.common.settings import GuardSettings
 
@@ -95,10 +97,17 @@ class ForwardGuard:
         # Of the step just enqueued, as [reason, request]. They may lie in pinned memory.
         self.logits_flags: Tensor | None = None
         self._step: _Readers | None = None
+        self._has_logits_guard = False
         self._explained = frozenset[str]()
         self._outcomes = self._outcomes_with(lambda request_id: None)
         self._is_warm, self._has_sampled, self._checkpoints = False, False, 0
         self._notes = dict.fromkeys(self._if_unread, "off after a failure")
+
+    @property
+    def guards_logits(self) -> bool:
+        """It holds for a rank that has no logits too."""
+        is_attached = self._has_logits_guard or CheckType.LOGITS not in self._if_unread
+        return self._settings.logits_guard and is_attached
 
     def set_controls(self, controls: Controls) -> None:
         self._is_on, self._sanitises = controls.enabled, controls.enforces
@@ -178,6 +187,8 @@ class ForwardGuard:
         except CheckSkipped as error:
             self._if_unread[check], self._notes[check] = error.reason, f"off, because {error}"
             log.warning("kvguard: every `%s` check is unverified, because %s", check, error)
+            if check is CheckType.LOGITS:
+                server_status.update(forward_gaps=[f"NaN in the logits would become text, because {error}"])
 
     def _attach_flags(self) -> str:
         self_test_flags(self._runner.device, self._runner.dtype)
@@ -201,6 +212,7 @@ class ForwardGuard:
         if not self._runner.wrap_samplers(partial(self._sample, guards)):
             del self._if_unread[CheckType.LOGITS]
             return "this rank does not sample"
+        self._has_logits_guard = True
         return f"{'sanitises' if self._sanitises else 'only reports'}{how}"
 
     def _sample(
@@ -242,6 +254,11 @@ class ForwardGuard:
         for check, reason in unread.items():
             self._checker.reporter.unverified(check, reason)
         return [Decision.nan(each, outcomes.action(each)) for each in sorted(flagged)]
+
+
+def outcome_of_computing(guard: ForwardGuard | None) -> Outcome:
+    """NaN in a request's own KV shows in its logits, so their guard is the check of what a rank computes."""
+    return "", "computed", OK if guard and guard.guards_logits else str(Reason.NOT_COVERED)
 
 
 def _request_of_row(num_rows: int, ends: Tensor) -> Tensor:

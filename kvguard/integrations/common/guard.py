@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from kvguard import server_status
 from kvguard.agents.agent import withdraw_all
 from kvguard.agents.checker import Checker
 from kvguard.agents.execution import Op
@@ -25,6 +26,7 @@ from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PendingEntries, PrefillSide, sampled
 from kvguard.integrations.common.prefix_cache import SweepRound
+from kvguard.integrations.common.receipts import Outcome, note_outcome
 from kvguard.integrations.common.request import (
     Action,
     Audit,
@@ -222,6 +224,10 @@ class WorkerGuard(Protocol):
         """Returns the blocks found bad since the last call, for `PrefixCacheGuard.found_bad`."""
         return set()
 
+    def take_outcomes(self) -> list[Outcome]:
+        """Returns what the checks of hits, loads and transfers have said since the last call."""
+        return []
+
     def sleep(self) -> None:
         """The cache's memory is about to be taken away."""
         return
@@ -259,6 +265,10 @@ def create_guard(
         lines += guard.scans.summary(), *stores.summary(), *notes
     log.info("kvguard: %s", "; ".join(lines))
     boundary.reporter.set(UNGUARDED, (), 0)
+    left_out = [f"not covered: {cache.not_covered}"] if cache.not_covered else []
+    server_status.update(
+        coverage=lines if settings.sidecar else lines[2:], cache_gaps=settings.gaps + left_out
+    )
     return guard
 
 
@@ -438,7 +448,7 @@ class InProcessGuard(WorkerGuard):
 
     def is_idle(self) -> bool:
         prefill, decode = self._prefill, self._decode
-        has_news = self._decisions or self.blocks.bad_blocks or prefill.bad_blocks
+        has_news = self._decisions or self.blocks.bad_blocks or self.blocks.outcomes or prefill.bad_blocks
         has_requests = prefill.released or decode.released or decode.fetching
         return self._checker.is_idle and not (has_news or has_requests)
 
@@ -475,6 +485,11 @@ class InProcessGuard(WorkerGuard):
             self._prefill.bad_blocks, self.blocks.bad_blocks = set(), set()
         return blocks
 
+    def take_outcomes(self) -> list[Outcome]:
+        outcomes = self.blocks.outcomes
+        self.blocks.outcomes = []
+        return outcomes
+
     def sleep(self) -> None:
         self._checker.stop()
         withdraw_all()  # the audits
@@ -489,6 +504,7 @@ class InProcessGuard(WorkerGuard):
         return lambda: [decision for decide in started for decision in attempt(decide) or ()]
 
     def _decide_on(self, op: Op) -> None:
+        note_outcome(self.blocks.outcomes, op)
         request_id = op.check.request_id
         decision = op.verdict and self.decide(request_id, op.verdict)
         if not decision and self._audits:
@@ -503,6 +519,7 @@ class InProcessGuard(WorkerGuard):
     def _decide_on_hit(self, op: Op) -> None:
         """The scheduler may have chosen the hit before it heard that one of its blocks is bad."""
         if not op.verdict:
+            note_outcome(self.blocks.outcomes, op)
             return
         assert isinstance(op.check, BlockCheck)
         if not op.is_corrupt and (bad := op.check.known_bad()):

@@ -5,9 +5,10 @@ from itertools import chain
 from typing import NamedTuple, Protocol
 
 from kvguard.agents.reporter import Reporter
-from kvguard.check_types import CheckType
+from kvguard.check_types import CheckType, Reason
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import Controls
+from kvguard.integrations.common.receipts import CORRUPT, SHARED, Outcome
 from kvguard.integrations.common.request import ByGroup, PrefixHit, report_victim
 from kvguard.integrations.common.rounds import POOL_ROUNDS, Rounds, round_bytes
 from kvguard.integrations.common.settings import GuardSettings
@@ -52,6 +53,7 @@ class PrefixCacheGuard:
             round_bytes(settings.sweep_bytes_per_second, pool_bytes) if self.wants_digests else 0
         )
         self._swept_to = 0
+        self.outcomes: list[Outcome] = []  # of the hits that no rank is to read
         self._rounds, self.step = Rounds(), 0
         # By block.
         self._digested: list[object] = [None] * cache.num_blocks  # the key that it had then
@@ -80,7 +82,7 @@ class PrefixCacheGuard:
     def hit(self, request_id: str, blocks: ByGroup, draw: float, rewritten: list[int]) -> PrefixHit | None:
         """Returns all of a prefix hit but the blocks that this step fills or already checks.
 
-        It adds blocks with a doubtful digest to `rewritten`.
+        If that is nothing, `outcomes` says why. It adds blocks with a doubtful digest to `rewritten`.
         """
         filled_in, checked_in, step = self._filled_in, self._checked_in, self.step
         if (
@@ -89,6 +91,7 @@ class PrefixCacheGuard:
             and (bad := list(filter(self._is_reported, chain(*blocks.values()))))
         ):
             report_victim(self._reporter, request_id, bad, "continue")
+            self.outcomes.append((request_id, "prefix_cache", CORRUPT))
             return None
         due = ByGroup()
         for group, own in blocks.items():
@@ -97,9 +100,11 @@ class PrefixCacheGuard:
             ]:
                 due[group] = unread
         if not due or not self.wants_digests:
+            self.outcomes.append((request_id, "prefix_cache", SHARED if not due else str(Reason.NOT_COVERED)))
             return None
         if reason := self._controls.skips(draw):
             self._reporter.unverified(CheckType.KEPT_DIGEST, reason)
+            self.outcomes.append((request_id, "prefix_cache", str(reason)))
             return None
         every = [*chain(*due.values())]
         for block, key in zip(every, self._cache.keys(every), strict=True):

@@ -24,10 +24,12 @@ from kvguard.agents.health.blocks import (
 from kvguard.agents.reporter import Reporter
 from kvguard.agents.verdict import Policy
 from kvguard.check_types import CheckType, Reason
+from kvguard.events.receipts import Source
 from kvguard.integrations.common.cache_spec import NULL_BLOCK
 from kvguard.integrations.common.content_keys import content_keys
 from kvguard.integrations.common.guard import InProcessGuard
 from kvguard.integrations.common.pools import WorkerPools
+from kvguard.integrations.common.receipts import CORRUPT, SHARED, note_outcome
 from kvguard.integrations.common.request import Decision, report_victim
 from kvguard.integrations.common.rounds import POOL_ROUNDS, Rounds, round_bytes
 from kvguard.integrations.common.settings import GuardSettings
@@ -52,6 +54,7 @@ class Prefix(NamedTuple):
     is_text: bool = True  # if not, the cache may rightly share pages whose token ids differ
     needs_every_group: bool = True  # a decode server gets its window and its state from the transfer
     computed: int = sys.maxsize  # the tokens for which steps have been launched
+    is_drill: bool = False  # one of the pages of this hit is to be damaged
 
 
 class Rejection(NamedTuple):
@@ -148,14 +151,18 @@ class RadixCacheGuard:
                 self._rejections += bad
             else:
                 report_victim(self._reporter, prefix.request_id, bad[0].decision.bad_blocks, "continue")
+                self._note(prefix, "prefix_cache", CORRUPT)
             return
         reason = self.controls.skips(draw)
         if store and (loaded := self._unchecked(prefix, [own == LOADED for own in states])):
             if reason:
                 self._reporter.unverified(CheckType.STORE_LOAD, reason)
+                self._note(prefix, "store", reason)
             else:
                 check = partial(self._check_load, prefix, self._mark(loaded), store, may_retry)
                 self._awaited.append((prefix, check))
+        elif store:
+            self._note(prefix, "store", reason or SHARED)
         self._check_hit(prefix, states, reason, actions)
 
     def rejections(self) -> list[Rejection]:
@@ -235,11 +242,22 @@ class RadixCacheGuard:
         left_out = Reason.NOT_KEPT if any((own == FILLING).any() for own in states) else None
         if due and not skipped:
             reads = [BlockRead(*each) for each in self._mark(due)]
+            if prefix.is_drill:
+                self._blocks.damage_hit(prefix.request_id, reads)
             options = {"policy": policy, "not_covered": self._not_covered(prefix), "left_out": left_out}
             check = self._blocks.comparing(reads, shared=shared, **options)
-            self._awaited.append((prefix, self._checker.add(check, prefix.request_id)))
+            self._awaited.append((prefix, self._checker.add(check, prefix.request_id, self._note_outcome)))
         elif reason := (skipped if due else None) or left_out:
             self._reporter.unverified(CheckType.KEPT_DIGEST, reason)
+            self._note(prefix, "prefix_cache", reason)
+        else:
+            self._note(prefix, "prefix_cache", SHARED)
+
+    def _note(self, prefix: Prefix, source: Source, result: str) -> None:
+        self._blocks.outcomes.append((prefix.request_id, source, str(result)))
+
+    def _note_outcome(self, op: Op) -> None:
+        note_outcome(self._blocks.outcomes, op)
 
     def _check_load(
         self, prefix: Prefix, loaded: list[tuple[BlockTable, Array, Array]], store: Store, may_retry: bool
@@ -254,7 +272,7 @@ class RadixCacheGuard:
         policy = policy if may_retry else policy.without_retry()
         check = self._blocks.loading(reads, store, model, has_other_writer=False, policy=policy)
         check.not_covered = self._not_covered(prefix)
-        return self._checker.add(check, prefix.request_id)
+        return self._checker.add(check, prefix.request_id, self._note_outcome)
 
     def _not_covered(self, prefix: Prefix) -> str | None:
         """A store may load a state straight into the request's own slot, which its step then changes."""

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from kvguard.agents.blame import local_finding
 from kvguard.agents.fingerprint import FIRST_MEDIA_TOKEN
 from kvguard.agents.health.loads import Store
-from kvguard.agents.reporter import OtherIds, Reporter, incident_reference, note_other_ids
+from kvguard.agents.reporter import OtherIds, Reporter, drills, incident_reference, note_other_ids
 from kvguard.agents.verdict import Action, Verdict
 from kvguard.check_types import CheckType, FindingKind, Reason
 from kvguard.integrations.common.envelope import Envelope
@@ -30,6 +30,7 @@ __all__ = [
     "Source",
     "Tables",
     "Verdict",
+    "drills",
     "note_other_ids",
     "packed_ids",
     "report_lost_media",
@@ -80,6 +81,7 @@ class Request(NamedTuple):
     has_other_writer: bool = False  # another request has just computed some of the blocks that it loads
     may_doubt: bool = True  # this worker can compute some of its tokens again
     is_last_try: bool = False  # it cannot be computed again as a whole
+    is_drill: bool = False  # one of the blocks that arrive is to be damaged
 
     @property
     def shared_draw(self) -> float:
@@ -120,6 +122,7 @@ class Seed(NamedTuple):
 class PrefixHit(NamedTuple):
     request_id: str
     blocks: ByGroup
+    is_drill: bool = False  # one of them is to be damaged, and no other request has any
 
 
 class Audit(NamedTuple):

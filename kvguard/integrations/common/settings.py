@@ -66,6 +66,17 @@ class GuardSettings(Settings):
         return self.token_flags or self.logits_guard or self.flagged_norm
 
     @property
+    def gaps(self) -> list[str]:
+        """Says how the settings that no control file changes let garbage through."""
+        found = {
+            "a sidecar reports a bad transfer, and does not stop it: unset KVGUARD_SIDECAR": self.sidecar,
+            "NaN in the logits would become text: unset KVGUARD_LOGITS_GUARD": not self.logits_guard,
+            "a sender that computes wrongly would not be found: unset KVGUARD_AUDIT": not self.audit,
+            "SGLang would run no audit, and vLLM few: unset KVGUARD_AUDIT_BUDGET": not self.audit_budget,
+        }
+        return [gap for gap, is_open in found.items() if is_open]
+
+    @property
     def controls(self) -> Controls:
         return Controls.model_validate(self.model_dump())
 

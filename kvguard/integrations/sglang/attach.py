@@ -1,10 +1,13 @@
 """Hooks each scheduler as SGLang makes it, or reports why the server is not guarded."""
 
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any
 
+from kvguard import server_status
 from kvguard.integrations.common.error_boundary import give_up
 from kvguard.integrations.common.settings import GuardSettings, read_variables
 from kvguard.integrations.sglang.hook_table import TABLE
@@ -19,13 +22,23 @@ def read_settings() -> GuardSettings:
 
 def hook_scheduler() -> None:
     read_settings()
+    server_status.make_folder()
     try:
         TABLE.check(["HookRegistry.register", "HookType.AROUND", "Scheduler.init_tp_model_worker"])
         registry = resolve_name("sglang.srt.plugins.hook_registry")
         target = "sglang.srt.managers.scheduler.Scheduler.__init__"
         registry.HookRegistry.register(target, _start_scheduler, registry.HookType.AROUND)
+        target = "sglang.srt.managers.tokenizer_manager.TokenizerManager.__init__"
+        registry.HookRegistry.register(target, _start_tokenizer_manager, registry.HookType.AROUND)
     except Exception as error:
         give_up(error)
+
+
+def _start_tokenizer_manager(original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    """Only the process that serves HTTP has imported that module, and the others need not."""
+    original(*arguments, **options)
+    with suppress(KeyError, AttributeError):
+        server_status.add_route(sys.modules["sglang.srt.entrypoints.http_server"].app)
 
 
 def _start_scheduler(original: Callable[..., None], scheduler: Any, *arguments: Any, **options: Any) -> None:

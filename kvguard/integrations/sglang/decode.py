@@ -120,6 +120,7 @@ class DecodeHooks:
             starts=starts,
             envelope=envelope_from(frames),
             has_first_token=True,
+            is_drill=own.is_drill,
             may_doubt=bool(self._audits and not self._audits.is_off and introspect.is_only_text(req)),
             is_last_try=not may_retry(req, "decode"),
         )

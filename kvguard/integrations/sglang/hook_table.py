@@ -34,8 +34,11 @@ _STEPS = {
         *reads(
             "request_retirer waiting_queue running_batch chunked_req forward_ct decode_offload_manager "
             "disagg_decode_prealloc_queue tree_cache token_to_kv_pool_allocator req_to_token_pool page_size "
-            "mbs running_mbs last_mbs"
+            "mbs running_mbs last_mbs output_streamer"
         ),
+    ],
+    f"{_MANAGERS}.scheduler_components.output_streamer:SchedulerOutputStreamer": [
+        wraps("build_request_stats", "req")
     ],
     f"{_MANAGERS}.schedule_batch:ScheduleBatch": [
         wraps("prepare_for_extend", "self"),
@@ -79,7 +82,7 @@ _REQUESTS = {
             "end_send_idx early_send_prefix_end disagg_decode_prefix_len disagg_prefill_dp_rank "
             "send_token_offset time_stats logprob return_logprob return_sampling_mask sampling_mask_rows "
             "sampling_logprobs_mode customized_info reasoning_tokens _is_reasoning_over _think_end_match_len "
-            "mamba_host_hit_length bidir_prefix_len last_node"
+            "mamba_host_hit_length bidir_prefix_len last_node cached_tokens_host cached_tokens_storage"
         ),
     ],
     f"{_MANAGERS}.req:ReqLogprob": reads(

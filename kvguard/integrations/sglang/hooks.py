@@ -7,6 +7,7 @@ from typing import Any
 
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary, give_up
+from kvguard.integrations.common.forward import outcome_of_computing
 from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.radix_cache import Rejection
@@ -97,6 +98,7 @@ class Hooks:
             self._rank.check_forward_with(self._forward.guard)
             self._forward.guard.set_controls(settings.controls)
             self._forward.guard.warmed_up()
+        self._rank.receipts.take([outcome_of_computing(self._rank.forward)])
         hooks: dict[str, Callable[..., Any]] = {
             "_add_request_to_queue": self._queue,
             "get_next_batch_to_run": self._schedule,
@@ -109,6 +111,9 @@ class Hooks:
         }
         for method, hook in hooks.items():
             self._patcher.wrap(scheduler, f"Scheduler.{method}", hook)
+        self._patcher.wrap(
+            type(scheduler.output_streamer), "SchedulerOutputStreamer.build_request_stats", self._send
+        )
         if introspect.role(scheduler) != "null":
             assert self._frames
             self._frames.sends = scheduler.transfer_backend.value in TRANSFER_BACKENDS
@@ -268,6 +273,12 @@ class Hooks:
                 has_cached = req.kv.holds_kv and req.kv.cache_protected_len > tracked(req).hit
                 rejections.append(Rejection(decision, tracked(req).hit if has_cached else None))
         return rejections
+
+    def _send(self, original: Original, req: Any) -> Any:
+        if req.finished():
+            with self._boundary:
+                self._rank.finished(req)
+        return original()
 
     def _retire_prefill(self, original: Original, req: Any) -> Any:
         with self._boundary:

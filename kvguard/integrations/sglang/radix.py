@@ -149,6 +149,7 @@ class RadixHooks:
         read_prefix, role = self._prefix(req, tracked(req).hit), introspect.role(self._scheduler)
         options = draw(req), introspect.store(self._scheduler), may_retry(req, role)
         action = self._action(req) if self._controls.enabled else None
+        is_drill = tracked(req).is_drill and role != "decode"  # where the transfer is damaged
         # A load fills the cache's slot and the request's own alike, and only the first stays as it is.
         is_loaded = self._caches_states and req.mamba_host_hit_length
         loaded_slot = states.cached_slot(self._scheduler, req) if is_loaded else None
@@ -166,7 +167,7 @@ class RadixHooks:
             if rejection := self._owners.hit(prefix, action):
                 self._rejections.append(rejection)
             elif self._digests:
-                self._digests.hit(prefix, *options)
+                self._digests.hit(prefix._replace(is_drill=prefix.is_text) if is_drill else prefix, *options)
 
         return start
 

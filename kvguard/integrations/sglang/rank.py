@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from kvguard.check_types import CheckType, Reason
+from kvguard.drill_salts import UsedSalts, is_drill_salt
+from kvguard.events.receipts import Source
 from kvguard.integrations.common.audit_plan import describe_budget, why_no_audits
 from kvguard.integrations.common.cache_spec import CacheGroup
 from kvguard.integrations.common.controls import ControlFile, Controls
@@ -23,7 +25,8 @@ from kvguard.integrations.common.radix_cache import (
     Rejection,
     radix_cache_summary,
 )
-from kvguard.integrations.common.request import Request
+from kvguard.integrations.common.receipts import Receipts
+from kvguard.integrations.common.request import Request, drills
 from kvguard.integrations.common.rounds import Rounds
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
@@ -58,6 +61,9 @@ class RankGuard:
         self._radix: RadixHooks | None = None
         self._copy_tables: introspect.TableReader = lambda req, num_tokens: lambda: [np.zeros(0, int)]
         self._rounds = Rounds()
+        self._used_salts = UsedSalts()
+        self.receipts = Receipts(boundary.reporter, 1, introspect.is_first_rank())
+        self.receipts.count_in_engines_registry()
         self.forward: ForwardGuard | None = None
         try:
             with patcher.all_or_nothing():
@@ -101,6 +107,8 @@ class RankGuard:
     def admit(self, batch: Any) -> bool:
         """Copies the tables of new prefix hits, with no wait. All ranks say alike whether there is any."""
         hitters = []
+        self.receipts.take(self.guard.take_outcomes())
+        self.receipts.next_step()
         for req in batch.reqs:
             if (own := tracked(req)).admitted_after != req.retraction_count:
                 # Its prefix then has pages that are not the radix cache's.
@@ -111,11 +119,19 @@ class RankGuard:
                 own.hit = req.kv.cache_protected_len if has_own else req.prefix_len
                 own.outputs_at_start = len(req.output_ids)
                 hitters += [req] if own.hit else []
+                if len(req.output_ids) <= is_decode:  # whose first token comes with the transfer
+                    self._open_account(req, is_decode)
+                own.is_drill = bool(self.controls.drill_secret) and self._is_to_be_damaged(req)
                 if own.recomputations and self.forward:
                     self.forward.began_again([req.rid])
         if hitters and self._radix:
             self.boundary.attempt(CheckType.KEPT_DIGEST, self._radix.admit, batch, hitters)
         return bool(hitters)
+
+    def finished(self, req: Any) -> None:
+        """SGLang counts the prompt of each request whose end it sends, but for a health check's."""
+        self.receipts.take(self.guard.take_outcomes())
+        self.receipts.finished(req.rid, not req.rid.startswith("HEALTH_CHECK"))
 
     def launching(self, batch: Any) -> None:
         if self._radix:
@@ -169,6 +185,22 @@ class RankGuard:
         self.guard.sleep()
         if self._radix:
             self._radix.forget_digests()
+
+    def _is_to_be_damaged(self, req: Any) -> bool:
+        """Takes note of any request of a drill. The first that is given KV is damaged."""
+        if not is_drill_salt(req.cache_salt, self.controls.drill_secret):
+            return False
+        drills.append(req.rid)
+        return bool(tracked(req).hit or tracked(req).has_arrived) and self._used_salts.use(req.cache_salt)
+
+    def _open_account(self, req: Any, is_decode: bool) -> None:
+        length = len(req.origin_input_ids)
+        hit = min(tracked(req).hit, length)
+        loaded = 0 if is_decode else min(hit, req.cached_tokens_host + req.cached_tokens_storage)
+        rest: Source = "transfer" if is_decode else "computed"
+        tokens: dict[Source, int] = {"prefix_cache": hit - loaded, "store": loaded, rest: length - hit}
+        self.receipts.began_again(req.rid)
+        self.receipts.admitted(req.rid, tokens, self.controls.enabled)
 
     def _bind(self, notes: Sequence[str]) -> None:
         scheduler, settings = self._scheduler, self._settings

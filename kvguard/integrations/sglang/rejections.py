@@ -39,6 +39,9 @@ class Rejections:
 
     def gather(self, own: list[Rejection]) -> list[Rejection]:
         """Every rank must call it at the same point. One rank's rejection holds for all."""
+        for rejection in own:
+            if rejection.decision.action == "continue":
+                self._rank.receipts.decided(rejection.decision)
         return (
             self._ranks.gather([each for each in own if each.decision.action != "continue"])
             if self._ranks
@@ -147,6 +150,7 @@ class Rejections:
                 req.request_finish(self._abort_reason(req, decision))
             else:
                 reason = self._abort_reason(req, decision)
+                self._rank.receipts.finished(req.rid, False)
                 scheduler.request_retirer.abort(req, reason=reason, finished_reason=reason.to_json())
 
     def _decide(self, req: Any, decision: Decision) -> None:
@@ -158,6 +162,7 @@ class Rejections:
         own.compare_at, self._due[req] = max(own.compare_at, decision.compare_at), None
         _keep_out_of_cache(req)
         if decision.is_proved:
+            self._rank.receipts.decided(decision._replace(action=self.action_for(req, decision.action)))
             self._rank.rejected(req)
 
     def _avoid(self, req: Any, rejection: Rejection, good_tokens: int) -> None:

@@ -11,6 +11,7 @@ from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any
 
+from kvguard import server_status
 from kvguard.integrations.common.error_boundary import give_up
 from kvguard.integrations.common.hook_table import Row, UnhookableError
 from kvguard.integrations.common.patcher import Original, Patcher
@@ -28,6 +29,7 @@ _rank: Any = None  # vLLM gives a connector no way to reach its worker
 def hook_classes() -> None:
     """The rest of the table is checked later, since only vLLM may choose when a worker's modules load."""
     read_variables()
+    server_status.make_folder()
     # So that our lines have vLLM's format, level and destination.
     logging.getLogger("kvguard").parent = logging.getLogger("vllm")
     wrappers: dict[str, Callable[..., Any]] = {

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 
+from kvguard.drill_salts import UsedSalts
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
@@ -58,6 +59,7 @@ class CachedBlocks:
         self._has_keys = has_stores and not why_no_digests(groups, settings)
         self._has_stores, self._bad_entries = has_stores, BadEntries()
         self._due = DueRequests()
+        self._used_salts = UsedSalts()
         self._block_sizes = [group.block_size for group in groups]
         self._checkpoint_keys: dict[int, list[int]] = {}  # by block, of its latest checkpoint
         self._filling = [  # a ring is never full
@@ -72,6 +74,9 @@ class CachedBlocks:
         self._controls = controls
         self._on_corrupt = controls.actions.on_corrupt
         self.prefix_cache.set_controls(controls)
+
+    def is_to_be_damaged(self, state: TrackedRequest) -> bool:
+        return state.is_drill and self._used_salts.use(state.request.cache_salt)
 
     def with_keys(self, load: Request, state: TrackedRequest) -> Request:
         """Adds each group's keys, from token 0 to the block that has the load's last token."""
@@ -310,6 +315,8 @@ class CachedBlocks:
         if stop and state.spoiled_from is None and not state.is_audit:
             blocks = state.full_blocks(0, stop)
             if hit := self.prefix_cache.hit(state.request_id, blocks, state.draw, metadata.rewritten):
+                if state.is_drill and state.manager.have_one_user(chain(*blocks.values())):
+                    hit = hit._replace(is_drill=self.is_to_be_damaged(state))
                 metadata.prefix_hits.append(hit)
 
     def _stored_keys(self, state: TrackedRequest, bad: set[int]) -> Iterable[int]:

@@ -1,6 +1,7 @@
-"""Hooks vLLM's API process, for a request's trace id and for the text of our errors. No check needs it."""
+"""Hooks vLLM's API process, for trace ids, the text of our errors and the status. No check needs it."""
 
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from contextvars import ContextVar
@@ -8,6 +9,10 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
+from prometheus_client.core import CounterMetricFamily
+
+from kvguard import server_status
+from kvguard.events.metrics import PROMPT_TOKENS
 from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.vllm.hook_table import TABLE
 
@@ -21,6 +26,8 @@ def hook() -> None:
     wrappers: dict[str, Callable[..., Any]] = {
         "AsyncLLM.add_request": _add_request,
         "InputProcessor.assign_request_id": _assign_request_id,
+        "metrics.attach_router": _attach_router,
+        "metrics.get_prometheus_registry": _get_prometheus_registry,
     }
     if TABLE.applies(TABLE.wrapped["AsyncLLM.generate"]):
         wrappers["AsyncLLM.generate"] = _generate
@@ -33,6 +40,38 @@ def hook() -> None:
 
 def _log_failure(error: Exception) -> None:
     logging.getLogger("kvguard").warning("kvguard: an optional hook has failed: %r", error)
+
+
+class _PromptTokens:
+    """Gives prometheus-client the schedulers' counts, unless a collector has them."""
+
+    def collect(self) -> list[CounterMetricFamily]:
+        family = CounterMetricFamily(PROMPT_TOKENS.name, PROMPT_TOKENS.help, labels=PROMPT_TOKENS.labels)
+        totals = Counter[tuple[str, str]]()
+        for process in server_status.of_all_processes():
+            if not process.collector:
+                for source, by_status in process.prompt_tokens.items():
+                    totals.update({(source, status): count for status, count in by_status.items()})
+        for labels, count in totals.items():
+            family.add_metric(labels, count)
+        return [family] if totals else []
+
+    def describe(self) -> list[CounterMetricFamily]:
+        return []
+
+
+_prompt_tokens = _PromptTokens()
+
+
+def _attach_router(original: Original, app: Any) -> None:
+    original()
+    server_status.add_route(app)
+
+
+def _get_prometheus_registry(original: Original) -> Any:
+    registry = original()
+    registry.register(_prompt_tokens)
+    return registry
 
 
 def _add_request(original: Original, trace_headers: Any) -> Any:

@@ -12,6 +12,10 @@ _FRONT_END = {
         wraps("generate", until="0.32", required=False),
     ],
     "vllm.v1.engine.input_processor:InputProcessor": [wraps("assign_request_id", "request", required=False)],
+    "vllm.entrypoints.serve.instrumentator.metrics": [
+        wraps("attach_router", "app", required=False),
+        wraps("get_prometheus_registry", required=False),
+    ],
 }
 
 _SCHEDULER = {

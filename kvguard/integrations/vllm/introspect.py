@@ -51,6 +51,7 @@ def server_spec(config: Any) -> ServerSpec:
         parallel.use_ubatching,
         bool(config.speculative_config)
         and "mamba_prefill_checkpoints" not in SchedulerOutput.__annotations__,
+        parallel.world_size,
     )
 
 
@@ -278,6 +279,9 @@ class BlockManager:
 
     def keys(self, blocks: Iterable[int]) -> list[object]:
         return list(map(_HASH, map(self._blocks.__getitem__, blocks)))
+
+    def have_one_user(self, blocks: Iterable[int]) -> bool:
+        return all(self._blocks[block].ref_cnt == 1 for block in blocks if block != NULL_BLOCK)
 
     def idle_group(self, block: int) -> int | None:
         own = self._blocks[block]

@@ -8,6 +8,7 @@ from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.envelope import EntryJson
 from kvguard.integrations.common.guard import WorkerGuard
 from kvguard.integrations.common.prefix_cache import SweepRound
+from kvguard.integrations.common.receipts import Outcome
 from kvguard.integrations.common.request import (
     Action,
     Audit,
@@ -20,6 +21,7 @@ from kvguard.integrations.common.request import (
     Running,
     Seed,
     Tables,
+    drills,
     note_other_ids,
 )
 
@@ -33,6 +35,7 @@ class GuardMetadata:
     step: int = 0
     controls: Controls | None = None
     other_ids: dict[str, OtherIds] = field(default_factory=dict)
+    drills: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
     held: dict[str, Tables] = field(default_factory=dict)
     released: dict[str, Tables] = field(default_factory=dict)
@@ -82,6 +85,8 @@ class GuardMetadata:
                 guard.set_controls(self.controls)
             for request_id, ids in self.other_ids.items():
                 note_other_ids(request_id, ids)
+            if self.drills:
+                drills.extend(self.drills)
             for request_id in self.dropped:
                 guard.dropped(request_id)
             for request_id, tables in self.held.items():
@@ -130,6 +135,7 @@ class GuardWorkerMetadata:
     awaited: list[tuple[int, int]] = field(default_factory=list)
     bad_blocks: set[int] = field(default_factory=set)
     decisions: list[tuple[int, Decision]] = field(default_factory=list)  # each with its step
+    outcomes: list[Outcome] = field(default_factory=list)
 
     def aggregate(self, other: "GuardWorkerMetadata") -> "GuardWorkerMetadata":
         """vLLM calls this to merge the ranks' results."""
@@ -140,4 +146,5 @@ class GuardWorkerMetadata:
             self.awaited + other.awaited,
             self.bad_blocks | other.bad_blocks,
             self.decisions + other.decisions,
+            self.outcomes + other.outcomes,
         )

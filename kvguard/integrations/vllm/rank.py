@@ -8,7 +8,7 @@ import torch
 
 from kvguard.integrations.common.audits import Decide
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.forward import ForwardGuard
+from kvguard.integrations.common.forward import ForwardGuard, outcome_of_computing
 from kvguard.integrations.common.guard import NullGuard, WorkerGuard, create_guard
 from kvguard.integrations.common.model_config import attention_keys
 from kvguard.integrations.common.ownership import ownership_summary
@@ -41,6 +41,7 @@ class RankGuard:
         self.patcher = Patcher(TABLE, self._boundary.failed)
         self._awaits_cache = True
         self._has_given_up = False
+        self._has_told_of_computing = False
         self.guard: WorkerGuard = NullGuard(self._boundary, settings)
         self.forward: ForwardGuard | None = None
         self.weights: WeightsFingerprint | None = None
@@ -140,10 +141,13 @@ class RankGuard:
             for entries in list(self._late) if self._late else ():
                 self._take_seals(entries, 0, results)
             results.bad_blocks = self.guard.take_bad_blocks()
+            results.outcomes = self.guard.take_outcomes()
+            if not self._has_told_of_computing:
+                self._has_told_of_computing = True
+                results.outcomes.append(outcome_of_computing(self.forward))
             self._is_idle = not (self._due or self._late) and self.guard.is_idle()
-        return (
-            results if results.decisions or results.seals or results.awaited or results.bad_blocks else None
-        )
+        has_news = results.decisions or results.seals or results.awaited or results.bad_blocks
+        return results if has_news or results.outcomes else None
 
     def late_results(self) -> Callable[[], GuardWorkerMetadata | None] | None:
         """Call the result, on any thread, once the device has finished the step that was just enqueued."""

@@ -6,12 +6,15 @@ from operator import itemgetter
 from typing import Any
 
 from kvguard.check_types import CheckType, Reason
+from kvguard.drill_salts import is_drill_salt
+from kvguard.events.receipts import Source
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import ControlFile
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.ownership import BlockContents, ownership_reporter
-from kvguard.integrations.common.request import Decision, Request, Tables, packed_ids
+from kvguard.integrations.common.receipts import Receipts
+from kvguard.integrations.common.request import Decision, Request, Tables, drills, packed_ids
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.side_channel import open_seal_server
 from kvguard.integrations.common.stores import Store
@@ -55,6 +58,7 @@ class SchedulerGuard:
         # A drafter may skip a step, and one micro-batch may read a block of which the next writes the rest.
         self._writes_whole_blocks = not (server.has_drafts or server.has_micro_batches)
         self._has_dummy_steps = server.dp_size > 1
+        self._largest_block = max((each.block_size for each in groups if each.holds != "ring"), default=1)
         self._groups, self._states = groups, RunningStates(groups, settings)
         self.audits = create_audits(manager, groups, protocols, server, settings)
         self._has_connector, self._has_state = (
@@ -68,6 +72,7 @@ class SchedulerGuard:
         self._keys, self._metadata, self.seals = keys, GuardMetadata(), Seals(settings.seal_timeout)
         self._controls = settings.controls
         self._control_file = ControlFile(settings.control_file, self._controls, boundary.reporter)
+        self._receipts = Receipts(boundary.reporter, server.num_ranks)
         self._tracked: dict[str, TrackedRequest] = {}
         self._prefilling: dict[str, TrackedRequest] = {}
         self._restarts: list[Decision] = []
@@ -117,11 +122,13 @@ class SchedulerGuard:
             expected = self._cached.with_keys(expected._replace(store=store), state)
         elif isinstance(source, Peer):
             expected = self._from_peer(expected, source, params, request.arrival_time)
+            if self._cached.is_to_be_damaged(state):
+                expected = expected._replace(is_drill=True)
         else:  # it may write over the prefix hit too
             self._cached.fill_again(state, 0, state.hit, self._metadata)
             state.hit = 0
         self._metadata.expected.append(expected)
-        self._note_ids(request)
+        self._note_ids(state)
         if not state.is_async:
             self._metadata.loaded.append(request_id)
 
@@ -159,9 +166,13 @@ class SchedulerGuard:
                 self._cached.fill_again(state, state.first_token_in(failed), state.digested, self._metadata)
         if not results:
             return decisions
+        if results.outcomes:
+            self._receipts.take(each for each in results.outcomes if not each[0] or each[0] in self._tracked)
         for step, decision in sorted(results.decisions, key=lambda each: _ORDER.get(each[1].cause, 1)):
             if decision.cause != "nan" or all(each.request_id != decision.request_id for each in decisions):
                 decisions += self._decided(decision, step)
+            if decision.action == "continue" and decision.request_id in self._tracked:
+                self._receipts.decided(decision)
         decisions = [decision for decision in map(self._unless_media_is_lacking, decisions) if decision]
         for decision in decisions:
             self._note_stop(decision)
@@ -174,7 +185,9 @@ class SchedulerGuard:
         if self._owners:
             self._owners.end(state)
         if state.lacks_media and self._controls.enabled:
-            self._restarts += self._cached.lost_media(state)
+            for decision in self._cached.lost_media(state):
+                self._receipts.decided(decision)
+                self._restarts.append(decision)
 
     def can_fail_load(self, request_id: str) -> bool:
         state = self._tracked.get(request_id)
@@ -200,6 +213,10 @@ class SchedulerGuard:
         self._cached.finished(state)
         if state.is_audit:  # any NaN that it leaves is the audited request's
             self._metadata.rejected += state.blocks_from(state.started_at)
+            self._receipts.drop(request_id)
+        else:
+            is_served = bool(request.num_output_tokens or (request.pooling_params and state.is_admitted))
+            self._receipts.finished(request_id, is_served, state.trace_id)
         is_sent = is_held and self._send_envelope(state, response)
         if (state.load and not state.is_admitted) or (state.seals and not is_sent):
             self._metadata.dropped.append(request_id)
@@ -240,6 +257,7 @@ class SchedulerGuard:
         if not (state := self._tracked.get(decision.request_id)):
             return
         self._retried[state.request_id] = state
+        self._receipts.decided(decision)
         state.draw, state.compare_at = 0, max(state.compare_at, decision.compare_at)
         if decision.cause in ("corrupt", "nan"):
             self._metadata.rejected += state.blocks_from(0)
@@ -307,6 +325,8 @@ class SchedulerGuard:
                 del self._prefilling[request_id]
                 self._seal(state)
         self._cached.plan(step, admitted, self._metadata)
+        if admitted:
+            self._open_accounts(admitted)
         if step.checkpoints:
             self._cached.plan_checkpoints(step, self._tracked, self._metadata)
         # A retry must not meet stale NaN, whatever the model leaves unwritten.
@@ -321,6 +341,26 @@ class SchedulerGuard:
             self._boundary.attempt(
                 None, self.audits.plan, step, admitted, self._tracked, self._controls, self._metadata
             )
+
+    def _open_accounts(self, admitted: Sequence[TrackedRequest]) -> None:
+        """vLLM counts a prompt once, however often it is preempted."""
+        self._receipts.next_step()
+        outcomes, self._prefix_cache.outcomes = self._prefix_cache.outcomes, []
+        for state in admitted:
+            if state.outputs_at_start:
+                continue
+            loaded: Source = "store" if state.load and state.load.store else "transfer"
+            tokens: dict[Source, int] = {
+                "prefix_cache": state.hit,
+                loaded: state.started_at - state.hit,
+                "computed": state.request.num_prompt_tokens - state.started_at,
+            }
+            self._receipts.admitted(state.request_id, tokens, self._controls.enabled)
+            if state.hit and not self._prefix_cache.wants_digests:
+                outcomes.append((state.request_id, "prefix_cache", str(Reason.NOT_COVERED)))
+            elif state.hit % self._largest_block:
+                outcomes.append((state.request_id, "prefix_cache", str(Reason.PARTIAL_PAGE)))
+        self._receipts.take(outcomes)
 
     def _check_ownership(
         self, owners: BlockOwners, step: ScheduledStep, admitted: Sequence[TrackedRequest]
@@ -338,6 +378,7 @@ class SchedulerGuard:
             if action == "recompute" and (state.violations >= _MAX_VIOLATIONS or state.lacks_media):
                 action = "fail"
             decision = owners.contents.report(state.request_id, violation, action)
+            self._receipts.decided(decision)
             if action != "continue":
                 for stopped in (state, *others):
                     self._stop(stopped, decision._replace(request_id=stopped.request_id))
@@ -375,12 +416,18 @@ class SchedulerGuard:
             state = TrackedRequest(request.request_id, request, self._manager, self._groups)
             self._tracked[request.request_id] = state
             state.skips_stores = state.is_audit = is_audit(request.request_id)
+            if (secret := self._controls.drill_secret) and is_drill_salt(request.cache_salt, secret):
+                state.is_drill = not state.is_audit
+                drills.append(request.request_id)
+                self._metadata.drills.append(request.request_id)
         return state
 
     def _begin_again(self, state: TrackedRequest) -> None:
         """The request has no blocks, as when it is new, was preempted or had its load fail."""
         if self._owners and not (state.is_admitted and state.request.resumable):  # which keeps its blocks
             self._owners.end(state)
+        if not state.request.num_output_tokens:
+            self._receipts.began_again(state.request_id)
         state.packed_prompt = ()
         state.known_keys = NO_KEYS
         if state.load or state.seals:
@@ -390,9 +437,10 @@ class SchedulerGuard:
         self._drop_seal(state)
         state.load, state.restart, state.spoiled_from, state.is_admitted = None, None, None, False
 
-    def _note_ids(self, request: Any) -> None:
-        if ids := other_ids(request):
-            self._metadata.other_ids[request.request_id] = ids
+    def _note_ids(self, state: TrackedRequest) -> None:
+        if ids := other_ids(state.request):
+            self._metadata.other_ids[state.request_id] = ids
+            state.trace_id = ids.trace_id
 
     def _expected(self, state: TrackedRequest, stop: int, has_ids: bool) -> Request:
         tables, hits = state.tables, [state.hit // size for size in self._block_sizes]
@@ -434,7 +482,7 @@ class SchedulerGuard:
             shared = min(state.shared, computed) if load else computed
             hits = [0 if own.holds == "ring" else shared // own.block_size for own in self._groups]
             self._owners.begin(state, tables, hits, load.stop if load else 0)
-        self._note_ids(state.request)
+        self._note_ids(state)
         if load and load.is_async:
             is_whole = load.stop <= computed + 1
             self._metadata.first_use[state.request_id] = is_whole and load.has_waited(self._prefix_cache.step)

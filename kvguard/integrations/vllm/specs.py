@@ -19,6 +19,7 @@ class ServerSpec:
     dp_size: int = 1  # ranks that step together
     has_micro_batches: bool = False
     shifts_states: bool = False  # before 0.36, with drafts: a cached state is not at the place of its tokens
+    num_ranks: int = 1
 
 
 @dataclass(frozen=True)

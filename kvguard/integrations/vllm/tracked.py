@@ -48,7 +48,9 @@ class TrackedRequest:
     compare_at: int = 0  # as in the `Decision` that doubted it
     doubted_keys: Sequence[int] = ()  # of the stored blocks that a verdict may yet find bad
     is_audit: bool = False  # it is our own, and has no client
+    is_drill: bool = False
     lacks_media: bool = False  # its sender had an image or a sound for it
+    trace_id: str | None = None
     scanned_at: float = 0  # when its recurrent state last was
     # Since it last began from nothing.
     hit: int = 0  # tokens of its local prefix hit

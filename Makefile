@@ -5,6 +5,7 @@ TRITON ?= 3.7.1 3.8.0
 PARSERS ?= seal event notice layout evidence
 TRANSFERS ?= 100000
 REQUESTS ?= 20000
+PROBES ?= 15
 # More than two cores need, because many tests wait for a server.
 WORKERS ?= 3
 SGLANG_WORKERS ?= 2
@@ -12,7 +13,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: wheel test-wheel docs demo test test-gpu test-triton test-hooks check-engines test-sanitized test-arm lint fuzz campaign campaign-engines campaign-schedulers campaign-healthy campaign-audit campaign-suspects bench bench-host bench-dumps bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
+.PHONY: wheel test-wheel docs demo test test-gpu test-triton test-hooks check-engines test-sanitized test-arm lint fuzz campaign campaign-engines campaign-schedulers campaign-probe campaign-healthy campaign-audit campaign-suspects bench bench-host bench-dumps bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
@@ -114,6 +115,15 @@ campaign-schedulers: vllm sglang
 campaign-engines: vllm sglang
 	.venv-vllm/bin/python -m pytest tests/vllm/test_engine_bugs.py tests/vllm/test_media.py $(ARGS)
 	.venv-sglang/bin/python -m pytest tests/sglang/test_defaults.py tests/sglang/test_states.py -k planted_bug $(ARGS)
+
+campaign-probe: vllm sglang build/llama/bin/llama-server
+	PROBES=$(PROBES) PATH="$$PATH:$(CURDIR)/build/llama/bin" $(BIN)/python -m pytest tests/client -m long $(ARGS)
+	PROBES=$(PROBES) .venv-vllm/bin/python -m pytest tests/vllm/test_probe.py $(ARGS)
+	PROBES=$(PROBES) .venv-sglang/bin/python -m pytest tests/sglang/test_client.py -m long $(ARGS)
+	$(BIN)/python -m benchmarks.campaigns.probe_weights
+
+build/llama/bin/llama-server:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/build/llama" --channel conda-forge "llama.cpp=*=cpu*"
 
 campaign-healthy: $(VENV)/.has-dev
 	@OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.campaigns.healthy $(REQUESTS)

@@ -17,6 +17,7 @@ SOURCE = DataSourceRef("prometheus", "${datasource}")
 VARIABLES = {"model": "model_name", "role": "role", "worker": "worker"}
 RANK = "worker, dp_rank, pp_rank, tp_rank"
 REAL, VERIFY = 'check!="drill"', 'check="verify"'
+NO_PROBE = 'role!="probe"'
 
 
 def series(metric: Metric, *matchers: str, suffix: str = "") -> str:
@@ -91,16 +92,33 @@ def headline() -> list[Any]:
         stat_panel("Findings", m.FINDINGS, "short", increase_in_range(m.FINDINGS, "", REAL)),
         stat_panel("Transfers verified", about, "percentunit", verified(""), *shares),
         stat_panel(
-            "Agents up", m.AGENT_UP, "short", f"sum({series(m.AGENT_UP)})", (None, "red"), (1, "green")
+            "Agents up",
+            m.AGENT_UP,
+            "short",
+            f"sum({series(m.AGENT_UP, NO_PROBE)})",
+            (None, "red"),
+            (1, "green"),
         ),
         stat_panel(
             "Agents not reporting",
             "Silent for 10 seconds to an hour, with no goodbye. Scaled-down workers can be among them.",
             "short",
-            f"sum(1 - {series(m.AGENT_UP)})",
+            f"sum(1 - {series(m.AGENT_UP, NO_PROBE)})",
             (None, "green"),
             (1, "yellow"),
         ),
+    ]
+
+
+def served() -> list[Any]:
+    about = "The share of the prompt tokens served whose KV was checked and intact."
+    intact, every = (increase_in_range(m.PROMPT_TOKENS, "", *matchers) for matchers in (['status="ok"'], []))
+    shares = (None, "red"), (0.9, "yellow"), (0.99, "green")
+    return [
+        stat_panel("Prompt tokens checked", about, "percentunit", f"{intact} / {every}", *shares).height(5),
+        rate_panel("Prompt tokens by source", m.PROMPT_TOKENS, "source, status", unit="cps")
+        .span(18)
+        .height(5),
     ]
 
 
@@ -144,6 +162,7 @@ def fleet() -> dict[str, Sequence[Any]]:
     hooks = f"topk(10, {rate(m.HOOK_SECONDS, RANK + ', side')})"
     policies = f"{series(m.POLICY)} * ignoring (policy) group_left {series(m.ENABLED)}"
     return {
+        "How much of what was served was checked?": served(),
         "Who is the suspect?": [suspects()],
         "Is anything wrong?": headline(),
         "Whose fault?": [
@@ -193,6 +212,7 @@ def fleet() -> dict[str, Sequence[Any]]:
 def worker() -> dict[str, Sequence[Any]]:
     pool, engine = 'check=~"recycle|pool|kept_digest"', 'check=~"forward|logits"'
     return {
+        "How much of what it served was checked?": served(),
         "Is anything wrong?": headline(),
         "What it runs": rollout(),
         "Checks": [

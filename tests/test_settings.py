@@ -16,7 +16,7 @@ from kvguard.variables import NAMES, misspelt_variables, warn_of_misspelt_variab
 
 def test_every_variable_that_is_read_is_listed():
     source = "".join(path.read_text() for path in Path(kvguard.__file__).parent.rglob("*.py"))
-    by_name = re.findall(r'(?:environ\.get|is_switched_on)\("(KVGUARD_\w+)"', source)
+    by_name = re.findall(r'(?:environ\.get\(|is_switched_on\(|KEY_VARIABLES = )"(KVGUARD_\w+)"', source)
     assert {*by_name, *(f"KVGUARD_{name.upper()}" for name in GuardSettings.model_fields)} == set(NAMES)
 
 

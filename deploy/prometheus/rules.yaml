@@ -103,6 +103,17 @@ groups:
           summary: "{{ $labels.worker }} found NaN or Inf in slots that no token holds"
           runbook_url: docs/runbook.md#kvguarddirtyblocks
           page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
+      - alert: KVGuardProbeFailed
+        expr: |
+          time() - max by (model_name, role, worker, kind, blame) (
+            max_over_time(kvguard_last_finding_timestamp_seconds{check="probe"}[10m])
+          ) < 600
+        labels:
+          severity: warning
+        annotations:
+          summary: "A probe got wrong answers from {{ $labels.worker }}, or from a server that it was compared with"
+          runbook_url: docs/runbook.md#kvguardprobefailed
+          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
       - alert: KVGuardDrill
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -192,7 +203,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.worker }} computes other KV than the workers that it is compared with"
+          summary: "{{ $labels.worker }} computes wrongly, as audits or probes show"
           runbook_url: docs/runbook.md#kvguardworkercomputeswrongly
           page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
 
@@ -271,7 +282,7 @@ groups:
       - alert: KVGuardNoAgents
         expr: |
           count(kvguard_collector_refused_messages_total)
-          unless count(kvguard_agent_up{role!="drill"} == 1)
+          unless count(kvguard_agent_up{role!~"drill|probe"} == 1)
         for: 10m
         labels:
           severity: warning
@@ -288,8 +299,8 @@ groups:
       # Only a namespace in which some servers are guarded is taken to want that for all.
       - alert: KVGuardServerNotReporting
         expr: |
-          (worker:engine_pods:count unless on (worker) kvguard_agent_up)
-          and on (namespace) (worker:engine_pods:count and on (worker) kvguard_agent_up)
+          (worker:engine_pods:count unless on (worker) kvguard_agent_up{role!="probe"})
+          and on (namespace) (worker:engine_pods:count and on (worker) kvguard_agent_up{role!="probe"})
         for: 15m
         labels:
           severity: warning
@@ -362,7 +373,7 @@ groups:
         expr: |
           count by (model_name, role, worker) (kvguard_agent_up == 0)
           and on (worker) (
-            kvguard_agent_up == 1
+            kvguard_agent_up{role!="probe"} == 1
             or label_replace(kvguard_agent_up{worker=~"engine/.*"} == 1, "worker", "$1", "worker", "engine/(.*)")
             or label_replace(kube_pod_status_ready{condition="true"} == 1, "worker", "$1", "pod", "(.*)")
           )

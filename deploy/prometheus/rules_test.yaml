@@ -122,6 +122,26 @@ tests:
         eval_time: 31m
         exp_samples: []
 
+  - name: KVGuardProbeFailed fires for a server's first wrong probe, and ends
+    interval: 1m
+    input_series:
+      - *agent
+      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
+        values: 0x90
+      - series: 'kvguard_last_finding_timestamp_seconds{model_name="m", role="probe", worker="d0", check="probe", kind="wrong_answer", blame="worker"}'
+        values: _x20 1190x30
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 19m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KVGuardProbeFailed"}', value: 1}
+      - expr: *firing
+        eval_time: 31m
+        exp_samples: []
+
   - name: KVGuardDrill fires for a new worker's first finding, and ends
     interval: 1m
     input_series:
@@ -767,12 +787,14 @@ tests:
         eval_time: 34m
         exp_samples: []
 
-  - name: KVGuardNoAgents fires although a drill pages
+  - name: KVGuardNoAgents fires although a drill and a probe report
     interval: 1m
     input_series:
       - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
         values: 0x90
       - series: 'kvguard_agent_up{role="drill", worker="laptop"}'
+        values: 1x30
+      - series: 'kvguard_agent_up{role="probe", worker="d0"}'
         values: 1x30
       - series: 'kvguard_agent_up{worker="d0"}'
         values: _x20 1x10

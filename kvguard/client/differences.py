@@ -37,10 +37,7 @@ def _difference(one: Position, other: Position) -> float:
 
 
 def grain(answers: Iterable[Answer]) -> float:
-    """Returns the mean step to which a server rounds its logits, such as 1/8 for bf16 between 16 and 32.
-
-    Kernels that give the same bits in every batch show no noise, and still differ by this from others.
-    """
+    """Returns the mean step to which a server rounds its logits, such as 1/8 for bf16 between 16 and 32."""
     positions = [each.logprobs for answer in answers for each in answer.positions if len(each.logprobs) > 2]
     return fmean(_grain(list(logprobs.values())) for logprobs in positions) if positions else 0
 

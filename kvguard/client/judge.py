@@ -23,7 +23,8 @@ WRONG_PROMPTS = 3  # Fewer may be a model's experts, which rounding can switch.
 # Between servers, the mean difference is weighed in units of the noise.
 ALIKE_NOISES, APART_NOISES = 2.0, 2.5
 _LEAST_NOISE = 0.01
-_UNSEEN_NOISE = 0.1  # that of bf16, for a server that shows neither noise nor grain
+# Kernels that give the same bits on every path show no noise, and still differ from others by bf16's.
+_BF16_NOISE, _BF16_GRAIN = 0.1, 1 / 64
 
 PATHS = {
     "cold": "when asked twice, with nothing cached",
@@ -69,15 +70,16 @@ class Sample:
     def _noise(self, is_question: bool) -> float:
         """Returns the usual mean difference on the noisiest path that is not wrong."""
         places = [place for place, (each, _) in enumerate(self.rows) if each.asks_for_code == is_question]
-        noises = [grain(self.rows[place][1].cold[0] for place in places)]
+        noises = [step := grain(self.rows[place][1].cold[0] for place in places)]
         for path in self._innocent:
             means = [fmean(found) for place in places for found in self._by_path[path][place]]
             noises.append(median(means or [0]))
-        return max(*noises, _LEAST_NOISE) if any(noises) else _UNSEEN_NOISE
+        may_be_bf16 = step > _BF16_GRAIN or not any(noises)
+        return max(*noises, _BF16_NOISE if may_be_bf16 else _LEAST_NOISE)
 
     def _path_result(self, path: str) -> Result:
         if len(peaks := self._peaks(path)) < WRONG_PROMPTS:
-            return Result(path, "not tested", "its answers cannot be sent back as the same tokens")
+            return Result(path, "not tested", "too few of its answers can be sent back as the same tokens")
         rows = [row for row, compared in zip(self.rows, self._by_path[path], strict=True) if compared]
         far = [
             own.cold[0].prompt_tokens for (_, own), peak in zip(rows, peaks, strict=True) if peak > self.limit

@@ -160,8 +160,10 @@ class State:
             incidents = self._storage.read(lambda own: own.find(query, _DEFAULT_LIMIT)).incidents
         actions = {(each["request_id"], each["agent"]["worker"]): each["action"] for each in incidents}
         # The reference in a client's error is known only to its incident.
-        named = next((each["request_id"] for each in incidents if each["reference"] == text), text)
-        found = receipts.find(batches, named)
+        if named := next((each["request_id"] for each in incidents if each["reference"] == text), None):
+            found = [each for each in receipts.find(batches, named) if each["request_id"] == named]
+        else:
+            found = receipts.find(batches, text)
         for receipt in found:
             action = actions.get((receipt["request_id"], receipt["agent"]["worker"]))
             if action and receipt["state"] != "hurt":

@@ -124,7 +124,7 @@ AGENT_UP = Metric(
     "kvguard_agent_up", "gauge", (), "1 while heartbeats arrive, 0 once they stop, absent after a clean exit."
 )
 AUDIT_OUTLIER = Metric(
-    "kvguard_audit_outlier", "gauge", (), "1 while the audits show that a worker disagrees with all others."
+    "kvguard_audit_outlier", "gauge", (), "1 while audits or probes show that a worker computes wrongly."
 )
 AGENT_INFO = Metric(
     "kvguard_agent_info", "gauge", ("version", "release", "node"), "1, with what an agent runs and where."

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -87,8 +88,9 @@ def test_of_two_that_differ_neither_is_named(probe, serve):
     assert probe(serve(), serve(weights=0.4)) == (1, [{"peers": "inconclusive"}] * 2)
 
 
-def test_servers_that_show_no_noise_may_differ_by_their_rounding(probe, serve):
-    assert probe(serve(grain=0.125), serve(grain=0.125, weights=0.04)) == (0, [{}, {}])
+@pytest.mark.parametrize("grain", [0, 1 / 32, 1 / 8])
+def test_servers_that_show_no_noise_may_differ_by_their_rounding(probe, serve, grain):
+    assert probe(serve(grain=grain), serve(grain=grain, weights=0.07)) == (0, [{}, {}])
 
 
 def test_a_server_that_is_down_does_not_hide_the_others(probe, serve):
@@ -104,6 +106,12 @@ def test_a_baseline_finds_other_weights_later(probe, serve, tmp_path, as_saved):
     assert probe(serve(**BF16), "--against", path) == (0, [{}])
     assert probe(serve(weights=0.4, **BF16), "--against", path) == (1, [{"baseline": "wrong"}])
     assert probe(serve(api="chat"), "--against", path) == (2, [{"baseline": "inconclusive"}])
+
+
+def test_a_baseline_of_version_1_still_opens(probe, serve):
+    path = Path(__file__).parents[1] / "golden/probe-baseline-v1.json"
+    assert probe(serve(), "--against", path) == (0, [{}])
+    assert probe(serve(weights=0.4), "--against", path) == (1, [{"baseline": "wrong"}])
 
 
 def test_a_wrong_server_replaces_no_baseline(probe, serve, tmp_path):

@@ -158,7 +158,7 @@ def test_part_of_a_request_id_finds_its_incident_and_none_proves_little(page):
         page.wait_for_url(f"**request_id={text}*")
         assert page.locator("details").count() == incidents
     said = page.inner_text("#no-incident")
-    assert ("does not show that the request was checked" in said, "120 of 27,000" in said) == (True, True)
+    assert ("nothing shows that it was checked" in said, "120 of 27,000" in said) == (True, True)
 
 
 @pytest.mark.parametrize("path", ["", "?request_id=none", "incidents/"])

@@ -60,6 +60,20 @@ def test_the_chart_is_linted_and_accepted_under_restricted_pod_security(cluster,
     assert bool(of_kind(resources, "Secret")) == ("keySecret" not in values)
 
 
+def test_the_chart_runs_a_probe_and_allows_a_drill(cluster):
+    values = "probe.urls={dns+http://decode:8000,router:80},probe.apiKeySecret=key,controls.drill_secret=0123456789abcdefg"
+    accept(cluster, resources := chart(values), "strict")
+    (probe,) = (
+        each for each in of_kind(resources, "Deployment") if each["metadata"]["name"] == "kvguard-probe"
+    )
+    given = parse(probe["spec"]["template"]["spec"]["containers"][0]["args"])
+    assert (list(given["url"]), given["every"]) == (["dns+http://decode:8000", "router:80"], 300)
+    (text,) = (
+        each["data"]["controls"] for each in of_kind(resources, "ConfigMap") if "controls" in each["data"]
+    )
+    assert parse_controls(text, Controls()).drill_secret == "0123456789abcdefg"
+
+
 def test_the_example_for_sglang_is_accepted_and_guards_both_servers(cluster):
     accept(
         cluster,

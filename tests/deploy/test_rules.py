@@ -62,7 +62,19 @@ def test_no_rule_or_panel_names_a_metric_a_label_or_a_value_that_does_not_exist(
         rule["record"]: set() for group in RULES["groups"] for rule in group["rules"] if "record" in rule
     }
     blames = {blame for findings in POSSIBLE_FINDINGS.values() for _, blame in findings}
-    words = {"drill", "unverified", "link", "node", "version", *CheckType, *FindingKind, *Reason, *blames}
+    words = {
+        "drill",
+        "probe",
+        "ok",
+        "unverified",
+        "link",
+        "node",
+        "version",
+        *CheckType,
+        *FindingKind,
+        *Reason,
+        *blames,
+    }
     for expression in EXPRESSIONS:
         for name, matchers in re.findall(r"([\w:]*kvguard_[\w:]+)(?:{(.*?)})?", expression):
             assert name in known, expression

@@ -212,6 +212,8 @@ class Engine:
             if self.is_idle:
                 self.guard.drain()
             self._prefix_cache.found_bad(self.guard.take_bad_blocks())
+            self.guard.take_outcomes()
+            self._prefix_cache.outcomes.clear()
 
     def _fill(self, sequence, count):
         """The guard has the digests of a store's blocks already, but for one that is written again."""

@@ -1,6 +1,7 @@
 """`make campaign-probe`: healthy servers and pairs are right, and each fault is put where it belongs."""
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from tests.client.commands import are_all_right, probe
 from tests.client.models import changed, saved_talker
@@ -73,3 +74,12 @@ def test_a_fault_in_every_transfer(fleet):
     with router(fleet.prefill, fleet.decode) as url:
         status, (routed, decode), _ = probe(url, fleet.decode.url, "--against", fleet.baseline)
     assert (status, routed["baseline"], routed["decode"], decode) == (1, "wrong", "wrong", {})
+
+
+def test_a_fault_that_leaks_text_on_a_model_that_can_repeat_it(start_fleet):
+    model = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
+    )
+    with start_fleet(one=Plan(None, "", model)) as fleet:
+        fleet.one.call("plant", "keys_know_only_the_place")
+        assert probe(fleet.one.url)[:2] == (1, [{"hit": "wrong", "leak": "wrong"}])

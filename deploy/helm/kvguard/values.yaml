@@ -29,6 +29,17 @@ controls:
   policy: null
   on_unverified: null
   share: null
+  # At least 16 letters and digits. It allows `kvguard drill URL`, to whoever can read this ConfigMap.
+  drill_secret: null
+
+# Runs `kvguard probe --every`. Each probe costs each server up to `tokens` prompt tokens.
+probe:
+  # Servers of one model. `dns+http://NAME:8000` stands for each pod of a headless Service.
+  urls: []
+  everySeconds: 300
+  tokens: 50000
+  # A Secret whose key `api-key` has the servers' API key.
+  apiKeySecret: ""
 
 # The ServiceMonitor, the PodMonitor for sidecars and the PrometheusRule. They need the Prometheus Operator.
 monitoring:

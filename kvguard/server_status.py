@@ -26,7 +26,7 @@ class ProcessStatus(msgspec.Struct, omit_defaults=True):
     # Of a rank.
     coverage: list[str] = []  # the parts of its line at start-up
     cache_gaps: list[str] = []
-    forward_gaps: list[str] = []
+    guards_logits: bool = False
     # Of a scheduler.
     controls: str = ""
     enabled: bool = True
@@ -83,7 +83,11 @@ def update(**fields: Any) -> None:
 
 def of_all_processes() -> list[ProcessStatus]:
     files = sorted(Path(folder).glob("*.json")) if (folder := os.environ.get(_FOLDER)) else []
-    return [msgspec.json.decode(file.read_bytes(), type=ProcessStatus) for file in files]
+    found = []
+    for file in files:
+        with suppress(OSError, msgspec.DecodeError):  # which would fail the engine's whole scrape
+            found.append(msgspec.json.decode(file.read_bytes(), type=ProcessStatus))
+    return found
 
 
 def add_route(app: Any) -> None:

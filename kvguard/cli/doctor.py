@@ -91,7 +91,7 @@ def _test_settings() -> Iterator[Diagnosis]:
     controls = settings.controls
     try:
         if settings.control_file and Path(settings.control_file).exists():
-            controls = read_controls(settings.control_file, controls)
+            controls = read_controls(settings.control_file, controls).in_force()
     except (OSError, ValueError) as error:
         raise ValueError(f"the control file {settings.control_file!r} would be refused: {error}") from None
     for name in ("evidence_dir", "store_digest_dir"):

@@ -101,10 +101,9 @@ def _probe_for_good(
             servers = find_servers()
         except OSError as error:  # a Service with no ready pod has no addresses
             logging.getLogger("kvguard").warning("%s", error)
-            servers = []
-        run_probe(servers, tokens, baseline, go_on)
-        publisher.publish(servers)
-        if servers:
+        else:
+            run_probe(servers, tokens, baseline, go_on)
+            publisher.publish(servers)
             (_print_json if as_json else _print_report)(servers)
         stopping.wait(seconds)
 

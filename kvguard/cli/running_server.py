@@ -44,7 +44,9 @@ def _rows(processes: Sequence[ProcessStatus]) -> Iterator[Row]:
     for process in processes:
         if process.controls:
             yield from _of_scheduler(process)
-        yield from (("gap", "not covered", gap) for gap in (*process.cache_gaps, *process.forward_gaps))
+        yield from (("gap", "not covered", gap) for gap in process.cache_gaps)
+        if process.coverage and not process.guards_logits:
+            yield "gap", "not covered", "the logits guard is off, so NaN would become text: the log says why"
         yield from (("checks", "", line) for line in process.coverage)
     yield from _served(processes)
 

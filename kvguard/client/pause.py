@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 _LINE = re.compile(rb"\r?\npaused_until: [0-9]+  # kvguard bench\r?\n")
@@ -15,11 +16,17 @@ def pause(files: Sequence[Path], until: float) -> None:
 
 
 def resume(files: Sequence[Path]) -> None:
+    """It raises only after it has tried every file."""
+    with ExitStack() as stack:
+        for path in files:
+            stack.callback(_take_line_out, path)
+
+
+def _take_line_out(path: Path) -> None:
     """Keeps what anyone else has written meanwhile. It writes in place, since a mount cannot be replaced."""
-    for path in files:
-        path.touch()
-        with path.open("r+b") as file:
-            if _LINE.search(text := file.read()):
-                file.seek(0)
-                file.write(_LINE.sub(b"", text))
-                file.truncate()
+    path.touch()
+    with path.open("r+b") as file:
+        if _LINE.search(text := file.read()):
+            file.seek(0)
+            file.write(_LINE.sub(b"", text))
+            file.truncate()

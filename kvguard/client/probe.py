@@ -78,28 +78,30 @@ def _compare_with_each_other(samples: dict[Probed, Sample]) -> None:
     """A server is the odd one if most of all disagree with it. One that is wrong by itself has no vote."""
     voters = [each for each in samples if each.status != "wrong"]
     votes = {
-        probed: [
-            compare("peers", sample, samples[voter], voter.name)
+        probed: {
+            voter: compare("peers", sample, samples[voter], voter.name)
             for voter in voters
             if voter is not probed and voter.server.dialect.is_chat == probed.server.dialect.is_chat
-        ]
+        }
         for probed, sample in samples.items()
     }
-    # These agree with more than half of the voters, themselves included.
-    majority = [
-        voter
-        for voter in voters
-        if 2 * (1 + sum(vote.status != "wrong" for vote in votes[voter])) > len(voters)
-    ]
+    against = {
+        probed: [each for each, vote in own.items() if vote.status == "wrong"]
+        for probed, own in votes.items()
+    }
+    majority = {voter for voter in voters if 2 * (1 + len(votes[voter]) - len(against[voter])) > len(voters)}
     for probed, own in votes.items():
         if not own:
             if any(voter is not probed for voter in voters):
                 probed.results.append(_other_api("peers"))
             continue
-        own.sort(key=lambda vote: median(vote.differences) / vote.limit)
-        result = own[(len(own) - 1) // 2 if probed in majority else len(own) // 2]
-        if result.status == "wrong" and not majority:
+        ranked = sorted(own.values(), key=lambda vote: median(vote.differences) / vote.limit)
+        result = ranked[(len(own) - 1) // 2 if probed in majority else len(own) // 2]
+        # Two can both be in the majority, if the others are too noisy to tell them apart.
+        rivals = [each for each in against[probed] if not majority or {each, probed} <= majority]
+        if rivals:
             probed.is_disputed = True
+            result = own[rivals[0]]
             result.status = "inconclusive"
             result.detail += ". One of them is wrong: add a server that you trust, or --against"
         probed.results.append(result)

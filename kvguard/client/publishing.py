@@ -28,9 +28,10 @@ class ProbePublisher:
             self._publishers[identity] = earlier.pop(identity, []) or [
                 publisher_for(endpoint, identity, self._keys) for endpoint in self._endpoints
             ]
-            self._wrong_in_a_row[identity] = (
-                self._wrong_in_a_row[identity] + 1 if probed.status == "wrong" else 0
-            )
+            if probed.status == "wrong":
+                self._wrong_in_a_row[identity] += 1
+            elif probed.status == "right":  # a probe that could not tell clears nobody
+                del self._wrong_in_a_row[identity]
             for publisher in self._publishers[identity]:
                 _record(publisher, probed)
                 publisher.set(WRONG_PROBES, (), self._wrong_in_a_row[identity])

@@ -6,13 +6,15 @@ import subprocess
 import threading
 import time
 from functools import partial
+from pathlib import Path
 from random import Random
 
 import pytest
 
+from kvguard.agents.reporter import Reporter
 from kvguard.client.cost import paired_ratio
 from kvguard.client.pause import pause, resume
-from kvguard.integrations.common.controls import Controls, read_controls
+from kvguard.integrations.common.controls import ControlFile, Controls, read_controls
 from tests.client.stand_in import Model
 from tests.servers import KVGUARD, eventually, running
 
@@ -24,15 +26,29 @@ def test_a_pause_changes_only_the_switch_and_leaves_no_trace(tmp_path, text):
     (path := tmp_path / "controls").write_bytes(text)
     before = read_controls(path, Controls())
     pause([path], time.time() + 60)
-    paused = read_controls(path, Controls())
+    paused = read_controls(path, Controls()).in_force()
     assert (paused.enabled, paused.policy, paused.share) == (False, before.policy, before.share)
     resume([path])
     assert path.read_bytes() == text
 
 
-def test_a_pause_that_nobody_takes_out_ends_by_itself(tmp_path):
-    pause([path := tmp_path / "controls"], time.time() - 1)
-    assert read_controls(path, Controls()).enabled
+@pytest.mark.parametrize("mishap", [Path.touch, Path.unlink, partial(Path.write_text, data="a mistake")])
+def test_a_pause_that_nobody_takes_out_ends_by_itself(tmp_path, monkeypatch, mishap):
+    pause([path := tmp_path / "controls"], until := time.time() + 600)
+    file = ControlFile(str(path), Controls(), Reporter((), None, ""))
+    mishap(path)
+    file.read()
+    assert not file.current.enabled
+    monkeypatch.setattr("kvguard.integrations.common.controls.time", lambda: until + 1)
+    file.read()
+    assert file.current.enabled
+
+
+def test_a_file_that_cannot_be_written_leaves_no_other_paused(tmp_path):
+    pause([path := tmp_path / "controls"], time.time() + 60)
+    with pytest.raises(FileNotFoundError):
+        resume([tmp_path / "gone/controls", path, tmp_path / "gone/too"])
+    assert path.read_text() == ""
 
 
 def test_what_an_operator_writes_meanwhile_stays(tmp_path):

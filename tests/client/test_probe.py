@@ -84,6 +84,11 @@ def test_the_odd_one_of_three_is_named(probe, serve):
     assert probe(serve(**BF16), serve(weights=0.4, **BF16), serve()) == (1, [{}, {"peers": "wrong"}, {}])
 
 
+def test_a_server_that_cannot_tell_two_apart_does_not_make_them_right(probe, serve):
+    disputed = {"peers": "inconclusive"}
+    assert probe(serve(), serve(has_logprobs=False), serve(weights=0.4)) == (1, [disputed, {}, disputed])
+
+
 def test_of_two_that_differ_neither_is_named(probe, serve):
     assert probe(serve(), serve(weights=0.4)) == (1, [{"peers": "inconclusive"}] * 2)
 

@@ -9,7 +9,7 @@ from kvguard.drill_salts import VALID_SECONDS, UsedSalts, is_drill_salt, new_dri
 from kvguard.events.metrics import PROMPT_TOKENS
 from kvguard.events.receipts import Receipt
 from kvguard.integrations.common.controls import Controls, parse_controls
-from kvguard.integrations.common.receipts import SHARED, Receipts
+from kvguard.integrations.common.receipts import NOTHING_TO_READ, ReadBy, Receipts
 from kvguard.integrations.common.request import Decision
 
 SECRET = "Sixteen-Or-More-Letters"
@@ -64,13 +64,28 @@ def test_computed_tokens_are_unchecked_if_a_rank_has_no_logits_guard():
     assert books.tokens == {("prefix_cache", "ok"): 64, ("computed", "unverified"): 6}
 
 
-@pytest.mark.parametrize(("result", "state"), [("ok", "intact"), ("timeout", "unchecked")])
-def test_a_hit_that_another_request_has_read_shares_its_result(result, state):
-    (books := Books()).hit("reader", "ok", result)
-    books.hit("other", SHARED)
-    books.receipts.next_step()
-    books.hit("later", "overloaded")
-    assert books.end("other")[0] == state
+@pytest.mark.parametrize(
+    ("results", "state"),
+    [
+        (["ok", "ok"], "intact"),
+        (["ok", "timeout"], "unchecked"),
+        ([], "unchecked"),
+        (["corrupt"], "unchecked"),
+    ],
+)
+@pytest.mark.parametrize("own", [[NOTHING_TO_READ], ["ok", "ok"]])
+def test_a_shared_hit_relies_on_its_reader_and_on_no_other_request(results, state, own):
+    (books := Books()).hit("reader", *results)
+    books.hit("unrelated", "corrupt")
+    books.hit("sharer", ReadBy("reader"), *own)
+    books.end("reader")
+    assert books.end("sharer")[0] == state
+
+
+def test_a_preempted_request_that_goes_on_from_an_unchecked_load_is_not_intact():
+    (books := Books()).hit("r", "ok", "ok")
+    books.receipts.take([("r", "store", "not_kept")])
+    assert books.end("r") == ("unchecked", "not_kept")
 
 
 def test_a_request_that_was_computed_again_counts_as_what_was_served():
@@ -129,3 +144,5 @@ def test_a_short_secret_is_refused_and_no_secret_is_shown():
     controls = parse_controls(f"drill_secret: {SECRET}", Controls())
     assert "hunter2" not in str(refusal.value)
     assert SECRET.lower() not in f"{controls} {controls!r}"
+    with pytest.raises(ValueError, match="a long name cannot be set here"):
+        parse_controls(f"drill_secret:\n{SECRET}==", Controls())

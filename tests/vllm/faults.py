@@ -14,6 +14,7 @@ from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlBaseConnector, base_worker
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
 from kvguard.agents.execution import background
@@ -261,6 +262,10 @@ class Faults:
         planted.close()
         if bug:
             planted.enter_context(getattr(engine_bugs, bug)())
+
+    def warm_up(self):
+        """Takes a step that no scheduler has planned, as vLLM does at its start unless it is eager."""
+        self.execute_model(SchedulerOutput.make_empty())
 
     def step_clock(self):
         """Of the steps that computed something, without their sampling."""

@@ -83,6 +83,8 @@ def _worker_connector(config, cache, is_guarded):
 
 
 class Engine:
+    prompt_tokens = 0  # as vLLM counts them
+
     def __init__(self, template, transfer, overlap=False, **parallel):
         config = self.config = copy.copy(template.vllm_config)
         config.kv_transfer_config = KVTransferConfig(
@@ -135,13 +137,14 @@ class Engine:
     def guard(self):
         return self.worker.kvguard.rank.guard
 
-    def add(self, name, prompt, max_tokens, params=None, **options):
+    def add(self, name, prompt, max_tokens, params=None, salt=None, **options):
         sampling = SamplingParams(
             max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params}, **options
         )
         self.request_ids.add(name)
         self._tokens[name], self.texts[name] = list(prompt), []
-        self.scheduler.add_request(Request(name, list(prompt), sampling, None, block_hasher=self._hasher))
+        request = Request(name, list(prompt), sampling, None, cache_salt=salt, block_hasher=self._hasher)
+        self.scheduler.add_request(request)
 
     def abort(self, name):
         self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
@@ -170,6 +173,8 @@ class Engine:
             output = output.get_output() if hasattr(output, "get_output") else output
             for batch in self.scheduler.update_from_output(step, output).values():
                 for output in pickle.loads(pickle.dumps(batch.outputs)):
+                    if stats := output.prefill_stats:
+                        self.prompt_tokens += stats.num_prompt_tokens
                     if output.request_id in self._aborted:  # as vLLM's front end does
                         continue
                     self.texts[output.request_id] += output.new_token_ids

@@ -30,6 +30,7 @@ def fleet(start_fleet, tmp_path_factory):
         router(fleet.prefill, fleet.decode) as fleet.router,
     ):
         fleet.controls = controls
+        fleet.alone.call("warm_up")
         yield fleet
 
 

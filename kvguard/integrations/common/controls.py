@@ -19,7 +19,7 @@ from kvguard.check_types import Reason
 from kvguard.drill_salts import MIN_SECRET_LENGTH
 from kvguard.events import metrics
 from kvguard.events.record import Record, first_problem
-from kvguard.variables import did_you_mean
+from kvguard.variables import NAMES, did_you_mean
 
 POLL_SECONDS = 1.0
 MAX_FILE_BYTES = 1 << 16
@@ -51,6 +51,9 @@ class Controls(Record):
     def may_reject(self) -> bool:
         """Says whether any request can be stopped, as corrupt or as unverified."""
         return self.enabled and self.actions != ("continue", "continue")
+
+    def in_force(self) -> "Controls":
+        return self.model_copy(update={"enabled": False}) if time() < self.paused_until else self
 
     def gaps(self, where: str = "") -> list[str]:
         """Says how these let garbage through. `where` follows the name of the variable to unset."""
@@ -96,7 +99,9 @@ def parse_controls(text: str, defaults: Controls) -> Controls:
     given = {name: value.strip("\"'").lower() for name, value in parser["controls"].items()}
     names = list(Controls.model_fields)
     if unknown := next((name for name in given if name not in names), None):
-        raise ValueError(f"{unknown!r} cannot be set here: {did_you_mean(unknown, names)}")
+        may_be_secret = len(unknown) >= MIN_SECRET_LENGTH - 2 and f"KVGUARD_{unknown.upper()}" not in NAMES
+        shown = "a long name" if may_be_secret else repr(unknown)
+        raise ValueError(f"{shown} cannot be set here: {did_you_mean(unknown, names)}")
     try:
         values = {name: value for name, value in given.items() if value}
         controls = Controls.model_validate(defaults.model_dump(exclude_defaults=True) | values)
@@ -110,8 +115,7 @@ def read_controls(path: str, defaults: Controls) -> Controls:
     with Path(path).open(encoding="utf-8-sig") as file:
         if len(text := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
             raise ValueError(f"it is longer than {MAX_FILE_BYTES} characters")
-    controls = parse_controls(text, defaults)
-    return controls.model_copy(update={"enabled": False}) if time() < controls.paused_until else controls
+    return parse_controls(text, defaults)
 
 
 class ControlFile:
@@ -129,6 +133,7 @@ class ControlFile:
     ) -> None:
         self._path, self._at_start, self._refuse, self._reporter = path, at_start, refuse, reporter
         self.current, self._problem = at_start, ""
+        self._given = at_start
         self._was_there = False
         self._told: tuple[Controls, str] | None = None
         self.read()
@@ -138,9 +143,10 @@ class ControlFile:
 
     def read(self) -> None:
         try:
-            controls, problem = self._parsed(), ""
+            self._given, problem = self._parsed(), ""
         except (OSError, ValueError) as error:
-            controls, problem = self.current, str(error)
+            problem = str(error)
+        controls = self._given.in_force()
         if problem and problem != self._problem:
             line = "kvguard: the control file %r cannot be used, and nothing changes: %s"
             log.log(logging.ERROR, line, self._path, problem)

@@ -118,6 +118,7 @@ class ForwardGuard:
         for check in list(self._if_unread):
             with self._boundary:
                 self._attach(check)
+        server_status.update(guards_logits=self.guards_logits)
 
     def warmed_up(self) -> None:
         """Logs what is on. The warm-up's steps compile the kernels, and have no verdict."""
@@ -187,8 +188,6 @@ class ForwardGuard:
         except CheckSkipped as error:
             self._if_unread[check], self._notes[check] = error.reason, f"off, because {error}"
             log.warning("kvguard: every `%s` check is unverified, because %s", check, error)
-            if check is CheckType.LOGITS:
-                server_status.update(forward_gaps=[f"NaN in the logits would become text, because {error}"])
 
     def _attach_flags(self) -> str:
         self_test_flags(self._runner.device, self._runner.dtype)

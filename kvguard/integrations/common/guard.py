@@ -267,7 +267,7 @@ def create_guard(
     boundary.reporter.set(UNGUARDED, (), 0)
     left_out = [f"not covered: {cache.not_covered}"] if cache.not_covered else []
     server_status.update(
-        coverage=lines if settings.sidecar else lines[2:], cache_gaps=settings.gaps + left_out
+        coverage=lines if settings.sidecar else lines[2:], cache_gaps=settings.gaps + left_out + cache.gaps
     )
     return guard
 

@@ -64,6 +64,7 @@ class WorkerPools:
             for place, (group, tokens_per_row, variant) in enumerate(parts)
             if variant != "draft" and tokens_per_row == 1 and groups[group].holds != "ring"
         ]
+        self.gaps: list[str] = []  # the engine's ways to KV that no digest covers
         self.quantized = False  # the engine says so of its model's weights
         self.may_be_lossy = False  # and so of its stores
         self.caches_states = True  # in these pools, and not quantised or only on the host

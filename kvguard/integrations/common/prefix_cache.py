@@ -8,7 +8,7 @@ from kvguard.agents.reporter import Reporter
 from kvguard.check_types import CheckType, Reason
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import Controls
-from kvguard.integrations.common.receipts import CORRUPT, SHARED, Outcome
+from kvguard.integrations.common.receipts import CORRUPT, NOTHING_TO_READ, Outcome, ReadBy
 from kvguard.integrations.common.request import ByGroup, PrefixHit, report_victim
 from kvguard.integrations.common.rounds import POOL_ROUNDS, Rounds, round_bytes
 from kvguard.integrations.common.settings import GuardSettings
@@ -53,11 +53,13 @@ class PrefixCacheGuard:
             round_bytes(settings.sweep_bytes_per_second, pool_bytes) if self.wants_digests else 0
         )
         self._swept_to = 0
-        self.outcomes: list[Outcome] = []  # of the hits that no rank is to read
+        self.outcomes: list[Outcome] = []  # of what no rank is to read for a request
         self._rounds, self.step = Rounds(), 0
         # By block.
         self._digested: list[object] = [None] * cache.num_blocks  # the key that it had then
-        self._filled_in, self._checked_in = [0] * cache.num_blocks, [0] * cache.num_blocks  # steps
+        self._filled_in = [0] * cache.num_blocks  # the step
+        self._checked_by = [-1] * cache.num_blocks  # the number of the latest hit that read it
+        self._first_hit, self._hitters = 0, list[str]()  # of this step: a number, and each hit's request
         self._reported: dict[int, object] = {}
 
     def set_controls(self, controls: Controls) -> None:
@@ -68,6 +70,8 @@ class PrefixCacheGuard:
 
     def next_step(self) -> None:
         self.step += 1
+        if self._hitters:
+            self._first_hit, self._hitters = self._first_hit + len(self._hitters), []
 
     def filled(self, blocks: Sequence[int], step: int | None = None) -> None:
         """The workers take these blocks' digests in this step, or took them in the one that is given."""
@@ -82,9 +86,9 @@ class PrefixCacheGuard:
     def hit(self, request_id: str, blocks: ByGroup, draw: float, rewritten: list[int]) -> PrefixHit | None:
         """Returns all of a prefix hit but the blocks that this step fills or already checks.
 
-        If that is nothing, `outcomes` says why. It adds blocks with a doubtful digest to `rewritten`.
+        `outcomes` says what is left out, and why. It adds blocks with a doubtful digest to `rewritten`.
         """
-        filled_in, checked_in, step = self._filled_in, self._checked_in, self.step
+        filled_in, checked_by, step, first = self._filled_in, self._checked_by, self.step, self._first_hit
         if (
             self._reported
             and self._controls.enabled
@@ -96,19 +100,23 @@ class PrefixCacheGuard:
         due = ByGroup()
         for group, own in blocks.items():
             if unread := [
-                b for b in own if b != NULL_BLOCK and filled_in[b] != step and checked_in[b] != step
+                b for b in own if b != NULL_BLOCK and filled_in[b] != step and checked_by[b] < first
             ]:
                 due[group] = unread
+            if len(unread) < len(own):
+                self._note_readers(request_id, own)
         if not due or not self.wants_digests:
-            self.outcomes.append((request_id, "prefix_cache", SHARED if not due else str(Reason.NOT_COVERED)))
+            result = str(Reason.NOT_COVERED) if due else NOTHING_TO_READ
+            self.outcomes.append((request_id, "prefix_cache", result))
             return None
         if reason := self._controls.skips(draw):
             self._reporter.unverified(CheckType.KEPT_DIGEST, reason)
             self.outcomes.append((request_id, "prefix_cache", str(reason)))
             return None
-        every = [*chain(*due.values())]
+        every, number = [*chain(*due.values())], first + len(self._hitters)
+        self._hitters.append(request_id)
         for block, key in zip(every, self._cache.keys(every), strict=True):
-            checked_in[block] = step
+            checked_by[block] = number
             if self._digested[block] is not key and not self._renew(block):
                 rewritten.append(block)
         return PrefixHit(request_id, due)
@@ -153,6 +161,13 @@ class PrefixCacheGuard:
 
     def evict(self, blocks: set[int]) -> None:
         self._cache.evict(blocks - {NULL_BLOCK})
+
+    def _note_readers(self, request_id: str, blocks: Sequence[int]) -> None:
+        numbers = set(map(self._checked_by.__getitem__, blocks))
+        readers = [self._hitters[number - self._first_hit] for number in numbers if number >= self._first_hit]
+        if self.step in map(self._filled_in.__getitem__, blocks):
+            readers.append("")
+        self.outcomes += ((request_id, "prefix_cache", ReadBy(reader)) for reader in readers)
 
     def _renew(self, block: int) -> bool:
         """Says whether the workers' digest is of the block's present filling. After this step it will be."""

@@ -29,7 +29,7 @@ from kvguard.integrations.common.cache_spec import NULL_BLOCK
 from kvguard.integrations.common.content_keys import content_keys
 from kvguard.integrations.common.guard import InProcessGuard
 from kvguard.integrations.common.pools import WorkerPools
-from kvguard.integrations.common.receipts import CORRUPT, SHARED, note_outcome
+from kvguard.integrations.common.receipts import CORRUPT, NOTHING_TO_READ, ReadBy, note_outcome
 from kvguard.integrations.common.request import Decision, report_victim
 from kvguard.integrations.common.rounds import POOL_ROUNDS, Rounds, round_bytes
 from kvguard.integrations.common.settings import GuardSettings
@@ -85,12 +85,11 @@ class RadixCacheGuard:
         self._settings = settings
         self._reporter = reporter
         self.controls = settings.controls
-        self._step = 0
+        self._first_hit, self._hitters = 1, list[str]()  # of this step: a number, and each hit's request
         self._rounds = Rounds()
         self._defer: Callable[[Callable[[], None]], None] = lambda work: work()
-        self._checked_in = {
-            table: np.full(len(table.states), 0, np.uint32) for _, table in self._tables
-        }  # steps
+        # By page: the number of the latest hit that read it.
+        self._checked_by = {table: np.full(len(table.states), 0, np.uint32) for _, table in self._tables}
         self._fills: deque[tuple[int, str, list[BlockRead]]] = deque()  # each with its step
         self._awaited: list[tuple[Prefix, Op | Callable[[], Op]]] = []
         self._rejections: list[Rejection] = []
@@ -139,7 +138,7 @@ class RadixCacheGuard:
 
     def next_step(self) -> None:
         """From now on, `hit` reads each page again."""
-        self._step += 1
+        self._first_hit, self._hitters = self._first_hit + len(self._hitters), []
 
     def hit(self, prefix: Prefix, draw: float, store: Store | None, may_retry: bool = True) -> None:
         """A request is about to use these pages. Those that a store brings are read in `rejections`."""
@@ -154,6 +153,9 @@ class RadixCacheGuard:
                 self._note(prefix, "prefix_cache", CORRUPT)
             return
         reason = self.controls.skips(draw)
+        if self._hitters:
+            self._note_readers(prefix, ("prefix_cache", "store") if store else ("prefix_cache",))
+        self._hitters.append(prefix.request_id)
         if store and (loaded := self._unchecked(prefix, [own == LOADED for own in states])):
             if reason:
                 self._reporter.unverified(CheckType.STORE_LOAD, reason)
@@ -162,7 +164,7 @@ class RadixCacheGuard:
                 check = partial(self._check_load, prefix, self._mark(loaded), store, may_retry)
                 self._awaited.append((prefix, check))
         elif store:
-            self._note(prefix, "store", reason or SHARED)
+            self._note(prefix, "store", reason or NOTHING_TO_READ)
         self._check_hit(prefix, states, reason, actions)
 
     def rejections(self) -> list[Rejection]:
@@ -238,7 +240,7 @@ class RadixCacheGuard:
         due, shared = self._unchecked(prefix, wanted), []
         for (group, table), is_wanted in zip(self._tables, wanted, strict=True):
             pages = prefix.tables[group][is_wanted]
-            shared.append((table, pages[self._checked_in[table][pages] == self._step]))
+            shared.append((table, pages[self._checked_by[table][pages] >= self._first_hit]))
         left_out = Reason.NOT_KEPT if any((own == FILLING).any() for own in states) else None
         if due and not skipped:
             reads = [BlockRead(*each) for each in self._mark(due)]
@@ -251,10 +253,17 @@ class RadixCacheGuard:
             self._reporter.unverified(CheckType.KEPT_DIGEST, reason)
             self._note(prefix, "prefix_cache", reason)
         else:
-            self._note(prefix, "prefix_cache", SHARED)
+            self._note(prefix, "prefix_cache", NOTHING_TO_READ)
 
     def _note(self, prefix: Prefix, source: Source, result: str) -> None:
         self._blocks.outcomes.append((prefix.request_id, source, str(result)))
+
+    def _note_readers(self, prefix: Prefix, sources: Sequence[Source]) -> None:
+        for group, table in self._tables:
+            numbers = self._checked_by[table][prefix.tables[group]]
+            for number in np.unique(numbers[numbers >= self._first_hit]).tolist():
+                reader = ReadBy(self._hitters[number - self._first_hit])
+                self._blocks.outcomes += ((prefix.request_id, source, reader) for source in sources)
 
     def _note_outcome(self, op: Op) -> None:
         note_outcome(self._blocks.outcomes, op)
@@ -285,13 +294,13 @@ class RadixCacheGuard:
         found = []
         for (group, table), is_wanted in zip(self._tables, wanted, strict=True):
             pages = prefix.tables[group]
-            if len(places := np.flatnonzero(is_wanted & (self._checked_in[table][pages] != self._step))):
+            if len(places := np.flatnonzero(is_wanted & (self._checked_by[table][pages] < self._first_hit))):
                 found.append((table, pages[places], places))
         return found
 
     def _mark(self, chosen: list[tuple[BlockTable, Array, Array]]) -> list[tuple[BlockTable, Array, Array]]:
         for table, pages, _ in chosen:
-            self._checked_in[table][pages] = self._step
+            self._checked_by[table][pages] = self._first_hit + len(self._hitters) - 1
         return chosen
 
     def _sweep(self) -> None:

@@ -5,7 +5,7 @@ A source is ok only if every rank has said so. Silence is never taken for that.
 
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -18,10 +18,18 @@ from kvguard.events.receipts import SOURCES, STATUSES, Receipt, Source
 from kvguard.events.record import to_label
 from kvguard.integrations.common.request import Decision
 
-# A request's id, a source, and one of the next three or a reason. With no id, it holds for all requests.
-Outcome = tuple[str, Source, str]
+
+class ReadBy(NamedTuple):
+    """Another request of the same step has some blocks of a hit read. With no id, the step computes them."""
+
+    request_id: str
+
+
+# A request's id, a source, and one of the next four, a reason or a `ReadBy`. With no id, it holds for all.
+Outcome = tuple[str, Source, str | ReadBy]
+_Results = dict[Source, list["str | _Results"]]  # with those of the requests that it relies on
 OK, CORRUPT = "ok", "corrupt"
-SHARED = "shared"  # another request of the same step reads the blocks, or computes them
+NOTHING_TO_READ = "nothing_to_read"  # for any rank, because others read all of it
 DRILLED = "drilled"  # which comes before the outcome of the check
 NO_RESULT = "no_result"
 
@@ -48,8 +56,7 @@ class _Account:
 
     def __init__(self) -> None:
         self.tokens: dict[Source, int] = {}
-        self.results: dict[Source, list[str]] = {}
-        self.of_its_step: list[str] = []
+        self.results: _Results = {}
 
 
 class Receipts:
@@ -60,8 +67,7 @@ class Receipts:
         self._num_ranks = num_ranks
         self._counts = counts
         self._accounts: dict[str, _Account] = {}
-        self._of_computing: list[str] = []  # from each rank
-        self._of_this_step: list[str] = []  # the results of its hits and loads
+        self._of_computing: _Results = {"computed": []}  # from each rank
         self._totals = {source: dict.fromkeys(STATUSES, 0) for source in SOURCES}
         self._engines_counter: Any = None
         if counts:
@@ -77,9 +83,6 @@ class Receipts:
             metric = PROMPT_TOKENS
             self._engines_counter = Counter(metric.name, metric.help, metric.labels, registry=None)
 
-    def next_step(self) -> None:
-        self._of_this_step = []
-
     def began_again(self, request_id: str) -> None:
         """No token has come from the KV that the request had so far."""
         if account := self._accounts.get(request_id):
@@ -90,19 +93,19 @@ class Receipts:
         account = self._account(request_id)
         account.tokens = tokens
         account.was_enabled = is_enabled
-        account.of_its_step = self._of_this_step
 
     def take(self, outcomes: Iterable[Outcome]) -> None:
         for request_id, source, result in outcomes:
-            if not request_id:
-                self._of_computing.append(result)
-            elif result == DRILLED:
+            if result == DRILLED:
                 self._account(request_id).is_drill = True
+                continue
+            results = self._results_of(request_id).setdefault(source, [])
+            if isinstance(result, ReadBy):
+                results.append(self._results_of(result.request_id))
+            elif result == NOTHING_TO_READ:
+                results += [OK] * self._num_ranks
             else:
-                account = self._account(request_id)
-                account.results.setdefault(source, []).append(result)
-                if source != "transfer" and result != SHARED:
-                    account.of_its_step.append(result)
+                results.append(result)
 
     def decided(self, decision: Decision) -> None:
         if decision.is_proved and decision.cause not in ("sender", "media") and decision.request_id:
@@ -117,13 +120,15 @@ class Receipts:
         """The engine counts the prompt of a request that `is_served`."""
         account = self._accounts.pop(request_id, None) or _Account()
         tokens = {source: count for source, count in account.tokens.items() if count and is_served}
-        results = {source: self._result(account, source) for source in tokens}
+        # A source with no tokens has results if the request was preempted, and went on from a hit or a load.
+        sources = tokens | account.results if is_served else {}
+        results = {source: self._result(account, source) for source in sources}
         action = account.action or ("continue" if CORRUPT in results.values() else "")
         reason = next((result for result in results.values() if result != OK), "")
         if self._counts:
-            for source, result in results.items():
-                status = CORRUPT if action in ("continue", "fail") else result
-                self._count(source, status if status in STATUSES else "unverified", tokens[source])
+            for source, count in tokens.items():
+                status = OK if results[source] == OK else "unverified"
+                self._count(source, CORRUPT if action in ("continue", "fail") else status, count)
         if self._reporter.publishers and (action or reason or (tokens and self._counts)):
             state = "hurt" if action else "unchecked" if reason else "intact"
             own = to_label(request_id), state, action or reason, tokens, trace_id or "", account.is_drill
@@ -136,17 +141,31 @@ class Receipts:
                 del self._accounts[next(iter(self._accounts))]
         return account
 
+    def _results_of(self, request_id: str) -> _Results:
+        return self._account(request_id).results if request_id else self._of_computing
+
     def _result(self, account: _Account, source: Source) -> str:
-        if not account.was_enabled and source not in account.results:
+        results = (self._of_computing if source == "computed" else account.results).get(source, [])
+        if account.action == "recompute":  # no token has come from what was corrupt
+            results = [result for result in results if result != CORRUPT]
+        if CORRUPT in results:
+            return CORRUPT
+        if not account.was_enabled and source != "transfer":
             return str(Reason.TURNED_OFF)
-        results = self._of_computing if source == "computed" else account.results.get(source, [])
-        if SHARED in results:
-            shared = account.of_its_step or self._of_computing
-            results = [result for result in (*results, *shared) if result != SHARED]
+        return self._worst(results, set())
+
+    def _worst(self, results: list["str | _Results"], seen: set[int]) -> str:
+        """Another request's corrupt blocks need not be those that it shares."""
         for result in results:
-            if result != OK:
-                return CORRUPT if CORRUPT in results else result
-        return OK if len(results) >= self._num_ranks else NO_RESULT
+            if isinstance(result, str):
+                if result != OK:
+                    return str(Reason.INCONCLUSIVE) if result == CORRUPT else result
+            elif id(result) not in seen:
+                seen.add(id(result))
+                for theirs in [own for source, own in result.items() if source != "transfer"] or [[]]:
+                    if (worst := self._worst(theirs, seen)) != OK:
+                        return worst
+        return OK if results.count(OK) >= self._num_ranks else NO_RESULT
 
     def _count(self, source: Source, status: str, count: int) -> None:
         self._totals[source][status] += count

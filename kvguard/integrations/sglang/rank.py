@@ -33,6 +33,7 @@ from kvguard.integrations.common.stores import StorePlan
 from kvguard.integrations.sglang import introspect, states
 from kvguard.integrations.sglang.allocations import Allocations
 from kvguard.integrations.sglang.formats import describe_cache, why_no_recomputation
+from kvguard.integrations.sglang.frames import TRANSFER_BACKENDS
 from kvguard.integrations.sglang.radix import RadixHooks
 from kvguard.integrations.sglang.tracked import draw, tracked
 
@@ -108,7 +109,6 @@ class RankGuard:
         """Copies the tables of new prefix hits, with no wait. All ranks say alike whether there is any."""
         hitters = []
         self.receipts.take(self.guard.take_outcomes())
-        self.receipts.next_step()
         for req in batch.reqs:
             if (own := tracked(req)).admitted_after != req.retraction_count:
                 # Its prefix then has pages that are not the radix cache's.
@@ -121,7 +121,7 @@ class RankGuard:
                 hitters += [req] if own.hit else []
                 if len(req.output_ids) <= is_decode:  # whose first token comes with the transfer
                     self._open_account(req, is_decode)
-                own.is_drill = bool(self.controls.drill_secret) and self._is_to_be_damaged(req)
+                own.is_drill = bool(self.controls.drill_secret or drills) and self._is_to_be_damaged(req)
                 if own.recomputations and self.forward:
                     self.forward.began_again([req.rid])
         if hitters and self._radix:
@@ -188,6 +188,8 @@ class RankGuard:
 
     def _is_to_be_damaged(self, req: Any) -> bool:
         """Takes note of any request of a drill. The first that is given KV is damaged."""
+        if req.rid in drills:  # a client may choose the same id again
+            drills.remove(req.rid)
         if not is_drill_salt(req.cache_salt, self.controls.drill_secret):
             return False
         drills.append(req.rid)
@@ -245,6 +247,10 @@ class RankGuard:
         audits = f"audit: none, because {why}" if why else f"audit: {describe_budget(settings)}"
         if why_no_radix or all(pool.layout.is_state for pool in cache.pools):
             stores = StorePlan()
+        if why_no_radix and not scheduler.disable_radix_cache:
+            cache.gaps.append(hits)
+        if introspect.role(scheduler) != "null" and scheduler.transfer_backend.value not in TRANSFER_BACKENDS:
+            cache.gaps.append("transfers are only scanned for NaN, since no seal travels")
         lines = [hits, ownership_summary(why_no_radix), audits, *notes]
         guard = create_guard(cache, settings, self.boundary, stores, lines)
         guard.warmed_up()

@@ -9,6 +9,7 @@ from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.prefix_cache import PrefixCacheGuard, why_no_digests
+from kvguard.integrations.common.receipts import CORRUPT
 from kvguard.integrations.common.request import (
     Action,
     Decision,
@@ -231,6 +232,7 @@ class CachedBlocks:
         if state.is_audit:
             return []
         action = "fail" if action == "recompute" else action
+        self.prefix_cache.outcomes.append((state.request_id, "prefix_cache", CORRUPT))
         victim = report_victim(self._reporter, state.request_id, sorted(bad), action)
         return [victim] if action == "fail" else []
 

@@ -128,6 +128,10 @@ class Protocols:
             connector = children[chosen.pop()]
         return self._by_id[id(connector)]
 
+    @property
+    def unknown_names(self) -> list[str]:
+        return [each.name for each in self._by_id.values() if isinstance(each, Unknown)]
+
     def summary(self, has_side_channel: bool) -> list[str]:
         lines = []
         for each in self._by_id.values():

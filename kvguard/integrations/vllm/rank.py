@@ -16,7 +16,7 @@ from kvguard.integrations.common.patcher import Patcher
 from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PendingEntries
-from kvguard.integrations.common.prefix_cache import prefix_cache_summary
+from kvguard.integrations.common.prefix_cache import prefix_cache_summary, why_no_digests
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
 from kvguard.integrations.vllm import introspect
@@ -142,7 +142,7 @@ class RankGuard:
                 self._take_seals(entries, 0, results)
             results.bad_blocks = self.guard.take_bad_blocks()
             results.outcomes = self.guard.take_outcomes()
-            if not self._has_told_of_computing:
+            if due and not self._has_told_of_computing:  # the results of the warm-up's steps go nowhere
                 self._has_told_of_computing = True
                 results.outcomes.append(outcome_of_computing(self.forward))
             self._is_idle = not (self._due or self._late) and self.guard.is_idle()
@@ -227,6 +227,9 @@ class RankGuard:
         stores = StorePlan(protocols.stores, settings.store_digest_dir, introspect.is_replica(config))
         cache.may_be_lossy = stores.may_be_lossy
         notes = [*protocols.summary(not settings.sidecar), prefix_cache_summary(groups, settings)]
+        cache.gaps = [f"loads of {name} are only scanned for NaN" for name in protocols.unknown_names]
+        if why_no_digests(groups, settings):
+            cache.gaps.append(prefix_cache_summary(groups, settings))
         notes.append(ownership_summary(why_no_ownership(groups)))
         notes.append(audit_summary(groups, protocols, introspect.why_no_audits(config), settings))
         return create_guard(cache, settings, self._boundary, stores, notes)

@@ -177,6 +177,8 @@ class SchedulerGuard:
         for decision in decisions:
             self._note_stop(decision)
         self._prefix_cache.found_bad(results.bad_blocks)
+        if self._prefix_cache.outcomes:
+            self._take_own_outcomes()
         return decisions
 
     def preempted(self, request: Any) -> None:
@@ -344,8 +346,7 @@ class SchedulerGuard:
 
     def _open_accounts(self, admitted: Sequence[TrackedRequest]) -> None:
         """vLLM counts a prompt once, however often it is preempted."""
-        self._receipts.next_step()
-        outcomes, self._prefix_cache.outcomes = self._prefix_cache.outcomes, []
+        outcomes = self._prefix_cache.outcomes
         for state in admitted:
             if state.outputs_at_start:
                 continue
@@ -360,7 +361,11 @@ class SchedulerGuard:
                 outcomes.append((state.request_id, "prefix_cache", str(Reason.NOT_COVERED)))
             elif state.hit % self._largest_block:
                 outcomes.append((state.request_id, "prefix_cache", str(Reason.PARTIAL_PAGE)))
-        self._receipts.take(outcomes)
+        self._take_own_outcomes()
+
+    def _take_own_outcomes(self) -> None:
+        self._receipts.take(self._prefix_cache.outcomes)
+        self._prefix_cache.outcomes = []
 
     def _check_ownership(
         self, owners: BlockOwners, step: ScheduledStep, admitted: Sequence[TrackedRequest]

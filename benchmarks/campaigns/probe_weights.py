@@ -14,7 +14,7 @@ from kvguard.client.server import TOP_TOKENS, Answer, Position
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS, PARTS = (1, 8, 15, 22, 28), (4, 8, 32)
-PROMPTS = 9  # the openings, on which weights show best, and one question
+PROMPTS = slice(3, 12)  # one question, and the openings, on which weights show best
 
 
 def answers_of(model, tokenizer, texts):
@@ -34,8 +34,8 @@ def answers_of(model, tokenizer, texts):
 
 def sample_of(model, tokenizer, plan):
     pairs = [[prompt.text, twin.text] for prompt, twin in zip(plan.prompts, plan.twins, strict=True)]
-    openings = [text for pair in pairs[:-1] for text in pair]
-    found = [*answers_of(model, tokenizer, openings), *answers_of(model, tokenizer, pairs[-1])]
+    openings = [text for pair in pairs[1:] for text in pair]
+    found = [*answers_of(model, tokenizer, pairs[0]), *answers_of(model, tokenizer, openings)]
     return Sample(
         plan, [Answers([own, own], twin) for own, twin in zip(found[::2], found[1::2], strict=True)]
     )
@@ -44,7 +44,7 @@ def sample_of(model, tokenizer, plan):
 @torch.no_grad()
 def main():
     whole = new_plan(Random(0), 0)
-    plan = Plan(whole.prompts[:PROMPTS], whole.twins[:PROMPTS], [])
+    plan = Plan(whole.prompts[PROMPTS], whole.twins[PROMPTS], [])
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16, attn_implementation="eager")
     right = sample_of(model, tokenizer, plan)

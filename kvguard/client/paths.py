@@ -64,8 +64,9 @@ def connect(server: Server, tokens: int) -> int:
 
 
 def new_plan(random: Random, long_sentences: int) -> Plan:
-    prompts = [open_prompt(random, opening) for opening in OPENINGS]
-    prompts += [new_prompt(random, _SHORT_SENTENCES, number / _QUESTIONS) for number in range(_QUESTIONS)]
+    """The questions are cached first, since their codes are those that a model repeats if they leak."""
+    prompts = [new_prompt(random, _SHORT_SENTENCES, number / _QUESTIONS) for number in range(_QUESTIONS)]
+    prompts += [open_prompt(random, opening) for opening in OPENINGS]
     prompts += [new_prompt(random, long_sentences, number / _LONG) for number in range(_LONG)]
     twins = [prompt.with_code(new_code(random)) for prompt in prompts]
     return Plan(prompts, twins, [new_prompt(random, _SHORT_SENTENCES) for _ in range(_NEIGHBOURS)])

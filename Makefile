@@ -119,7 +119,7 @@ campaign-engines: vllm sglang
 campaign-probe: vllm sglang build/llama/bin/llama-server
 	PROBES=$(PROBES) PATH="$$PATH:$(CURDIR)/build/llama/bin" $(BIN)/python -m pytest tests/client -m long $(ARGS)
 	PROBES=$(PROBES) .venv-vllm/bin/python -m pytest tests/vllm/test_probe.py $(ARGS)
-	PROBES=$(PROBES) .venv-sglang/bin/python -m pytest tests/sglang/test_client.py -m long $(ARGS)
+	PROBES=$(PROBES) .venv-sglang/bin/python -m pytest tests/sglang/test_client.py -k the_probe $(ARGS)
 	$(BIN)/python -m benchmarks.campaigns.probe_weights
 
 build/llama/bin/llama-server:

@@ -17,7 +17,7 @@ from kvguard import Identity, Receiver, Seal, Sender, TokenFlags, Watch
 from kvguard.agents.forward import ForwardChecker
 from kvguard.check_types import CheckType
 from kvguard.events import publisher
-from kvguard.events.metrics import SELF, TRANSFERRED_BYTES
+from kvguard.events.metrics import PROMPT_TOKENS, SELF, TRANSFERRED_BYTES
 from kvguard.integrations.common.controls import ControlFile
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.settings import GuardSettings
@@ -123,6 +123,8 @@ class Decoder:
         self._boundary = ErrorBoundary(settings, "worker")
         ControlFile("", settings.controls, self._boundary.reporter)
         self._boundary.reporter.count(TRANSFERRED_BYTES, ("scanned",), 1)
+        for status, count in (("ok", 30), ("unverified", 10)):
+            self._boundary.reporter.count(PROMPT_TOKENS, ("transfer", status), count)
         for _ in range(3):
             self._boundary.reporter.publishers[0].count_audit(SELF, "corrupt", 0.5)
         with self._boundary:
@@ -227,6 +229,7 @@ def test_every_panel_has_data_and_its_counts_are_right(stack):
     with suppress(AssertionError):  # the audits' heartbeat may have missed that scrape
         eventually(lambda: all(map(result, PANELS)), 40)
     assert [panel["title"] for panel in PANELS if not result(panel)] == []
+    assert (PANELS[0]["title"], result(PANELS[0])) == ("Prompt tokens checked", [0.75])
     for variable in DASHBOARDS["fleet"]["templating"]["list"][1:]:
         selector, label = variable["query"].removeprefix("label_values(")[:-1].rsplit(", ", 1)
         assert stack.ask(f"label/{label}/values", **{"match[]": selector.replace('"$', '".*|')})

@@ -83,6 +83,18 @@ def test_the_doctor_tells_a_protected_server_from_one_that_only_observes(fleet):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("ranks", ["--tp-size 2", "--pp-size 2"])
+def test_a_drill_and_receipts_with_two_ranks(start_fleet, model, ranks):
+    with start_fleet(one=Plan(arguments=f"{METRICS} {ranks}", kind=model)) as fleet:
+        fleet.one.control("recompute", drill_secret=SECRET)
+        in_an_engine.a_drill_passes_beside_traffic_whose_text_stays(fleet.one.url, fleet.collector)
+        metrics = fleet.collector.settled()
+        assert counted(metrics) == own_count(fleet.one)
+        assert counted(metrics, status="ok") > 0.9 * own_count(fleet.one)
+        assert run("doctor", fleet.one.url)[0] == 0
+
+
+@pytest.mark.long
 @pytest.mark.timeout(14_400)
 def test_the_probe_finds_unlike_tp_sizes_and_a_routed_pair_right(start_fleet, model, tmp_path):
     flags = "--dtype bfloat16 --max-total-tokens 32768 --max-running-requests 64"

@@ -131,3 +131,14 @@ def test_the_benchmark_switches_the_checks_and_restores_the_file(fleet):
     status, output = run("bench", fleet.alone.url, *load)
     assert (status, "its checks stay on: its control file is not set" in output) == (2, True), output
     assert fleet.controls.read_text() == text
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", ["--tensor-parallel-size 2", "--pipeline-parallel-size 2"])
+def test_a_drill_and_receipts_with_two_ranks(start_fleet, tmp_path, ranks):
+    (controls := tmp_path / "controls").write_text(CONTROLS)
+    plan = Plan(None, ranks, saved_talker(tmp_path), attached(KVGUARD_CONTROL_FILE=str(controls)))
+    with start_fleet(one=plan) as fleet:
+        in_an_engine.a_drill_passes_beside_traffic_whose_text_stays(fleet.one.url, fleet.collector)
+        assert counted(fleet.collector.settled(), status="ok") == fleet.one.metric("vllm:prompt_tokens_total")
+        assert run("doctor", fleet.one.url)[0] == 0

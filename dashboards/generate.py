@@ -19,6 +19,8 @@ RANK = "worker, dp_rank, pp_rank, tp_rank"
 REAL, VERIFY = 'check!="drill"', 'check="verify"'
 NO_PROBE = 'role!="probe"'
 
+SHARE_COLORS = (None, "red"), (0.9, "yellow"), (0.99, "green")
+
 
 def series(metric: Metric, *matchers: str, suffix: str = "") -> str:
     chosen = (f'{label}=~"${variable}"' for variable, label in VARIABLES.items())
@@ -87,10 +89,9 @@ def latency(title: str, quantile: float) -> Any:
 
 def headline() -> list[Any]:
     about = "The share of transfers that were checked in full, whether they were ok or corrupt."
-    shares = (None, "red"), (0.9, "yellow"), (0.99, "green")
     return [
         stat_panel("Findings", m.FINDINGS, "short", increase_in_range(m.FINDINGS, "", REAL)),
-        stat_panel("Transfers verified", about, "percentunit", verified(""), *shares),
+        stat_panel("Transfers verified", about, "percentunit", verified(""), *SHARE_COLORS),
         stat_panel(
             "Agents up",
             m.AGENT_UP,
@@ -113,9 +114,10 @@ def headline() -> list[Any]:
 def served() -> list[Any]:
     about = "The share of the prompt tokens served whose KV was checked and intact."
     intact, every = (increase_in_range(m.PROMPT_TOKENS, "", *matchers) for matchers in (['status="ok"'], []))
-    shares = (None, "red"), (0.9, "yellow"), (0.99, "green")
     return [
-        stat_panel("Prompt tokens checked", about, "percentunit", f"{intact} / {every}", *shares).height(5),
+        stat_panel(
+            "Prompt tokens checked", about, "percentunit", f"{intact} / {every}", *SHARE_COLORS
+        ).height(5),
         rate_panel("Prompt tokens by source", m.PROMPT_TOKENS, "source, status", unit="cps")
         .span(18)
         .height(5),

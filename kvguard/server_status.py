@@ -7,6 +7,8 @@ import os
 import tempfile
 import threading
 import time
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing import parent_process
 from pathlib import Path
@@ -88,6 +90,15 @@ def of_all_processes() -> list[ProcessStatus]:
         with suppress(OSError, msgspec.DecodeError):  # which would fail the engine's whole scrape
             found.append(msgspec.json.decode(file.read_bytes(), type=ProcessStatus))
     return found
+
+
+def sum_prompt_tokens(processes: Iterable[ProcessStatus]) -> dict[str, Counter[str]]:
+    """Returns the counts by source and status."""
+    by_source: dict[str, Counter[str]] = {}
+    for process in processes:
+        for source, by_status in process.prompt_tokens.items():
+            by_source.setdefault(source, Counter()).update(by_status)
+    return by_source
 
 
 def add_route(app: Any) -> None:

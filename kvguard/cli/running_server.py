@@ -1,10 +1,9 @@
 """Says whether a running server is protected, for `kvguard doctor URL`."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from kvguard.client.server import Server, ServerError
-from kvguard.server_status import ProcessStatus
+from kvguard.server_status import ProcessStatus, sum_prompt_tokens
 
 Row = tuple[str, str, str]  # a subject, its state and a detail
 _NO_KVGUARD = (
@@ -64,11 +63,7 @@ def _of_scheduler(process: ProcessStatus) -> Iterator[Row]:
 
 
 def _served(processes: Iterable[ProcessStatus]) -> Iterator[Row]:
-    by_source: dict[str, Counter[str]] = {}
-    for process in processes:
-        for source, by_status in process.prompt_tokens.items():
-            by_source.setdefault(source, Counter()).update(by_status)
-    for source, counts in by_source.items():
+    for source, counts in sum_prompt_tokens(processes).items():
         if total := counts.total():
             state = "ok" if counts["ok"] == total else "warning"
             yield (

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from math import exp, log, sqrt
 from pathlib import Path
 from random import Random
@@ -14,7 +13,7 @@ import msgspec
 
 from kvguard.client.pause import pause, resume
 from kvguard.client.prompts import new_prompt
-from kvguard.client.server import Server, ServerError, new_salt
+from kvguard.client.server import Server, ServerError, Usage, new_salt
 
 MIN_ROUNDS = 5
 _ANSWER_TOKENS = 64
@@ -50,13 +49,9 @@ class Cost(NamedTuple):
     is_confirmed: bool  # the server has said each time that it had switched
 
 
-class _Usage(msgspec.Struct):
-    completion_tokens: int = 0
-
-
 class _Chunk(msgspec.Struct):
     choices: list[msgspec.Raw] = []
-    usage: _Usage | None = None
+    usage: Usage | None = None
     error: object = None
 
 
@@ -102,9 +97,7 @@ def _wait_for(server: Server, enabled: bool) -> bool:
     """Returns False if the server cannot be asked, as behind a router."""
     deadline = time.monotonic() + _SWITCH_SECONDS
     while time.monotonic() < deadline:
-        schedulers = []
-        with suppress(ServerError):
-            schedulers = [process for process in server.status() if process.controls]
+        schedulers = server.schedulers()
         if not schedulers:
             time.sleep(_BLIND_SECONDS)
             return False

@@ -84,9 +84,8 @@ def ask(server: Server, plan: Plan, answered: Callable[[], object]) -> list[Answ
     for prompt, twin in zip(plan.prompts, plan.twins, strict=True):
         cold = [complete(prompt.text), complete(prompt.text)]
         answers = Answers(cold, complete(twin.text, salt))
-        answers.hit.append(
-            complete(prompt.text, salt)
-        )  # which may take the twin's blocks only up to the code
+        # This may take the twin's blocks only up to the code.
+        answers.hit.append(complete(prompt.text, salt))
         if start := _start_of(cold[0], server):
             answers.decode.append(complete(prompt.text + start, tokens=ANSWER_TOKENS - _DECODED))
         else:

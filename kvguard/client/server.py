@@ -92,7 +92,7 @@ class _Details(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class _Usage(msgspec.Struct):
+class Usage(msgspec.Struct):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     prompt_tokens_details: _Details | None = None
@@ -101,7 +101,7 @@ class _Usage(msgspec.Struct):
 class _Completion(msgspec.Struct):
     choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
     id: str = ""
-    usage: _Usage | None = None
+    usage: Usage | None = None
 
 
 class _Model(msgspec.Struct):
@@ -148,6 +148,7 @@ class Server:
         self.tokens_out = 0
         self._timeout = timeout
         self._key = key
+        self._opener = build_opener(ProxyHandler({}))
         self._lock = threading.Lock()
 
     def connect(self, prompt: str) -> Answer:
@@ -170,7 +171,7 @@ class Server:
             body["logprobs"] = TOP_TOKENS
         with self.open(self.path, body) as response:
             completion = _parsed(response, _Completion)
-        choice, usage = completion.choices[0], completion.usage or _Usage()
+        choice, usage = completion.choices[0], completion.usage or Usage()
         with self._lock:
             self.tokens_in += usage.prompt_tokens
             self.tokens_out += usage.completion_tokens
@@ -197,6 +198,12 @@ class Server:
         """Only a server that has kvguard answers this, and no router does."""
         return self.get(STATUS_PATH, list[ProcessStatus])
 
+    def schedulers(self) -> list[ProcessStatus]:
+        """Returns none if the server cannot be asked."""
+        with suppress(ServerError):
+            return [process for process in self.status() if process.controls]
+        return []
+
     def get(self, path: str, shape: type[Shape]) -> Shape:
         with self.open(path) as response:
             return _parsed(response, shape)
@@ -208,7 +215,7 @@ class Server:
         if self._key:
             request.add_unredirected_header("Authorization", f"Bearer {self._key}")
         try:
-            with build_opener(ProxyHandler({})).open(request, timeout=self._timeout) as response:
+            with self._opener.open(request, timeout=self._timeout) as response:
                 yield response
         except ServerError:
             raise

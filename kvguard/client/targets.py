@@ -4,11 +4,10 @@ import socket
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from urllib.parse import urlsplit
 
 from kvguard.client.probe import Probed
-from kvguard.client.server import Server, ServerError, base_url
+from kvguard.client.server import Server, base_url
 
 _EVERY_ADDRESS = "dns+"
 
@@ -48,6 +47,4 @@ def _urls(address: str) -> Iterator[str]:
 
 def _own_name(server: Server) -> str:
     """A guarded server knows its name."""
-    with suppress(ServerError):
-        return next((process.worker for process in server.status() if process.controls), "")
-    return ""
+    return next((process.worker for process in server.schedulers()), "")

@@ -35,9 +35,8 @@ class Controls(Record):
     on_unverified: str = "continue"
     share: Share = 1
     drill_secret: Annotated[str, Field(min_length=MIN_SECRET_LENGTH, repr=False)] = ""
-    paused_until: float = (
-        0  # Unix time. `kvguard bench` sets it, so the checks come back even if it is killed.
-    )
+    # Unix time. `kvguard bench` sets it, so the checks come back even if it is killed.
+    paused_until: float = 0
 
     @property
     def actions(self) -> Policy:

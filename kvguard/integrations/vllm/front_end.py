@@ -1,7 +1,6 @@
 """Hooks vLLM's API process, for trace ids, the text of our errors and the status. No check needs it."""
 
 import logging
-from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from contextvars import ContextVar
@@ -47,14 +46,11 @@ class _PromptTokens:
 
     def collect(self) -> list[CounterMetricFamily]:
         family = CounterMetricFamily(PROMPT_TOKENS.name, PROMPT_TOKENS.help, labels=PROMPT_TOKENS.labels)
-        totals = Counter[tuple[str, str]]()
-        for process in server_status.of_all_processes():
-            if not process.collector:
-                for source, by_status in process.prompt_tokens.items():
-                    totals.update({(source, status): count for status, count in by_status.items()})
-        for labels, count in totals.items():
-            family.add_metric(labels, count)
-        return [family] if totals else []
+        processes = [process for process in server_status.of_all_processes() if not process.collector]
+        for source, counts in server_status.sum_prompt_tokens(processes).items():
+            for status, count in counts.items():
+                family.add_metric((source, status), count)
+        return [family] if family.samples else []
 
     def describe(self) -> list[CounterMetricFamily]:
         return []

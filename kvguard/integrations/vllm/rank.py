@@ -226,10 +226,11 @@ class RankGuard:
         cache.quantized = config.model_config.quantization is not None
         stores = StorePlan(protocols.stores, settings.store_digest_dir, introspect.is_replica(config))
         cache.may_be_lossy = stores.may_be_lossy
-        notes = [*protocols.summary(not settings.sidecar), prefix_cache_summary(groups, settings)]
+        prefix_cache = prefix_cache_summary(groups, settings)
+        notes = [*protocols.summary(not settings.sidecar), prefix_cache]
         cache.gaps = [f"loads of {name} are only scanned for NaN" for name in protocols.unknown_names]
         if why_no_digests(groups, settings):
-            cache.gaps.append(prefix_cache_summary(groups, settings))
+            cache.gaps.append(prefix_cache)
         notes.append(ownership_summary(why_no_ownership(groups)))
         notes.append(audit_summary(groups, protocols, introspect.why_no_audits(config), settings))
         return create_guard(cache, settings, self._boundary, stores, notes)

@@ -15,19 +15,20 @@ class ProbePublisher:
     def __init__(self, endpoints: Sequence[str], keys: Keys | None) -> None:
         self._endpoints = endpoints
         self._keys = keys
+        self._identities: dict[str, Identity] = {}  # by URL
         self._publishers: dict[Identity, list[Publisher]] = {}
         self._wrong_in_a_row = Counter[Identity]()
 
     def publish(self, servers: Sequence[Probed]) -> None:
         """A server that is no longer among them leaves the collector's fleet."""
         earlier, self._publishers = self._publishers, {}
+        self._identities = {probed.server.url: self._identity(probed) for probed in servers}
         for probed in servers:
-            identity = Identity(
-                model_name=to_label(probed.server.model), role="probe", worker=to_label(probed.name)
-            )
-            self._publishers[identity] = earlier.pop(identity, []) or [
-                publisher_for(endpoint, identity, self._keys) for endpoint in self._endpoints
-            ]
+            identity = self._identities[probed.server.url]
+            if identity not in self._publishers:  # a server that has moved may be here by both addresses
+                self._publishers[identity] = earlier.pop(identity, []) or [
+                    publisher_for(endpoint, identity, self._keys) for endpoint in self._endpoints
+                ]
             if probed.status == "wrong":
                 self._wrong_in_a_row[identity] += 1
             elif probed.status == "right":  # a probe that could not tell clears nobody
@@ -39,6 +40,12 @@ class ProbePublisher:
             del self._wrong_in_a_row[identity]
             for publisher in publishers:
                 publisher.close()
+
+    def _identity(self, probed: Probed) -> Identity:
+        """A server that gave no answers could not name itself or its model, and stays who it was."""
+        if not probed.sample and probed.server.url in self._identities:
+            return self._identities[probed.server.url]
+        return Identity(model_name=to_label(probed.server.model), role="probe", worker=to_label(probed.name))
 
 
 def _record(publisher: Publisher, probed: Probed) -> None:

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from kvguard.client.judge import Result
 from kvguard.client.paths import DEFAULT_TOKENS
-from kvguard.client.server import base_url
+from kvguard.client.probe import Probed
+from kvguard.client.publishing import ProbePublisher
+from kvguard.client.server import Server, base_url
 from tests.client.commands import findings_in
 from tests.client.stand_in import Model
 from tests.servers import KVGUARD, eventually, free_port, get, running
@@ -232,3 +235,24 @@ def test_with_every_a_wrong_worker_is_a_suspect_until_it_is_repaired(serve, runn
         eventually(lambda: total("kvguard_checks_total", worker="b", status="ok") and not suspects())
         process.terminate()
         assert process.wait() == 0
+
+
+@pytest.mark.parametrize("name_while_down", ["b", "127.0.0.1:9"])
+def test_a_suspect_that_gives_no_answer_is_not_cleared(running_collector, name_while_down):
+    def probed(name, model, status):
+        return Probed(name, Server("127.0.0.1:9", 1, model), [Result("server", status, "")])
+
+    def suspects():
+        return [each["name"] for each in json.loads(get(f"{running_collector.http}/suspects"))["suspects"]]
+
+    publisher = ProbePublisher([running_collector.events], None)
+    try:
+        for _ in range(2):
+            publisher.publish([probed("b", "model", "wrong")])
+        assert eventually(suspects) == ["b"]
+        publisher.publish([probed(name_while_down, "", "inconclusive")])  # it cannot say what it is called
+        eventually(lambda: running_collector.total("kvguard_checks_total", status="unverified"))
+        assert running_collector.total("kvguard_checks_total", worker="b", model_name="model") == 3
+        assert suspects() == ["b"]
+    finally:
+        publisher.publish([])

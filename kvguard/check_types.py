@@ -53,7 +53,7 @@ class FindingKind(_Name):
 
 
 class Reason(_Name):
-    """docs/agents.md explains each reason, and docs/sidecar.md the last three."""
+    """docs/agents.md explains each reason, and docs/sidecar.md the last two."""
 
     EMPTY = "empty"
     OPAQUE = "opaque"
@@ -84,11 +84,10 @@ class Reason(_Name):
     TRANSFER_FAILED = "transfer_failed"
     BLOCKS_REUSED = "blocks_reused"
     OVER_BUDGET = "over_budget"
-    NOTICE_LOST = "notice_lost"
 
 
 TRANSFER_REASONS = Reason.TIMEOUT, Reason.PEER_LOST, Reason.TRANSFER_FAILED
-SIDECAR_REASONS = Reason.BLOCKS_REUSED, Reason.OVER_BUDGET, Reason.NOTICE_LOST, *TRANSFER_REASONS
+SIDECAR_REASONS = Reason.BLOCKS_REUSED, Reason.OVER_BUDGET, *TRANSFER_REASONS
 
 _SCAN = "empty overloaded cache_changed self_test_failed graph_capture device_timeout timeout internal_error"
 _COMPARISON = (

@@ -31,7 +31,7 @@ OF_A_SERVER = {
     "LOGITS_GUARD": "`false` samples from logits without checking them.",
     "FLAGGED_NORM": "`true` replaces RMSNorm with a kernel that sets the token flags as it works.",
     "SEAL_PORT_OFFSET": "What is added to the connector's port, for the side channel of seals.",
-    "SIDECAR": "`true`, or its address as `HOST:PORT`, leaves the checks of transfers to a sidecar.",
+    "SIDECAR": "`true`, or the path of its socket, leaves all reading of the cache to a sidecar.",
 }
 OF_EVERY_AGENT = {
     "POLICY": "What happens to a corrupt request: `observe`, `recompute` or `fail`. The default is "

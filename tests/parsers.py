@@ -9,6 +9,7 @@ from ipaddress import ip_network
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+import msgspec
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -19,9 +20,10 @@ from kvguard.collector import State
 from kvguard.dumps.dump import Dump, Options
 from kvguard.dumps.scan import scan_rows
 from kvguard.evidence import Evidence
+from kvguard.kernels import bind
 from kvguard.layout.staging import StagingPlanner
 from kvguard.sidecar import notices
-from kvguard.sidecar.remote_backend import BlockEpochs
+from kvguard.sidecar.remote_pool import RemoteJob, RemotePool
 from kvguard.sidecar.seal_exchange import SealFetcher
 from tests.agents.transfers import pair
 from tests.agents.transfers import seal as sealed
@@ -128,24 +130,38 @@ def _fetcher():
     return SealFetcher([ip_network("127.0.0.1")], 0, None)
 
 
+@cache
+def _staged():
+    layout = Paged(request(layers=2), [0, 1, 2]).pool.layout
+    spec = notices.PoolSpec.model_validate_json(seeds("layout")[0])
+    pool = RemotePool(layout, spec.model_copy(update={"buffers": [(0, 0)] * 2}), 1 << 15)
+    return pool, bind(pool.staged, [torch.zeros(pool.staging_bytes, dtype=torch.uint8).untyped_storage()], 1)
+
+
 def notice(data):
-    own, ids = notices.decode(data)
-    (epochs := BlockEpochs()).record(own.sequence, True, own.blocks if own.type == "recycled" else None)
-    if own.type == "received":
+    """Takes as JSON what a worker sends as MessagePack."""
+    try:
+        own = msgspec.json.decode(data, type=notices.Notice)
+    except msgspec.DecodeError as error:
+        raise ValueError(error) from None
+    if isinstance(own, notices.Fetch | notices.Mismatched):
         _fetcher().parse_tickets(own.tickets)
-    if own.type in ("received", "offered"):
-        tables = own.blocks[0] if own.blocks else []
-        start = getattr(own, "start_token", 0)
-        verdict = _receiver().verify(own.request_id, tables, own.num_tokens, start_token=start, token_ids=ids)
-        assert verdict.reason != "internal_error"
-        epochs.assert_unchanged(tables, own.sequence)
+    pool, backend = _staged()
+    for packed in getattr(own, "jobs", ()):
+        for piece in (job := RemoteJob(pool, packed, own.copies)).pieces():
+            job.add(*job.scan(piece, backend))
+        assert not job.result().suspects
 
 
 def layout(data):
-    memory = torch.zeros(1 << 20, dtype=torch.uint8).untyped_storage()
-    staged, copies = StagingPlanner(notices.PoolSpec.model_validate_json(data).layout()).plan(memory.nbytes())
-    assert all(each.target + staged.num_blocks * each.length <= memory.nbytes() for each in copies)
-    assert KVPool(staged, [memory]).scan([0], digest=True).clean
+    planner = StagingPlanner(notices.PoolSpec.model_validate_json(data).layout())
+    staged, runs, size = planner.plan(2)
+    if size > 1 << 20:
+        raise ValueError("a block is too large for this test")
+    assert all(each.target + 2 * each.length <= size for each in runs)
+    assert (
+        KVPool(staged, [torch.zeros(size, dtype=torch.uint8).untyped_storage()]).scan([1], digest=True).clean
+    )
 
 
 def evidence(data):
@@ -172,7 +188,7 @@ def seeds(name):
     if name == "evidence":
         with safe_open(_EVIDENCE, "pt") as opened:
             return [opened.metadata()["kvguard_evidence"].encode()]
-    return (GOLDEN / f"{name}s-v1.jsonl").read_bytes().splitlines()
+    return (GOLDEN / f"{name}s-v{notices.VERSION if name == 'notice' else 1}.jsonl").read_bytes().splitlines()
 
 
 PARSERS = {each.__name__: each for each in (seal, event, notice, layout, evidence)}

@@ -13,6 +13,7 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from itertools import cycle
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
@@ -140,10 +141,27 @@ class RunningSidecar(RunningCollector):
 @contextmanager
 def sidecar_with(*flags, variables=ONE_SIDED):
     environment = {**os.environ, **variables}
-    anywhere = [word for flag in ("--notices", "--seals", "--http") for word in (flag, "127.0.0.1:0")]
-    command = [*KVGUARD, "sidecar", *anywhere, "--peers", "127.0.0.1", *map(str, flags)]
-    with running(command, stdout=subprocess.PIPE, env=environment) as process:
-        yield RunningSidecar(process)
+    anywhere = [word for flag in ("--seals", "--http") for word in (flag, "127.0.0.1:0")]
+    with socket_path() as notices:
+        command = [
+            *KVGUARD,
+            "sidecar",
+            "--notices",
+            notices,
+            *anywhere,
+            "--peers",
+            "127.0.0.1",
+            *map(str, flags),
+        ]
+        with running(command, stdout=subprocess.PIPE, env=environment) as process:
+            yield RunningSidecar(process)
+
+
+@contextmanager
+def socket_path():
+    """A test's own folder may be too long a path for a socket."""
+    with TemporaryDirectory() as folder:
+        yield f"{folder}/notices"
 
 
 @contextmanager

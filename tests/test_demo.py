@@ -68,7 +68,7 @@ def test_a_model_that_cannot_be_loaded_is_one_clear_error(tmp_path):
 
 
 @pytest.mark.long
-def test_sidecars_give_the_same_blame_and_change_no_answer(collector):
+def test_sidecars_give_the_same_blame_and_the_answer_is_computed_again(collector):
     runs = json.loads(
         subprocess.check_output([*KVGUARD, "demo", "--sidecar", "--json", "--collector", collector.events])
     )
@@ -82,4 +82,5 @@ def test_sidecars_give_the_same_blame_and_change_no_answer(collector):
             for fault in ("bit_flip", "short_transfer", "swapped_blocks")
         ),
     ]
-    assert ("Lisbon" in runs[0]["text"], "Lisbon" in runs[1]["text"]) == (True, False)
+    assert all("Lisbon" in run["text"] for run in runs)
+    assert "Lisbon" not in runs[1]["unguarded_text"]

@@ -11,10 +11,10 @@ from kvguard import Part, Receiver, Seal, Sender, Watch
 from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.guard import create_guard
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.request import Filled, PrefixHit, Request
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.start import create_guard
 
 BLOCK = 16
 

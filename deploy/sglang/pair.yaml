@@ -1,8 +1,8 @@
 # A guarded pair of SGLang servers behind SGLang's own router. Only the image, the variables and the key are kvguard's.
-# It has not run in a cluster. docs/deploying.md says how to build the image and install the collector.
+# The Kustomize Components select by its role labels. docs/deploying.md says how to build the image and install the collector.
 apiVersion: apps/v1
 kind: Deployment
-metadata: {name: sglang-prefill}
+metadata: {name: sglang-prefill, labels: {llm-d.ai/role: prefill}}
 spec:
   selector: {matchLabels: {app: sglang-prefill}}
   template:
@@ -40,7 +40,7 @@ spec:
 ---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {name: sglang-decode}
+metadata: {name: sglang-decode, labels: {llm-d.ai/role: decode}}
 spec:
   selector: {matchLabels: {app: sglang-decode}}
   template:

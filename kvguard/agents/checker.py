@@ -91,7 +91,7 @@ class Checker:
             op = reading.popleft()
             if op.is_over:
                 op.answers()  # which gives the launch's memory back
-            elif op.count_if_passed():
+            elif self._passes(op):
                 self._end(op)
             else:
                 op.deadline = monotonic() + self._timeout  # the engine may have been away for long
@@ -139,6 +139,9 @@ class Checker:
         for pool, batch in batches.items():
             batch.launch(pool.pass_one, True)
             _read_on_host(batch)
+
+    def _passes(self, op: Op) -> bool:
+        return op.count_if_passed()
 
     def _advance(self, op: Op) -> None:
         if op.verdict is None and op.has_results():

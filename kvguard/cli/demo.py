@@ -27,9 +27,7 @@ def demo(
     model: Annotated[
         str, typer.Option(help="A Llama-style chat model: its name on Hugging Face, or a folder.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    sidecar: Annotated[
-        bool, typer.Option("--sidecar", help="Check from sidecars, which only observe.")
-    ] = False,
+    sidecar: Annotated[bool, typer.Option("--sidecar", help="Have sidecars read the caches.")] = False,
     collector: Annotated[str, typer.Option(help="A collector of yours, to send the events to as well.")] = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON array, with a row a run.")] = False,
 ) -> None:
@@ -56,13 +54,13 @@ def demo(
                 runs.append(cluster.run(fault))
             if not as_json:
                 out.print(fault.description, style="bold")
-                out.print(_table(runs[-1], cluster.recovers), "")
+                out.print(_table(runs[-1]), "")
         if as_json:
             print(json.dumps(runs, indent=2))
         else:
             out.print("From the collector's /metrics, without the series that are zero", style="bold")
             print(*cluster.metrics(), sep="\n")
-    raise typer.Exit(0 if all((run["recovered"] or sidecar) and run["as_expected"] for run in runs) else 1)
+    raise typer.Exit(0 if all(run["recovered"] and run["as_expected"] for run in runs) else 1)
 
 
 def _quoted(text: str) -> Text:
@@ -72,7 +70,7 @@ def _quoted(text: str) -> Text:
     return plain(f"{start}{stuck[1]!r}, {len(stuck[0]) // len(stuck[1])} times")
 
 
-def _table(run: dict[str, Any], recovers: bool) -> Table:
+def _table(run: dict[str, Any]) -> Table:
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
     table.add_column(style="dim", min_width=9)
     table.add_column(overflow="fold")
@@ -81,10 +79,9 @@ def _table(run: dict[str, Any], recovers: bool) -> Table:
         table.add_row("verdict", verdict)
         table.add_row("answer", _quoted(run["text"]))
         return table
-    table.add_row("unguarded" if recovers else "answer", _quoted(run["unguarded_text"]))
+    table.add_row("unguarded", _quoted(run["unguarded_text"]))
     table.add_row("verdict", verdict + plain(f", blame {run['blame']}, blocks {run['bad_blocks']}"))
     table.add_row("", plain(run["detail"]))
-    if recovers:
-        label = plain("recovered", "green") if run["recovered"] else plain("NOT recovered", "red")
-        table.add_row(label, _quoted(run["text"]))
+    label = plain("recovered", "green") if run["recovered"] else plain("NOT recovered", "red")
+    table.add_row(label, _quoted(run["text"]))
     return table

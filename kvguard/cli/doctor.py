@@ -129,11 +129,9 @@ def _test_vllm() -> Iterator[Diagnosis]:
 
 
 def _test_sglang() -> Iterator[Diagnosis]:
-    from kvguard.integrations.sglang.attach import read_settings
     from kvguard.integrations.sglang.hook_table import TABLE
 
     yield _release(TABLE)
-    read_settings()  # raises for those that only vLLM can have
     is_listed = bool(os.environ.get("SGLANG_PLUGINS", "").strip(", "))
     yield _plugin("SGLang", "sglang.srt.plugins", "SGLANG_PLUGINS", is_listed)
 

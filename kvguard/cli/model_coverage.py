@@ -15,9 +15,9 @@ class Coverage(NamedTuple):
 
 _FULL = Coverage("attention", "scanned")
 _WINDOW = Coverage("sliding-window attention", "scanned")
-_CHUNKED = Coverage("chunked local attention", "scanned", "not with a sidecar")
+_CHUNKED = Coverage("chunked local attention", "scanned")
 _MLA = Coverage("MLA", "scanned")
-_STATE = Coverage("recurrent state", "scanned", "not with a sidecar")
+_STATE = Coverage("recurrent state", "scanned")
 _INDEXER = Coverage("a sparse indexer", "scanned", "only digested on ROCm")
 _COMPRESSED = Coverage("compressed rows and their compressor's state", "scanned")
 _RING = Coverage("a ring of the latest tokens", "only digested")

@@ -5,6 +5,7 @@ import time
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from importlib.util import find_spec
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from kvguard.demo.process import DemoProcess
@@ -31,7 +32,6 @@ def http_get(http: str, path: str) -> str:
 
 class Demo(ExitStack):
     faults: tuple[Fault, ...] = FAULTS
-    recovers = True
 
     def __init__(self, model: str, kv_dtype: str, collector: str = "") -> None:
         super().__init__()
@@ -58,9 +58,9 @@ class Demo(ExitStack):
         """Runs one request with this fault, and returns its results. The healthy run must come first."""
         request_id = f"demo-{fault.name}"
         offer = self._prefill.call("offer", request_id, fault.name)
-        run = {"fault": fault.name, **self._answer(request_id, fault, offer)}
+        run = {"fault": fault.name, **self._decode.call("answer", request_id, fault.name, offer)}
         self._runs.append(run)
-        run["recovered"] = run["text"] == self._runs[0]["text"] and (self.recovers or not fault.blame)
+        run["recovered"] = run["text"] == self._runs[0]["text"]
         expected_status = "corrupt" if fault.blame else "ok"
         run["as_expected"] = run["status"] == expected_status and run["blame"] == fault.blame
         return run
@@ -73,9 +73,6 @@ class Demo(ExitStack):
             if checks == sum(run["checks"] for run in self._runs) or time.monotonic() > deadline:
                 return [line for line, value in self._series(_SHOWN_METRICS).items() if value]
             time.sleep(0.1)
-
-    def _answer(self, request_id: str, fault: Fault, offer: Any) -> dict[str, Any]:
-        return dict(self._decode.call("answer", request_id, fault.name, offer))
 
     def _series(self, names: tuple[str, ...]) -> dict[str, float]:
         whole = tuple(f"kvguard_{name}_total" for name in names)
@@ -91,3 +88,15 @@ class Demo(ExitStack):
 
     def _process(self, role: str, environment: dict[str, str], *arguments: str) -> DemoProcess:
         return self.enter_context(closing(DemoProcess(role, *arguments, environment=environment)))
+
+
+class SidecarDemo(Demo):
+    """Runs the faults of a transfer, with a sidecar beside each worker."""
+
+    faults = tuple(fault for fault in FAULTS if fault.blame in (None, "sender", "transit"))
+
+    def _worker(self, role: str, events: str) -> DemoProcess:
+        one_sided, notices = {"UCX_TLS": "tcp,cma"}, f"{self.enter_context(TemporaryDirectory())}/notices"
+        self._process("sidecar", ENVIRONMENT | one_sided, notices).call("addresses")
+        environment = self._environment(role, events) | one_sided
+        return self._process("with a sidecar", environment, self._model, self._kv_dtype, notices)

@@ -77,11 +77,13 @@ def _make(role: str, *arguments: str) -> Any:
         from kvguard.sidecar.options import Options
         from kvguard.sidecar.service import Sidecar
 
-        sidecar = Sidecar(Options(notices=anywhere, seals=anywhere, http=anywhere, collector=arguments[0]))
-        return _ServiceThread(sidecar, sidecar.notices)
+        sidecar = Sidecar(Options(notices=arguments[0], seals=anywhere, http=anywhere))
+        return _ServiceThread(sidecar, arguments[0])
     from kvguard.demo.workers import DecodeWorker, PrefillWorker, SidecarWorker
 
-    return {"prefill": PrefillWorker, "decode": DecodeWorker, "observed": SidecarWorker}[role](*arguments)
+    return {"prefill": PrefillWorker, "decode": DecodeWorker, "with a sidecar": SidecarWorker}[role](
+        *arguments
+    )
 
 
 def _exit_with_parent() -> None:

@@ -18,6 +18,11 @@ def _scattered_blocks(tokens: int, first: int, step: int) -> list[int]:
     return [(first + step * place) % NUM_BLOCKS for place in range(-(-tokens // BLOCK_SIZE))]
 
 
+def _told(verdict: Verdict) -> dict[str, Any]:
+    names = "status", "blame", "kind", "layer", "token", "head", "bad_blocks", "detail"
+    return {name: getattr(verdict, name) for name in names}
+
+
 class _Worker:
     def __init__(self, model: str, kv_dtype: str) -> None:
         self._model = PagedModel(model, kv_dtype)
@@ -84,9 +89,8 @@ class DecodeWorker(_Worker):
             model.prefill(ids[:-1], blocks, only=bad_blocks)
 
         verdict = next((each for each in verdicts if each.status != "ok"), verdicts[-1])
-        told = ("status", "blame", "kind", "layer", "token", "head", "bad_blocks", "detail")
         own = {"unguarded_text": unguarded, "text": model.generate(ids, blocks), "checks": 1 + len(verdicts)}
-        return {**{name: getattr(verdict, name) for name in told}, **own}
+        return {**_told(verdict), **own}
 
     def _audit(self, request_id: str, ids: list[int], blocks: list[int], seal: Seal) -> Verdict:
         start, stop = _AUDITED_BLOCK * BLOCK_SIZE, (_AUDITED_BLOCK + 1) * BLOCK_SIZE
@@ -105,7 +109,7 @@ class DecodeWorker(_Worker):
 
 
 class SidecarWorker(_Worker):
-    """Prefills or decodes, and leaves the checks to its sidecar."""
+    """Prefills or decodes, and leaves the reading to its sidecar."""
 
     def __init__(self, model: str, kv_dtype: str, sidecar: str) -> None:
         super().__init__(model, kv_dtype)
@@ -123,10 +127,14 @@ class SidecarWorker(_Worker):
         blocks = self._allocate(_scattered_blocks(len(ids) + NEW_TOKENS, first=2, step=3))
         inject.stale_blocks(self._model, fault, blocks)
         self._transfer(fault, offer, blocks)
-        self._client.received(request_id, blocks, len(ids) - 1, [offer["ticket"]], token_ids=ids)
-        text = self._model.generate(ids, blocks)  # while the sidecar reads
-        self._client.released(request_id, blocks)
-        return {"unguarded_text": text, "text": text, "checks": 2}
+        pending = self._client.received(request_id, blocks, len(ids) - 1, [offer["ticket"]], token_ids=ids)
+        text = unguarded = self._model.generate(ids, blocks)  # while the sidecar reads
+        if (verdict := pending.result()).status == "corrupt":
+            self._model.prefill(ids[:-1], self._allocate(blocks))
+            text = self._model.generate(ids, blocks)
+        # A mismatch has the sender look at its own copy again.
+        checks = 2 + (verdict.blame == "transit")
+        return {**_told(verdict), "unguarded_text": unguarded, "text": text, "checks": checks}
 
     def _allocate(self, blocks: list[int]) -> list[int]:
         self._client.recycled(blocks)

@@ -33,13 +33,23 @@ class CopyRun(NamedTuple):
     block_stride: int
     target: int
     length: int
+    layers: frozenset[int]  # that have bytes in it
+
+
+class StagingPlan(NamedTuple):
+    layout: Layout
+    runs: list[CopyRun]
+    size: int
 
 
 class StagingPlanner:
     def __init__(self, layout: Layout) -> None:
         self._layout, self._regions = layout, list[_Region]()
         self._place: dict[_Region, int] = {}
-        for own in sorted({_enclosing_region(field) for layer in layout.layers for field in layer.fields}):
+        owners = [
+            (_enclosing_region(f), index) for index, layer in enumerate(layout.layers) for f in layer.fields
+        ]
+        for own in sorted({region for region, _ in owners}):
             last = self._regions[-1] if self._regions else None
             if last and last[:3] == own[:3] and own.offset <= last.offset + last.length:
                 length = max(last.length, own.offset + own.length - last.offset)
@@ -47,23 +57,21 @@ class StagingPlanner:
             else:
                 self._regions.append(own)
             self._place[own] = len(self._regions) - 1
+        self._layers = [set[int]() for _ in self._regions]
+        for region, index in owners:
+            self._layers[self._place[region]].add(index)
         if (runs := sum(region.runs for region in self._regions)) > MAX_RUNS:
             raise ValueError(f"a block lies in {runs} runs of bytes, past the limit of {MAX_RUNS}")
         self.block_bytes = sum(region.runs * region.length for region in self._regions)
 
-    def plan(self, size: int) -> tuple[Layout, list[CopyRun]]:
-        """Returns the layout of as many blocks as fit in a buffer of that size, and the runs to copy."""
-        count = min((size - _ALIGNMENT * len(self._regions)) // self.block_bytes, self._layout.num_blocks)
-        if count < 1:
-            raise ValueError(
-                f"one block of {self.block_bytes} bytes does not fit in a slot of {size}: raise --staging"
-            )
+    def plan(self, count: int) -> StagingPlan:
+        """Lays out so many blocks. The runs are in the same order for any number."""
         starts, copies, at = [], [], 0
-        for region in self._regions:
+        for region, owners in zip(self._regions, map(frozenset, self._layers), strict=True):
             starts.append(at := at + -at % _ALIGNMENT)
             for steps in product(*([index * stride for index in range(n)] for n, stride in region.outer)):
                 source = region.offset + sum(steps)
-                copies.append(CopyRun(region.buffer, source, region.block_stride, at, region.length))
+                copies.append(CopyRun(region.buffer, source, region.block_stride, at, region.length, owners))
                 at += count * region.length
 
         def moved(field: Field) -> Field:
@@ -75,7 +83,9 @@ class StagingPlanner:
             return replace(field, buffer=0, offset=offset, block_stride=region.length, axes=tuple(axes))
 
         layers = [replace(layer, fields=tuple(map(moved, layer.fields))) for layer in self._layout.layers]
-        return replace(self._layout, layers=tuple(layers), num_blocks=count, null_block=None), copies
+        return StagingPlan(
+            replace(self._layout, layers=tuple(layers), num_blocks=count, null_block=None), copies, at
+        )
 
 
 def _is_outer(axis: Axis, field: Field) -> bool:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -32,7 +33,6 @@ class KVPool:
         threads: int | None = None,
         lazy: bool = False,
         *,
-        _backend: Backend | None = None,  # for memory of another process, which has no `buffers` here
         _tensors: Sequence[torch.Tensor] = (),  # whose memory the buffers are
     ) -> None:
         self.layout = layout
@@ -44,9 +44,8 @@ class KVPool:
         self._open, self._addresses = OpenBatch(), list[int]()
         self.id, self._tensors = os.urandom(8).hex(), tuple(_tensors)
         self._places = self._find_places()
-        if _backend:
-            self._backend = _backend
-        elif switch(lazy, "lazy"):
+        self._is_fixed = False
+        if switch(lazy, "lazy"):
             self._check_memory()
         else:
             self._bind()
@@ -91,13 +90,21 @@ class KVPool:
 
     @property
     def is_async(self) -> bool:
-        """Says whether a device does the work. If not, the thread that asks for a result does."""
+        """Says whether a device or a sidecar does the work, and not the thread that asks for a result."""
+        if self._is_fixed:
+            return bool(self._current())  # which raises if the memory has moved
         return (self._backend if self._addresses else self._current()).name == "triton"
 
     @property
     def self_test_failure(self) -> str | None:
         """Says why no check of this pool can run, if its backend gave a wrong result when it was loaded."""
         return getattr(self._current(), "failure", None)
+
+    def with_backend(self, backend: Backend) -> "KVPool":
+        """Returns a pool of the same memory for another process to read. It loads no kernel."""
+        pool = copy(self)
+        pool._backend, pool._addresses, pool._is_fixed = backend, self._read_addresses(), True
+        return pool
 
     def scan(self, blocks: Iterable[int], num_tokens: int | None = None, digest: bool = False) -> Report:
         """Looks for NaN and Inf in the first `num_tokens` slots of the blocks, or in all, in every layer."""
@@ -261,7 +268,7 @@ class KVPool:
 
     def _bind(self) -> None:
         self._check_memory()
-        if self._find_places() != self._places:
+        if self._is_fixed or self._find_places() != self._places:
             detail = "a tensor has been given other memory since it was bound: make a new pool"
             raise CheckSkipped(Reason.CACHE_CHANGED, detail)
         self._backend = bind(self.layout, self.buffers, self._threads)

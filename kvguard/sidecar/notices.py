@@ -1,26 +1,24 @@
-"""Defines what a worker tells its sidecar, as docs/formats.md does: a line of JSON, then any token ids."""
+"""Defines what a worker and its sidecar tell each other, as docs/formats.md does."""
 
-from array import array
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, TypeAdapter
+from msgspec import Struct
+from pydantic import ConfigDict, Field
 
 from kvguard import layout
-from kvguard.agents.seal import MAX_KEYS, PackedScale
+from kvguard.check_types import Reason
 from kvguard.events import Identity
-from kvguard.events.record import Count, Label, Record, parsed
+from kvguard.events.record import Count, Label, Record
+from kvguard.kernels import Hit
 from kvguard.layout.model import MAX_FIELDS, MAX_HEADS, MAX_LAYERS, Role
 
-VERSION = 1
-MAX_NOTICE_BYTES = 12 << 20
+VERSION = 2
+MAX_NOTICE_BYTES = 128 << 20
 MAX_POOLS = 64
-MAX_BLOCKS = 1 << 24  # of a pool
-MAX_TICKETS = 256
+MAX_BLOCKS = 1 << 26  # of a pool
 MAX_LAYOUT_FIELDS = 1 << 14  # in all of a worker's pools
 
-Ids = Annotated[list[Annotated[int, Field(ge=0, lt=MAX_BLOCKS)]], Field(fail_fast=True)]
-Tables = Annotated[list[Ids], Field(max_length=MAX_POOLS, fail_fast=True)]
 _Size = Annotated[int, Field(ge=1, lt=2**31)]
 _Offset = Annotated[int, Field(ge=0, lt=2**48)]
 
@@ -48,10 +46,6 @@ class _LayerSpec(Record):
 class PoolSpec(Record):
     layers: Annotated[list[_LayerSpec], Field(max_length=MAX_LAYERS, fail_fast=True)]
     num_blocks: Annotated[int, Field(le=MAX_BLOCKS)]
-    group: Count
-    tokens_per_row: _Size
-    null_block: Count | None
-    window: _Size | None
     memory: Literal["DRAM", "VRAM"]
     device: Count
     buffers: Annotated[list[tuple[Count, Count]], Field(fail_fast=True)]  # address and size
@@ -64,33 +58,25 @@ class PoolSpec(Record):
         return keys
 
     def layout(self) -> layout.Layout:
+        """Says only where the bytes lie. What their rows stand for is the worker's concern."""
         layers = tuple(
             layout.Layer(each.name, tuple(map(_FieldSpec.field, each.fields))) for each in self.layers
         )
-        own = layout.Layout(
-            layers, self.num_blocks, self.group, self.tokens_per_row, self.null_block, self.window
-        )
+        own = layout.Layout(layers, self.num_blocks)
         own.check_fit([size for _, size in self.buffers])
         return own
 
 
-class _Notice(Record):
-    version: Annotated[int, Field(ge=1, le=VERSION)]
-    sequence: Count  # of the latest notice about blocks, sent or not. `Hello` and `Here` add none.
+class Hello(Record):
+    """A worker's first message is this, as JSON. All other messages are MessagePack."""
 
-
-class Hello(_Notice):
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
-    type: Literal["hello"] = "hello"
+    version: Annotated[int, Field(ge=VERSION, le=VERSION)]
     agent: Identity
     nixl_name: Label
     nixl: Annotated[bytes, Field(repr=False)]
-    counter: Count  # the address of `sequence`, as 8 bytes of host memory
     pools: Annotated[list[PoolSpec], Field(min_length=1, max_length=MAX_POOLS, fail_fast=True)]
-    model: Label | None = None
-    not_covered: Annotated[str, Field(max_length=1024)] | None = None
-    whole_block_prefixes: bool = False
 
     def layouts(self) -> list[layout.Layout]:
         if sum(len(layer.fields) for pool in self.pools for layer in pool.layers) > MAX_LAYOUT_FIELDS:
@@ -98,57 +84,81 @@ class Hello(_Notice):
         return [pool.layout() for pool in self.pools]
 
 
-class Here(_Notice):
-    type: Literal["here"]
-    # How many of each the worker has made since the last of these, whether or not they arrived.
-    offered: Count
-    received: Count
+class PackedJob(Struct):
+    """This is a `Job`. Its bytes are little-endian 64-bit integers."""
+
+    blocks: bytes
+    bounds: bytes
+    positions: bytes
+    layers: tuple[int, ...]
+    digest: bool
+    locate: bool
 
 
-class _Request(_Notice):
-    request_id: Label
-    blocks: Tables
-    num_tokens: Count
-    keys: Annotated[dict[Label, Label], Field(max_length=MAX_KEYS)] = Field(default_factory=dict)
-    kv_scales: dict[Label, PackedScale] | None = None  # as they now are
+class Question(Struct, tag=True):
+    """The sidecar answers it within `seconds`, if only with a refusal."""
+
+    number: int
+    seconds: float
 
 
-class Offered(_Request):
-    type: Literal["offered"]
-    key: Label
+class Read(Question):
+    pool: int
+    jobs: list[PackedJob]
+    copies: dict[int, int]  # by block: where in host memory a copy lies, which is to be read in its place
 
 
-class Received(_Request):
-    type: Literal["received"]
-    tickets: Annotated[list[Label], Field(max_length=MAX_TICKETS, fail_fast=True)]
-    start_token: Count | Annotated[list[Count], Field(max_length=MAX_POOLS, fail_fast=True)]
-    lease_over: bool
-    sender_tokens: Count = 0
+class Fetch(Question):
+    tickets: list[str]
 
 
-class Recycled(_Notice):
-    type: Literal["recycled"]
-    blocks: Ids
+class Publish(Struct, tag=True):
+    key: str
+    seal: bytes
 
 
-class Released(_Notice):
-    type: Literal["released"]
-    request_id: Label
-    blocks: Tables
+class Mismatched(Struct, tag=True):
+    """A transfer differs from the seals of these tickets, so their senders are to look again."""
+
+    tickets: list[str]
 
 
-Notice = Hello | Here | Offered | Received | Recycled | Released
-_NOTICE: TypeAdapter[Notice] = TypeAdapter(Annotated[Notice, Field(discriminator="type")])
+class Welcome(Struct, tag=True):
+    address: str = ""  # at which other sidecars fetch its seals
+    scans_released: bool = False
+    problem: str = ""  # why it refuses the worker
 
 
-def decode(data: bytes) -> tuple[Notice, "array[int] | None"]:
-    text, _, ids = data.partition(b"\n")
-    return parsed(_NOTICE, text, VERSION), array("q", ids) if ids else None
+class Answer(Struct, tag=True):
+    number: int
 
 
-class Welcome(Record):
-    """The sidecar answers `Here` with this."""
+class Scanned(Struct):
+    """This is the answer to one job, of both passes."""
 
-    address: Label  # at which other sidecars fetch its seals
-    wants_hello: bool
-    problem: str = ""  # why it refused the last one
+    suspects: list[int]
+    by_range: bytes
+    by_layer: bytes
+    hits: list[Hit]
+
+
+class Scans(Answer):
+    jobs: list[Scanned]
+
+
+class Seals(Answer):
+    seals: list[bytes]
+    problem: str | None = None
+
+
+class Refusal(Answer):
+    reason: Reason
+    detail: str
+
+
+class Recheck(Struct, tag=True):
+    key: str
+
+
+Notice = Read | Fetch | Publish | Mismatched
+Reply = Welcome | Scans | Seals | Refusal | Recheck

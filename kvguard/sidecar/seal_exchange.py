@@ -1,13 +1,13 @@
-"""Passes seals between sidecars. The sender's keeps each, and the receiver's fetches it by its ticket."""
+"""Keeps a sender's seals, and fetches them for a receiver: for sidecars and for the side channel."""
 
 import re
 import threading
-from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network, ip_address
+from math import inf
 from time import monotonic
 from typing import Generic, TypeVar
 
@@ -25,7 +25,8 @@ _BYTES_OF_AN_ENTRY = 1024
 MAX_PEERS = 512
 MAX_WAITING = 1024
 MAX_TICKETS = 64  # for one rank's transfer
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.2
+_SILENT_PEER_SECONDS = 0.1  # that a peer gets if it has let an earlier wait run out
 _REPLACE_SECONDS = 5  # a socket that has taken nothing for this long may have had a bad handshake
 _TICKET = re.compile(
     r"(?:tcp://(?P<host>[0-9.]+|\[[0-9a-fA-F:.]+\]):(?P<port>[0-9]{1,5}))?/(?P<key>[\w-]+)", re.A
@@ -34,20 +35,6 @@ _TICKET = re.compile(
 Entry = TypeVar("Entry")
 Networks = Sequence[IPv4Network | IPv6Network]
 Ticket = tuple[str, bytes]  # an endpoint and a key
-
-
-@dataclass(slots=True)
-class CachedSeal:
-    boot: bytes
-    sequence: int
-    request_id: str
-    tables: "list[array[int]]"
-    seal: bytes
-    is_rechecked: bool = False
-
-    @property
-    def size(self) -> int:
-        return len(self.seal) + 8 * sum(map(len, self.tables))
 
 
 class SealCache(Generic[Entry]):
@@ -76,6 +63,7 @@ class SealCache(Generic[Entry]):
 class _Wait:
     tickets: list[Ticket]
     then: Callable[[list[bytes]], None]
+    began: float
     deadline: float
     seals: dict[Ticket, bytes] = field(default_factory=dict)
     due: float = 0
@@ -91,6 +79,8 @@ class SealFetcher:
         self._context.linger = 0
         self._sockets: dict[str, Socket] = {}  # the one that was used last comes last
         self._worked: dict[str, float] = {}  # when each was opened, or last took a message
+        self._heard: dict[str, float] = {}  # when each last answered
+        self._silent = set[str]()
         self._openings = TokenBucket(100, MAX_PEERS // 2)
         self.waits: list[_Wait] = []
 
@@ -113,15 +103,11 @@ class SealFetcher:
             raise ValueError(f"it has {len(tickets)} tickets, past the limit of {MAX_TICKETS}")
         return tickets
 
-    def fetch(self, tickets: list[Ticket], then: Callable[[list[bytes]], None]) -> None:
+    def fetch(self, tickets: list[Ticket], then: Callable[[list[bytes]], None], seconds: float = inf) -> None:
         """Starts to fetch seals. `then` gets those that came in time."""
-        self.waits.append(_Wait(tickets, then, monotonic() + self._timeout))
+        self.waits.append(_Wait(tickets, then, now := monotonic(), now + min(seconds, self._timeout)))
         if len(self.waits) > MAX_WAITING:
             (oldest := self.waits.pop(0)).then(list(oldest.seals.values()))
-
-    def give_up(self) -> None:
-        while self.waits:
-            self.waits.pop().then([])
 
     def request_recheck(self, tickets: Iterable[Ticket]) -> None:
         """Asks the senders' sidecars to check whether their own copies have changed."""
@@ -134,14 +120,17 @@ class SealFetcher:
             for _ in range(64) if socket in ready else ():
                 with suppress(zmq.Again):
                     key, _line_end, seal = socket.recv(zmq.NOBLOCK).partition(b"\n")
-                    answers[endpoint, key] = seal
+                    self._heard[endpoint] = monotonic()
+                    self._silent.discard(endpoint)
+                    if seal:
+                        answers[endpoint, key] = seal
                     continue
                 break
         now, waits, self.waits = monotonic(), self.waits, []
         for wait in waits:
             if answers:
                 wait.seals.update((ticket, answers[ticket]) for ticket in wait.tickets if ticket in answers)
-            if len(wait.seals) == len(wait.tickets) or now > wait.deadline:
+            if len(wait.seals) == len(wait.tickets) or self._has_run_out(wait, now):
                 wait.then(list(wait.seals.values()))
                 continue
             if now >= wait.due:
@@ -152,6 +141,16 @@ class SealFetcher:
 
     def close(self) -> None:
         self._context.destroy()
+
+    def _has_run_out(self, wait: _Wait, now: float) -> bool:
+        """A peer that is frozen, or cannot be reached, delays only the first of its transfers."""
+        awaited = {endpoint for endpoint, key in wait.tickets if (endpoint, key) not in wait.seals}
+        if now <= wait.deadline:
+            return now > wait.began + _SILENT_PEER_SECONDS and awaited <= self._silent
+        if len(self._silent) > 8 * MAX_PEERS:
+            self._silent.clear()
+        self._silent.update(each for each in awaited if self._heard.get(each, -inf) < wait.began)
+        return True
 
     def _send(self, endpoint: str, message: bytes) -> None:
         """Sends a message if that is possible now. A request that is not sent is repeated later."""
@@ -175,3 +174,4 @@ class SealFetcher:
     def _drop(self, endpoint: str) -> None:
         self._sockets.pop(endpoint).close()
         del self._worked[endpoint]
+        self._heard.pop(endpoint, None)

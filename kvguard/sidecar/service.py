@@ -1,115 +1,126 @@
-"""Serves the sidecar's sockets. For its metrics it holds a collector, to which its agents also publish."""
+"""Opens the sidecar's sockets, and takes its workers. For its metrics it holds a collector."""
 
-import logging
 import os
+import socket
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
-from ipaddress import IPv4Address, IPv6Address, ip_address
+from contextlib import ExitStack, closing
+from ipaddress import ip_address
+from pathlib import Path
+from time import monotonic
 
 import zmq
 
-from kvguard.collector import Collector, State
+from kvguard.collector import Collector
 from kvguard.collector.web import TEXT, Unavailable
 from kvguard.events.keys import read_keys
-from kvguard.events.rate import LogThrottle, Refused
 from kvguard.events.settings import collector_endpoints, host_and_port, zmq_endpoint
 from kvguard.events.sockets import Listener
-from kvguard.sidecar.dispatcher import Dispatcher
-from kvguard.sidecar.notices import MAX_NOTICE_BYTES
+from kvguard.sidecar.address import SEALS_PORT, claim_folder, events_endpoint, notices_path, own_address
 from kvguard.sidecar.options import Options
+from kvguard.sidecar.readers import Readers
+from kvguard.sidecar.relay import RelayingState
+from kvguard.sidecar.seal_desk import SealDesk
 from kvguard.sidecar.seal_exchange import SealFetcher
-from kvguard.sidecar.staging import Staging
+from kvguard.sidecar.session import Session
 
-NOTICES_PER_SECOND = 20_000  # of one worker
+MAX_WORKERS = 64
 PEER_REQUESTS_PER_SECOND = 5_000  # of one other sidecar
-_INCIDENTS_KEPT = 1000
+_PROBLEM_SECONDS = 10  # A worker that was refused tries again sooner than this.
 
 
 class Sidecar:
-    """Listens from the moment that it is made. Port 0 takes a free port."""
+    """Listens from the moment that it is made. Port 0 of `seals` or `http` takes a free port."""
 
     def __init__(self, options: Options) -> None:
-        notices, seals = zmq_endpoint(options.notices), zmq_endpoint(options.seals)
-        if not notices.startswith("ipc:") and not _address_in(notices, "--notices").is_loopback:
-            raise ValueError("--notices has no keys and names memory to read: keep it on loopback or ipc://")
-        if _address_in(seals, "--seals").is_unspecified:
-            raise ValueError(
-                "--seals goes into tickets: give the address at which other sidecars reach this one"
-            )
-        keys, central = read_keys(options.key_file, "agent"), collector_endpoints(options.collector)
-        networks, sizes = (
-            options.networks(),
-            (options.size("staging", 4096), options.size("bytes_per_second", 1)),
-        )
-        state, self._stopping = State(keep=_INCIDENTS_KEPT), False
-        self._refusals = refusals = state.refusals
-        self._failures = LogThrottle()
+        self._options = options
+        self._stopping = False
+        self._sessions = set[Session]()
+        self._problem = "", 0.0  # of the latest worker that was refused, and until when it counts
+        self.notices, seals = notices_path(options.notices), _seals_endpoint(options.seals)
+        keys, networks = read_keys(options.key_file, "agent"), options.networks()
+        state = RelayingState(collector_endpoints(options.collector), keys)
+        # Over TCP the worker's UCX serves each read, and aborts the worker if the reader dies meanwhile.
+        os.environ["UCX_PROTO_EMULATION_ENABLE"] = "y" if options.allow_tcp else "n"
+        self._readers = Readers(options)
         with ExitStack() as stack:
-            limits = {"max_bytes": MAX_NOTICE_BYTES, "per_second": NOTICES_PER_SECOND, "queue": 256}
-            self._notices = stack.enter_context(
-                closing(Listener(zmq.ROUTER, notices, "notices", refusals, keys=None, **limits))
-            )
-            limits = {"max_bytes": 512, "per_second": PEER_REQUESTS_PER_SECOND, "queue": 64}
-            listener = Listener(zmq.ROUTER, seals, "other sidecars", refusals, keys=keys, **limits)
-            self._seals = stack.enter_context(closing(listener))
-            self._fetcher = stack.enter_context(closing(SealFetcher(networks, options.seal_timeout, keys)))
-            # Over TCP the worker's UCX serves each read, and aborts the worker if the reader dies meanwhile.
-            os.environ["UCX_PROTO_EMULATION_ENABLE"] = "y" if options.allow_tcp else "n"
-            staging = Staging(*sizes, options.read_timeout)
-            own = f"ipc://@kvguard-{os.urandom(12).hex()}"
-            self._collector = Collector(own, options.http, state, more={"/readyz": (TEXT, self._ready)})
-            collectors = ",".join([own, *central])
-            self._dispatcher = Dispatcher(
-                staging, self._fetcher, refusals, listener.endpoint, collectors, options.scan_released
-            )
+            self._workers = stack.enter_context(_listen(self.notices))
+            limits = {"max_bytes": 512, "per_second": PEER_REQUESTS_PER_SECOND, "queue": 1024}
+            listener = Listener(zmq.ROUTER, seals, "other sidecars", state.refusals, keys=keys, **limits)
+            stack.callback(listener.close)
+            fetcher = stack.enter_context(closing(SealFetcher(networks, options.seal_timeout, keys)))
+            self._seals = SealDesk(listener, fetcher, state.refusals)
+            events = events_endpoint(self.notices)
+            self._collector = Collector(events, options.http, state, more={"/readyz": (TEXT, self._ready)})
+            Path(events.removeprefix("ipc://")).chmod(0o600)
             self._parts = stack.pop_all()
-        self.notices, self.seals, self.http = self._notices.endpoint, listener.endpoint, self._collector.http
+        self.seals, self.http = listener.endpoint, self._collector.http
 
     def run(self) -> None:
         """Serves until `stop` is called."""
-        collecting = threading.Thread(target=self._collector.run, daemon=True)
+        (collecting := threading.Thread(target=self._collector.run, daemon=True)).start()
         with self._parts:
-            collecting.start()
-            self._dispatcher.checks.thread.start()
             while not self._stopping:
                 if not collecting.is_alive():
                     raise RuntimeError("the sidecar's metrics have failed")
-                sockets = [*self._notices.sockets, *self._seals.sockets, *self._fetcher.sockets]
-                ready = zmq.select(sockets, [], [], 0.02 if self._fetcher.waits else 0.1)[0]
-                self._serve(self._notices, self._dispatcher.on_notice)
-                self._serve(self._seals, self._dispatcher.on_peer_request)
-                self._fetcher.poll(set(ready))
-                self._dispatcher.tidy()
-            self._dispatcher.close()
+                if self._workers.fileno() in self._seals.serve([self._workers.fileno()]):
+                    self._accept()
 
     def stop(self) -> None:
         """A signal handler or another thread may call this."""
         self._stopping = True
 
-    def _serve(self, listener: Listener, take: Callable[[bytes, bytes], bytes | None]) -> None:
-        for sender, data in listener.messages():
-            try:
-                answer = take(sender, data)
-            except Refused as error:
-                self._refusals.add(error)
-                continue
-            except Exception as error:
-                self._failures.log(logging.ERROR, "the sidecar failed on a message, and goes on", error=error)
-                continue
-            if answer:
-                with suppress(zmq.Again):
-                    listener.socket.send_multipart([sender, answer], zmq.NOBLOCK)
+    def _accept(self) -> None:
+        connected, _ = self._workers.accept()
+        if len(self._sessions) >= MAX_WORKERS:
+            self._problem = f"this sidecar already has {MAX_WORKERS}", monotonic() + _PROBLEM_SECONDS
+            connected.close()
+            return
+        self._sessions.add(session := Session(connected, self._readers, self._seals, self._options))
+        threading.Thread(target=self._serve, args=(session,), name="kvguard-worker", daemon=True).start()
+
+    def _serve(self, session: Session) -> None:
+        try:
+            session.run()
+        finally:
+            self._sessions.remove(session)
+        if session.problem:
+            self._problem = session.problem, monotonic() + _PROBLEM_SECONDS
 
     def _ready(self, _: str) -> list[str]:
-        if why := self._dispatcher.unready():
-            raise Unavailable(why)
+        problem, until = self._problem
+        if monotonic() < until:
+            raise Unavailable(f"a worker is not checked: {problem}")
+        if not (sessions := list(self._sessions)):
+            raise Unavailable(f"no worker has connected to {self.notices}")
+        if not all(session.is_up for session in sessions):
+            raise Unavailable("a worker is connecting")
         return ["ok\n"]
 
 
-def _address_in(endpoint: str, flag: str) -> IPv4Address | IPv6Address:
+def _listen(path: Path) -> socket.socket:
+    """A worker's hello is the key to its memory. So only this user, and root, can open the socket."""
     try:
+        claim_folder(path)
+        with socket.socket(socket.AF_UNIX) as own, socket.socket(socket.AF_UNIX) as probe:
+            if not probe.connect_ex(str(path)):
+                raise FileExistsError("another sidecar is there: give each its own --notices")
+            if path.is_socket():
+                path.unlink()
+            own.bind(str(path))
+            path.chmod(0o600)
+            own.listen(MAX_WORKERS)
+            return own.dup()
+    except OSError as error:
+        raise OSError(f"cannot listen for workers on {path}: {error.strerror or error}") from None
+
+
+def _seals_endpoint(given: str) -> str:
+    try:
+        endpoint = zmq_endpoint(given or f"{own_address()}:{SEALS_PORT}")
         host, _ = host_and_port(endpoint.removeprefix("tcp://"))
-        return ip_address({"localhost": "127.0.0.1", "*": "0.0.0.0"}.get(host, host.strip("[]")))
+        address = ip_address({"localhost": "127.0.0.1", "*": "0.0.0.0"}.get(host, host.strip("[]")))
     except ValueError:
-        raise ValueError(f"{flag} needs tcp://IP:PORT, not {endpoint!r}") from None
+        raise ValueError(f"--seals needs tcp://IP:PORT, not {given!r}") from None
+    if address.is_unspecified:
+        raise ValueError("--seals goes into tickets: give the address at which other sidecars reach this one")
+    return endpoint

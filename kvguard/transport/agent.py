@@ -3,7 +3,6 @@
 import os
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -12,7 +11,7 @@ from kvguard.transport.peer import Memory
 from kvguard.transport.read import Read, transfer_error
 from kvguard.variables import BadSetting
 
-Run = tuple[int, int, int]  # address, length, device
+Runs = Any  # a list or an array, whose rows are an address, a length and a device
 
 # The progress thread sleeps at most this long. Traffic wakes it at once.
 _SLEEP_MICROSECONDS = 100_000
@@ -74,21 +73,17 @@ class NixlAgent:
         except Exception as error:
             raise ValueError(f"NIXL refused the peer's metadata: {error}") from None
 
-    def forget(self, peer: str) -> None:
-        with suppress(Exception):  # NIXL forgets by itself a peer that it has lost
-            self._agent.remove_remote_agent(peer)
-
     def read(
         self,
         peer: str,
-        source: tuple[list[Run], Memory],
-        into: tuple[list[Run], Memory],
+        source: tuple[Runs, Memory],
+        into: tuple[Runs, Memory],
         timeout: float,
         blocks: Sequence[int] = (),
     ) -> Read:
         handle = None
         try:
-            if into[0]:
+            if len(into[0]):
                 local, remote = (self._agent.get_xfer_descs(*side) for side in (into, source))
                 handle = self._agent.initialize_xfer("READ", local, remote, peer)
                 self._agent.transfer(handle)

@@ -7,14 +7,13 @@ import json
 import shutil
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 import zmq
 
-from kvguard import Identity, Receiver, Sender, SidecarClient, Watch
+from kvguard import Identity, Receiver, Sender, Watch
 from kvguard.agents.work_queue import drain_all
 from kvguard.events import publisher
 from kvguard.integrations.common.envelope import seal_entry
@@ -59,30 +58,6 @@ def events():
     return [each for each in messages if b'"closing":false' not in each]
 
 
-def notices():
-    """Returns one message of each type that a worker sends to its sidecar."""
-    with zmq.Context() as context, context.socket(zmq.ROUTER) as socket:
-        socket.rcvtimeo, by_type = 60_000, {}
-        endpoint = f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}"
-        with closing(
-            SidecarClient(cache([1, 2, 5]).pool, endpoint, identity=DECODE, **FINGERPRINT)
-        ) as client:
-            client.offered("req-1", [1, 2, 5], TOKENS, token_ids=range(TOKENS), ticket="/key")
-            client.received("req-2", [1, 2, 5], TOKENS, ["tcp://127.0.0.1:9744/key"], start_token=16)
-            client.released("req-2", [1, 2, 5])
-            client.recycled([1, 2])
-            while len(by_type) < 6:
-                sender, data = socket.recv_multipart()
-                by_type[json.loads(data.partition(b"\n")[0])["type"]] = data
-                socket.send_multipart([sender, b'{"address": "", "wants_hello": true}'])
-    return by_type
-
-
-def without_nixl_metadata(notice):
-    """NIXL's metadata describes the machine that made it."""
-    return json.dumps({**json.loads(notice), "nixl": ""}).encode() if b'"nixl":' in notice else notice
-
-
 def examples(root):
     pages = [root / "README.md", *sorted(root.glob("docs/*.md"))]
     found = {path: [each for each in fenced_blocks(path) if each[0]] for path in pages}
@@ -100,8 +75,6 @@ def record(folder, scratch):
     (watch := Watch(cache([7, 3, 9]).pool)).keep([7, 3])
     (folder / "digests.json").write_text(json.dumps(watch.digests([7, 3])) + "\n")
     (folder / "events.jsonl").write_bytes(b"\n".join(events()) + b"\n")
-    for kind, data in notices().items():
-        (folder / f"notice-{kind}.bin").write_bytes(without_nixl_metadata(data))
     with collector_at("tcp://127.0.0.1:0", "--state-dir", scratch, "--keep-days", 3650) as collector:
         damaged_transfer(collector=collector.events, evidence=scratch)
         eventually(lambda: collector.incidents() and collector.total("kvguard_checks_total") == 2)

@@ -12,11 +12,10 @@ from kvguard.collector import State
 from kvguard.collector.peers import Summary
 from kvguard.events.keys import read_keys
 from kvguard.integrations.common.envelope import Envelope
-from kvguard.sidecar import notices
 from tests.compatibility import record
 from tests.integrations import test_stores as stores
 from tests.integrations.small_engine import Engine
-from tests.servers import ONE_SIDED, collector_at, eventually, samples
+from tests.servers import collector_at, eventually, samples
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/seal.bin"))
 
@@ -109,19 +108,6 @@ def test_agents_still_send_every_series_and_key_that_it_sent(release):
     removed = {("kvguard_unverified_total", "kept_digest", "over_budget")}  # a hit is read whole
     assert (len(old) > 200, old - new - removed) == (True, set())
     assert old_incident.items() <= incident.items()
-
-
-def test_its_notices_are_read_and_are_still_sent(release, monkeypatch):
-    for name, value in ONE_SIDED.items():
-        monkeypatch.setenv(name, value)
-    addresses = {"nixl": True, "nixl_name": True, "counter": True, "pools": {"__all__": {"buffers"}}}
-    for kind, data in record.notices().items():
-        (old, old_ids), (new, ids) = map(
-            notices.decode, ((release / f"notice-{kind}.bin").read_bytes(), data)
-        )
-        varying = {"hello": addresses, "here": {"sequence", "offered", "received"}}.get(kind)
-        own = {"include": old.model_fields_set, "exclude": varying}  # a notice may gain fields
-        assert (old.model_dump(**own), old_ids) == (new.model_dump(**own), ids)
 
 
 def test_its_evidence_is_scanned(release, command):

@@ -14,6 +14,7 @@ from kvguard.cli import app
 from kvguard.events.keys import read_keys
 from kvguard.events.sockets import answers
 from kvguard.integrations.common.controls import Controls, parse_controls
+from kvguard.sidecar.address import POD_FOLDER
 from tests.deploy import llm_d
 from tests.deploy.files import CHART, DASHBOARDS, ROOT, RULES, run
 from tests.servers import collector_at
@@ -208,3 +209,20 @@ def test_the_components_add_the_same_to_either_shape_and_take_nothing_away(clust
         assert monitor["selector"]["matchLabels"].items() <= pods[0]["metadata"]["labels"].items()
         assert monitor["podMetricsEndpoints"][0]["port"] in [port["name"] for port in sidecar["ports"]]
         assert re.fullmatch(r"tcp://\$\(POD_IP\):9744", parse(sidecar["args"])["seals"])
+        sockets = [
+            [each["name"] for each in container["volumeMounts"] if each["mountPath"] == str(POD_FOLDER)]
+            for container in (server, sidecar)
+        ]
+        assert sockets == [["kvguard-socket"]] * 2
+
+
+def test_sglangs_pair_takes_the_sidecar_too(cluster, tmp_path):
+    pair = yaml.safe_load_all((ROOT / "deploy/sglang/pair.yaml").read_text())
+    after = built(tmp_path, of_kind(pair, "Deployment"), ["sidecar", "sidecar-keys"])
+    accept(cluster, after.values(), "default")
+    names = {
+        name: [each["name"] for each in llm_d.pods_of(own)[0]["spec"]["containers"]]
+        for name, own in after.items()
+    }
+    both = ["modelserver", "kvguard"]
+    assert names == {"sglang-prefill": both, "sglang-decode": both, "sglang-router": ["router"]}

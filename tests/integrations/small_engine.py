@@ -19,11 +19,12 @@ from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup, Cache
 from kvguard.integrations.common.controls import ControlFile
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.guard import Completions, NullGuard, create_guard
+from kvguard.integrations.common.guard import Completions, NullGuard
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import PrefixCacheGuard
 from kvguard.integrations.common.request import Audit, Decision, Filled, Request
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.start import create_guard
 from kvguard.integrations.common.stores import BadEntries, StorePlan
 
 BLOCK, LAYERS, HEADS, DIM = 16, 3, 2, 4
@@ -478,8 +479,6 @@ class Engine:
             self.running.append(sequence)
 
     def _free(self, sequence):
-        with self._boundary:
-            self.guard.released(sequence.request_id, [sequence.table])
         self.blocks.release(sequence.table)
 
     def _described(self, sequence):

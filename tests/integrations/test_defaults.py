@@ -13,10 +13,10 @@ from kvguard.events.keys import write_keys
 from kvguard.integrations.common.audits import PASSES_TO_BE_TRUSTED
 from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.guard import create_guard
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.request import Audit, Filled, PrefixHit
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.start import create_guard
 from tests.integrations.pair import Pair, right_text, text_of
 from tests.integrations.small_engine import BLOCK, Engine
 

@@ -16,16 +16,16 @@ from kvguard.integrations.common import prefix_cache
 from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
 from kvguard.integrations.common.decode import DecodeSide
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.guard import InProcessGuard, create_guard
+from kvguard.integrations.common.guard import CacheGuard
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PrefillSide
 from kvguard.integrations.common.request import Request
 from kvguard.integrations.common.scans import PoolScans
+from kvguard.integrations.common.start import create_guard
 from kvguard.kernels.cpu import CpuBackend
 from tests.integrations.leftovers import leftovers
 from tests.integrations.pair import Pair, right_text
 from tests.integrations.small_engine import BLOCK, GARBAGE, TOKENS_A_STEP, Engine
-from tests.servers import ONE_SIDED, eventually, sidecar_with
 
 PROMPT, OTHER = list(range(1, 2 * TOKENS_A_STEP + 5)), list(range(300, 340))
 POLICIES = ["observe", "recompute", "fail"]
@@ -365,7 +365,7 @@ BROKEN = {
     "scrub": (PoolScans, "_scrub", {}),
     "tail": (PoolScans, "tail", {}),
     "start-up": (WorkerPools, "__init__", {"seal internal_error": 1, "verify internal_error": 1}),
-    "expected": (InProcessGuard, "expected", {"verify internal_error": 1}),
+    "expected": (CacheGuard, "expected", {"verify internal_error": 1}),
 }
 
 
@@ -406,32 +406,3 @@ def test_a_cache_with_no_layer_that_can_be_checked_is_never_ok(counts, caplog):
     assert pair.text("a", PROMPT) == right_text(PROMPT, 4)
     assert counts.by("unverified") == {"seal not_covered": 1, "verify not_covered": 1}
     assert "there are only 1 layers (recurrent state)" in caplog.text
-
-
-def test_with_a_sidecar_faults_are_reported_and_no_request_is_held(monkeypatch):
-    pytest.importorskip("nixl", reason="`make test-gpu` does not need it")
-    for name, value in ONE_SIDED.items():
-        monkeypatch.setenv(name, value)
-    with sidecar_with("--seal-timeout", 60, "--read-timeout", 60, "--scan-released") as sidecar:
-        pair = Pair(sidecar=sidecar.notices, logits_guard=False)
-        guards = pair.prefill.guard, pair.decode.guard
-        pair.decode.after_transfer = damaging(pair.decode, "bad", 9000)
-        eventually(lambda: all(guard._client.has_met_sidecar for guard in guards))
-        assert (pair.text("good", OTHER), pair.text("bad", PROMPT) is None) == (right_text(OTHER, 4), False)
-        eventually(lambda: sidecar.outcomes("verify") == {"ok": 1, "corrupt": 1})
-        for guard in guards:
-            before = guard._client
-            guard.sleep()
-            guard.wake()
-            assert (before._sender._thread.is_alive(), guard._client is before) == (False, False)
-        eventually(lambda: all(guard._client.has_met_sidecar for guard in guards))
-        pair.text("awake", OTHER[::-1])
-        eventually(
-            lambda: (
-                sidecar.outcomes("verify") == {"ok": 2, "corrupt": 1}
-                and sidecar.outcomes("recycle").get("ok")
-            )
-        )
-        for guard in guards:
-            guard.sleep()
-    assert remembered(pair, "good", "bad", "awake") == []

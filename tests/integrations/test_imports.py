@@ -10,7 +10,8 @@ import sys, importlib
 if {rocm}:
     sys.modules["nixl_rocm"] = importlib.import_module("nixl")
 sys.modules["nixl"] = None
-from kvguard.integrations.common.guard import SidecarClient
+import kvguard.integrations.common.start
+from kvguard import SidecarClient
 from tests.caches import Paged, request
 if {rocm}:
     SidecarClient(Paged(request(seed=1), [1, 2, 5]).pool, "ipc://{folder}/notices").close()

@@ -15,12 +15,12 @@ from kvguard.integrations.common.block_checks import PLACES
 from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
 from kvguard.integrations.common.content_keys import content_keys
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.guard import create_guard
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.radix_cache import Prefix, RadixCacheGuard
 from kvguard.integrations.common.rounds import Rounds
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.start import create_guard
 from kvguard.integrations.common.stores import Store, StorePlan
 from kvguard.kernels.cpu import CpuBackend
 from kvguard.pool import Part

@@ -9,10 +9,10 @@ import torch
 
 from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.guard import create_guard
 from kvguard.integrations.common.plugin import UnguardedError
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.start import create_guard
 from kvguard.kernels import dispatch
 from kvguard.pool import Part
 from kvguard.variables import BadSetting
@@ -56,7 +56,7 @@ def test_a_variable_that_does_not_suit_the_device_stops_the_server():
         ("ON_UNVERIFIED", "observe", "'continue', 'recompute' or 'fail'"),
         ("HEARTBEAT_SECONDS", "5", "less than or equal to 4"),
         ("SHARE", "50%", "a valid number"),
-        ("SIDECAR", "flase", "true, false, or one sidecar's address"),
+        ("SIDECAR", "flase", "true, false, the path of a sidecar's socket"),
         ("COLLECTOR", "http://kvguard", "tcp://HOST:PORT"),
         ("KEY_FILE", "/no/such/key", "cannot read the key"),
         ("SWEEP_BYTES_PER_SECOND", "lots", "500Mi"),

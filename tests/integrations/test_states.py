@@ -9,10 +9,10 @@ from kvguard.agents.work_queue import drain_all
 from kvguard.integrations.common.cache_spec import CacheGroup, CacheLayer
 from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.guard import create_guard
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.request import Filled, Request, Seed
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.start import create_guard
 from kvguard.integrations.common.stores import Store, StorePlan
 from kvguard.pool import Part
 from tests.integrations.test_overlapped_steps import device, new_runtime  # noqa: F401

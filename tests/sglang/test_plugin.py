@@ -27,7 +27,6 @@ def test_a_release_that_cannot_be_hooked_serves_and_says_all_that_it_lacks(start
     ("variables", "words"),
     [
         ({"KVGUARD_SHARE": "half"}, "kvguard: KVGUARD_SHARE is 'half': it must be a valid number"),
-        ({"KVGUARD_SIDECAR": "true"}, "kvguard: a sidecar cannot check SGLang's cache"),
         (
             {"KVGUARD_REQUIRED": "true", "RENAMED": "reads:HookType.AROUND"},
             "REQUIRED is set, .*AROUND is missing",
@@ -74,7 +73,11 @@ def test_no_exception_of_ours_leaves_a_hook_or_parts_the_ranks(start_fleet):
         ({}, 0, "absent +it is idle until KVGUARD_ATTACH=true"),
         ({"KVGUARD_ATTACH": "true", "KVGUARD_POLICY": "fail"}, 0, "(?s)policy fail.*protected +yes"),
         ({"KVGUARD_ATTACH": "true", "SGLANG_PLUGINS": "other"}, 1, "failed +SGLANG_PLUGINS leaves it out"),
-        ({"KVGUARD_ATTACH": "true", "KVGUARD_SIDECAR": "true"}, 1, "failed +a sidecar cannot check"),
+        (
+            {"KVGUARD_ATTACH": "true", "KVGUARD_SIDECAR": "true"},
+            0,
+            "protected +no.*a sidecar has no audit",
+        ),
     ],
 )
 def test_the_doctor_says_whether_the_plugin_will_attach(command, monkeypatch, variables, code, words):

@@ -10,6 +10,7 @@ from tests.servers import ONE_SIDED, eventually
 def _loopback(monkeypatch):
     for name, value in ONE_SIDED.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr("kvguard.sidecar.client.TIMEOUT_SECONDS", 100)  # which busy cores must not reach
 
 
 @pytest.fixture
@@ -22,12 +23,12 @@ def stack():
 def attach(stack, request):
     """Makes this process one of a sidecar's workers."""
 
-    def client(pool, sidecar, role="", **options):
+    def client(pool, sidecar, role="", is_welcome=True, **options):
         identity = Identity(role=role, worker=client.worker)
         made = stack.enter_context(
             closing(SidecarClient(pool, sidecar.notices, identity=identity, **options))
         )
-        eventually(lambda: made.has_met_sidecar)
+        eventually(lambda: made.has_met_sidecar or not is_welcome)
         return made
 
     client.worker = request.node.name

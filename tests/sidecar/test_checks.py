@@ -1,27 +1,40 @@
 """Real sidecars read this process's caches over NIXL."""
 
 import socket
+import stat
 import subprocess
-import sys
+import tempfile
 import threading
-import time
 from contextlib import closing
 from ipaddress import ip_network
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import zmq
 
 from kvguard import KVPool, Seal, Sender, SidecarClient
 from kvguard.events.keys import write_keys
+from kvguard.sidecar.address import own_address
+from kvguard.sidecar.options import Options
 from kvguard.sidecar.seal_exchange import SealFetcher
 from tests.agents.transfers import shard, table
 from tests.caches import DIMS, Paged, bits, request
-from tests.servers import KVGUARD, LOOPBACK, collector_at, eventually, frozen, sidecar_with, turning_away
+from tests.servers import (
+    KVGUARD,
+    LOOPBACK,
+    ONE_SIDED,
+    collector_at,
+    eventually,
+    frozen,
+    sidecar_with,
+    turning_away,
+)
 
 TOKENS = 150
 # A block is 32 KiB, so a request is read in pieces of three blocks, and the ranges are cut across them.
-SMALL = ["--staging", "400KiB", "--seal-timeout", 60, "--read-timeout", 60]
+SMALL = ["--staging", f"{100 * Options().threads}KiB", "--read-timeout", 60]
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +59,7 @@ class Pair:
         return self.sender.offered("sent", self.source.blocks, TOKENS, **options)
 
     def receive(self, name, *tickets, **options):
-        self.receiver.received(name, self.target.blocks, TOKENS, tickets, **options)
+        self.verdict = self.receiver.received(name, self.target.blocks, TOKENS, tickets, **options)
 
     def outcome(self, check="verify"):
         before = self.before[check]
@@ -56,7 +69,7 @@ class Pair:
         return new[0]
 
     def incident(self, name):
-        assert self.outcome() == "corrupt"
+        assert (self.outcome(), self.verdict.result().status) == ("corrupt", "corrupt")
         (own,) = eventually(lambda: self.central.incidents(f"request_id={name}"))
         return own
 
@@ -143,24 +156,34 @@ def test_unlike_ranks_and_a_local_prefix(both, attach):
     assert pair.outcome() == "part_not_sealed"
 
 
-@pytest.mark.parametrize("notice", ["in time", "late", "lost"])
-def test_blocks_that_are_reused_are_never_an_alarm_nor_ok(pair, monkeypatch, notice):
-    """A late notice is still on its way when the sidecar has read the new owner's bytes."""
-    pair.receive("first", ticket := pair.offer())
-    assert pair.outcome() == "ok"
-    send = pair.receiver._sender._try_send
-
-    def delayed(data):
-        if b"recycled" in data and notice != "in time":
-            time.sleep(2)
-        return (b"recycled" in data and notice == "lost") or send(data)
-
+def test_blocks_that_are_reused_are_never_an_alarm_nor_ok(pair):
+    ticket = pair.offer()
     with frozen(pair.decode.process):
         pair.receive("reused", ticket)
-        monkeypatch.setattr(pair.receiver._sender, "_try_send", delayed)
         pair.receiver.recycled(torch.tensor(pair.target.blocks[4:5]))
         pair.target.put(torch.nan, layer=0, token=70)
-    assert pair.outcome() == ("notice_lost" if notice == "lost" else "blocks_reused")
+    assert pair.outcome() == "blocks_reused"
+
+
+def test_a_state_is_checked_as_it_arrived_although_decoding_has_moved_it_on(both, attach):
+    (_, prefill, decode), states = (
+        both,
+        [torch.randn(4, 8, 64).index_fill(0, torch.tensor([1, 2]), 1) for _ in "ab"],
+    )
+    pools = (KVPool.from_tensors({"ssm": own}, "block head dim", state=True, lazy=True) for own in states)
+    sender, receiver = map(attach, pools, (prefill, decode))
+    ticket = sender.offered("r", [1], 40)
+    for status in ("ok", "corrupt"):
+        with frozen(decode.process):
+            verdict = receiver.received("r", [2], 40, [ticket])
+            states[1][2] = 2 if status == "ok" else 1
+        assert verdict.result(60).status == status
+
+
+def test_a_cache_full_of_nan_has_every_block_named(both, attach):
+    cache = torch.full((4, 600, 2, 8), torch.nan)
+    client = attach(KVPool.from_tensors(list(cache), "block token dim", lazy=True), both[2])
+    assert sorted(client.received("r", range(600), 1200).result(60).bad_blocks) == list(range(600))
 
 
 def test_a_source_that_is_reused_before_its_seal_leaves_the_receiver_unverified(pair):
@@ -197,11 +220,10 @@ def test_released_blocks_are_scanned_if_that_is_asked_for(pair):
     assert eventually(lambda: pair.central.incidents("request_id=stale-tail"))[0]["kind"] == "stale_block"
 
 
-def test_a_notice_that_does_not_fit_is_refused_and_the_next_is_checked(pair):
-    for block in (10**6, -1):
-        pair.receiver.received("r", [block], 1)
-        assert pair.outcome() == "notice_lost"
-    assert pair.decode.total("kvguard_collector_refused_messages_total", reason="malformed") == 2
+def test_a_block_that_the_pool_lacks_is_an_error_and_the_next_call_is_checked(pair):
+    for block in (10**6, -2):
+        with pytest.raises(ValueError, match="block"):
+            pair.receiver.received("r", [block], 1)
     pair.receive("r", pair.offer())
     assert pair.outcome() == "ok"
 
@@ -219,35 +241,15 @@ def test_scales_are_read_for_each_notice_and_keys_are_compared(both, attach):
     assert eventually(lambda: decode.incidents("request_id=keys"))[0]["differs"] == "extra_keys"
 
 
-def patched_sidecar(monkeypatch, change):
-    program = f"import kvguard.sidecar.dispatcher as d, kvguard.cli as cli; {change}; cli.main()"
-    monkeypatch.setattr("tests.servers.KVGUARD", [sys.executable, "-c", program])
-    return sidecar_with(*SMALL)
+def test_a_read_past_the_budget_is_refused_at_once_and_a_smaller_one_is_made(stack, attach):
+    """The block table repeats one block, and so names more bytes than any sidecar reads in its time."""
+    pool = KVPool.from_tensors([torch.zeros(1, 16, 1 << 18)], "block token dim", lazy=True)
+    client = attach(pool, stack.enter_context(sidecar_with()))
+    reasons = [client.received("r", [0] * blocks, 16 * blocks).result(60).reason for blocks in (100_000, 1)]
+    assert reasons == ["over_budget", "no_seal"]
 
 
-def test_a_dismissed_worker_has_no_more_heartbeats(attach, monkeypatch):
-    cache = Paged(request(), [0, 1, 2])
-    with patched_sidecar(monkeypatch, "d.FORGET_SECONDS = 5") as sidecar:
-        (client := attach(cache.pool, sidecar)).offered("r", cache.blocks, 40)
-        eventually(lambda: sidecar.outcomes("seal") and sidecar.total("kvguard_agent_up"))
-        client.close()
-        eventually(lambda: not sidecar.total("kvguard_agent_up"), 30)
-
-
-def test_a_failure_on_either_side_is_no_malformed_message_and_ends_no_thread(attach, monkeypatch, caplog):
-    cache = Paged(request(), [0, 1, 2])
-    with patched_sidecar(monkeypatch, "d.Dispatcher._received = lambda *_: int('x')") as sidecar:
-        client = attach(cache.pool, sidecar)
-        with monkeypatch.context() as patch:
-            patch.setattr(client._sender, "_heartbeat", lambda *_: 1 / 0)
-            eventually(lambda: "failed to send a notice" in caplog.text, 20)
-        client.received("r", cache.blocks, 40)
-        client.offered("r", cache.blocks, 40)
-        eventually(lambda: sidecar.outcomes("seal") == {"ok": 1})
-        assert not sidecar.total("kvguard_collector_refused_messages_total")
-
-
-def test_work_past_the_budget_and_a_seal_that_never_comes(attach):
+def test_a_limit_on_the_budget_and_a_seal_that_never_comes(attach):
     cache = Paged(request(), [0, 1, 2])
     with sidecar_with("--bytes-per-second", "100", "--seal-timeout", 0.5) as sidecar:
         client = attach(cache.pool, sidecar)
@@ -256,32 +258,35 @@ def test_work_past_the_budget_and_a_seal_that_never_comes(attach):
         eventually(lambda: sidecar.outcomes("verify") == {"no_seal": 1, "over_budget": 1})
 
 
-def test_notices_that_found_no_room_are_counted_when_a_sidecar_comes(stack, tmp_path, monkeypatch):
-    monkeypatch.setattr("kvguard.sidecar.client.MAX_QUEUED_NOTICES", 8)
-    cache, endpoint = Paged(request(), [0, 1, 2]), f"ipc://@{tmp_path.name}{id(stack)}"
-    stack.callback((client := SidecarClient(cache.pool, endpoint)).close)
-    for _ in range(100):
-        client.offered("r", cache.blocks, 40)
-    with sidecar_with("--notices", endpoint) as sidecar:
-        eventually(lambda: sidecar.outcomes("seal") == {"notice_lost": 92, "ok": 8})
-        client.offered("r", cache.blocks, 40)
-        eventually(lambda: sidecar.outcomes("seal") == {"notice_lost": 92, "ok": 9})
-
-
 def test_a_worker_that_cannot_be_checked_is_told_why(attach, caplog):
-    with sidecar_with("--staging", "8KiB") as sidecar:
-        attach(Paged(request(), [0, 1, 2]).pool, sidecar).received("r", [0, 1, 2], 40)
-        eventually(
-            lambda: "--staging" in caplog.text and sidecar.outcomes("verify") == {"transfer_failed": 1}
-        )
-        assert not sidecar.is_ready()
-    with sidecar_with("--read-timeout", 60, variables=LOOPBACK) as sidecar:
-        client = attach(Paged(request(), [0, 1, 2]).pool, sidecar)
-        eventually(lambda: "--allow-tcp" in caplog.text)
-        client.offered("r", [0, 1, 2], 40)
-        assert eventually(lambda: sidecar.outcomes("seal")).keys() <= {"peer_lost", "transfer_failed"}
-    with pytest.raises(ValueError, match="name it in not_covered"):
-        SidecarClient(KVPool.from_tensors({"a": torch.zeros(2, 1, 8)}, "block token dim", state=True))
+    for flags, variables, words in [
+        (["--staging", "8KiB"], ONE_SIDED, "--staging"),
+        ([], LOOPBACK, "--allow-tcp"),
+    ]:
+        with sidecar_with(*flags, variables=variables) as sidecar:
+            client = attach(Paged(request(), [0, 1, 2]).pool, sidecar, is_welcome=False)
+            eventually(lambda words=words: words in caplog.text)
+            assert client.received("r", [0, 1, 2], 40).result(60).reason == "peer_lost"
+            assert not sidecar.is_ready()
+
+
+def test_only_the_sidecars_user_can_open_its_sockets_and_both_sides_derive_them(stack, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", folder := stack.enter_context(tempfile.TemporaryDirectory()))
+    sidecar = stack.enter_context(sidecar_with("--notices", "", variables=ONE_SIDED | {"TMPDIR": folder}))
+    cache = Paged(request(), [0, 1, 2])
+    for address in ([], ["tcp://127.0.0.1:9743"]):
+        client = stack.enter_context(closing(SidecarClient(cache.pool, *address)))
+        eventually(lambda client=client: client.has_met_sidecar)
+    own = Path(sidecar.notices).parent
+    assert sorted(stat.S_IMODE(each.stat().st_mode) for each in (own, *own.iterdir())) == [
+        0o600,
+        0o600,
+        0o700,
+    ]
+    addresses = (each.address for own in psutil.net_if_addrs().values() for each in own)
+    assert own_address() in addresses
+    second = [*KVGUARD, "sidecar", "--notices", sidecar.notices, "--seals", "127.0.0.1:0"]
+    assert "another sidecar is there" in subprocess.run(second, capture_output=True, text=True).stderr
 
 
 def test_with_keys_only_a_sidecar_that_has_them_gets_seals(attach, tmp_path):
@@ -316,8 +321,14 @@ def test_a_sidecar_that_was_turned_away_asks_again_once_the_keys_agree():
         ("--staging", "lots", "is not a size"),
         ("--peers", "pods", "--peers"),
         ("--seals", "pod:1", "IP:PORT"),
+        ("--notices", "10.0.0.1:9743", "on its worker's host"),
     ],
 )
 def test_a_bad_flag_is_named(flag, value, cause):
-    ended = subprocess.run([*KVGUARD, "sidecar", flag, value], capture_output=True, text=True, timeout=120)
+    ended = subprocess.run(
+        [*KVGUARD, "sidecar", "--seals", "127.0.0.1:0", flag, value],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
     assert (ended.returncode, cause in ended.stderr) == (2, True)

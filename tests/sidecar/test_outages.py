@@ -1,154 +1,126 @@
-"""Each of five processes is frozen and killed in mid-transfer. That transfer is damaged, so `ok` is wrong."""
+"""A sidecar and its worker are killed and frozen in turn, while the worker's transfers go on."""
 
 import signal
+import threading
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
 
-from tests.servers import LOOPBACK, ONE_SIDED, collector_at, eventually, free_port, frozen, sidecar_with
+from kvguard import SidecarClient
+from kvguard.sidecar import client
+from kvguard.sidecar.notices import Fetch
+from tests.caches import Paged, request
+from tests.servers import LOOPBACK, ONE_SIDED, eventually, frozen, sidecar_with, socket_path
 from tests.sidecar.worker import worker
 
 
-class Pods(ExitStack):
-    def __init__(self, over_tcp):
+class Pod(ExitStack):
+    def __init__(self, *flags, variables=ONE_SIDED):
         super().__init__()
-        self.over_tcp = over_tcp
-        names = ("collector", "prefill", "decode", "prefill seals", "decode seals")
-        self.addresses, self.running = {name: f"tcp://127.0.0.1:{free_port()}" for name in names}, {}
+        self._flags, self._variables = flags, variables
+        self._path = self.enter_context(socket_path())
+        self.outcomes = Counter()
+        self.start("worker")  # before its sidecar
+        self.start("sidecar")
 
     def start(self, name):
-        role, at = name.split()[0], self.addresses
-        if name == "collector":
-            started = collector_at(at[name])
-        elif name == role:
-            started = worker(role, at[role])
+        if name == "sidecar":
+            flags = "--notices", self._path, *self._flags
+            self.sidecar = self.enter_context(sidecar_with(*flags, variables=self._variables)).process
         else:
-            own = "--notices", at[role], "--seals", at[f"{role} seals"], "--collector", at["collector"]
-            own += "--read-timeout", 3, "--seal-timeout", 6, "--bytes-per-second", "1TiB"
-            started = (
-                sidecar_with(*own, "--allow-tcp", variables=LOOPBACK) if self.over_tcp else sidecar_with(*own)
-            )
-        self.running[name] = self.enter_context(started)
+            self.worker = self.enter_context(worker(self._path))
+            threading.Thread(target=self._count, args=(self.worker.stdout,), daemon=True).start()
 
-    def process(self, name):
-        return getattr(self.running[name], "process", self.running[name])
-
-    def call(self, role, *arguments):
-        return self.running[role].call(*arguments)
-
-    def outcomes(self):
-        return Counter(self.running["decode sidecar"].outcomes("verify"))
-
-    def pulled(self, flip):
-        metadata, ticket = self.call("prefill", "offer")
-        assert self.call("decode", "pull", metadata, flip) is None
-        return ticket
+    def wait_for(self, *outcomes):
+        before = self.outcomes.copy()
+        eventually(lambda: set(outcomes) <= (self.outcomes - before).keys())
 
     def checks_resume(self):
-        for role in ("prefill", "decode"):
-            eventually(lambda role=role: self.call(role, "has_met_sidecar"))
-            eventually(self.running[f"{role} sidecar"].is_ready)
-        for flip, status in ((False, "ok"), (True, "corrupt")):
-            before = self.outcomes()
-            self.call("decode", "received", self.pulled(flip))
-            assert eventually(lambda before=before: self.outcomes() - before) == {status: 1}
+        self.wait_for("healthy ok", "damaged corrupt")
+
+    def descriptors(self):
+        return {name: psutil.Process(getattr(self, name).pid).num_fds() for name in ("worker", "sidecar")}
+
+    def kill(self, name):
+        getattr(self, name).kill()
+        getattr(self, name).wait()
+        if name == "sidecar":
+            self.wait_for("healthy peer_lost")
+        self.start(name)
+
+    def freeze(self, name):
+        with frozen(getattr(self, name)):
+            if name == "sidecar":
+                self.wait_for("healthy peer_lost", "damaged peer_lost")
+            else:
+                threading.Event().wait(2.5)  # longer than the worker waits for an answer
+
+    def _count(self, lines):
+        for line in lines:
+            if line.startswith("outcome "):
+                self.outcomes[line.removeprefix("outcome ").strip()] += 1
 
 
-@pytest.fixture(scope="module")
-def pods(request):
-    with Pods(over_tcp=request.param == "tcp") as own, pytest.MonkeyPatch.context() as patch:
-        for name, value in ONE_SIDED.items():
-            patch.setenv(name, value)
-        # One worker starts before its sidecar, and the other after.
-        for name in ("prefill", "decode sidecar", "decode", "prefill sidecar", "collector"):
-            own.start(name)
-        own.checks_resume()
-        yield own
+def no_verdict_was_false(pod):
+    return not {"healthy corrupt", "damaged ok"} & pod.outcomes.keys()
 
 
-one_sided = pytest.mark.parametrize("pods", ["cma"], indirect=True)
+@pytest.mark.parametrize("rounds", [1, pytest.param(7, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("victim", "other"), [("sidecar", "worker"), ("worker", "sidecar")])
+def test_outages_give_no_false_verdict_and_leave_no_descriptor(victim, other, rounds):
+    with Pod() as pod:
+        pod.checks_resume()
+        before = pod.descriptors()[other]
+        for outage in (pod.kill, pod.freeze) * rounds:
+            outage(victim)
+            pod.checks_resume()
+        assert no_verdict_was_false(pod), pod.outcomes
+        eventually(lambda: pod.descriptors()[other] <= before, 20)
+        pod.sidecar.send_signal(signal.SIGTERM)
+        assert pod.sidecar.wait(60) == 0
+        pod.wait_for("healthy peer_lost")
 
 
-def end(pods, name):
-    pods.process(name).kill()
-    pods.process(name).wait()
+@pytest.mark.long
+def test_over_tcp_a_read_of_a_frozen_worker_lands_in_no_later_checks_staging():
+    with Pod("--allow-tcp", "--read-timeout", 1, variables=LOOPBACK) as pod:
+        for _ in range(3):
+            pod.checks_resume()
+            pod.freeze("worker")
+        pod.checks_resume()
+        assert no_verdict_was_false(pod), pod.outcomes
 
 
-@pytest.mark.parametrize("how", ["frozen", "killed"])
-@pytest.mark.parametrize("role", ["prefill", "decode"])
-@pytest.mark.parametrize("pods", ["cma", pytest.param("tcp", marks=pytest.mark.long)], indirect=True)
-def test_a_worker_that_stops_under_its_sidecars_read_is_never_ok(pods, role, how):
-    """A one-sided read may need nothing of a frozen worker, and then the transfer is still checked."""
-    before, sidecar = pods.outcomes(), pods.running[f"{role} sidecar"]
-    reason = "peer_lost" if how == "killed" else "timeout" if pods.over_tcp else None
-    with ExitStack() as outage:
-        with frozen(sidecar.process):  # so that its read begins only once the worker has stopped
-            pods.call("decode", "received", pods.pulled(flip=True))
-            pods.call(role, "flush")
-            outage.enter_context(frozen(pods.process(role))) if how == "frozen" else end(pods, role)
-        (outcome,) = eventually(lambda: pods.outcomes() - before)
-        if role == "prefill" and reason:
-            assert outcome in ("sender_unverified", "no_seal")
-            eventually(lambda: sidecar.outcomes("seal").get(reason))
-        else:
-            assert outcome in ([reason] if reason else ["corrupt", "timeout", "sender_unverified"])
-        eventually(lambda: not sidecar.is_ready())
-    if how == "killed":
-        pods.start(role)
-    pods.checks_resume()
+def test_a_frozen_sidecar_delays_only_the_first_checks(monkeypatch):
+    monkeypatch.setattr(client, "TIMEOUT_SECONDS", 3)
+    cache = Paged(request(), [0, 1, 2], lazy=True)
+    with sidecar_with() as sidecar, closing(SidecarClient(cache.pool, sidecar.notices)) as own:
+        eventually(sidecar.is_ready)
+        with frozen(sidecar.process):
+            assert own.received("first", cache.blocks, 40).result(60).status == "unverified"
+            asked = own._checker.link.ask(Fetch(0, 1, []))
+            assert asked.is_answered(), "no later question waits"
 
 
-@pytest.mark.parametrize("how", ["frozen", "killed"])
-@pytest.mark.parametrize("name", ["prefill sidecar", "decode sidecar", "collector"])
-@one_sided
-def test_workers_go_on_without_a_sidecar_or_a_collector(pods, name, how):
-    before = Counter() if (name, how) == ("decode sidecar", "killed") else pods.outcomes()
-    with ExitStack() as outage:
-        outage.enter_context(frozen(pods.process(name)))
-        ticket = pods.pulled(flip=True)
-        if how == "killed":
-            end(pods, name)
-        pods.call("decode", "received", ticket)
-        if name != "decode sidecar":
-            outcome = "corrupt" if name == "collector" else "no_seal"
-            assert eventually(lambda: pods.outcomes() - before) == {outcome: 1}
-        for _ in range(5):
-            pods.pulled(flip=True)
-    if how == "killed":
-        pods.start(name)
-    if name == "decode sidecar":  # by now the blocks have had five more owners
-        assert eventually(lambda: pods.outcomes() - before).keys() <= {"blocks_reused", "notice_lost"}
-    pods.checks_resume()
-    if name == "collector":
-        own = pods.outcomes().total()
-        eventually(lambda: pods.running[name].total("kvguard_checks_total", check="verify") >= own)
+def test_a_frozen_sender_delays_only_the_first_transfer(attach):
+    cache = Paged(request(), [0, 1, 2], lazy=True)
+    with sidecar_with() as prefill, sidecar_with("--seal-timeout", 3) as decode:
+        sender, receiver = attach(cache.pool, prefill), attach(cache.pool, decode)
+        with frozen(prefill.process):
+            assert (
+                receiver.received("first", cache.blocks, 40, [sender.ticket()]).result(60).reason == "no_seal"
+            )
+            # This one's seal is never made either, but its sidecar answers that it may yet be.
+            awaited = receiver.received("awaited", cache.blocks, 40, [receiver.ticket()])
+            assert (
+                receiver.received("later", cache.blocks, 40, [sender.ticket()]).result(60).reason == "no_seal"
+            )
+            assert not awaited.done()
 
+        def is_verified():
+            ticket = sender.offered("r", cache.blocks, 40)
+            return receiver.received("r", cache.blocks, 40, [ticket]).result(60).status == "ok"
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGKILL, -signal.SIGKILL)])
-@one_sided
-def test_a_sidecar_that_ends_in_the_middle_of_a_read_leaves_its_worker_serving(pods, number, status):
-    sidecar = pods.running["prefill sidecar"]
-    before = sidecar.total("kvguard_scanned_bytes_total")
-    pods.call("prefill", "keep_sidecar_busy")
-    eventually(lambda: sidecar.total("kvguard_scanned_bytes_total") > before + 1e8)
-    sidecar.process.send_signal(number)
-    assert sidecar.process.wait(60) == status
-    pods.start("prefill sidecar")
-    pods.checks_resume()
-
-
-@one_sided
-def test_a_worker_that_is_killed_with_checks_waiting_leaves_few_descriptors(pods):
-    sidecar = pods.running["prefill sidecar"]
-    process, before = psutil.Process(sidecar.process.pid), sidecar.outcomes("seal").get("peer_lost", 0)
-    descriptors = process.num_fds()
-    with frozen(sidecar.process):
-        pods.call("prefill", "keep_sidecar_busy")
-        pods.call("prefill", "flush")
-        end(pods, "prefill")
-    eventually(lambda: sidecar.outcomes("seal").get("peer_lost", 0) > before + 20)
-    assert process.num_fds() < descriptors + 10
-    pods.start("prefill")
-    pods.checks_resume()
+        eventually(is_verified)

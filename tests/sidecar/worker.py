@@ -1,71 +1,48 @@
-"""A worker in a process of its own. It answers calls, a line of JSON each."""
+"""A worker in a process of its own, under load. It prints the outcome of each check, a line each."""
 
-import json
-import os
-import subprocess
+import logging
 import sys
 import time
 from contextlib import contextmanager
+from itertools import cycle
 from pathlib import Path
+from subprocess import PIPE
 
-from kvguard import Identity, SidecarClient
-from kvguard.transport import TransferError, Transport
-from tests.caches import Paged, request
+import torch
+
+from kvguard import KVPool, SidecarClient
+from kvguard.sidecar import client
 from tests.servers import running
 
-TOKENS = 40
-
-
-class Worker:
-    def __init__(self, role, sidecar):
-        self._cache = Paged(request(seed=int(role == "decode")), [7, 3, 9], lazy=True)
-        self._client = SidecarClient(self._cache.pool, sidecar, identity=Identity(role=role, worker=role))
-        self._transport = Transport(self._cache.pool)
-
-    def has_met_sidecar(self):
-        return self._client.has_met_sidecar
-
-    def flush(self):
-        """Notices are sent on other threads, which cannot say when they have."""
-        time.sleep(0.5)
-
-    def offer(self):
-        return self._transport.metadata(), self._client.offered("r", self._cache.blocks, TOKENS)
-
-    def pull(self, metadata, flip):
-        self._client.recycled(blocks := self._cache.blocks)
-        try:
-            self._transport.read(self._transport.connect(metadata), blocks, blocks, 60).wait()
-        except TransferError as error:
-            return error.reason
-        if flip:
-            self._cache.flip(layer=1, token=20)
-
-    def keep_sidecar_busy(self):
-        for _ in range(500):
-            self._client.offered("r", self._cache.blocks * 1000, 48_000)
-
-    def received(self, ticket):
-        self._client.received("r", self._cache.blocks, TOKENS, [ticket])
+BLOCKS = 128  # of 128 KiB
+TIMEOUT_SECONDS = 3
 
 
 @contextmanager
-def worker(role, sidecar):
-    command = [sys.executable, "-m", __name__, role, sidecar]
+def worker(sidecar):
     with running(
-        command, cwd=Path(__file__).parents[2], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [sys.executable, "-m", __name__, sidecar], cwd=Path(__file__).parents[2], stdout=PIPE
     ) as process:
-
-        def call(method, *arguments):
-            print(json.dumps([method, arguments]), file=process.stdin, flush=True)
-            return json.loads(next(line for line in process.stdout if line.startswith('{"')))["result"]
-
-        process.call = call
         yield process
 
 
+def main(sidecar):
+    """Its transfers are copies within one pool, into blocks that are reused. Every other is damaged."""
+    logging.disable(logging.WARNING)
+    client.TIMEOUT_SECONDS = TIMEOUT_SECONDS
+    cache = torch.randn(2, 2 * BLOCKS, 16, 8, 128)
+    own = SidecarClient(KVPool.from_tensors(list(cache), "block token head dim", lazy=True), sidecar)
+    source, target = range(BLOCKS), range(BLOCKS, 2 * BLOCKS)
+    for kind in cycle(("healthy", "damaged")):
+        own.recycled(range(2 * BLOCKS))
+        cache[:, :BLOCKS] += 1
+        ticket = own.offered(kind, source, 16 * BLOCKS)
+        cache[:, BLOCKS:] = cache[:, :BLOCKS]
+        cache[1, -7, 3, 2, 1] += kind == "damaged"
+        verdict = own.received(kind, target, 16 * BLOCKS, [ticket]).result()
+        print("outcome", kind, verdict.reason or verdict.status, flush=True)
+        time.sleep(0.01)
+
+
 if __name__ == "__main__":
-    own = Worker(*sys.argv[1:])
-    for line in sys.stdin:
-        method, arguments = json.loads(line)
-        os.write(1, json.dumps({"result": getattr(own, method)(*arguments)}).encode() + b"\n")
+    main(*sys.argv[1:])

@@ -49,7 +49,7 @@ shifts, own_tokens = ExitStack(), {}
 planted = ExitStack()
 for_next_arrival = []  # a router gives vLLM ids of its own
 for_all_arrivals = []
-workers, tensors, beginning, clock = [], [], [], {"seconds": 0, "steps": 0, "unannounced": 0, "in_flight": 0}
+workers, tensors, beginning, clock = [], [], [], {"seconds": 0, "steps": 0, "in_flight": 0}
 
 
 def around(owner):
@@ -94,11 +94,6 @@ def register_kv_caches(stock, connector, caches):
         spoil([5], "nan")
 
 
-def notices_sent():
-    client = attach._rank and getattr(attach._rank.guard, "_client", None)
-    return client._sender._counter.value if client else None
-
-
 @around(Worker)
 def execute_model(stock, worker, step):
     beginning[:] = step.scheduled_new_reqs
@@ -106,17 +101,15 @@ def execute_model(stock, worker, step):
     if not tensors:  # it has no NIXL connector
         layers = worker.vllm_config.compilation_config.static_forward_context.values()
         tensors[:] = [each.kv_cache for each in layers if torch.is_tensor(getattr(each, "kv_cache", None))]
-    began, told = time.perf_counter(), notices_sent()
+    began = time.perf_counter()
     output = stock(worker, step)
-    if told is not None and step.scheduled_new_reqs and not step.scheduled_new_reqs[0].num_computed_tokens:
-        clock["unannounced"] += told == clock.get("told")
     for request in step.scheduled_new_reqs:
         if "latches" in request.req_id:
             spoil_part("ssm", "nan", request.block_ids)
         if "not-reset" in request.req_id:  # as a kernel leaves it that took the request for a running one
             leave_stale_inputs(request.block_ids)
     spoil_own_tokens(step)
-    clock["told"], clock["in_flight"] = notices_sent(), max(clock["in_flight"], getattr(step, "in_flight", 0))
+    clock["in_flight"] = max(clock["in_flight"], getattr(step, "in_flight", 0))
     if step.total_num_scheduled_tokens:
         clock.update(seconds=clock["seconds"] + time.perf_counter() - began, steps=clock["steps"] + 1)
     return output
@@ -272,12 +265,12 @@ class Faults:
         return clock
 
     def unmap_and_wake(self, method):
-        """A CPU worker itself unmaps nothing. Says if the sidecar's client is a new one."""
-        before = attach._rank.guard._client
+        """A CPU worker itself unmaps nothing. Says if the link to the sidecar is a new one."""
+        before = attach._rank.guard._checker.link
         with suppress(RuntimeError):
             self.sleep() if method == "sleep" else self.discard(("kv_cache",))
         self.wake_up()
-        return attach._rank.guard._client is not before
+        return attach._rank.guard._checker.link is not before
 
     def lend_cache_under_a_check(self):
         """Does what a weight update does when memory is short. Says if that waited for the check."""
@@ -290,8 +283,8 @@ class Faults:
         self.model_runner.extensible_kv_cache.recommit()
         return was_over
 
-    def has_loaded_a_backend(self):
-        return any(hasattr(pool, "_backend") for pool in attach._rank.guard._cache.pools)
+    def backends(self):
+        return sorted({pool.backend for pool in attach._rank.guard._cache.pools})
 
     def blocks_of(self, name):
         """Takes a request whose id has "remember" in it."""

@@ -225,6 +225,8 @@ class Engine:
         worker, metadata = self.worker, pickle.loads(pickle.dumps(step.kv_connector_metadata))
         for name in step.finished_req_ids:
             self._tokens.pop(name, None)
+        if (hooks := getattr(worker, "kvguard", None)) and hooks.rank.settings.sidecar:  # a worker's own hook
+            hooks.rank.before_forward(getattr(metadata, "kvguard", None))
         worker.handle_preemptions(metadata)
         worker.bind_connector_metadata(metadata)
         if step.has_sync_kv_loads:
@@ -291,15 +293,16 @@ class Pair:
         self.prefill.close()
         self.decode.close()
 
-    def add(self, name, prompt, max_tokens=4):
-        self._routed[name] = prompt, max_tokens
+    def add(self, name, prompt, max_tokens=4, **options):
+        self._routed[name] = prompt, max_tokens, options
         self.prefill.add(name, prompt, 1, {"do_remote_decode": True})
 
     def step(self):
         self.prefill.step()
         for name in self._routed.keys() & self.prefill.finished.keys():
             self.prefill.texts.pop(name)
-            self.decode.add(name, *self._routed.pop(name), self.prefill.finished.pop(name).kv_transfer_params)
+            *request, options = self._routed.pop(name)
+            self.decode.add(name, *request, self.prefill.finished.pop(name).kv_transfer_params, **options)
         self.decode.step()
 
     def abort(self, name):

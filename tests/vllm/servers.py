@@ -143,6 +143,12 @@ class Server:
         self.process.wait()
 
     def complete(self, prompt, name, params=None, salt=None, **options):
+        return http.post(**self._request(prompt, name, params, salt, **options))
+
+    def stream(self, prompt, name, params=None, **options):
+        return http.stream("POST", **self._request(prompt, name, params, None, stream=True, **options))
+
+    def _request(self, prompt, name, params, salt, **options):
         """Requests share cached blocks only if they share a salt. A transfer has its prefill's."""
         salt = salt or _salts.get((params or {}).get("remote_request_id")) or uuid.uuid4().hex
         body = {
@@ -153,7 +159,7 @@ class Server:
             "return_token_ids": True,
         }
         body |= {"cache_salt": salt, "kv_transfer_params": params, **options}
-        return http.post(f"{self.url}/v1/completions", json=body, headers={"X-Request-Id": name})
+        return {"url": f"{self.url}/v1/completions", "json": body, "headers": {"X-Request-Id": name}}
 
     def prefill(self, prompt, name, salt=None, **options):
         salt = salt or uuid.uuid4().hex

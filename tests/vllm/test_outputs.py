@@ -5,7 +5,7 @@ import pytest
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import LogprobsLists
 
-from kvguard.integrations.vllm.outputs import Output, add_output, take_outputs
+from kvguard.integrations.vllm.outputs import Output, add_outputs, take_outputs
 
 pytestmark = pytest.mark.skipif(
     "packed_logprobs" not in EngineCoreOutputs.__struct_fields__, reason="each output has its own"
@@ -35,14 +35,14 @@ def as_clients_read(by_client):
 
 def test_an_audits_output_leaves_and_an_errors_comes():
     outputs = step(2, audit=[], a=[1, 2], b=[3])
-    take_outputs(outputs, "audit".__eq__)
-    add_output(outputs, Output(0, EngineCoreOutput("failed", [])))
+    take_outputs(outputs, lambda each: each.request_id == "audit")
+    add_outputs(outputs, [Output(0, EngineCoreOutput("failed", []))])
     assert as_clients_read(outputs) == {"a": [1, 2], "b": [3], "failed": []}
 
 
 @pytest.mark.parametrize("later", [{}, step(1, c=[4]), step(5, c=[4])])
 def test_a_response_that_is_held_for_its_seal_keeps_its_own(later):
-    (held,) = take_outputs(first := step(3, held=[7], b=[3]), "held".__eq__)
-    add_output(later, held)
+    (held,) = take_outputs(first := step(3, held=[7], b=[3]), lambda each: each.request_id == "held")
+    add_outputs(later, [held])
     assert as_clients_read(first) == {"b": [3]}
     assert as_clients_read(later) in ({"held": [7]}, {"c": [4], "held": [7]})

@@ -23,15 +23,15 @@ patches:
         path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/env/-
         value: {name: KVGUARD_KEY_FILE, value: /kvguard/agent.key}
       - op: add
-        path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/volumeMounts
-        value: [{name: kvguard-key, mountPath: /kvguard, readOnly: true}]
+        path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/volumeMounts/-
+        value: {name: kvguard-key, mountPath: /kvguard, readOnly: true}
       - {op: test, path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/name, value: kvguard}
       - op: add
         path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/env/-
         value: {name: KVGUARD_KEY_FILE, value: /kvguard/agent.key}
       - op: add
-        path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/volumeMounts
-        value: [{name: kvguard-key, mountPath: /kvguard, readOnly: true}]
+        path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/volumeMounts/-
+        value: {name: kvguard-key, mountPath: /kvguard, readOnly: true}
   - target: {kind: LeaderWorkerSet, labelSelector: "llm-d.ai/role in (prefill, decode)"}
     patch: |-
       - {op: test, path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/name, value: kvguard}
@@ -39,5 +39,5 @@ patches:
         path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/env/-
         value: {name: KVGUARD_KEY_FILE, value: /kvguard/agent.key}
       - op: add
-        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/volumeMounts
-        value: [{name: kvguard-key, mountPath: /kvguard, readOnly: true}]
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/volumeMounts/-
+        value: {name: kvguard-key, mountPath: /kvguard, readOnly: true}

@@ -1,4 +1,5 @@
-# Moves the checks into a container of their own. List it after `connector`, and give it your RDMA device.
+# Moves all reading of the cache into a container of its own, beside vLLM or SGLang. List it after `connector`,
+# and give it your RDMA device. The server must run as root, or as the sidecar's user.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
@@ -12,17 +13,16 @@ patches:
           metadata:
             labels: {kvguard/sidecar: "true"}
           spec:
+            volumes: [{name: kvguard-socket, emptyDir: {}}]
             containers:
               - name: modelserver
-                env:
-                  - {name: KVGUARD_SIDECAR, value: "true"}
+                env: [{name: KVGUARD_SIDECAR, value: "true"}]
+                volumeMounts: [{name: kvguard-socket, mountPath: /run/kvguard}]
               - name: kvguard
                 image: kvguard-sidecar:0.2.0
                 args: [sidecar, "--seals=tcp://$(POD_IP):9744", "--http=$(POD_IP):9745"]
                 env:
                   - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-                  - {name: KVGUARD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-                  - {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
                 ports:
                   - {name: kvguard-seals, containerPort: 9744}
                   - {name: kvguard-http, containerPort: 9745}
@@ -32,6 +32,7 @@ patches:
                   initialDelaySeconds: 30
                   timeoutSeconds: 5
                   failureThreshold: 6
+                volumeMounts: [{name: kvguard-socket, mountPath: /run/kvguard}]
                 resources:
                   requests: {cpu: 500m, memory: 1Gi}
                   limits: {memory: 2Gi}
@@ -51,6 +52,12 @@ patches:
         path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
         value: {name: KVGUARD_SIDECAR, value: "true"}
       - op: add
+        path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/volumeMounts/-
+        value: {name: kvguard-socket, mountPath: /run/kvguard}
+      - op: add
+        path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/volumes/-
+        value: {name: kvguard-socket, emptyDir: {}}
+      - op: add
         path: /spec/roles/0/spec/leaderWorkerTemplate/workerTemplate/spec/containers/1
         value: &container
           name: kvguard
@@ -58,8 +65,6 @@ patches:
           args: [sidecar, "--seals=tcp://$(POD_IP):9744", "--http=$(POD_IP):9745"]
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-            - {name: KVGUARD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            - {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
           ports:
             - {name: kvguard-seals, containerPort: 9744}
             - {name: kvguard-http, containerPort: 9745}
@@ -69,6 +74,7 @@ patches:
             initialDelaySeconds: 30
             timeoutSeconds: 5
             failureThreshold: 6
+          volumeMounts: [{name: kvguard-socket, mountPath: /run/kvguard}]
           resources:
             requests: {cpu: 500m, memory: 1Gi}
             limits: {memory: 2Gi}
@@ -85,6 +91,12 @@ patches:
         path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
         value: {name: KVGUARD_SIDECAR, value: "true"}
       - op: add
+        path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/volumeMounts/-
+        value: {name: kvguard-socket, mountPath: /run/kvguard}
+      - op: add
+        path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/volumes/-
+        value: {name: kvguard-socket, emptyDir: {}}
+      - op: add
         path: /spec/roles/1/spec/leaderWorkerTemplate/workerTemplate/spec/containers/1
         value: *container
   - target: {kind: LeaderWorkerSet, labelSelector: "llm-d.ai/role in (prefill, decode)"}
@@ -96,6 +108,12 @@ patches:
         path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/env/-
         value: {name: KVGUARD_SIDECAR, value: "true"}
       - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/volumeMounts/-
+        value: {name: kvguard-socket, mountPath: /run/kvguard}
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/volumes/-
+        value: {name: kvguard-socket, emptyDir: {}}
+      - op: add
         path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/1
         value:
           name: kvguard
@@ -103,8 +121,6 @@ patches:
           args: [sidecar, "--seals=tcp://$(POD_IP):9744", "--http=$(POD_IP):9745"]
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-            - {name: KVGUARD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            - {name: KVGUARD_COLLECTOR, value: "tcp://kvguard:9741"}
           ports:
             - {name: kvguard-seals, containerPort: 9744}
             - {name: kvguard-http, containerPort: 9745}
@@ -114,6 +130,7 @@ patches:
             initialDelaySeconds: 30
             timeoutSeconds: 5
             failureThreshold: 6
+          volumeMounts: [{name: kvguard-socket, mountPath: /run/kvguard}]
           resources:
             requests: {cpu: 500m, memory: 1Gi}
             limits: {memory: 2Gi}

@@ -250,6 +250,7 @@ class LoadCheck(ReadsCheck):
     judge: LoadJudge
     request: Sequence[RequestSlots] = ()  # its loaded slots, if those are not just the reads' whole blocks
     zero: bool = False
+    copied: Sequence[int] = ()  # these are read from copies, so the engine may have written them again
 
     def __post_init__(self) -> None:
         self._suspects: list[LoadedBlock] = []
@@ -269,7 +270,7 @@ class LoadCheck(ReadsCheck):
     def conclude(self, reports: list[list[Report]]) -> Verdict:
         for read in self.reads:
             read.catch_up()
-        if not all(read.is_current().all() for read in self.reads):
+        if not all((read.is_current() | np.isin(read.blocks, self.copied)).all() for read in self.reads):
             return unless_taken_back(EMPTY, True)
         has_matches = len(self._suspects) < sum(len(read.blocks) for read in self.reads)
         verdict = self.judge.verdict(self._suspects, has_matches) if self.reads else EMPTY
@@ -278,8 +279,11 @@ class LoadCheck(ReadsCheck):
         if verdict.status != "corrupt":
             self.judge.note_unknown(self._suspects)
         for read in self.reads:
-            is_bad = read.is_bad_in(verdict)
-            read.keep(~is_bad & (self._loaded_rows(read) == read.table.pool.layout.block_size))
+            is_bad, is_whole = (
+                read.is_bad_in(verdict),
+                self._loaded_rows(read) == read.table.pool.layout.block_size,
+            )
+            read.keep(~is_bad & is_whole & read.is_current())
             if not doubt:  # a doubted page stays `LOADED`, and so a radix cache's next hit judges it again
                 read.mark(is_bad, BAD)
         verdict = replace(verdict, **coverage_fields([report for (report,) in reports]))

@@ -120,10 +120,10 @@ def why_no_audits(
     if not settings.audit:
         return "the setting audit is off"
     if settings.sidecar:
-        return "a sidecar cannot compute"
+        return "it would read the cache in the worker, which has a sidecar"
     if lossy := next((each for each in stores if each.lossy), None):
         return f"{lossy.name} changes KV on purpose"
-    return why_no_digests(groups, settings)
+    return why_no_digests(groups)
 
 
 def describe_budget(settings: GuardSettings) -> str:

@@ -216,9 +216,9 @@ class BlockChecks:
             if (states == KEPT).any():
                 to_compare.append(BlockRead(table, blocks[states == KEPT]))
         if to_keep:
-            self.checker.add(self.keeping(to_keep), then=self._note_bad_blocks)
+            self.checker.add(self.keeping(to_keep), then=self.note_bad_blocks)
         if to_compare:
-            self.checker.add(self.comparing(to_compare), then=self._note_bad_blocks)
+            self.checker.add(self.comparing(to_compare), then=self.note_bad_blocks)
 
     def _left_by_transfer(self, fill: Filled, seals: Mapping[str, Op]) -> Filled:
         """Sums the digests of a seal or a verify by block. Returns the blocks that must still be read."""
@@ -286,10 +286,10 @@ class BlockChecks:
 
     def _note_fill(self, op: Op) -> None:
         if op.verdict and isinstance(op.check, _FillCheck):
-            self._note_bad_blocks(op)
+            self.note_bad_blocks(op)
             self._decisions += (Decision.nan(*each) for each in op.check.with_nan.items())
 
-    def _note_bad_blocks(self, op: Op) -> None:
+    def note_bad_blocks(self, op: Op) -> None:
         if op.verdict:
             self.bad_blocks.update(op.verdict.bad_blocks)
 

@@ -219,7 +219,7 @@ class DecodeSide:
 
     def _slots_to_check(self, request: Request) -> list[RequestSlots]:
         reason = self.controls.skips(request.shared_draw)
-        count_transfer(request, self._cache, self._boundary.reporter, is_checked=not reason)
+        _count_transfer(request, self._cache, self._boundary.reporter, is_checked=not reason)
         if reason:
             self._boundary.reporter.unverified(_check_type(request), reason)
             source: Source = "store" if request.store else "transfer"
@@ -263,7 +263,7 @@ class DecodeSide:
         )
 
 
-def count_transfer(request: Request, cache: WorkerPools, reporter: Reporter, is_checked: bool) -> None:
+def _count_transfer(request: Request, cache: WorkerPools, reporter: Reporter, is_checked: bool) -> None:
     sizes = cache.transferred_bytes(request.tables, request.starts, request.num_tokens)
     if not is_checked:
         sizes = Counter(not_covered=sizes.total())

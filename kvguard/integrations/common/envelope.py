@@ -1,6 +1,7 @@
 """Packs the ranks' seals into one JSON object that travels with a request. What arrives is client input."""
 
 import hmac
+import json
 import time
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
@@ -49,6 +50,7 @@ class Envelope(Record):
     lease_ends: float | None = None  # Unix time, unless the receiver renews it
     draw: Annotated[float, Field(ge=0, lt=1)] | None = None  # so that both sides check the same requests
     of_other_prompt: bool = False  # a side channel's answer, in the place of that prompt's seals
+    is_spoiled: bool = False  # a sidecar's answer: its worker has found that the request had bad blocks
     _problem: str | None = PrivateAttr(None)
 
     @classmethod
@@ -94,12 +96,18 @@ class Envelope(Record):
         return all(hmac.compare_digest(given.encode(), right.encode()) for given, right in pairs)
 
     def tickets(self, heads: range) -> list[str]:
-        """Returns the tickets of these heads. A malformed envelope gives one that a sidecar refuses."""
-        return (
-            ["(malformed)"]
-            if self._problem
-            else [each.ticket for each in self._entries(heads) if each.ticket]
-        )
+        return [each.ticket for each in self._entries(heads) if each.ticket]
+
+    def redeemed(self, answers: Sequence[bytes], problem: str | None) -> "Envelope":
+        """Puts what the senders' sidecars have answered in the place of the tickets."""
+        try:
+            others = [Envelope.parse(json.loads(answer), "a sidecar's envelope") for answer in answers]
+        except (ValueError, RecursionError):
+            return Envelope.malformed("a sidecar's answer is not JSON")
+        seals = tuple(entry for each in (self, *others) for entry in each.seals if entry.seal)
+        envelope = self.model_copy(update={"seals": seals, "is_spoiled": any(e.is_spoiled for e in others)})
+        envelope._problem = next(filter(None, (each._problem for each in others)), problem)
+        return envelope
 
     def _entries(self, heads: range) -> Sequence[Entry]:
         own = [entry for entry in self.seals if entry.heads[0] < heads.stop and heads.start < entry.heads[1]]

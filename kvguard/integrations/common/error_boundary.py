@@ -37,9 +37,7 @@ class ErrorBoundary:
     """An engine's hook enters it around all that kvguard does there. Each thread needs one of its own."""
 
     def __init__(self, settings: GuardSettings, side: str) -> None:
-        self.reporter = Reporter(
-            (CheckType.SEAL, CheckType.VERIFY), settings.engine_identity, settings.collector
-        )
+        self.reporter = Reporter((CheckType.SEAL, CheckType.VERIFY), settings.identity, settings.collectors)
         for publisher in self.reporter.publishers:  # an engine's configuration may outrank the variables
             publisher.settings = settings
         self._is_required, self._uncounted = settings.required, 0.0

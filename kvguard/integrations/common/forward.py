@@ -85,8 +85,7 @@ class ForwardGuard:
         }
         # Each check that was asked for, and what it is counted as in a step that has no reading of it.
         self._if_unread = {check: Reason.INTERNAL_ERROR for check, wanted in asked.items() if wanted}
-        reporting = settings.engine_identity, settings.collector
-        self._checker = ForwardChecker(list(self._if_unread), *reporting)
+        self._checker = ForwardChecker(list(self._if_unread), settings.identity, settings.collectors)
         self.set_controls(settings.controls)
         # An engine may take a step's output on another thread.
         self._boundary, self._late_boundary = (

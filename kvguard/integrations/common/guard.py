@@ -1,30 +1,28 @@
-"""Declares what an engine tells each of its workers' guards, and has the guard's three forms."""
+"""Declares what an engine tells each of its workers' guards, and runs its checks."""
 
 from collections.abc import Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
-from kvguard import server_status
 from kvguard.agents.agent import withdraw_all
 from kvguard.agents.checker import Checker
 from kvguard.agents.execution import Op
-from kvguard.agents.fingerprint import Fingerprint, NamedKeys
+from kvguard.agents.fingerprint import Fingerprint
 from kvguard.agents.health.blocks import BlockCheck
-from kvguard.agents.reporter import Reporter, log
+from kvguard.agents.reporter import Reporter
 from kvguard.agents.verdict import Policy
 from kvguard.check_types import CheckType, Reason
-from kvguard.events.metrics import UNGUARDED
 from kvguard.integrations.common.audits import AuditSide, Decide
 from kvguard.integrations.common.block_checks import BlockChecks
 from kvguard.integrations.common.controls import Controls
-from kvguard.integrations.common.decode import DecodeSide, count_transfer, strictly
-from kvguard.integrations.common.envelope import EntryJson, ticket_entry
+from kvguard.integrations.common.decode import DecodeSide, strictly
+from kvguard.integrations.common.envelope import EntryJson
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.pools import WorkerPools
-from kvguard.integrations.common.prefill import PendingEntries, PrefillSide, sampled
+from kvguard.integrations.common.prefill import PendingEntries, PrefillSide
 from kvguard.integrations.common.prefix_cache import SweepRound
 from kvguard.integrations.common.receipts import Outcome, note_outcome
 from kvguard.integrations.common.request import (
@@ -45,8 +43,6 @@ from kvguard.integrations.common.request import (
 from kvguard.integrations.common.scans import PoolScans
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.stores import StorePlan
-from kvguard.sidecar.client import SidecarClient
-from kvguard.sidecar.options import Options
 
 _CHECKS = (
     CheckType.RECYCLE,
@@ -67,6 +63,10 @@ class Completions(NamedTuple):
 class WorkerGuard(Protocol):
     """An engine calls these on one thread, inside an `ErrorBoundary`. Each does nothing by default."""
 
+    # A request then runs while its transfer, its load or its hit is checked, and `decisions` waits for none.
+    # The engine must keep it from finishing until `first_unchecked_step` has passed its first step.
+    runs_ahead: bool = False
+
     def warmed_up(self) -> None:
         """Profiling and graph capture are over, and no request has run yet."""
         return
@@ -77,6 +77,10 @@ class WorkerGuard(Protocol):
 
     def set_controls(self, controls: Controls) -> None:
         """The operator has changed them."""
+        return
+
+    def begin_step(self, step: int) -> None:
+        """Names the step of the calls that follow, for `first_unchecked_step`."""
         return
 
     def batch(self) -> AbstractContextManager[None]:
@@ -196,10 +200,6 @@ class WorkerGuard(Protocol):
         """An audit or a request that was prefilled or expected is aborted, or is to be computed again."""
         return
 
-    def released(self, request_id: str, tables: Tables) -> None:
-        """Any request has finished. Only a sidecar needs to know."""
-        return
-
     def is_idle(self) -> bool:
         """Says that `poll`, `decisions` and `take_bad_blocks` have nothing until some other call."""
         return False
@@ -220,6 +220,10 @@ class WorkerGuard(Protocol):
         """Waits for this step's checks. Act on the answer before the step's tokens are taken."""
         return []
 
+    def first_unchecked_step(self) -> int | None:
+        """Returns the earliest step whose requests may yet get a decision. Ask right after `decisions`."""
+        return None
+
     def take_bad_blocks(self) -> set[int]:
         """Returns the blocks found bad since the last call, for `PrefixCacheGuard.found_bad`."""
         return set()
@@ -237,59 +241,26 @@ class WorkerGuard(Protocol):
         return
 
 
-def create_guard(
-    cache: WorkerPools,
-    settings: GuardSettings,
-    boundary: ErrorBoundary,
-    stores: StorePlan = StorePlan(),  # noqa: B008
-    notes: Sequence[str] = (),
-) -> WorkerGuard:
-    """`notes` are the engine's own part of the line that says what is covered."""
-    if not cache.pools:
-        boundary.report_unguarded(f"there are only {cache.not_covered or 'layers with no KV cache'}")
-        return NullGuard(boundary, settings, Reason.NOT_COVERED)
-    guard: WorkerGuard
-    if settings.sidecar:
-        guard = SidecarGuard(cache, settings, boundary)
-        lines = [
-            f"checked by the sidecar at {guard.endpoint}, which stops no request",
-            *cache.summary(),
-            *notes,
-        ]
-    elif failure := next(filter(None, (pool.self_test_failure for pool in cache.pools)), None):
-        boundary.report_unguarded(failure)
-        return NullGuard(boundary, settings, Reason.SELF_TEST_FAILED)
-    else:
-        guard = InProcessGuard(cache, stores, settings, boundary)
-        lines = [str(settings.controls), f"collector: {settings.collector or 'none'}", *cache.summary()]
-        lines += guard.scans.summary(), *stores.summary(), *notes
-    log.info("kvguard: %s", "; ".join(lines))
-    boundary.reporter.set(UNGUARDED, (), 0)
-    left_out = [f"not covered: {cache.not_covered}"] if cache.not_covered else []
-    server_status.update(
-        coverage=lines if settings.sidecar else lines[2:], cache_gaps=settings.gaps + left_out + cache.gaps
-    )
-    return guard
-
-
-class InProcessGuard(WorkerGuard):
+class CacheGuard(WorkerGuard):
     """Runs the checks in the worker, on its own cache."""
+
+    _scans_type: type[PoolScans] = PoolScans
+    _decode_type: type[DecodeSide] = DecodeSide
 
     def __init__(
         self, cache: WorkerPools, stores: StorePlan, settings: GuardSettings, boundary: ErrorBoundary
     ) -> None:
-        checks = (*_CHECKS, CheckType.STORE_LOAD) if stores.stores else _CHECKS
-        self._reporter = Reporter(checks, settings.identity, settings.collector, settings.evidence_dir)
         self._cache = cache
+        self._checker = checker = self._new_checker([CheckType.STORE_LOAD] if stores.stores else [], settings)
+        self._reporter = checker.reporter
         self._boundary = boundary
         self._decisions: list[Decision] = []
         self._awaited: list[Op] = []  # before this step's tokens are taken
-        self._checker = checker = Checker(self._reporter, settings.check_timeout)
         fingerprint = Fingerprint(cache.pools, settings.weights or None, cache.scales)
-        self.scans = PoolScans(cache, checker, fingerprint, settings)
+        self.scans = self._scans_type(cache, checker, fingerprint, settings)
         self.blocks = BlockChecks(cache, checker, fingerprint, stores, settings.weights, self._decisions)
         self._prefill = PrefillSide(cache, checker, fingerprint, settings, boundary)
-        self._decode = DecodeSide(
+        self._decode = self._decode_type(
             cache,
             checker,
             fingerprint,
@@ -496,6 +467,11 @@ class InProcessGuard(WorkerGuard):
         if (device := self._cache.pools[0].buffers[0].device).type == "cuda":
             torch.cuda.synchronize(device)  # for the launches of the checks that were withdrawn
 
+    def _new_checker(self, more_checks: list[CheckType], settings: GuardSettings) -> Checker:
+        checks = *_CHECKS, *more_checks
+        reporter = Reporter(checks, settings.identity, settings.collector, settings.evidence_dir)
+        return Checker(reporter, settings.check_timeout)
+
     def _started_audits(self) -> Decide | None:
         if not (self._audits and (started := self._audits.started)):
             return None
@@ -527,115 +503,6 @@ class InProcessGuard(WorkerGuard):
             self._decisions.append(report_victim(self._reporter, op.check.request_id, bad, action))
         else:
             self._decide_on(op)
-
-
-class SidecarGuard(WorkerGuard):
-    """Sends notices to a sidecar, which runs the checks. It holds no request back.
-
-    A decode worker computes the prompt's last token again, perhaps before the sidecar reads it. So both sides
-    leave that token out.
-    """
-
-    def __init__(self, cache: WorkerPools, settings: GuardSettings, boundary: ErrorBoundary) -> None:
-        self._cache, self._boundary, self._controls = cache, boundary, settings.controls
-        self.endpoint = settings.sidecar if isinstance(settings.sidecar, str) else Options.notices
-        self._is_asleep = False
-        # The scales lie among the weights, which may still be asleep when the cache wakes.
-        copies = {name: [torch.as_tensor(x).cpu() for x in each] for name, each in cache.scales().items()}
-        own: dict[str, Any] = {
-            "model": settings.weights or None,
-            "kv_scales": lambda: copies if self._is_asleep else cache.find_scales(),
-        }
-        self._connect = partial(
-            SidecarClient,
-            cache.pools,
-            self.endpoint,
-            not_covered=cache.not_covered,
-            whole_block_prefixes=True,
-            identity=settings.identity,
-            **own,
-        )
-        self._client = self._connect()
-        self._prefilled: dict[str, tuple[Request, str]] = {}  # with its ticket
-        self._expected: dict[str, Request] = {}
-
-    def set_controls(self, controls: Controls) -> None:
-        self._controls = controls
-
-    def allocated(
-        self, to_compute: NewBlocks, to_load: Sequence[int], overwritten: Set[int] = frozenset()
-    ) -> None:
-        self._client.recycled([*to_load, *(block for blocks in to_compute.values() for block in blocks)])
-
-    def prefilled(self, requests: Sequence[Request]) -> dict[str, EntryJson]:
-        requests = sampled(requests, self._controls, CheckType.SEAL, self._boundary)
-        self._prefilled |= (new := {each.request_id: (each, self._client.ticket()) for each in requests})
-        return {
-            request_id: ticket_entry(ticket, self._cache.heads) for request_id, (_, ticket) in new.items()
-        }
-
-    def held(self, request_id: str, tables: Tables) -> None:
-        if request_id in self._prefilled:
-            self._boundary.attempt(CheckType.SEAL, self._offer, request_id, tables)
-
-    def expected(self, request: Request) -> None:
-        self._expected[request.request_id] = request
-
-    def received(self, request_id: str, failed: bool) -> bool:
-        if (request := self._expected.pop(request_id, None)) and failed:
-            self._boundary.reporter.unverified(CheckType.VERIFY, Reason.TRANSFER_FAILED)
-        elif request:
-            is_checked = bool(sampled([request], self._controls, CheckType.VERIFY, self._boundary))
-            count_transfer(request, self._cache, self._boundary.reporter, is_checked)
-            if is_checked:
-                self._boundary.attempt(CheckType.VERIFY, self._receive, request)
-        return False
-
-    def loaded(self, request_id: str) -> None:
-        self.received(request_id, False)
-
-    def dropped(self, request_id: str) -> None:
-        self._prefilled.pop(request_id, None)
-        self._expected.pop(request_id, None)
-
-    def released(self, request_id: str, tables: Tables) -> None:
-        if self._controls.enabled and not (self._cache.overlaid or self._cache.engine_zeroes):
-            self._client.released(request_id, self._cache.by_pool(tables))
-
-    def sleep(self) -> None:
-        if self._is_asleep:
-            return
-        self._client.recycled(range(self._cache.pools[0].layout.num_blocks))
-        self._client.close()
-        self._is_asleep = True
-
-    def wake(self) -> None:
-        if self._is_asleep:
-            self._client, self._is_asleep = self._connect(), False
-
-    def _offer(self, request_id: str, tables: Tables) -> None:
-        (request, ticket), own = self._prefilled.pop(request_id), self._cache.by_pool(tables)
-        self._client.offered(
-            request_id,
-            own,
-            request.num_tokens - 1,
-            token_ids=request.token_ids,
-            extra_keys=NamedKeys(request.keys),
-            ticket=ticket,
-        )
-
-    def _receive(self, request: Request) -> None:
-        self._client.received(
-            request.request_id,
-            self._cache.by_pool(request.tables),
-            tokens := request.num_tokens - 1,
-            request.envelope.tickets(self._cache.heads),
-            start_token=[min(start, tokens) for start in self._cache.by_pool(request.starts)],
-            token_ids=request.token_ids,
-            extra_keys=NamedKeys(request.keys),
-            lease_over=request.envelope.lease_over,
-            sender_tokens=request.sender_tokens,
-        )
 
 
 class NullGuard(WorkerGuard):

@@ -119,8 +119,8 @@ class BlockContents:
 
 def ownership_reporter(settings: GuardSettings, has_collector: bool = True) -> Reporter:
     """Where every rank has the same bookkeeping, only one of them tells the collector."""
-    collector = settings.collector if has_collector else ""
-    return Reporter([CheckType.OWNERSHIP], settings.engine_identity, collector)
+    collector = settings.collectors if has_collector else ""
+    return Reporter([CheckType.OWNERSHIP], settings.identity, collector)
 
 
 def ownership_summary(why_not: str | None) -> str:

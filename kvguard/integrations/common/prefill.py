@@ -15,13 +15,13 @@ from kvguard.agents.sender import LayerSet, SealCheck, failed_seal, seal_plans
 from kvguard.agents.shards import Shard
 from kvguard.agents.verify import VerifyCheck
 from kvguard.check_types import CheckSkipped, CheckType, FindingKind, Reason
-from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.envelope import EntryJson, seal_entry
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.request import Request, Tables
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.kernels.backend import wait_until
+from kvguard.pool import RequestSlots
 
 # Of a seal's finest ranges, over all its heads. These need no suffix tags, and add up to blocks' digests.
 _FINE_DIGESTS = 1 << 12
@@ -85,7 +85,7 @@ class PrefillSide:
         self.bad_blocks = set[int]()
 
     def prefilled_async(self, requests: Sequence[Request]) -> PendingEntries:
-        requests = sampled(requests, self.controls, CheckType.SEAL, self._boundary)
+        requests = self._sampled(requests)
         with self._checker:
             ops = {
                 request.request_id: self._boundary.attempt(CheckType.SEAL, self._seal, request)
@@ -120,6 +120,15 @@ class PrefillSide:
             self._end(sealed.op)
         self.released.discard(request_id)
 
+    def recheck_of(self, seal: Seal, slots: Sequence[RequestSlots]) -> VerifyCheck:
+        return VerifyCheck(
+            type=CheckType.SOURCE_RECHECK,
+            shards=self._shards,
+            seals=[seal],
+            slots=slots,
+            not_covered=self._cache.not_covered,
+        )
+
     def _entries(self, requests: Sequence[Request], ops: Mapping[str, Op | None]) -> dict[str, EntryJson]:
         entries = {}
         for request in requests:
@@ -129,6 +138,13 @@ class PrefillSide:
                 seal = failed_seal(self._identity, self._cache.pools, request.num_tokens, seal.value)
             entries[request.request_id] = seal_entry(seal, self._cache.heads, self._fingerprint.secret)
         return entries
+
+    def _sampled(self, requests: Sequence[Request]) -> list[Request]:
+        """Returns the requests that are to be sealed, and counts the others."""
+        reasons = [self.controls.skips(each.shared_draw) for each in requests]
+        for reason in filter(None, reasons):
+            self._boundary.reporter.unverified(CheckType.SEAL, reason)
+        return [each for each, reason in zip(requests, reasons, strict=True) if not reason]
 
     def _seal(self, request: Request) -> Op:
         slots = self._cache.slots(request.tables, request.num_tokens)
@@ -163,13 +179,7 @@ class PrefillSide:
             reason = seal if seal is Reason.TIMEOUT else Reason.NOT_COVERED
             self._boundary.reporter.unverified(CheckType.SOURCE_RECHECK, reason)
             return False
-        check = VerifyCheck(
-            type=CheckType.SOURCE_RECHECK,
-            shards=self._shards,
-            seals=[seal],
-            slots=self._cache.slots(sealed.tables, seal.num_tokens),
-            not_covered=self._cache.not_covered,
-        )
+        check = self.recheck_of(seal, self._cache.slots(sealed.tables, seal.num_tokens))
         sealed.op = self._checker.hold(check, request_id, partial(self._note_recheck, sealed))
         return True
 
@@ -197,13 +207,3 @@ def _seal_of(op: Op) -> Seal | Reason:
     if isinstance(op.results, Exception):
         return op.results.reason if isinstance(op.results, CheckSkipped) else Reason.INTERNAL_ERROR
     return op.check.seal(op.results)
-
-
-def sampled(
-    requests: Sequence[Request], controls: Controls, check: CheckType, boundary: ErrorBoundary
-) -> list[Request]:
-    """Returns the requests that are to be checked, and counts the others."""
-    reasons = [controls.skips(each.shared_draw) for each in requests]
-    for reason in filter(None, reasons):
-        boundary.reporter.unverified(check, reason)
-    return [each for each, reason in zip(requests, reasons, strict=True) if not reason]

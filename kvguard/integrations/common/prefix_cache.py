@@ -47,7 +47,7 @@ class PrefixCacheGuard:
         self, cache: PrefixCache, groups: Sequence[CacheGroup], settings: GuardSettings, reporter: Reporter
     ) -> None:
         self._cache, self._groups, self._reporter, self._controls = cache, groups, reporter, settings.controls
-        self.wants_digests = not why_no_digests(groups, settings)
+        self.wants_digests = not why_no_digests(groups)
         pool_bytes = cache.num_blocks * max((group.block_bytes for group in groups), default=0)
         self._sweep_bytes = (
             round_bytes(settings.sweep_bytes_per_second, pool_bytes) if self.wants_digests else 0
@@ -185,15 +185,13 @@ class PrefixCacheGuard:
         return None if may_be_partial else group
 
 
-def why_no_digests(groups: Sequence[CacheGroup], settings: GuardSettings) -> str | None:
+def why_no_digests(groups: Sequence[CacheGroup]) -> str | None:
     """With a group that is left out, we cannot tell when a block is written."""
-    if settings.sidecar:
-        return "a sidecar keeps no digests"
     reasons = (group.not_covered or group.rewrites for group in groups)
     return next((f"the cache has {reason}" for reason in reasons if reason), None)
 
 
-def prefix_cache_summary(groups: Sequence[CacheGroup], settings: GuardSettings) -> str:
-    if why := why_no_digests(groups, settings):
+def prefix_cache_summary(groups: Sequence[CacheGroup]) -> str:
+    if why := why_no_digests(groups):
         return f"prefix hits and stored blocks: no digests, because {why}"
     return "prefix hits: read whole"

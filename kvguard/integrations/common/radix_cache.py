@@ -27,7 +27,7 @@ from kvguard.check_types import CheckType, Reason
 from kvguard.events.receipts import Source
 from kvguard.integrations.common.cache_spec import NULL_BLOCK
 from kvguard.integrations.common.content_keys import content_keys
-from kvguard.integrations.common.guard import InProcessGuard
+from kvguard.integrations.common.guard import CacheGuard
 from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.receipts import CORRUPT, NOTHING_TO_READ, ReadBy, note_outcome
 from kvguard.integrations.common.request import Decision, report_victim
@@ -69,7 +69,7 @@ class RadixCacheGuard:
 
     def __init__(
         self,
-        guard: InProcessGuard,
+        guard: CacheGuard,
         page_size: int,
         free_pages: Callable[[int], Array],
         settings: GuardSettings,
@@ -168,15 +168,22 @@ class RadixCacheGuard:
         self._check_hit(prefix, states, reason, actions)
 
     def rejections(self) -> list[Rejection]:
-        """Waits for the checks that `hit` began. The stores' copies must have ended."""
+        """Waits for the checks that `hit` began, or leaves a sidecar's to a later call.
+
+        The stores' copies must have ended.
+        """
         awaited, self._awaited = self._awaited, []
         with self._checker:
             checks = [(prefix, each() if callable(each) else each) for prefix, each in awaited]
         rejections, self._rejections = self._rejections, []
         if not self.controls.may_reject:
             return rejections
-        self._checker.finish([op for _, op in checks])
+        if not self._guard.runs_ahead:
+            self._checker.finish([op for _, op in checks])
         for prefix, op in checks:
+            if not op.is_over:
+                self._awaited.append((prefix, op))
+                continue
             decision = op.verdict and self._guard.decide(prefix.request_id, op.verdict)
             if op.verdict and decision and decision.action != "continue":
                 good_tokens = self._first_bad_place(prefix, op.verdict) * self._page_size

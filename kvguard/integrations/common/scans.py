@@ -55,7 +55,7 @@ class PoolScans:
             if pool.row_bytes[0] and not pool.layout.is_state and (cache.engine_zeroes or not cache.overlaid)
         ]
         self._samplers = {pool: Fp8Sampler(pool) for pool in cache.fp8_pools}
-        self._rejected = set[int]()
+        self.rejected_blocks = set[int]()
         self._is_warm = False
         self._is_null_dirty = False
         self._sample_due = 0.0
@@ -83,7 +83,7 @@ class PoolScans:
         watch.warmed_up(first_block=NULL_BLOCK + cache.separate_pools)
 
     def rejected(self, blocks: Sequence[int]) -> None:
-        self._rejected.update(blocks)
+        self.rejected_blocks.update(blocks)
 
     def allocated(
         self, to_compute: NewBlocks, to_load: Sequence[int], overwritten: Set[int], is_on: bool
@@ -91,14 +91,16 @@ class PoolScans:
         for group, pool in self._scrubbed if is_on else ():
             blocks = to_compute.get(group)
             if blocks and overwritten:
-                blocks = [block for block in blocks if block not in overwritten or block in self._rejected]
+                blocks = [
+                    block for block in blocks if block not in overwritten or block in self.rejected_blocks
+                ]
             if type(blocks) is DeviceIds:
-                self._scrub(pool, blocks, self._rejected)
+                self._scrub(pool, blocks, self.rejected_blocks)
             elif blocks:
-                self._scrub(pool, blocks, self._rejected.intersection(blocks))
-        if self._rejected:
+                self._scrub(pool, blocks, self.rejected_blocks.intersection(blocks))
+        if self.rejected_blocks:
             on_host = (blocks for blocks in to_compute.values() if type(blocks) is not DeviceIds)
-            self._rejected.difference_update(to_load, *on_host)
+            self.rejected_blocks.difference_update(to_load, *on_host)
 
     def tail(self, request: Sequence[RequestSlots]) -> ScanCheck | None:
         """A transfer brings whole blocks, with whatever they hold past the last token."""

@@ -1,17 +1,18 @@
 """Defines the settings that every engine's integration takes, from its configuration or from KVGUARD_*."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter, field_validator
 
-from kvguard.events import Identity, Settings
+from kvguard.events import Settings
 from kvguard.events.keys import read_keys
-from kvguard.events.record import Label, to_label
-from kvguard.events.settings import collector_endpoints
+from kvguard.events.record import Label
 from kvguard.events.sizes import Size
 from kvguard.integrations.common.controls import Controls, Share
 from kvguard.kernels.dispatch import check_variables
+from kvguard.sidecar.address import events_endpoint, notices_path
 
 _ANY_CASE = BeforeValidator(lambda name: str(name).lower())
 PolicyName = Annotated[Literal["observe", "recompute", "fail"], _ANY_CASE]
@@ -43,10 +44,10 @@ class GuardSettings(Settings):
     def _switch_or_address(cls, value: object) -> bool | str:
         with suppress(ValueError):
             return TypeAdapter(bool).validate_python(value)
-        # A bare word is more likely a misspelt switch than a host.
-        is_word = str(value).isalnum() and str(value).lower() != "localhost"
-        if is_word or len(collector_endpoints(str(value))) != 1:
-            raise ValueError("use true, false, or one sidecar's address as HOST:PORT")
+        try:
+            notices_path(str(value))
+        except ValueError:
+            raise ValueError("use true, false, the path of a sidecar's socket, or 127.0.0.1:PORT") from None
         return str(value)
 
     @field_validator("key_file")
@@ -56,10 +57,13 @@ class GuardSettings(Settings):
         return path
 
     @property
-    def engine_identity(self) -> Identity:
-        """Labels what the engine reports itself. Its sidecar's labels would hide that sidecar's death."""
-        own = self.identity
-        return own.model_copy(update={"worker": to_label(f"engine/{own.worker}")}) if self.sidecar else own
+    def sidecar_path(self) -> Path:
+        return notices_path(self.sidecar if isinstance(self.sidecar, str) else "")
+
+    @property
+    def collectors(self) -> str:
+        """A sidecar has a collector of its own, for its pod's metrics."""
+        return f"{self.collector},{events_endpoint(self.sidecar_path)}" if self.sidecar else self.collector
 
     @property
     def checks_forward(self) -> bool:
@@ -69,7 +73,7 @@ class GuardSettings(Settings):
     def gaps(self) -> list[str]:
         """Says how the settings that no control file changes let garbage through."""
         found = {
-            "a sidecar reports a bad transfer, and does not stop it: unset KVGUARD_SIDECAR": self.sidecar,
+            "a sidecar has no audit, and stops a stream late: unset KVGUARD_SIDECAR": self.sidecar,
             "NaN in the logits would become text: unset KVGUARD_LOGITS_GUARD": not self.logits_guard,
             "a sender that computes wrongly would not be found: unset KVGUARD_AUDIT": not self.audit,
             "SGLang would run no audit, and vLLM few: unset KVGUARD_AUDIT_BUDGET": not self.audit_budget,

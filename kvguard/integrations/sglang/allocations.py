@@ -13,9 +13,10 @@ from torch import Tensor
 
 from kvguard.integrations.common.cache_spec import CacheGroup
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.guard import InProcessGuard, WorkerGuard
+from kvguard.integrations.common.guard import CacheGuard, WorkerGuard
 from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.common.radix_cache import Array
+from kvguard.integrations.common.sidecar_guard import SidecarGuard
 from kvguard.integrations.sglang.formats import SECOND
 from kvguard.integrations.sglang.introspect import allocators, on_host
 from kvguard.kernels import DeviceIds
@@ -38,7 +39,10 @@ class Allocations:
         self._scheduler = scheduler
         self._page_size = scheduler.page_size
         self._sizes = [1 if group.holds == "state" else self._page_size for group in groups]  # of a page
-        self._allocated = tell
+        self._listeners = [tell] if tell else []
+        if isinstance(guard, SidecarGuard):
+            self._listeners.append(guard.reallocated)
+            guard.hears_late(self.catch_up)
         self._guard = guard
         self._boundary = boundary
         self._unread: dict[int, list[Tensor]] = {}  # slots, by cache group
@@ -47,11 +51,11 @@ class Allocations:
         self._splits_prefills = get_exec().overlap.enable_two_batch_overlap
         self._preparing: tuple[Any, bool] | None = None  # a batch, and whether it writes all its new slots
         # A page of one token is written whole before it is read, so its stale bytes cannot matter.
-        scrubs = self._page_size > 1 and isinstance(guard, InProcessGuard)
+        scrubs = self._page_size > 1 and isinstance(guard, CacheGuard)
         for group, (spec, allocator) in enumerate(zip(groups, allocators(scheduler), strict=False)):
-            if spec.holds == "state" and tell:
+            if spec.holds == "state" and self._listeners:
                 patcher.wrap(allocator, "MambaSlotAllocator.alloc", self._allocate_states)
-            elif spec.holds == "tokens" and (tell or scrubs):
+            elif spec.holds == "tokens" and (self._listeners or scrubs):
                 for method in ("alloc", "alloc_extend", "alloc_decode"):
                     name = f"PagedTokenToKVPoolAllocator.{method}"
                     patcher.wrap(allocator, name, self._allocate, group, allocator)
@@ -80,9 +84,9 @@ class Allocations:
             del self._unread[group]
 
     def _tell(self, group: int, arrays: Callable[[], list[Array]]) -> None:
-        assert self._allocated
         (slots,), size = arrays(), self._sizes[group]
-        self._allocated(group, slots[slots % size == 0] // size)
+        for tell in self._listeners:
+            tell(group, slots[slots % size == 0] // size)
 
     def _prepare_batch(self, is_prefill: bool, original: Original, batch: Any) -> Any:
         """Pages for a transfer or a load are not scrubbed, since those could overtake the zeroing."""
@@ -117,7 +121,7 @@ class Allocations:
             self._copy_slots()
 
     def _note(self, slots: dict[int, Tensor], num_pages: int) -> None:
-        if self._allocated:
+        if self._listeners:
             self._keep_unread(slots)
         if self._preparing:
             batch, writes_all = self._preparing

@@ -9,19 +9,12 @@ from typing import Any
 
 from kvguard import server_status
 from kvguard.integrations.common.error_boundary import give_up
-from kvguard.integrations.common.settings import GuardSettings, read_variables
+from kvguard.integrations.common.settings import read_variables
 from kvguard.integrations.sglang.hook_table import TABLE
 
 
-def read_settings() -> GuardSettings:
-    """Raises ValueError for a server that must not start."""
-    if (settings := read_variables()).sidecar:
-        raise ValueError("a sidecar cannot check SGLang's cache: unset KVGUARD_SIDECAR")
-    return settings
-
-
 def hook_scheduler() -> None:
-    read_settings()
+    read_variables()
     server_status.make_folder()
     try:
         TABLE.check(["HookRegistry.register", "HookType.AROUND", "Scheduler.init_tp_model_worker"])
@@ -48,7 +41,7 @@ def _start_scheduler(original: Callable[..., None], scheduler: Any, *arguments: 
         TABLE.check()
         TABLE.warn_if_untested()
         # That module imports SGLang's private parts, which had to be checked first.
-        hooks = import_module(f"{__package__}.hooks").Hooks(scheduler, read_settings())
+        hooks = import_module(f"{__package__}.hooks").Hooks(scheduler, read_variables())
     except Exception as error:
         give_up(error)
     original(scheduler, *arguments, **options)

@@ -20,7 +20,7 @@ from kvguard.integrations.sglang.audits import Audits
 from kvguard.integrations.sglang.frames import SealFrames, envelope_from
 from kvguard.integrations.sglang.rank import RankGuard
 from kvguard.integrations.sglang.rejections import Rejections
-from kvguard.integrations.sglang.tracked import may_retry, tracked
+from kvguard.integrations.sglang.tracked import may_retry, take_back_tokens, tracked
 
 # SGLang's own retry keeps the first token, and so leaves out what only that token needs.
 _FOR_SAMPLING = "json_schema", "regex", "ebnf", "structural_tag", "logit_bias", "sampling_seed"
@@ -60,7 +60,7 @@ class DecodeHooks:
             own.has_arrived = introspect.has_peer(req)
             if own.needs_first_token:
                 own.needs_first_token = decode_req.is_rebootstrap = False
-                _take_back_first_token(req)
+                take_back_tokens(req)
         original()
 
     def _failed(self, original: Original) -> None:
@@ -95,12 +95,16 @@ class DecodeHooks:
         checked = {each.request_id for each in requests}
         failed = [req.rid for req in reqs if req.rid not in checked]
         strict = (strictly(self._rank.controls, each, Reason.INTERNAL_ERROR) for each in failed)
+        if self._rank.guard.runs_ahead:
+            return self._rank.late_rejections([*decisions, *filter(None, strict)])
         # A pipeline acts only once the pages are in its radix cache.
         hits = {req.rid: tracked(req).hit for req in reqs} if introspect.has_pipeline() else {}
         return [Rejection(each, hits.get(each.request_id)) for each in (*decisions, *strict) if each]
 
     def _without_doubts(self, reqs: list[Any], found: list[Rejection]) -> list[Rejection]:
         """The same sender would send the same KV again, so this server settles a doubt by itself."""
+        if self._rank.guard.runs_ahead:  # only a store's load is then doubted
+            return found
         doubts = [each for each in found if each.decision.cause == "doubt"]
         others, by_id = [each for each in found if each not in doubts], {req.rid: req for req in reqs}
         if self._audits:
@@ -162,15 +166,3 @@ def _ask_for_fresh_prefill(payload: dict[str, Any], req: Any, adapter: str) -> N
     }
     if given.custom_params:
         sampling["custom_params"] = {name: v for name, v in given.custom_params.items() if name != "__req__"}
-
-
-def _take_back_first_token(req: Any) -> None:
-    del req.output_ids[:]
-    req.customized_info = None
-    req.reasoning_tokens, req._is_reasoning_over, req._think_end_match_len = 0, False, 0
-    if req.return_sampling_mask:
-        req.sampling_mask_rows.take()
-    for kind in ("token", "top", "token_ids") if req.return_logprob else ():
-        for column in ("val", "idx"):
-            if values := getattr(req.logprob, f"output_{kind}_logprobs_{column}"):
-                values.clear()

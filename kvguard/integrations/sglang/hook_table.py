@@ -20,6 +20,7 @@ _STEPS = {
         wraps("process_batch_result", "batch result"),
         wraps("_retire_aborted_prefill_result", "req"),
         wraps("on_idle"),
+        wraps("is_fully_idle", "for_health_check"),
         wraps("_process_input_request", "recv_req"),
         wraps("_send_kv", "req end_idx"),
         wraps("_verify_kv_checksums", "batch"),
@@ -38,7 +39,9 @@ _STEPS = {
         ),
     ],
     f"{_MANAGERS}.scheduler_components.output_streamer:SchedulerOutputStreamer": [
-        wraps("build_request_stats", "req")
+        wraps("build_request_stats", "req"),
+        wraps("stream_output", "reqs"),
+        calls("stream_output", "reqs return_logprob"),
     ],
     f"{_MANAGERS}.schedule_batch:ScheduleBatch": [
         wraps("prepare_for_extend", "self"),
@@ -82,13 +85,17 @@ _REQUESTS = {
             "end_send_idx early_send_prefix_end disagg_decode_prefix_len disagg_prefill_dp_rank "
             "send_token_offset time_stats logprob return_logprob return_sampling_mask sampling_mask_rows "
             "sampling_logprobs_mode customized_info reasoning_tokens _is_reasoning_over _think_end_match_len "
-            "mamba_host_hit_length bidir_prefix_len last_node cached_tokens_host cached_tokens_storage"
+            "mamba_host_hit_length bidir_prefix_len last_node cached_tokens_host cached_tokens_storage "
+            "finished_reason finished_len full_untruncated_fill_ids logprob_start_len stream "
+            "return_hidden_states"
         ),
     ],
     f"{_MANAGERS}.req:ReqLogprob": reads(
         "top_logprobs_num output_token_logprobs_val output_token_logprobs_idx"
     ),
-    f"{_MANAGERS}.io_struct": reads("AbortReq ReleaseMemoryOccupationReqInput"),
+    f"{_MANAGERS}.io_struct": reads(
+        "AbortReq ReleaseMemoryOccupationReqInput ResumeMemoryOccupationReqInput"
+    ),
     f"{_MANAGERS}.io_struct:AbortReq": [calls("matches", "rid")],
     f"{_MANAGERS}.utils:GenerationBatchResult": reads("output_emitted"),
     "sglang.srt.observability.req_time_stats:SchedulerReqTimeStats": [calls("set_retract_time")],

@@ -25,6 +25,7 @@ from kvguard.integrations.sglang.ranks import Ranks
 from kvguard.integrations.sglang.rejections import Rejections
 from kvguard.integrations.sglang.stages import Stages
 from kvguard.integrations.sglang.tracked import tracked
+from kvguard.integrations.sglang.unchecked import UncheckedRequests
 
 _WEIGHT_UPDATES = "UpdateWeights", "UpdateWeightFromDisk", "PluginWeightUpdate", "BeginWeightUpdate"
 _OBSERVE = {"policy": "observe", "on_unverified": "continue"}
@@ -79,21 +80,36 @@ class Hooks:
             Ranks(self._scheduler, introspect.has_pipeline()),
         )
         may_enforce = bool(settings.control_file) or _acts(settings.controls)
-        if not ranks.all_say(f"{may_enforce} {bool(self._forward)}"):
+        if not ranks.all_say(f"{may_enforce} {bool(self._forward)} {bool(settings.sidecar)}"):
             self._cannot_enforce = "the ranks have unlike settings, or one lacks kvguard"
         if self._cannot_enforce and _acts(settings.controls):
             self._refuse_start()
             settings = settings.model_copy(update=_OBSERVE)
         cannot_audit = introspect.why_no_audits(scheduler) or self._cannot_enforce
+        # A pipeline's stages agree only as a micro-batch passes them, so they wait for the sidecar.
+        runs_ahead = bool(settings.sidecar) and not (self._cannot_enforce or introspect.has_pipeline())
         self._rank = RankGuard(
-            scheduler, settings, self._boundary, self._patcher, self._refuse, self._notes(), cannot_audit
+            scheduler,
+            settings,
+            self._boundary,
+            self._patcher,
+            self._refuse,
+            self._notes(),
+            cannot_audit,
+            runs_ahead,
         )
         may_enforce &= not self._cannot_enforce
         if may_enforce and introspect.has_pipeline():
             self._stages = Stages(scheduler, self._patcher)
         self._rejections = Rejections(scheduler, self._rank, ranks if may_enforce else None, self._stages)
+        if runs_ahead:
+            self._unchecked = UncheckedRequests(scheduler, self._rank, ranks, self._rejections)
         if not cannot_audit:
             self._start_audits(ranks)
+        if self._audits or runs_ahead:
+            self._patcher.wrap(
+                scheduler, "Scheduler.get_next_disagg_prefill_batch_to_run", self._schedule_prefill
+            )
         if self._forward:
             self._rank.check_forward_with(self._forward.guard)
             self._forward.guard.set_controls(settings.controls)
@@ -132,9 +148,6 @@ class Hooks:
             )
         elif audits:
             self._audits = Audits(self._scheduler, self._rank, ranks, self._rejections, settings)
-            self._patcher.wrap(
-                self._scheduler, "Scheduler.get_next_disagg_prefill_batch_to_run", self._after_audit
-            )
 
     def _notes(self) -> list[str]:
         scheduler, notes = self._scheduler, []
@@ -169,17 +182,20 @@ class Hooks:
             self._rejections.queued(req)
         original()
 
-    def _after_audit(self, original: Original) -> Any:
-        self._audit()
+    def _schedule_prefill(self, original: Original) -> Any:
+        self._between_steps()
         return original()
 
-    def _audit(self) -> None:
+    def _between_steps(self) -> None:
+        if self._rank.unchecked:
+            with self._boundary:
+                self._unchecked.settle()
         if self._audits and self._audits.has_work:
             with self._boundary:
                 self._audits.after_step()
 
     def _schedule(self, original: Original, *batches: Any) -> Any:
-        self._audit()
+        self._between_steps()
         if self._rejections.has_work:
             with self._boundary:
                 self._rejections.before_schedule(batches)
@@ -307,6 +323,9 @@ class Hooks:
             with self._boundary:
                 self._rejections.aborted(message)
         original()
+        if name == "ResumeMemoryOccupationReqInput":
+            with self._boundary:
+                self._rank.guard.wake()
         if "Weight" in name or "MemoryOccupation" in name:
             self._rank.weights_changed()
         if self._audits and name.startswith(_WEIGHT_UPDATES):

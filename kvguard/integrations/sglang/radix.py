@@ -11,7 +11,7 @@ from kvguard.check_types import CheckType
 from kvguard.integrations.common.cache_spec import NULL_BLOCK, CacheGroup
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
-from kvguard.integrations.common.guard import InProcessGuard, WorkerGuard
+from kvguard.integrations.common.guard import CacheGuard, WorkerGuard
 from kvguard.integrations.common.ownership import ownership_reporter
 from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.common.radix_cache import Array, Prefix, RadixCacheGuard, Rejection
@@ -25,7 +25,7 @@ from kvguard.integrations.sglang.tracked import draw, may_retry, tracked
 
 
 class RadixHooks:
-    """There are digests only with an `InProcessGuard`. `agrees` says that each step can stop a request."""
+    """There are digests only with an `CacheGuard`. `agrees` says that each step can stop a request."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class RadixHooks:
         self._owners = RadixOwnership(self._groups, sizes, self._sees_checkpoints, reporter, boundary)
         self._owners.has_every_group = len(self._groups) == introspect.num_groups(scheduler)
         self._digests: RadixCacheGuard | None = None
-        if isinstance(guard, InProcessGuard) and guard.blocks.tables:
+        if isinstance(guard, CacheGuard) and guard.blocks.tables:
             free_pages = partial(introspect.free_pages, scheduler)
             self._digests = RadixCacheGuard(
                 guard, scheduler.page_size, free_pages, settings, boundary.reporter
@@ -103,6 +103,9 @@ class RadixHooks:
             done.synchronize()
         rejections, self._rejections = self._rejections, []
         return rejections + (self._digests.rejections() if self._digests else [])
+
+    def late_rejections(self) -> list[Rejection]:
+        return self._digests.rejections() if self._digests else []
 
     def wrong_pages(self, step: int) -> list[Rejection]:
         """Names the requests that the radix cache gave another's pages, before this step was launched."""

@@ -13,7 +13,7 @@ from kvguard.integrations.common.cache_spec import CacheGroup
 from kvguard.integrations.common.controls import ControlFile, Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.forward import ForwardGuard
-from kvguard.integrations.common.guard import InProcessGuard, NullGuard, WorkerGuard, create_guard
+from kvguard.integrations.common.guard import CacheGuard, NullGuard, WorkerGuard
 from kvguard.integrations.common.ownership import ownership_summary
 from kvguard.integrations.common.patcher import Patcher
 from kvguard.integrations.common.plugin import UnguardedError
@@ -26,9 +26,10 @@ from kvguard.integrations.common.radix_cache import (
     radix_cache_summary,
 )
 from kvguard.integrations.common.receipts import Receipts
-from kvguard.integrations.common.request import Request, drills
+from kvguard.integrations.common.request import Decision, Request, drills
 from kvguard.integrations.common.rounds import Rounds
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.start import create_guard
 from kvguard.integrations.common.stores import StorePlan
 from kvguard.integrations.sglang import introspect, states
 from kvguard.integrations.sglang.allocations import Allocations
@@ -50,6 +51,7 @@ class RankGuard:
         refuse: Callable[[Controls], None],
         notes: Sequence[str],
         cannot_audit: str | None,
+        runs_ahead: bool,
     ) -> None:
         self.groups: Sequence[CacheGroup] = ()
         self._cannot_audit = cannot_audit
@@ -60,12 +62,15 @@ class RankGuard:
         self.keys = introspect.ModelKeys(scheduler, settings, self.boundary)
         self.guard: WorkerGuard = NullGuard(self.boundary, settings)
         self._radix: RadixHooks | None = None
+        self._allocations: Allocations | None = None  # unless the radix cache's hooks have them
         self._copy_tables: introspect.TableReader = lambda req, num_tokens: lambda: [np.zeros(0, int)]
         self._rounds = Rounds()
         self._used_salts = UsedSalts()
         self.receipts = Receipts(boundary.reporter, 1, introspect.is_first_rank())
         self.receipts.count_in_engines_registry()
         self.forward: ForwardGuard | None = None
+        self.unchecked: dict[Any, None] = {}  # the requests that run ahead of their sidecar's verdict
+        self.runs_ahead = runs_ahead  # alike on all ranks, even if one has no guard
         try:
             with patcher.all_or_nothing():
                 self._bind(notes)
@@ -73,6 +78,7 @@ class RankGuard:
             raise
         except Exception as error:
             self.boundary.failed_to_start(error)
+        self.guard.runs_ahead = runs_ahead
 
     @property
     def audits(self) -> bool:
@@ -80,7 +86,7 @@ class RankGuard:
 
     @property
     def has_work(self) -> bool:
-        if self._radix and self._radix.has_work:
+        if (self._radix and self._radix.has_work) or (self._allocations and self._allocations.deferred):
             return True
         return self._control_file.current is not self.controls
 
@@ -98,6 +104,8 @@ class RankGuard:
                 self.forward.set_controls(controls)
         if self._radix:
             self._radix.computed(step, controls)
+        elif self._allocations:
+            self._allocations.computed(step)
 
     def stepped(self) -> None:
         """A step has ended, so the cache has its memory. Once a round, this cleans the padding's page."""
@@ -109,16 +117,21 @@ class RankGuard:
         """Copies the tables of new prefix hits, with no wait. All ranks say alike whether there is any."""
         hitters = []
         self.receipts.take(self.guard.take_outcomes())
+        self.guard.begin_step(self._scheduler.forward_ct)
         for req in batch.reqs:
             if (own := tracked(req)).admitted_after != req.retraction_count:
                 # Its prefix then has pages that are not the radix cache's.
                 is_decode = introspect.role(self._scheduler) == "decode"
                 has_own = is_decode or introspect.is_streaming(req)
                 own.admitted_after = req.retraction_count
-                own.decision = own.decision if is_decode else None  # where a retraction keeps the KV
+                # A decode server's retraction keeps the KV, and any keeps the tokens that ran ahead.
+                if not (is_decode or req in self.unchecked):
+                    own.decision = None
                 own.hit = req.kv.cache_protected_len if has_own else req.prefix_len
                 own.outputs_at_start = len(req.output_ids)
                 hitters += [req] if own.hit else []
+                if self.runs_ahead and (own.hit or own.has_arrived):
+                    self._run_ahead(req, is_decode)
                 if len(req.output_ids) <= is_decode:  # whose first token comes with the transfer
                     self._open_account(req, is_decode)
                 own.is_drill = bool(self.controls.drill_secret or drills) and self._is_to_be_damaged(req)
@@ -140,6 +153,12 @@ class RankGuard:
     def rejections(self) -> list[Rejection]:
         """Checks the hits that `admit` has noted. It waits, so it is best called after the step's launch."""
         return (self._radix and self.boundary.attempt(None, self._radix.rejections)) or []
+
+    def late_rejections(self, of_transfers: list[Decision]) -> list[Rejection]:
+        """Returns what a sidecar has found by now. The radix cache may have a bad transfer's pages already."""
+        hits = {req.rid: tracked(req).hit for req in self.unchecked} if of_transfers else {}
+        rejections = [Rejection(each, hits.get(each.request_id), stops_others=True) for each in of_transfers]
+        return rejections + (self._radix.late_rejections() if self._radix else [])
 
     def wrong_pages(self, step: int) -> list[Rejection]:
         return self._radix.wrong_pages(step) if self._radix else []
@@ -186,6 +205,13 @@ class RankGuard:
         if self._radix:
             self._radix.forget_digests()
 
+    def _run_ahead(self, req: Any, is_decode: bool) -> None:
+        """A decode server's first token has come with the transfer, and is no better than that."""
+        own = tracked(req)
+        if req not in self.unchecked:
+            own.checked_outputs = 0 if is_decode and len(req.output_ids) == 1 else len(req.output_ids)
+        own.unchecked_step, self.unchecked[req] = self._scheduler.forward_ct, None
+
     def _is_to_be_damaged(self, req: Any) -> bool:
         """Takes note of any request of a drill. The first that is given KV is damaged."""
         if req.rid in drills:  # a client may choose the same id again
@@ -224,7 +250,7 @@ class RankGuard:
             self.guard = self._create_guard(cache, groups, why_no_radix, notes)
         self._copy_tables = introspect.table_reader(scheduler, groups)
         if why_no_radix:
-            Allocations(scheduler, groups, None, self.guard, self.boundary, self.patcher)
+            self._allocations = Allocations(scheduler, groups, None, self.guard, self.boundary, self.patcher)
         else:
             self._radix = RadixHooks(
                 scheduler, groups, self.guard, self.keys, settings, self.boundary, self.patcher
@@ -254,7 +280,7 @@ class RankGuard:
         lines = [hits, ownership_summary(why_no_radix), audits, *notes]
         guard = create_guard(cache, settings, self.boundary, stores, lines)
         guard.warmed_up()
-        if isinstance(guard, InProcessGuard) and cache.audited:
+        if isinstance(guard, CacheGuard) and cache.audited:
             self.groups = groups
         return guard
 

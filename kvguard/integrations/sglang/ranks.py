@@ -43,6 +43,12 @@ class Ranks:
                 own = [each for items in by_rank for each in items]
         return own
 
+    def least(self, number: int) -> int:
+        for group in self._groups:
+            dist.all_reduce(own := torch.tensor([number]), dist.ReduceOp.MIN, group)
+            number = int(own.item())
+        return number
+
     @contextmanager
     def failing_together(self) -> Iterator[Callable[[], None]]:
         """Raises on every rank if its body raises on one.

@@ -16,7 +16,13 @@ from kvguard.integrations.sglang import introspect
 from kvguard.integrations.sglang.rank import RankGuard
 from kvguard.integrations.sglang.ranks import Ranks
 from kvguard.integrations.sglang.stages import Stages
-from kvguard.integrations.sglang.tracked import ROOM_STRIDE, may_retry, tracked
+from kvguard.integrations.sglang.tracked import (
+    ROOM_STRIDE,
+    has_unchecked_tokens,
+    may_retry,
+    take_back_tokens,
+    tracked,
+)
 
 _ALONE = "|kvguard:alone"  # a namespace in which nothing is ever cached
 
@@ -35,7 +41,11 @@ class Rejections:
         return bool(self._due or self._retracted)
 
     def requests(self) -> list[Any]:
-        return [each for own in self._scheduler.request_lists().values() for each in own]
+        listed = (each for own in self._scheduler.request_lists().values() for each in own)
+        return list({**dict.fromkeys(listed), **self._rank.unchecked})
+
+    def is_due(self, req: Any) -> bool:
+        return req in self._due
 
     def gather(self, own: list[Rejection]) -> list[Rejection]:
         """Every rank must call it at the same point. One rank's rejection holds for all."""
@@ -58,7 +68,7 @@ class Rejections:
         return found
 
     def apply(self, reqs: Sequence[Any], found: list[Rejection]) -> None:
-        by_id = {req.rid: req for req in reqs} if found else {}
+        by_id = {req.rid: req for req in (*self._rank.unchecked, *reqs)} if found else {}
         for rejection in found:
             if req := by_id.get(rejection.decision.request_id):
                 self._decide(req, rejection.decision)
@@ -97,9 +107,13 @@ class Rejections:
                 batch.filter_batch(reqs_to_exclude=stopped)
                 batch.batch_is_full = False
         # A step in flight would give its token to a request that is running again by the time it ends.
-        for req in [req for req in self._retracted if not req.inflight_steps]:
+        for req in [
+            req for req in self._retracted if not req.inflight_steps and req not in self._rank.unchecked
+        ]:
             self._retracted.remove(req)
             if req.owner_list is None and not req.finished():
+                if tracked(req).decision:
+                    self._retract(req)
                 self._queue_again(req)
 
     def aborted(self, message: Any) -> None:
@@ -110,7 +124,7 @@ class Rejections:
 
     def before_result(self, batch: Any, is_sent: bool) -> None:
         """Keeps a step's tokens from the requests that were rejected since, unless those are already sent."""
-        self._due = {req: None for req in self._due if not req.finished()}
+        self._due = {req: None for req in self._due if not req.finished() or self.is_held(req)}
         reqs = [req for req in batch.reqs if req in self._due]
         if introspect.role(self._scheduler) != "prefill":
             # A pipeline's batch is a live object, which cannot lose a request while it is in flight.
@@ -139,23 +153,33 @@ class Rejections:
         """A chunked request first runs to its last chunk, since only then can SGLang let go of it."""
         scheduler = self._scheduler
         for req in [req for req in reqs if req in self._due and req is not scheduler.chunked_req]:
+            is_live = scheduler.still_in_batch(req) or self.is_held(req)
+            if not is_live and has_unchecked_tokens(req) and not req.finished():
+                continue  # SGLang has retracted it, and would go on from those tokens
             del self._due[req]
-            if not (decision := (own := tracked(req)).decision) or not scheduler.still_in_batch(req):
+            if not (decision := (own := tracked(req)).decision) or not is_live:
                 own.decision = None
             elif self._recomputes(req):
-                self._retract(req)
+                own.takes_tokens_back = has_unchecked_tokens(req)
+                req.finished_reason = req.finished_len = None
+                if req not in self._rank.unchecked:  # whose pages the sidecar has yet to explain
+                    self._retract(req)
                 _leave_owner_list(req)
                 self._retracted.append(req)
-            elif req.beam_group is not None:  # only its own end frees its other rows
+            elif req.beam_group is not None and not req.finished():  # only its own end frees its other rows
                 req.request_finish(self._abort_reason(req, decision))
             else:
                 reason = self._abort_reason(req, decision)
                 self._rank.receipts.finished(req.rid, False)
+                req.finished_reason = None
                 scheduler.request_retirer.abort(req, reason=reason, finished_reason=reason.to_json())
 
     def _decide(self, req: Any, decision: Decision) -> None:
         """Only proof fails a request, so one that is merely doubted goes on if it cannot be tried again."""
         if not decision.is_proved and self.action_for(req, decision.action) != decision.action:
+            return
+        if req in self._rank.unchecked and self._is_past_stopping(req):
+            _keep_out_of_cache(req)
             return
         if not (own := tracked(req)).decision or decision.action == "fail":
             own.decision = decision
@@ -164,6 +188,19 @@ class Rejections:
         if decision.is_proved:
             self._rank.receipts.decided(decision._replace(action=self.action_for(req, decision.action)))
             self._rank.rejected(req)
+
+    def is_held(self, req: Any) -> bool:
+        """It has finished, and waits for its sidecar."""
+        has_succeeded = req.finished() and not isinstance(req.finished_reason, FINISH_ABORT)
+        return bool(
+            has_succeeded and req in self._rank.unchecked and introspect.role(self._scheduler) != "prefill"
+        )
+
+    def _is_past_stopping(self, req: Any) -> bool:
+        """It has been stopped already, or its peer gets the verdict with the seal."""
+        if introspect.role(self._scheduler) == "prefill":
+            return bool(tracked(req).seal or not self._scheduler.still_in_batch(req))
+        return req in self._retracted or (req.finished() and not self.is_held(req))
 
     def _avoid(self, req: Any, rejection: Rejection, good_tokens: int) -> None:
         """The cache gives a request its own copy of any page that it inserts, so others must not insert."""
@@ -177,11 +214,11 @@ class Rejections:
             if decision.is_proved:
                 _keep_out_of_cache(other)
             holds_it = max(other.kv.cache_protected_len, (own := tracked(other)).hit) > good_tokens
-            if own.decision or not (
-                rejection.stops_others and holds_it and self._scheduler.still_in_batch(other)
-            ):
+            runs_ahead = other in self._rank.unchecked
+            is_live = runs_ahead or self._scheduler.still_in_batch(other)
+            if own.decision or not (rejection.stops_others and holds_it and is_live):
                 continue
-            if len(other.output_ids) <= own.outputs_at_start:
+            if runs_ahead or len(other.output_ids) <= own.outputs_at_start:
                 self._decide(other, decision._replace(request_id=other.rid, compare_at=0))
             elif (
                 decision.is_proved
@@ -222,6 +259,12 @@ class Rejections:
         if cause in ("nan", "doubt", "unverified"):  # no page is known to be bad, so others keep their hits
             req.extra_key, own.skipped_cache = (req.extra_key or "") + _ALONE, True
         req.skip_radix_cache_insert, own.skipped_cache = bool(own.skipped_cache), None
+        if own.takes_tokens_back and introspect.role(self._scheduler) == "decode":
+            del req.output_ids[1:]  # The last goes when the new transfer brings another.
+            own.needs_first_token = True
+        elif own.takes_tokens_back:
+            take_back_tokens(req)
+        own.takes_tokens_back = False
         if own.grammar is not None:
             self._rewind_grammar(req, own.grammar.copy())
 

@@ -27,6 +27,10 @@ class TrackedRequest:
     compare_at: int = 0  # as in the `Decision` that doubted it
     grammar: Any = None  # a copy of its own, from before the first token
     skipped_cache: bool | None = None  # `skip_radix_cache_insert` as it was before we set it
+    # While a sidecar checks the KV that it began with.
+    unchecked_step: int | None = None  # the latest in which it did so
+    checked_outputs: int = 0  # tokens that it had generated before the first such step
+    takes_tokens_back: bool = False  # when it is retracted
     # On a prefill server.
     seal: Callable[[], dict[str, EntryJson]] | None = None
     sealed_tables: Sequence[Array] = ()
@@ -53,6 +57,17 @@ def draw(req: Any) -> float:
     return crc32(name.encode(errors="surrogatepass")) / 2**32
 
 
+def has_unchecked_tokens(req: Any) -> bool:
+    own = tracked(req)
+    return own.unchecked_step is not None and (len(req.output_ids) > own.checked_outputs or req.finished())
+
+
+def _can_take_tokens_back(req: Any) -> bool:
+    """SGLang would keep these other results of its first try."""
+    has_prompt_logprobs = req.return_logprob and 0 <= req.logprob_start_len < len(req.origin_input_ids)
+    return not (req.send_token_offset or req.return_hidden_states or has_prompt_logprobs)
+
+
 def may_retry(req: Any, role: str) -> bool:
     """Says whether SGLang can compute the request again, and whether that is still worth a try."""
     own = tracked(req)
@@ -60,6 +75,21 @@ def may_retry(req: Any, role: str) -> bool:
         return False
     if req.beam_group is not None or introspect.is_streaming(req):
         return False
+    if has_unchecked_tokens(req) and not _can_take_tokens_back(req):
+        return False
     if role == "prefill":  # what has been sent cannot be sent again
         return bool(req.start_send_idx <= req.disagg_decode_prefix_len)
     return bool(req.resumable_by_rebootstrap if role == "decode" else req.resumable_by_reprefill)
+
+
+def take_back_tokens(req: Any) -> None:
+    del req.output_ids[:]
+    req.full_untruncated_fill_ids = req.origin_input_ids + req.output_ids
+    req.customized_info = None
+    req.reasoning_tokens, req._is_reasoning_over, req._think_end_match_len = 0, False, 0
+    if req.return_sampling_mask:
+        req.sampling_mask_rows.take()
+    for kind in ("token", "top", "token_ids") if req.return_logprob else ():
+        for column in ("val", "idx"):
+            if values := getattr(req.logprob, f"output_{kind}_logprobs_{column}"):
+                values.clear()

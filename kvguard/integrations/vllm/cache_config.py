@@ -16,7 +16,7 @@ from kvguard.integrations.vllm.specs import LayerSpec, StateSpec
 from kvguard.layout.model import TokenShard
 
 
-def cache_groups(config: Any, cache_config: Any, has_sidecar: bool, is_worker: bool) -> list[CacheGroup]:
+def cache_groups(config: Any, cache_config: Any, is_worker: bool) -> list[CacheGroup]:
     parallel = config.parallel_config
     rank = get_dcp_group().rank_in_group if is_worker and parallel.decode_context_parallel_size > 1 else 0
     shard = TokenShard(rank, parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size)
@@ -26,7 +26,7 @@ def cache_groups(config: Any, cache_config: Any, has_sidecar: bool, is_worker: b
         groups = [group._replace(rewrites=rewrites) for group in groups]
     if parallel.prefill_context_parallel_size > 1:
         return [group._replace(not_covered="context-parallel prefill") for group in groups]
-    return list(map(_for_a_sidecar, groups)) if has_sidecar else groups
+    return groups
 
 
 def _group(group: Any, shard: TokenShard) -> CacheGroup:
@@ -55,20 +55,6 @@ def _group(group: Any, shard: TokenShard) -> CacheGroup:
         chunk,
         shard if is_sharded else None,
     )
-
-
-def _for_a_sidecar(group: CacheGroup) -> CacheGroup:
-    """A sidecar reads late, when a state has moved on. It knows no order of tokens but the plain one."""
-    if group.not_covered or (group.holds == "tokens" and not (group.chunk or group.token_shard)):
-        return group
-    what = (
-        "chunked attention"
-        if group.chunk
-        else "context parallelism"
-        if group.token_shard
-        else "recurrent state"
-    )
-    return group._replace(not_covered=f"{what}, with a sidecar")
 
 
 def _specs(group: Any) -> Mapping[str, Any]:

@@ -57,7 +57,7 @@ class CachedBlocks:
         self._hash_size, self._server, self._reporter = manager.hash_size, server, boundary.reporter
         self._controls = settings.controls
         self._on_corrupt = settings.controls.actions.on_corrupt
-        self._has_keys = has_stores and not why_no_digests(groups, settings)
+        self._has_keys = has_stores and not why_no_digests(groups)
         self._has_stores, self._bad_entries = has_stores, BadEntries()
         self._due = DueRequests()
         self._used_salts = UsedSalts()
@@ -155,9 +155,12 @@ class CachedBlocks:
             decisions += [decision] if stops else []
         elif not decision.request_id:  # a step has saved no checkpoint in these, and a store may have them
             self._bad_entries.add(key for block in bad for key in self._checkpoint_keys.pop(block, ()))
-        for other in tracked.values() if shared and decision.cause == "corrupt" else ():
-            if other is not state and other.holds(shared):
-                decisions += self._stop_holder(other, decision, shared)
+        for other in tracked.values() if bad and decision.cause == "corrupt" else ():
+            # A late verdict may find that an earlier one has evicted the blocks.
+            used = bad - {NULL_BLOCK} if other.unchecked else shared
+            has_used = other.unchecked and not used.isdisjoint(other.unchecked.earlier_blocks)
+            if other is not state and used and (has_used or other.holds(used)):
+                decisions += self._stop_holder(other, decision, used)
         (self.prefix_cache.evict if stops else self.prefix_cache.found_bad)(shared)
         decided = {each.request_id for each in decisions}
         # One request reads a block for all that begin with it, even if that has since been evicted.
@@ -189,6 +192,8 @@ class CachedBlocks:
         state.lacks_media = True
         if self._controls.enforces:
             make_hashes_unique(state.request, first_token // self._hash_size)
+            if state.unchecked:  # and so it has been cached already
+                self.prefix_cache.evict(state.blocks_from(first_token))
 
     def lost_media(self, state: TrackedRequest) -> list[Decision]:
         """vLLM has preempted a request whose prompt only its sender could compute."""
@@ -227,7 +232,7 @@ class CachedBlocks:
         self._take_blocks(state, decision, bad)
         action = decision.action
         has_sent = state.is_admitted and state.request.num_output_tokens > state.outputs_at_start
-        if action == "recompute" and not has_sent:
+        if action == "recompute" and (state.unchecked or not has_sent):
             return [decision._replace(request_id=state.request_id)]
         if state.is_audit:
             return []

@@ -26,9 +26,11 @@ _SCHEDULER = {
     "vllm.v1.core.sched.scheduler:Scheduler": [
         wraps("get_kv_connector", "self"),
         wraps("_update_after_schedule", "scheduler_output"),
-        wraps("update_from_output", "_ model_runner_output"),
+        wraps("update_from_output", "scheduler_output model_runner_output"),
         wraps("_connector_finished", "request"),
         wraps("_preempt_request", "request"),
+        wraps("_free_blocks", "request"),
+        wraps("has_requests"),
         wraps("reset_prefix_cache"),
         wraps("shutdown"),
         calls("add_request", "request"),
@@ -36,6 +38,7 @@ _SCHEDULER = {
         calls("_preempt_request", "request timestamp drop_stale_output="),
         calls("_handle_failed_recving", "failed_req_ids"),
         *reads("requests running connector kv_cache_manager kv_cache_config recompute_kv_load_failures"),
+        *reads("finished_req_ids"),
         *reads("prev_step_scheduled_req_ids", until="0.33"),
     ],
     "vllm.v1.core.sched.output:SchedulerOutput": reads(
@@ -69,7 +72,8 @@ _SCHEDULER = {
         calls("take_events"),
         *reads(
             "status client_index trace_headers kv_transfer_params block_hashes num_computed_tokens "
-            "num_prompt_tokens num_stale_output_tokens drop_stale_output num_in_flight_tokens"
+            "num_prompt_tokens num_stale_output_tokens drop_stale_output num_in_flight_tokens "
+            "resumable structured_output_request _block_hasher"
         ),
         *reads("skip_reading_prefix_cache", until="0.32"),
         *reads("prefix_cache_hit_limit", since="0.35"),

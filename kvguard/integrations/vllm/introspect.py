@@ -1,5 +1,6 @@
 """Reads vLLM's configuration and scheduler state, on each release that is tested."""
 
+import inspect
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -165,6 +166,17 @@ def audit_request(request_id: str, audited: Any, num_tokens: int) -> Any:
         priority=_LOWEST_PRIORITY,
         block_hasher=audited._block_hasher,
     )
+
+
+def new_request(ended: Any) -> Any:
+    """Returns a request with the same id and prompt, and no output. A transfer is not asked for again."""
+    names = inspect.signature(Request).parameters.keys() - {"block_hashes", "abort_immediately"}
+    given = {name: getattr(ended, name) for name in names if hasattr(ended, name)}
+    request = Request(
+        **given | {"prompt_token_ids": list(ended.prompt_token_ids)}, block_hasher=ended._block_hasher
+    )
+    request.kv_transfer_params = ended.kv_transfer_params
+    return request
 
 
 def drops_output(request: Any) -> bool:

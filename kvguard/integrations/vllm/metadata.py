@@ -38,7 +38,6 @@ class GuardMetadata:
     drills: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
     held: dict[str, Tables] = field(default_factory=dict)
-    released: dict[str, Tables] = field(default_factory=dict)
     rejected: list[int] = field(default_factory=list)
     allocated: ByGroup = field(default_factory=dict)
     allocated_for_load: list[int] = field(default_factory=list)
@@ -81,6 +80,8 @@ class GuardMetadata:
         """Tells the guard what had become true before this step was planned, and then what it will do."""
         try:
             guard.advance()
+            if guard.runs_ahead:
+                guard.begin_step(self.step)
             if self.controls:
                 guard.set_controls(self.controls)
             for request_id, ids in self.other_ids.items():
@@ -91,8 +92,6 @@ class GuardMetadata:
                 guard.dropped(request_id)
             for request_id, tables in self.held.items():
                 guard.held(request_id, tables)
-            for request_id, tables in self.released.items():
-                guard.released(request_id, tables)
             if self.rejected:
                 guard.rejected(self.rejected)
             for request in self.expected:
@@ -136,10 +135,13 @@ class GuardWorkerMetadata:
     bad_blocks: set[int] = field(default_factory=set)
     decisions: list[tuple[int, Decision]] = field(default_factory=list)  # each with its step
     outcomes: list[Outcome] = field(default_factory=list)
+    # A rank whose sidecar has work says from which step on requests must not finish, if only from `inf`.
+    first_unchecked_step: float | None = None
 
     def aggregate(self, other: "GuardWorkerMetadata") -> "GuardWorkerMetadata":
         """vLLM calls this to merge the ranks' results."""
         theirs = [each for each in (self.theirs, other.theirs) if each is not None]
+        steps = (each.first_unchecked_step for each in (self, other))
         return GuardWorkerMetadata(
             theirs[0].aggregate(theirs[1]) if len(theirs) == 2 else next(iter(theirs), None),
             self.seals + other.seals,
@@ -147,4 +149,5 @@ class GuardWorkerMetadata:
             self.bad_blocks | other.bad_blocks,
             self.decisions + other.decisions,
             self.outcomes + other.outcomes,
+            min((step for step in steps if step is not None), default=None),
         )

@@ -1,7 +1,7 @@
 """Takes outputs out of what a step sends to vLLM's clients, and puts others in."""
 
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, compress
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -34,19 +34,20 @@ def error_output(request: Any, message: str) -> Output:
     return Output(request.client_index, output)
 
 
-def add_output(by_client: ByClient, added: Output) -> None:
-    batch = by_client.setdefault(added.client, EngineCoreOutputs())
-    _pack(batch, [*_unpacked(added.client, batch), added])
+def add_outputs(by_client: ByClient, added: list[Output]) -> None:
+    for client in {each.client for each in added}:
+        batch = by_client.setdefault(client, EngineCoreOutputs())
+        _pack(batch, [*_unpacked(client, batch), *(each for each in added if each.client == client)])
 
 
-def take_outputs(by_client: ByClient, is_taken: Callable[[str], bool]) -> list[Output]:
-    """Removes and returns the outputs of the requests whose ids pass the test."""
-    taken = []
+def take_outputs(by_client: ByClient, is_taken: Callable[[Any], bool]) -> list[Output]:
+    """Removes and returns the outputs that pass the test."""
+    taken: list[Output] = []
     for client, batch in by_client.items():
-        if any(is_taken(output.request_id) for output in batch.outputs):
+        if any(answers := list(map(is_taken, batch.outputs))):
             outputs = _unpacked(client, batch)
-            taken += [each for each in outputs if is_taken(each.output.request_id)]
-            _pack(batch, [each for each in outputs if not is_taken(each.output.request_id)])
+            taken += compress(outputs, answers)
+            _pack(batch, [each for each, answer in zip(outputs, answers, strict=True) if not answer])
     return taken
 
 

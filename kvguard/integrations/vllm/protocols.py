@@ -132,20 +132,16 @@ class Protocols:
     def unknown_names(self) -> list[str]:
         return [each.name for each in self._by_id.values() if isinstance(each, Unknown)]
 
-    def summary(self, has_side_channel: bool) -> list[str]:
+    def summary(self) -> list[str]:
         lines = []
         for each in self._by_id.values():
-            if isinstance(each, Peer) and type(each) is Peer:
-                lines.append(f"transfers of {each.name}: sealed, through the router")
-            elif isinstance(each, Peer) and has_side_channel:
-                lines.append(f"transfers of {each.name}: sealed, through a side channel")
-            elif not isinstance(each, Store) or not has_side_channel:
-                why = (
-                    "kvguard does not know it"
-                    if isinstance(each, Unknown)
-                    else "a sidecar has no seal for them"
+            if isinstance(each, Peer):
+                way = "the router" if type(each) is Peer else "a side channel"
+                lines.append(f"transfers of {each.name}: sealed, through {way}")
+            elif isinstance(each, Unknown):
+                lines.append(
+                    f"loads of {each.name}: only scanned for NaN (no_seal), because kvguard does not know it"
                 )
-                lines.append(f"loads of {each.name}: only scanned for NaN (no_seal), because {why}")
         return lines or ([] if self._by_id else ["connector: none"])
 
 

@@ -9,7 +9,7 @@ import torch
 from kvguard.integrations.common.audits import Decide
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.forward import ForwardGuard, outcome_of_computing
-from kvguard.integrations.common.guard import NullGuard, WorkerGuard, create_guard
+from kvguard.integrations.common.guard import NullGuard, WorkerGuard
 from kvguard.integrations.common.model_config import attention_keys
 from kvguard.integrations.common.ownership import ownership_summary
 from kvguard.integrations.common.patcher import Patcher
@@ -18,6 +18,7 @@ from kvguard.integrations.common.pools import WorkerPools
 from kvguard.integrations.common.prefill import PendingEntries
 from kvguard.integrations.common.prefix_cache import prefix_cache_summary, why_no_digests
 from kvguard.integrations.common.settings import GuardSettings
+from kvguard.integrations.common.start import create_guard
 from kvguard.integrations.common.stores import StorePlan
 from kvguard.integrations.vllm import introspect
 from kvguard.integrations.vllm.audits import audit_summary
@@ -128,6 +129,7 @@ class RankGuard:
                 if due.recomputed and self.audits_late:
                     self._audits = self.guard.take_audits()
             results.decisions = [(self._step, each) for each in self.guard.decisions()]
+            unchecked = self.guard.first_unchecked_step() if self.guard.runs_ahead else None
             for _, decision in results.decisions:
                 # A NaN may be from before the request began again.
                 if decision.cause not in ("nan", "verdict", "sender", "media"):
@@ -146,6 +148,9 @@ class RankGuard:
                 self._has_told_of_computing = True
                 results.outcomes.append(outcome_of_computing(self.forward))
             self._is_idle = not (self._due or self._late) and self.guard.is_idle()
+            if self.guard.runs_ahead and (unchecked is not None or not self._is_idle):
+                results.first_unchecked_step = inf if unchecked is None else unchecked
+                return results
         has_news = results.decisions or results.seals or results.awaited or results.bad_blocks
         return results if has_news or results.outcomes else None
 
@@ -208,14 +213,12 @@ class RankGuard:
         self, tensors: Mapping[str, torch.Tensor], cache_config: Any, protocols: Protocols
     ) -> WorkerGuard:
         config, settings = self._config, self.settings
-        platform, groups = (
-            introspect.platform(),
-            cache_groups(config, cache_config, bool(settings.sidecar), True),
-        )
-        sees_drafts = self.follows_drafter or bool(settings.sidecar)
+        platform, groups = introspect.platform(), cache_groups(config, cache_config, is_worker=True)
         layers = [
             layer
-            for spec in layer_specs(config, cache_config, groups, tensors, sees_drafts)
+            for spec in layer_specs(config, cache_config, groups, tensors, self.follows_drafter)
+            # A drafter writes to a prompt's last tokens before a sidecar reads them. It changes no text.
+            if not (spec.is_draft and settings.sidecar)
             for layer in cache_layers(spec, groups[spec.group], platform, cache_config.num_blocks)
         ]
         cache = WorkerPools(layers, groups, cache_config.needs_kv_cache_zeroing)
@@ -226,10 +229,10 @@ class RankGuard:
         cache.quantized = config.model_config.quantization is not None
         stores = StorePlan(protocols.stores, settings.store_digest_dir, introspect.is_replica(config))
         cache.may_be_lossy = stores.may_be_lossy
-        prefix_cache = prefix_cache_summary(groups, settings)
-        notes = [*protocols.summary(not settings.sidecar), prefix_cache]
+        prefix_cache = prefix_cache_summary(groups)
+        notes = [*protocols.summary(), prefix_cache]
         cache.gaps = [f"loads of {name} are only scanned for NaN" for name in protocols.unknown_names]
-        if why_no_digests(groups, settings):
+        if why_no_digests(groups):
             cache.gaps.append(prefix_cache)
         notes.append(ownership_summary(why_no_ownership(groups)))
         notes.append(audit_summary(groups, protocols, introspect.why_no_audits(config), settings))

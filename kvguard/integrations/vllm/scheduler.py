@@ -14,14 +14,20 @@ from kvguard.integrations.common.envelope import Envelope
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.ownership import BlockContents, ownership_reporter
 from kvguard.integrations.common.receipts import Receipts
-from kvguard.integrations.common.request import Decision, Request, Tables, drills, packed_ids
+from kvguard.integrations.common.request import Decision, Request, Tables, drills, packed_ids, report_victim
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.common.side_channel import open_seal_server
 from kvguard.integrations.common.stores import Store
 from kvguard.integrations.vllm.audits import create_audits, is_audit
 from kvguard.integrations.vllm.cached_blocks import CachedBlocks
 from kvguard.integrations.vllm.content import RequestKeys
-from kvguard.integrations.vllm.introspect import BlockManager, ScheduledStep, other_ids, skip_prefix_cache
+from kvguard.integrations.vllm.introspect import (
+    BlockManager,
+    ScheduledStep,
+    new_request,
+    other_ids,
+    skip_prefix_cache,
+)
 from kvguard.integrations.vllm.metadata import GuardMetadata, GuardWorkerMetadata
 from kvguard.integrations.vllm.ownership import BlockOwners, why_no_ownership
 from kvguard.integrations.vllm.protocols import Peer, Protocols, has_several_prompts, side_channel_endpoint
@@ -29,6 +35,7 @@ from kvguard.integrations.vllm.running_states import RunningStates
 from kvguard.integrations.vllm.seals import Seals
 from kvguard.integrations.vllm.specs import ServerSpec
 from kvguard.integrations.vllm.tracked import NO_KEYS, Load, TrackedRequest
+from kvguard.integrations.vllm.unchecked import Unchecked, UncheckedRequests
 
 _KEY = "kvguard"  # of the envelope, in `kv_transfer_params`
 _NOTHING = GuardMetadata()
@@ -77,9 +84,10 @@ class SchedulerGuard:
         self._prefilling: dict[str, TrackedRequest] = {}
         self._restarts: list[Decision] = []
         self._retried: dict[str, TrackedRequest] = {}  # that a decision has stopped
+        self.unchecked = UncheckedRequests()
         address = protocols.peer.own_address() if protocols.peer else None
         self._seal_server = None
-        if address and server.role != "decode" and not settings.sidecar:
+        if address and server.role != "decode":
             endpoint = side_channel_endpoint(address[0], address[1] + settings.seal_port_offset)
             self._seal_server = open_seal_server(endpoint, settings.key_file)
 
@@ -174,6 +182,8 @@ class SchedulerGuard:
             if decision.action == "continue" and decision.request_id in self._tracked:
                 self._receipts.decided(decision)
         decisions = [decision for decision in map(self._unless_media_is_lacking, decisions) if decision]
+        if self.unchecked:
+            decisions = [decision for decision in map(self._unless_too_late, decisions) if decision]
         for decision in decisions:
             self._note_stop(decision)
         self._prefix_cache.found_bad(results.bad_blocks)
@@ -186,6 +196,9 @@ class SchedulerGuard:
             return
         if self._owners:
             self._owners.end(state)
+        if state.unchecked:  # a late verdict could not find the blocks that it has computed
+            state.unchecked.earlier_blocks |= state.blocks_from(0)
+            self._prefix_cache.evict(state.blocks_from(state.hit))
         if state.lacks_media and self._controls.enabled:
             for decision in self._cached.lost_media(state):
                 self._receipts.decided(decision)
@@ -202,27 +215,51 @@ class SchedulerGuard:
     def finished(self, request: Any, is_held: bool, response: dict[str, Any] | None) -> None:
         """`response` is the `kv_transfer_params` of vLLM's connector."""
         request_id = request.request_id
-        if self._settings.sidecar:
-            self._metadata.released[request_id] = self._manager.tables(request_id)
         self._prefilling.pop(request_id, None)
         self._retried.pop(request_id, None)
         if self.audits:
             self.audits.finished(request_id, self._metadata)
-        if not (state := self._tracked.pop(request_id, None)):
+        if not (state := self._tracked.get(request_id)):
             return
         if self._owners:
             self._owners.end(state)
         self._cached.finished(state)
-        if state.is_audit:  # any NaN that it leaves is the audited request's
-            self._metadata.rejected += state.blocks_from(state.started_at)
-            self._receipts.drop(request_id)
-        else:
-            is_served = bool(request.num_output_tokens or (request.pooling_params and state.is_admitted))
-            self._receipts.finished(request_id, is_served, state.trace_id)
+        if not state.unchecked:
+            self._forget(state)
         is_sent = is_held and self._send_envelope(state, response)
+        if state.unchecked:
+            state.unchecked.is_left_to_peer = is_sent
         if (state.load and not state.is_admitted) or (state.seals and not is_sent):
             self._metadata.dropped.append(request_id)
         self._drop_seal(state)
+
+    def checked(self, own: Unchecked) -> Any:
+        """A request has its verdicts, and still its blocks. Returns a new one if it is to begin again."""
+        state = self._tracked[own.request.request_id]
+        state.unchecked = None
+        if not own.request.is_finished():
+            return None
+        self._cached.finished(state)
+        if not own.begins_again:
+            self._forget(state)
+            return None
+        state.request = new_request(own.request)
+        if state.violations:
+            skip_prefix_cache(state.request)
+        self._retried[state.request_id] = state
+        self._begin_again(state)
+        return state.request
+
+    def _forget(self, state: TrackedRequest) -> None:
+        request = state.request
+        del self._tracked[state.request_id]
+        self._retried.pop(state.request_id, None)
+        if state.is_audit:  # any NaN that it leaves is the audited request's
+            self._metadata.rejected += state.blocks_from(state.started_at)
+            self._receipts.drop(state.request_id)
+        else:
+            is_served = bool(request.num_output_tokens or (request.pooling_params and state.is_admitted))
+            self._receipts.finished(state.request_id, is_served, state.trace_id)
 
     def _decided(self, decision: Decision, step: int) -> list[Decision]:
         if decision.cause == "audit" and is_audit(decision.request_id) and self.audits:
@@ -246,6 +283,21 @@ class SchedulerGuard:
             self._take_wrong_blocks(state, decision)
             return [decision._replace(cause="corrupt")]
         return self._cached.found_nan(state, decision)
+
+    def _unless_too_late(self, decision: Decision) -> Decision | None:
+        """A request that ran ahead may have tokens that cannot be taken back. Only proof fails it."""
+        if not (own := self.unchecked.get(decision.request_id)) or own.is_left_to_peer:
+            return decision
+        if own.has_failed or own.is_aborted:
+            return None
+        if decision.action == "recompute" and own.has_tokens and not own.can_begin_again:
+            if not decision.is_proved:
+                return None
+            decision = report_victim(
+                self._boundary.reporter, decision.request_id, decision.bad_blocks, "fail"
+            )
+        own.has_failed = decision.action == "fail"
+        return decision
 
     def _unless_media_is_lacking(self, decision: Decision) -> Decision | None:
         """This server cannot compute such a request again, and only proof fails it."""
@@ -488,6 +540,9 @@ class SchedulerGuard:
             hits = [0 if own.holds == "ring" else shared // own.block_size for own in self._groups]
             self._owners.begin(state, tables, hits, load.stop if load else 0)
         self._note_ids(state)
+        if self._settings.sidecar and computed:
+            state.unchecked = self.unchecked.admitted(state.request, self._prefix_cache.step)
+            self._metadata.step = self._prefix_cache.step  # so that this step has metadata
         if load and load.is_async:
             is_whole = load.stop <= computed + 1
             self._metadata.first_use[state.request_id] = is_whole and load.has_waited(self._prefix_cache.step)

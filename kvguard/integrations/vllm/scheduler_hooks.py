@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Set
+from math import inf
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -18,7 +19,7 @@ from kvguard.integrations.vllm.cache_config import cache_groups
 from kvguard.integrations.vllm.content import RequestKeys
 from kvguard.integrations.vllm.hook_table import TABLE
 from kvguard.integrations.vllm.metadata import GuardWorkerMetadata
-from kvguard.integrations.vllm.outputs import ByClient, Output, add_output, error_output, take_outputs
+from kvguard.integrations.vllm.outputs import ByClient, Output, add_outputs, error_output, take_outputs
 from kvguard.integrations.vllm.protocols import Protocols
 from kvguard.integrations.vllm.scheduler import SchedulerGuard
 
@@ -43,8 +44,11 @@ class SchedulerHooks:
 
     def __init__(self, scheduler: Any, settings: GuardSettings) -> None:
         self._scheduler, self._boundary = scheduler, ErrorBoundary(settings, "scheduler")
+        self._has_sidecar = bool(settings.sidecar)
         self._restarted: set[str] = set()  # since the last step was scheduled
         self._responses: dict[str, list[Output]] = {}  # that wait for a seal
+        self._first_unchecked_step: float | None = None  # as the ranks last said it
+        self._ended_step = 0  # the latest that had metadata
         self.guard: SchedulerGuard | None = None
         patcher = Patcher(TABLE, self._boundary.failed)
         # The workers wrap the connector's results, whether or not a guard can start here.
@@ -52,6 +56,9 @@ class SchedulerHooks:
         try:
             with patcher.all_or_nothing():
                 self._hook(patcher, guard := self._create_guard(settings))
+                if settings.sidecar:
+                    patcher.wrap(scheduler, "Scheduler._free_blocks", _free_blocks, guard)
+                    patcher.wrap(scheduler, "Scheduler.has_requests", self._has_requests, guard)
             self.guard = guard
         except Exception as error:
             self._boundary.failed_to_start(error)
@@ -75,7 +82,7 @@ class SchedulerHooks:
         scheduler, config = self._scheduler, self._scheduler.vllm_config
         return SchedulerGuard(
             introspect.BlockManager(scheduler.kv_cache_manager),
-            cache_groups(config, scheduler.kv_cache_config, bool(settings.sidecar), is_worker=False),
+            cache_groups(config, scheduler.kv_cache_config, is_worker=False),
             Protocols(scheduler.connector),
             introspect.server_spec(config),
             RequestKeys(config.model_config),
@@ -145,7 +152,11 @@ class SchedulerHooks:
         if request_id := audits.to_abort(abort):
             scheduler.finish_requests(request_id, RequestStatus.FINISHED_ABORTED)
 
-    def _update_from_output(self, original: Original, output: Any) -> Any:
+    def _has_requests(self, guard: SchedulerGuard, original: Original) -> bool:
+        """Only a step brings a sidecar's answers."""
+        return bool(original() or guard.unchecked or self._first_unchecked_step is not None)
+
+    def _update_from_output(self, original: Original, step: Any, output: Any) -> Any:
         part, results, ended = output.kv_connector_output, None, list[Output]()
         if part and isinstance(part.kv_connector_worker_meta, GuardWorkerMetadata):
             results, part.kv_connector_worker_meta = (
@@ -157,8 +168,11 @@ class SchedulerHooks:
                 for decision in self.guard.update(results, part):
                     ended += self._act(self.guard, decision)
         outputs = original()
-        for each in ended:
-            self._boundary.attempt(None, add_output, outputs, each)
+        if self._has_sidecar and self.guard:
+            with self._boundary:
+                self._release_checked(self.guard, step, results, outputs)
+        if ended:
+            self._boundary.attempt(None, add_outputs, outputs, ended)
         if self.guard and (self.guard.seals.held_back or self._responses):
             with self._boundary:
                 self._hold_responses(outputs, self.guard.seals.held_back.keys())
@@ -166,22 +180,55 @@ class SchedulerHooks:
             with self._boundary:
                 # In a full batch it may wait for many steps, and each would look at every output.
                 if audits.take_may_have_output():
-                    take_outputs(outputs, is_audit)
+                    take_outputs(outputs, lambda each: is_audit(each.request_id))
                 self._steer(audits)
         return outputs
+
+    def _release_checked(
+        self, guard: SchedulerGuard, step: Any, results: GuardWorkerMetadata | None, outputs: ByClient
+    ) -> None:
+        """A rank that says nothing has no check left, or no guard."""
+        self._first_unchecked_step = first = results.first_unchecked_step if results else None
+        if metadata := getattr(introspect.metadata_carrier(step), "kvguard", None):
+            self._ended_step = metadata.step
+        if not guard.unchecked:
+            return
+        before = min(inf if first is None else first, self._ended_step + 1)
+        checked = guard.unchecked.take_checked(before, self._scheduler.finished_req_ids)
+        guard.unchecked.hold_outputs(outputs, checked)
+        for own in checked:
+            request = self._boundary.attempt(None, guard.checked, own)
+            if own.free:
+                own.free()
+            if request:
+                self._scheduler.add_request(request)
+            elif own.begins_again:
+                own.request.status = RequestStatus.FINISHED_ERROR
+                add_outputs(
+                    outputs,
+                    [error_output(own.request, Decision.corrupt(own.request.request_id, "fail").message)],
+                )
 
     def _hold_responses(self, outputs: ByClient, held_back: Set[str]) -> None:
         """vLLM goes on taking steps while it holds a request's blocks, so a later one sends the response."""
         for request_id in self._responses.keys() - held_back:
-            for response in self._responses.pop(request_id):
-                add_output(outputs, response)
+            add_outputs(outputs, self._responses.pop(request_id))
         if held_back:
-            for response in take_outputs(outputs, held_back.__contains__):
+            for response in take_outputs(outputs, lambda each: each.request_id in held_back):
                 self._responses.setdefault(response.output.request_id, []).append(response)
 
     def _act(self, guard: SchedulerGuard, decision: Decision) -> list[Output]:
         """Returns the request's last output if it has ended. Its tokens that are in flight are never sent."""
         request = self._scheduler.requests.get(decision.request_id)
+        if (own := guard.unchecked.get(decision.request_id)) and not own.is_left_to_peer:
+            if decision.action == "fail":
+                own.begins_again = False
+                if request.is_finished():
+                    request.status = RequestStatus.FINISHED_ERROR
+                return [self._fail(request, decision.message)]
+            if own.can_begin_again:  # It keeps its blocks until the sidecar has said what is wrong with them.
+                own.begins_again = True
+                self._scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
         if request is None or request.is_finished():
             return []
         if decision.action != "fail":
@@ -217,6 +264,13 @@ class SchedulerHooks:
             guard.restart_when_running(decision)
         elif request.num_stale_output_tokens:
             request.drop_stale_output = True
+
+
+def _free_blocks(guard: SchedulerGuard, original: Original, request: Any) -> None:
+    if own := guard.unchecked.get(request.request_id):
+        own.free = original
+    else:
+        original()
 
 
 def _unless_audit(original: Original, request: Any) -> None:

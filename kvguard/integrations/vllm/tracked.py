@@ -14,6 +14,7 @@ from kvguard.integrations.common.stores import Store
 from kvguard.integrations.vllm.content import identity, with_media
 from kvguard.integrations.vllm.introspect import BlockManager
 from kvguard.integrations.vllm.seals import RequestSeals
+from kvguard.integrations.vllm.unchecked import Unchecked
 
 NO_KEYS = np.zeros(0, np.uint64)
 _random = random.Random()  # vLLM seeds the module's own, alike in every server
@@ -52,6 +53,7 @@ class TrackedRequest:
     lacks_media: bool = False  # its sender had an image or a sound for it
     trace_id: str | None = None
     scanned_at: float = 0  # when its recurrent state last was
+    unchecked: Unchecked | None = None  # while a sidecar checks the KV that it began with
     # Since it last began from nothing.
     hit: int = 0  # tokens of its local prefix hit
     shared: int = 0  # likewise, even if a load writes over it

@@ -95,8 +95,9 @@ bench-dumps: $(VENV)/.has-dev
 bench-audit: $(VENV)/.has-dev
 	@OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.audit
 
-bench-sidecar: $(VENV)/.has-dev
-	@$(BIN)/python -m benchmarks.sidecar $(ARGS)
+bench-sidecar: vllm
+	@$(BIN)/python -m benchmarks.sidecar
+	@.venv-vllm/bin/python -m benchmarks.host.sidecar_steps
 
 bench-collector: $(VENV)/.has-dev
 	@$(BIN)/python -m benchmarks.collector $(ARGS)

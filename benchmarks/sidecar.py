@@ -1,4 +1,4 @@
-"""`make bench-sidecar`: what a notice costs a worker, and the sidecar's speed and memory."""
+"""`make bench-sidecar`: the sidecar's speed and memory. `host.sidecar_steps` has what it costs the worker."""
 
 import json
 import multiprocessing
@@ -6,141 +6,75 @@ import os
 import random
 import re
 import time
-from array import array
 from contextlib import closing
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 
 import torch
-import zmq
 
 from kvguard import KVPool, SidecarClient
-from kvguard.events.sockets import connect
 from kvguard.transport import Transport
-from tests.servers import ONE_SIDED, eventually, frozen, sidecar_with
+from tests.servers import ONE_SIDED, sidecar_with
 
-BLOCKS, BLOCK, ROUNDS = 1024, 16, 9
-UNLIMITED = "--bytes-per-second", "1TiB", "--read-timeout", 60
-
-
-def cache(blocks):
-    """That of a model with 32 layers and 8 heads of 128, in bf16: 2 MiB a block."""
-    layers = {
-        f"layers.{n}": torch.full((blocks, 2, BLOCK, 8, 128), 0.5, dtype=torch.bfloat16) for n in range(32)
-    }
-    return KVPool.from_tensors(layers, "block kv token head dim", lazy=True)
+BYTES, LAYERS, ROUNDS = 2 << 30, 32, 15
 
 
-def bare_reader(pipe, metadata):
-    peer = (transport := Transport(cache(256))).connect(json.loads(metadata))
+def cache(size, block_size):
+    """That of a model with 32 layers and 8 heads of 128, in bf16: 128 KiB a token."""
+    shape = size // (block_size << 17), block_size, 8, 128
+    layers = [[torch.full(shape, 0.5, dtype=torch.bfloat16) for _ in "KV"] for _ in range(LAYERS)]
+    return KVPool.from_tensors(layers, "block token head dim", lazy=True)
+
+
+def bare_reader(pipe, metadata, block_size):
+    peer = (transport := Transport(cache(BYTES // 4, block_size))).connect(json.loads(metadata))
     while blocks := pipe.recv():
         began = time.perf_counter()
         transport.read(peer, blocks, range(len(blocks))).wait()
         pipe.send(time.perf_counter() - began)
 
 
-def sealed(client, sidecar, blocks):
-    """Seconds from the notice until another sidecar could have the seal."""
-    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        socket.linger = 0
-        connect(socket, sidecar.seals)
-        began = time.perf_counter()
-        key = client.offered("r", blocks, BLOCK * len(blocks)).rpartition("/")[2]
-        while socket.send(b"?" + key.encode()) or not socket.poll(5):
-            pass
-        assert b"failure" not in socket.recv()
-        return time.perf_counter() - began
+def checked(client, pool, blocks):
+    """Seconds from the call until the verdict. With no seal, the sidecar still scans and digests it all."""
+    began = time.perf_counter()
+    verdict = client.received("r", blocks, pool.layout.block_size * len(blocks)).result()
+    assert (verdict.reason, verdict.scanned_bytes) == ("no_seal", len(blocks) * pool.layout.block_bytes)
+    return time.perf_counter() - began
 
 
-def speed(pool, client, sidecar):
+def speed(pool):
+    size, num_blocks = pool.layout.block_size, pool.layout.num_blocks
     ours, theirs = multiprocessing.Pipe()
-    arguments = theirs, json.dumps((transport := Transport(pool)).metadata())
+    arguments = theirs, json.dumps((transport := Transport(pool)).metadata()), size
     (reader := multiprocessing.get_context("spawn").Process(target=bare_reader, args=arguments)).start()
-    turns, worker_seconds = [], []
-    for _ in range(1 + ROUNDS):
-        ours.send(blocks := random.sample(range(BLOCKS), 256))
-        bare, before = ours.recv(), time.process_time() - time.thread_time()
-        turns.append((bare, sealed(client, sidecar, blocks)))
-        worker_seconds.append(time.process_time() - time.thread_time() - before)
+    turns = []
+    with sidecar_with() as sidecar, closing(SidecarClient(pool, sidecar.notices)) as client:
+        for _ in range(1 + ROUNDS):
+            ours.send(blocks := random.sample(range(num_blocks), num_blocks // 4))
+            turns.append((ours.recv(), checked(client, pool, blocks)))
     ours.send(None)
     reader.join()
     del transport
-    size = 256 * pool.layout.block_bytes / 1e9
-    bare, own = (size / median(each) for each in zip(*turns[1:], strict=True))
-    print("| bare NIXL read, GB/s | sidecar, GB/s | ratio | worker's processor, s a GB |\n|---|---|---|---|")
-    ratio = median(a / b for a, b in turns[1:])
-    print(f"| {bare:.2f} | {own:.2f} | {ratio:.2f} | {median(worker_seconds[1:]) / size:.2f} |\n")
+    bare, own = (BYTES / 4e9 / median(each) for each in zip(*turns[1:], strict=True))
+    print(f"| {size} | {bare:.2f} | {own:.2f} | {median(a / b for a, b in turns[1:]):.2f} |", flush=True)
 
 
 def memory(pool):
-    print("| tokens | MiB read | the sidecar's peak resident memory, MiB |\n|---|---|---|")
-    for count in (BLOCKS // 10, BLOCKS // 10 * 10):
-        with sidecar_with(*UNLIMITED) as sidecar, closing(SidecarClient(pool, sidecar.notices)) as client:
-            eventually(lambda: client.has_met_sidecar)
+    print("\n| tokens | MiB read | the sidecar's peak resident memory, MiB |\n|---|---|---|")
+    layout = pool.layout
+    for count in (layout.num_blocks // 10, layout.num_blocks // 10 * 10):
+        with sidecar_with() as sidecar, closing(SidecarClient(pool, sidecar.notices)) as client:
             for _ in range(3):
-                sealed(client, sidecar, random.sample(range(BLOCKS), count))
+                checked(client, pool, random.sample(range(layout.num_blocks), count))
             peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{sidecar.process.pid}/status").read_text())[1]
-        print(f"| {count * BLOCK:,} | {count * pool.layout.block_bytes >> 20:,} | {int(peak) / 1024:.1f} |")
-
-
-def microseconds(call, pause):
-    """The call's median and 99th percentile, and what it adds to the processor time of all threads."""
-
-    def run(own):
-        times, before = [], time.process_time()
-        for _ in range(500):
-            if pause:
-                time.sleep(pause)
-            began = time.perf_counter()
-            own()
-            times.append(1e6 * (time.perf_counter() - began))
-        time.sleep(0.2)
-        return times, 1e6 * (time.process_time() - before) / len(times)
-
-    (times, busy), (_, idle) = run(call), run(int)
-    return f"{median(times):.1f} | {quantiles(times, n=100)[-1]:.0f} | {busy - idle:.0f}"
-
-
-def notices(pool):
-    name, ids, blocks = "cmpl-" + "a" * 32, array("q", range(4096)), random.sample(range(BLOCKS), 256)
-    # With no budget the sidecar reads nothing, so it takes every notice and leaves the worker its core.
-    with (
-        sidecar_with("--bytes-per-second", "1") as sidecar,
-        closing(SidecarClient(pool, sidecar.notices)) as client,
-        zmq.Context() as context,
-        context.socket(zmq.DEALER) as bare,
-    ):
-        eventually(lambda: client.has_met_sidecar)
-        sealed(client, sidecar, blocks[:1])
-        bare.linger, bare.sndhwm = 0, 0
-        connect(bare, sidecar.seals)
-        calls = {
-            "a bare ZeroMQ send": lambda: bare.send(b"?a"),
-            "recycled, 8 blocks": lambda: client.recycled(blocks[:8]),
-            "released": lambda: client.released(name, blocks),
-            "offered": lambda: client.offered(name, blocks, 4096),
-            "received": lambda: client.received(name, blocks, 4096, ["/a"]),
-            "offered, with token ids": lambda: client.offered(name, blocks, 4096, token_ids=ids),
-        }
-        rows = [
-            f"| {name} | {microseconds(call, 0)} | {microseconds(call, 0.002)} |"
-            for name, call in calls.items()
-        ]
-        with frozen(sidecar.process):
-            for _ in range(5000):
-                (call := calls["offered, with token ids"])()
-            rows.append(
-                f"| the same, sidecar frozen | {microseconds(call, 0)} | {microseconds(call, 0.002)} |"
-            )
-    titles = "median | 99% | all threads"
-    print(f"| µs | back to back: {titles} | 2 ms apart: {titles} |", "|---" * 7 + "|", *rows, "", sep="\n")
+        print(
+            f"| {count * layout.block_size:,} | {count * layout.block_bytes >> 20:,} | {int(peak) / 1024:.1f} |"
+        )
 
 
 if __name__ == "__main__":
     os.environ.update(ONE_SIDED)
-    pool = cache(BLOCKS)
-    notices(pool)
-    with sidecar_with(*UNLIMITED) as sidecar, closing(SidecarClient(pool, sidecar.notices)) as client:
-        eventually(lambda: client.has_met_sidecar)
-        speed(pool, client, sidecar)
+    print("| tokens a block | bare NIXL read, GB/s | sidecar, GB/s | ratio |\n|---|---|---|---|")
+    speed(cache(BYTES, 1))
+    speed(pool := cache(BYTES, 16))
     memory(pool)

@@ -82,6 +82,7 @@ class VerifyCheck(Check[Verdict]):
     may_doubt: bool = False  # the engine can compute some of the tokens again
     is_unsigned: bool = False  # a client may have made the seals
     other_content: Mismatch | None = None  # that is known without comparing the seals
+    left_out: tuple[Reason, str] | None = None  # why the request has rows that are not among its slots
 
     def jobs(self) -> Jobs:
         self._plans = [
@@ -131,6 +132,8 @@ class VerifyCheck(Check[Verdict]):
             return doubt.verdict(Reason.INCONCLUSIVE)
         if verdict.status == "ok" and self._lacks_a_key():
             verdict = replace(verdict, status="unverified", reason=Reason.BAD_SEAL, detail=_OTHER_KEY)
+        if verdict.status != "corrupt" and self.left_out:
+            verdict = replace(verdict, status="unverified", reason=self.left_out[0], detail=self.left_out[1])
         if verdict.status != "corrupt":
             return replace(unless_not_covered(verdict, self._not_covered()), _check=self.verified)
         ids = self.content.token_ids

@@ -1,7 +1,7 @@
 """Runs a worker's checks with its sidecar: each batch goes there, and the engine goes on meanwhile.
 
 The sidecar only reads, and knows nothing of requests. So a verdict is made here, as it is with no sidecar. A
-read can be late, and a failure counts only if none of its blocks was allocated again before its answer came.
+read can be late, and a failure counts only for blocks that were not allocated again before its answer came.
 """
 
 from array import array
@@ -16,8 +16,10 @@ from pydantic import ValidationError
 
 from kvguard.agents.checker import Checker
 from kvguard.agents.execution import Check, Op, Then
+from kvguard.agents.ranges import gaps, pieces
 from kvguard.agents.reporter import Reporter
 from kvguard.agents.verdict import Verdict
+from kvguard.agents.verify import VerifyCheck
 from kvguard.check_types import CheckSkipped, CheckType, Reason
 from kvguard.events.record import first_problem
 from kvguard.kernels import FirstPass, Job, Launch, Located
@@ -44,6 +46,7 @@ _FETCH_SHARE, _PATIENCE_SHARE = 0.4, 0.6  # A verify follows a fetch, and both t
 _OF_GIVEN_KV = CheckType.VERIFY, CheckType.STORE_LOAD, CheckType.KEPT_DIGEST
 # The others have a `BlockTable`, which knows of each block whether its result counts.
 _OF_A_REQUEST = CheckType.SEAL, CheckType.VERIFY, CheckType.SOURCE_RECHECK, CheckType.RECYCLE
+_REUSED = Reason.BLOCKS_REUSED, "some blocks had a new owner before the sidecar had read them"
 _MAX_RECHECKS = 256  # of the latest seals
 
 
@@ -124,6 +127,7 @@ class SidecarChecker(Checker):
 
     def now(self, to_copy: Iterable[tuple[KVPool, int]] = ()) -> Moment:
         """Copies those blocks. A check that is given the moment gives their memory back."""
+        self.catch_up()  # or the request's own allocations would seem to have come later
         moment = Moment(self.step, self._clock)
         try:
             for pool, block in to_copy:
@@ -140,19 +144,14 @@ class SidecarChecker(Checker):
             self._copies[pool].give_back([*addresses.values()])
 
     def were_reused(self, slots: Iterable[RequestSlots], moment: Moment) -> bool:
-        if moment.clock == self._clock:
-            return False
-        for own in slots:
-            places = np.flatnonzero(self._allocated_at[own.pool][own.blocks] > moment.clock).tolist()
-            if places and not {own.blocks[place] for place in places}.isdisjoint(own.used_blocks):
-                return True
-        return False
+        return moment.clock != self._clock and any(self._still_held(own, moment) is not own for own in slots)
 
     def add(
         self, check: Check[Any], request_id: str = "", then: Then | None = None, moment: Moment | None = None
     ) -> Op:
         """Each check is a batch of its own, so that the sidecar can refuse it alone."""
-        moment = moment or self.now()
+        if not moment:
+            moment = self.now() if check.type in _OF_A_REQUEST else Moment(self.step, self._clock)
         is_sweep = check.type is CheckType.KEPT_DIGEST and not request_id
         self._sending = _SPARE_SHARE if is_sweep else _SHARES.get(check.type, _SPARE_SHARE), moment
         op = super().add(check, request_id, then)
@@ -231,19 +230,36 @@ class SidecarChecker(Checker):
 
     def _passes(self, op: Op) -> bool:
         """A seal has nothing to be compared with, so another request's bytes would pass for its own."""
-        if op.check.type is CheckType.SEAL:
-            self._skip_if_reused(op)
-        if super()._passes(op):
-            return True
-        if op.check.type in _OF_A_REQUEST and op.results is None:
-            self.catch_up()
-            self._skip_if_reused(op)
-        return False
+        if op.check.type is CheckType.SEAL and self.were_reused(op.check.slots, self._moments[op]):
+            op.results = CheckSkipped(*_REUSED)
+        return super()._passes(op)
 
-    def _skip_if_reused(self, op: Op) -> None:
-        if op.parts and self.were_reused(op.check.slots, self._moments[op]):
-            detail = "the blocks had a new owner before the sidecar had read them"
-            op.results = CheckSkipped(Reason.BLOCKS_REUSED, detail)
+    def _advance(self, op: Op) -> None:
+        """A window gives its first blocks back early. So a comparison is made once more, without those."""
+        check = op.check
+        if op.results is None and not op.is_read():  # its answer could come between the next lines
+            return
+        if op.results is None and op.parts and check.type in _OF_A_REQUEST:
+            self.catch_up()
+            if self.were_reused(check.slots, moment := self._moments[op]):
+                slots = [self._still_held(own, moment) for own in check.slots]
+                if isinstance(check, VerifyCheck) and not check.left_out and any(own.bounds for own in slots):
+                    check.slots, check.left_out, op.parts = slots, _REUSED, []
+                    self._sending = _SHARES[check.type], moment
+                    op.start(True, self._batches)
+                    self._launch()
+                    return
+                op.results = CheckSkipped(*_REUSED)
+        super()._advance(op)
+
+    def _still_held(self, slots: RequestSlots, moment: Moment) -> RequestSlots:
+        """Returns the slots whose blocks have had no new owner, as the same object if that is all of them."""
+        size = slots.pool.layout.block_size
+        places = np.flatnonzero(self._allocated_at[slots.pool][slots.blocks] > moment.clock).tolist()
+        reused = [edge for place in places for edge in (place * size, (place + 1) * size)]
+        if not pieces(slots.bounds, reused)[0]:
+            return slots
+        return slots._replace(bounds=pieces(slots.bounds, gaps(reused, len(slots.blocks) * size))[0])
 
     def _end(self, op: Op) -> None:
         if moment := self._moments.pop(op, None):

@@ -165,6 +165,16 @@ def test_blocks_that_are_reused_are_never_an_alarm_nor_ok(pair):
     assert pair.outcome() == "blocks_reused"
 
 
+def test_damage_is_found_beside_a_block_that_was_reused(pair):
+    ticket = pair.offer()
+    with frozen(pair.decode.process):
+        pair.target.flip(layer=2, token=100)
+        pair.receive("beside", ticket)
+        pair.receiver.recycled(pair.target.blocks[:1])
+        pair.target.put(torch.nan, layer=0, token=3)
+    assert pair.incident("beside")["bad_blocks"] == [pair.target.blocks[6]]
+
+
 def test_a_state_is_checked_as_it_arrived_although_decoding_has_moved_it_on(both, attach):
     (_, prefill, decode), states = (
         both,

@@ -55,7 +55,7 @@ def test_healthy_traffic_has_the_right_text_and_is_ok(fleet, tally):
     tally.expect_at_least(1, "checks", check="kept_digest", status="ok")
     tally.none("findings")
     assert fleet.sidecars.running["decode"].outcomes("verify").keys() == {"ok"}, "it has the metrics too"
-    assert fleet.decode.call("backends") == "['sidecar']", "the worker itself reads nothing"
+    assert fleet.decode.call("backends") == ["sidecar"], "the worker itself reads nothing"
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_changed_prefix_is_computed_again(fleet, tally, side):
     server, right = getattr(fleet, side), unguarded(fleet, 1, 12)
     server.complete(story(1, 12), f"remember-{side}", salt=side).raise_for_status()
     assert tokens_of(server.complete(story(1, 12), "intact", salt=side)) == right  # so it has its digests
-    server.spoil("finite", json.loads(str(server.call("blocks_of", f"remember-{side}")))[1:2])
+    server.spoil("finite", server.call("blocks_of", f"remember-{side}")[1:2])
     assert tokens_of(ask(fleet, "hit", 1, 12, salt=side)) == right
     assert eventually(lambda: tally.incidents(kind="late_write"))[0]["agent"]["worker"] == side
 
@@ -137,7 +137,7 @@ def test_a_server_with_no_connector(start_fleet):
             )
             right = ask("remember")
             assert ask("intact") == right
-            fleet.one.spoil("finite", json.loads(str(fleet.one.call("blocks_of", "remember")))[1:2])
+            fleet.one.spoil("finite", fleet.one.call("blocks_of", "remember")[1:2])
             assert (ask("hit"), ask("again")) == (right, right)
             assert tally.incident()["kind"] == "late_write"
 

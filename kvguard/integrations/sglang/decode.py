@@ -96,7 +96,7 @@ class DecodeHooks:
         failed = [req.rid for req in reqs if req.rid not in checked]
         strict = (strictly(self._rank.controls, each, Reason.INTERNAL_ERROR) for each in failed)
         if self._rank.guard.runs_ahead:
-            return self._rank.late_rejections([*decisions, *filter(None, strict)])
+            return self._rank.transfer_rejections([*decisions, *filter(None, strict)])
         # A pipeline acts only once the pages are in its radix cache.
         hits = {req.rid: tracked(req).hit for req in reqs} if introspect.has_pipeline() else {}
         return [Rejection(each, hits.get(each.request_id)) for each in (*decisions, *strict) if each]

@@ -154,11 +154,14 @@ class RankGuard:
         """Checks the hits that `admit` has noted. It waits, so it is best called after the step's launch."""
         return (self._radix and self.boundary.attempt(None, self._radix.rejections)) or []
 
-    def late_rejections(self, of_transfers: list[Decision]) -> list[Rejection]:
-        """Returns what a sidecar has found by now. The radix cache may have a bad transfer's pages already."""
-        hits = {req.rid: tracked(req).hit for req in self.unchecked} if of_transfers else {}
-        rejections = [Rejection(each, hits.get(each.request_id), stops_others=True) for each in of_transfers]
-        return rejections + (self._radix.late_rejections() if self._radix else [])
+    def transfer_rejections(self, decisions: list[Decision]) -> list[Rejection]:
+        """A sidecar's verdict is late, so the radix cache may have a bad transfer's pages already."""
+        hits = {req.rid: tracked(req).hit for req in self.unchecked} if decisions else {}
+        return [Rejection(each, hits.get(each.request_id), stops_others=True) for each in decisions]
+
+    def late_rejections(self) -> list[Rejection]:
+        """Returns what a sidecar has found of hits and loads by now."""
+        return (self._radix and self.boundary.attempt(None, self._radix.late_rejections)) or []
 
     def wrong_pages(self, step: int) -> list[Rejection]:
         return self._radix.wrong_pages(step) if self._radix else []

@@ -35,8 +35,7 @@ class UncheckedRequests:
         guard, boundary = self._rank.guard, self._rank.boundary
         decisions = boundary.attempt(None, guard.decisions) or []
         first = guard.first_unchecked_step()
-        own = boundary.attempt(None, self._rank.late_rejections, decisions) or []
-        self._rejections.agree((), own)
+        self._rejections.agree((), self._rank.transfer_rejections(decisions) + self._rank.late_rejections())
         first = self._ranks.least(sys.maxsize if first is None else first)
         finished = []
         for req in list(self._unchecked):

@@ -67,9 +67,8 @@ def memory(pool):
             for _ in range(3):
                 checked(client, pool, random.sample(range(layout.num_blocks), count))
             peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{sidecar.process.pid}/status").read_text())[1]
-        print(
-            f"| {count * layout.block_size:,} | {count * layout.block_bytes >> 20:,} | {int(peak) / 1024:.1f} |"
-        )
+        tokens, mib = count * layout.block_size, count * layout.block_bytes >> 20
+        print(f"| {tokens:,} | {mib:,} | {int(peak) / 1024:.1f} |")
 
 
 if __name__ == "__main__":

@@ -43,9 +43,9 @@ class Cost(NamedTuple):
         return cls(*map(median, zip(*costs, strict=True)))
 
 
-def our_microseconds():
+def our_microseconds(but=""):
     """Returns the CPU time that kvguard's threads have taken so far."""
-    threads = [thread for thread in threading.enumerate() if thread.name.startswith("kvguard")]
+    threads = [each for each in threading.enumerate() if each.name.startswith("kvguard") and each.name != but]
     clocks = [time.pthread_getcpuclockid(thread.ident) for thread in threads]
     return sum(time.clock_gettime_ns(clock) for clock in clocks) / 1000
 

@@ -3,8 +3,11 @@
 import logging
 import os
 import time
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import torch
 
 from benchmarks.host import vllm_steps
 from benchmarks.host.meter import Cost, our_microseconds
@@ -15,7 +18,11 @@ from tests.servers import ONE_SIDED, collector_at, sidecar_with
 from tests.vllm.servers import guarded
 
 BLOCK = vllm_steps.BLOCK
-STEPS, REQUESTS = 25 * BLOCK, 30
+STEPS, REQUESTS = 10 * BLOCK, 20
+# Heartbeats cost the same each second either way. They would count for more in the run that waits longer.
+HEARTBEATS = "kvguard-events"
+# The sidecar's read empties the processor's caches. This does so before every step, so that all begin alike.
+_FILLER = torch.zeros(64 << 20, dtype=torch.uint8)
 
 
 class WithSidecar(Guarded):
@@ -31,13 +38,14 @@ KINDS = Stock, Guarded, WithSidecar
 
 def timed_step(engine):
     """The sidecar's answers are there by the next step, as the results of a device that takes no time are."""
-    ours, began = our_microseconds(), time.thread_time_ns()
+    _FILLER.add_(1)
+    ours, began = our_microseconds(HEARTBEATS), time.thread_time_ns()
     engine.step()
     own = (time.thread_time_ns() - began) / 1000
     work_queue.drain_all(60)
     while isinstance(engine, WithSidecar) and engine.guard._checker.link._asked:
         time.sleep(0.001)
-    return Cost(own, our_microseconds() - ours)
+    return Cost(own, our_microseconds(HEARTBEATS) - ours)
 
 
 def decode_steps(template):
@@ -57,30 +65,23 @@ def transfers(template):
     blocks = 4 * vllm_steps.PROMPT // BLOCK
     pairs = [[kind(template, role, blocks) for role in ("kv_producer", "kv_consumer")] for kind in KINDS]
 
+    def steps(engine):
+        time.sleep(0.01)  # for NIXL
+        return timed_step(engine) + timed_step(engine)
+
     def transfer(prefill, decode):
-        def until(engine, is_over):
-            cost = Cost()
-            while not is_over():
-                cost += timed_step(engine)
-            return cost
-
-        prefill.add(
-            name := os.urandom(8).hex(),
-            prompt := vllm_steps.new_prompt(vllm_steps.PROMPT),
-            1,
-            {"do_remote_decode": True},
-        )
-        sent = until(
-            prefill,
-            lambda: (
-                name in prefill.finished
-                and not (isinstance(prefill, WithSidecar) and prefill.guard._unpublished)
-            ),
-        )
+        """Each engine has one request running, so all take the same steps, as a server under load does."""
+        name, prompt = os.urandom(8).hex(), vllm_steps.new_prompt(vllm_steps.PROMPT)
+        prefill.add(name, prompt, 1, {"do_remote_decode": True})
+        sent = steps(prefill)
         decode.add(name, prompt, 1, prefill.finished[name].kv_transfer_params)
-        received = until(decode, lambda: decode.is_idle)
-        return sent + until(prefill, lambda: prefill.is_idle), received
+        received = steps(decode) + steps(decode) + steps(decode)
+        while name not in decode.finished:  # only until the two have met
+            received += steps(decode)
+        return sent + steps(prefill), received
 
+    for engine in chain(*pairs):
+        engine.add("running", [1], vllm_steps.PROMPT)
     rounds = [[transfer(*pair) for pair in pairs] for _ in range(REQUESTS + 2)][2:]
     for pair in pairs:
         for engine in pair:
@@ -89,8 +90,9 @@ def transfers(template):
 
 
 def report(name, rounds):
-    inside, beside = (Cost.median(each[kind] - each[0] for each in rounds).total for kind in (1, 2))
-    print(f"| {name} | {inside:,.0f} | {beside:,.0f} | {beside / inside:.2f} |", flush=True)
+    inside, beside = (Cost.median(each[kind] - each[0] for each in rounds) for kind in (1, 2))
+    cells = (f"{cost.engine:,.0f} + {cost.ours:,.0f}" for cost in (inside, beside))
+    print(f"| {name} | {' | '.join(cells)} | {beside.total / inside.total:.2f} |", flush=True)
 
 
 def main():
@@ -104,12 +106,18 @@ def main():
         os.environ["KVGUARD_COLLECTOR"], WithSidecar.sidecar = collector.events, sidecar.notices
         template = vllm_steps.template_for("Llama 70B", Path(folder))
         print(
-            "\n| µs that kvguard adds, on all its threads | in the worker | with a sidecar | ratio |\n|---|---|---|---|"
+            "\n| µs on the engine's thread + on ours | in the worker | with a sidecar | ratio |",
+            "|---" * 4 + "|",
+            sep="\n",
         )
         report("A step of 256 requests, with new blocks", decode_steps(template))
         for side, rounds in zip(("prefill", "decode"), transfers(template), strict=True):
             report(f"A request of 8K tokens, on the {side} side", rounds)
-        assert sidecar.outcomes("verify").keys() == {"ok"}, sidecar.outcomes("verify")
+        collector.settled()
+        verified = collector.total("kvguard_checks_total", check="verify", status="ok")
+        assert verified == 2 * (REQUESTS + 2), [
+            own for own in collector.samples("kvguard_unverified_total") if own.value
+        ]
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Carries whole messages over the socket between a worker and its sidecar. No sender ever waits for it."""
 
 import os
+import select
 import socket
 import struct
 import threading
@@ -23,6 +24,8 @@ class Channel:
             connected.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", patience, 0))
         self._socket = connected
         self._connection = Connection(os.dup(connected.fileno()))
+        self._poller = select.poll()
+        self._poller.register(connected, select.POLLIN)
         self._unsent = SimpleQueue[tuple[object, Callable[[], object] | None] | None]()
         self._sender = threading.Thread(target=self._send_all, name="kvguard-sidecar-send", daemon=True)
         self._sender.start()
@@ -36,7 +39,7 @@ class Channel:
         return self._connection.recv_bytes(MAX_NOTICE_BYTES) if self.has_message(seconds) else None
 
     def has_message(self, seconds: float | None = 0) -> bool:
-        return self._connection.poll(seconds)
+        return bool(self._poller.poll(None if seconds is None else 1000 * seconds))
 
     def hang_up(self) -> None:
         """Any thread may call it. The receiving thread then finds the peer gone."""

@@ -46,7 +46,7 @@ class SidecarClient:
         identity: Identity | None = None,
     ) -> None:
         path = notices_path(endpoint)
-        collector = f"{Settings.from_environment().collector},{events_endpoint(path)}"
+        collector = Settings.from_environment().collector or events_endpoint(path)
         self._reporter = Reporter(_CHECKS, identity, collector, None, SIDECAR_REASONS)
         self._lock, self._news, self._is_closed = threading.RLock(), threading.Event(), False
         self._checker = SidecarChecker(

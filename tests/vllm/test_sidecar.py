@@ -54,7 +54,6 @@ def test_healthy_traffic_has_the_right_text_and_is_ok(fleet, tally):
     tally.expect(12, "checks", check="verify", status="ok")
     tally.expect_at_least(1, "checks", check="kept_digest", status="ok")
     tally.none("findings")
-    assert fleet.sidecars.running["decode"].outcomes("verify").keys() == {"ok"}, "it has the metrics too"
     assert fleet.decode.call("backends") == ["sidecar"], "the worker itself reads nothing"
 
 

@@ -1,12 +1,12 @@
 """Packs the ranks' seals into one JSON object that travels with a request. What arrives is client input."""
 
 import hmac
-import json
 import time
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from typing import Annotated, Any
 
+import msgspec
 from pydantic import Field, PrivateAttr, StrictStr, ValidationError, model_validator
 
 from kvguard.agents import Seal
@@ -101,8 +101,10 @@ class Envelope(Record):
     def redeemed(self, answers: Sequence[bytes], problem: str | None) -> "Envelope":
         """Puts what the senders' sidecars have answered in the place of the tickets."""
         try:
-            others = [Envelope.parse(json.loads(answer), "a sidecar's envelope") for answer in answers]
-        except (ValueError, RecursionError):
+            others = [
+                Envelope.parse(msgspec.json.decode(answer), "a sidecar's envelope") for answer in answers
+            ]
+        except (msgspec.DecodeError, RecursionError):
             return Envelope.malformed("a sidecar's answer is not JSON")
         seals = tuple(entry for each in (self, *others) for entry in each.seals if entry.seal)
         envelope = self.model_copy(update={"seals": seals, "is_spoiled": any(e.is_spoiled for e in others)})

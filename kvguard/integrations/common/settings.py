@@ -62,8 +62,8 @@ class GuardSettings(Settings):
 
     @property
     def collectors(self) -> str:
-        """A sidecar has a collector of its own, for its pod's metrics."""
-        return f"{self.collector},{events_endpoint(self.sidecar_path)}" if self.sidecar else self.collector
+        """A server that has been given none tells its sidecar's own."""
+        return self.collector or (events_endpoint(self.sidecar_path) if self.sidecar else "")
 
     @property
     def checks_forward(self) -> bool:

@@ -4,12 +4,13 @@ A prefill worker answers with a ticket. It gives its sidecar the seal once the r
 a verdict too, so that the decode worker can stop a request whose prefix turns out to have been bad.
 """
 
-import json
 import os
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+
+import msgspec
 
 from kvguard.agents.checker import Checker
 from kvguard.agents.execution import Op
@@ -186,7 +187,7 @@ class SidecarGuard(CacheGuard):
                 self._prefill.freed_early(request_id)
                 self._prefill.released.add(request_id)
             envelope = {"seals": list(seal.entries().values()), "is_spoiled": self._is_spoiled(seal.op)}
-            self._checker.publish(seal.key, json.dumps(envelope).encode(), partial(self._recheck, seal))
+            self._checker.publish(seal.key, msgspec.json.encode(envelope), partial(self._recheck, seal))
 
     def _is_spoiled(self, seal: Op) -> bool:
         """A seal that has NaN says so itself, and gives the better incident."""

@@ -374,7 +374,6 @@ groups:
           count by (model_name, role, worker) (kvguard_agent_up == 0)
           and on (worker) (
             kvguard_agent_up{role!="probe"} == 1
-            or label_replace(kvguard_agent_up{worker=~"engine/.*"} == 1, "worker", "$1", "worker", "engine/(.*)")
             or label_replace(kube_pod_status_ready{condition="true"} == 1, "worker", "$1", "pod", "(.*)")
           )
         for: 5m

@@ -443,22 +443,6 @@ tests:
         exp_samples:
           - {labels: '{alertname="KVGuardAgentSilent"}', value: 1}
 
-  - name: KVGuardAgentSilent fires for a sidecar whose engine is heard
-    interval: 1m
-    input_series:
-      - *agent
-      - series: 'kvguard_collector_refused_messages_total{job="kvguard", reason="malformed"}'
-        values: 0x90
-      - series: 'kvguard_agent_up{model_name="m", worker="d0", tp_rank="0"}'
-        values: 1x5 0x30
-      - series: 'kvguard_agent_up{model_name="m", worker="engine/d0", tp_rank="0"}'
-        values: 1x40
-    promql_expr_test:
-      - expr: *firing
-        eval_time: 12m
-        exp_samples:
-          - {labels: '{alertname="KVGuardAgentSilent"}', value: 1}
-
   - name: KVGuardCollectorAbsent fires when it is gone
     interval: 1m
     input_series:

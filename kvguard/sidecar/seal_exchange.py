@@ -27,7 +27,7 @@ MAX_WAITING = 1024
 MAX_TICKETS = 64  # for one rank's transfer
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.2
 _SILENT_PEER_SECONDS = 0.1  # that a peer gets if it has let an earlier wait run out
-_REPLACE_SECONDS = 5  # a socket that has taken nothing for this long may have had a bad handshake
+_REPLACE_SECONDS = 5  # after which a socket that takes nothing is dropped. Its handshake may have been bad.
 _TICKET = re.compile(
     r"(?:tcp://(?P<host>[0-9.]+|\[[0-9a-fA-F:.]+\]):(?P<port>[0-9]{1,5}))?/(?P<key>[\w-]+)", re.A
 )
@@ -138,6 +138,7 @@ class SealFetcher:
                 for endpoint, key in (ticket for ticket in wait.tickets if ticket not in wait.seals):
                     self._send(endpoint, FETCH + key)
             self.waits.append(wait)
+        self._drop_gone_peers(now)
 
     def close(self) -> None:
         self._context.destroy()
@@ -168,8 +169,14 @@ class SealFetcher:
             self._sockets[endpoint] = self._sockets.pop(endpoint)
             self._sockets[endpoint].send(message, zmq.NOBLOCK)
             self._worked[endpoint] = monotonic()
-        if endpoint in self._worked and monotonic() > self._worked[endpoint] + _REPLACE_SECONDS:
-            self._drop(endpoint)
+
+    def _drop_gone_peers(self, now: float) -> None:
+        """A socket takes messages only while it is connected."""
+        for endpoint in [name for name, at in self._worked.items() if now > at + _REPLACE_SECONDS]:
+            if self._sockets[endpoint].poll(0, zmq.POLLOUT):
+                self._worked[endpoint] = now
+            else:
+                self._drop(endpoint)
 
     def _drop(self, endpoint: str) -> None:
         self._sockets.pop(endpoint).close()

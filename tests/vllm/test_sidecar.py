@@ -102,19 +102,19 @@ def test_checks_resume_once_the_caches_memory_is_back(fleet, tally, method):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("kind", "both", "decode", "parts"),
+    ("kind", "prefill", "decode", "parts"),
     [
-        ("hybrid", f"{BF16} --no-enable-prefix-caching", "", ("conv", "ssm")),
+        ("hybrid", *[f"{BF16} --no-enable-prefix-caching"] * 2, ("conv", "ssm")),
         ("plain", "", TP2, ("last-layer",)),
         ("plain", "--pipeline-parallel-size 2", "", ("last-layer",)),
         ("sliding", "", "", ("last-layer",)),
     ],
     ids=["recurrent state", "unlike ranks", "a pipeline", "a window"],
 )
-def test_other_caches_and_ranks(start_fleet, tmp_path, kind, both, decode, parts):
-    arguments = f"--skip-tokenizer-init {both}", f"--skip-tokenizer-init {both} {decode}"
+def test_other_caches_and_ranks(start_fleet, tmp_path, kind, prefill, decode, parts):
+    arguments = f"--skip-tokenizer-init {prefill}", f"--skip-tokenizer-init {decode}"
     with pair_with_sidecars(start_fleet, arguments, model=saved(kind, tmp_path)) as fleet:
-        tally, ranks = Tally(fleet.collector), 1 + ("parallel" in both + decode)
+        tally, ranks = Tally(fleet.collector), 1 + (decode == TP2)
         for prompt in (*PROMPTS[1:], [*PROMPTS[-1], 5]):
             route(fleet.prefill, fleet.decode, prompt, "healthy", "salt").raise_for_status()
         tally.expect(5 * ranks, "checks", check="verify", status="ok")

@@ -135,7 +135,7 @@ campaign-audit: $(VENV)/.has-dev
 campaign-suspects: $(VENV)/.has-dev
 	@$(BIN)/python -m benchmarks.campaigns.suspects $(ARGS)
 
-test-deploy: $(VENV)/.has-dev $(VENV)/.has-deploy $(VENV)/.has-libraries .tools/bin/helm
+test-deploy: $(VENV)/.has-dev $(VENV)/.has-deploy $(VENV)/.has-libraries .tools/bin/helm .tools/grafana/dashboard.schema.json
 	@command -v promtool >/dev/null && command -v prometheus-alertmanager >/dev/null || { apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
 		prometheus prometheus-alertmanager >/dev/null; }
@@ -148,6 +148,12 @@ dashboards: $(VENV)/.has-deploy
 	@command -v micromamba >/dev/null || { echo "test-deploy: install micromamba first" >&2; exit 1; }
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" --channel conda-forge \
 		kubernetes-helm kustomize kubernetes-server kubernetes-client etcd docker-compose
+
+# Grafana publishes its schema as TypeScript.
+.tools/grafana/dashboard.schema.json: | .tools/bin/helm
+	npm install --silent --no-save --prefix $(@D) @grafana/schema@13.2.3 ts-json-schema-generator@2.4.0
+	cd $(@D) && node_modules/.bin/ts-json-schema-generator --type Dashboard --no-type-check --additional-properties \
+		--path node_modules/@grafana/schema/dist/types/raw/dashboard/x/types.gen.d.ts --out $(@F)
 
 vllm: .venv-vllm/.installed
 

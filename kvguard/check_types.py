@@ -122,8 +122,7 @@ _OUTCOMES = {
     CheckType.KEPT_DIGEST: (
         f"{_SCAN} {_SKIPPED} not_kept not_covered",
         {
-            "worker": "non_finite",
-            "receiver": "late_write bad_reload",
+            "worker": "non_finite late_write bad_reload",
             "config": "config_mismatch",
             "unknown": "known_bad",
         },

@@ -40,7 +40,7 @@ OF_EVERY_AGENT = {
     "COLLECTOR": "Where events go: `HOST`, `HOST:PORT`, `tcp://HOST:PORT` or `ipc://PATH`, or several with "
     "commas. Unset, nothing is published.",
     "KEY_FILE": "The `agent.key` from `kvguard keys` or the chart. It secures events, and signs seals.",
-    "HEARTBEAT_SECONDS": "How often an agent sends its totals, from 1 to 4. Use 4 past 1,000 agents.",
+    "HEARTBEAT_SECONDS": "How often an agent sends its totals, from 1 to 4. A first finding is sent at once.",
     "EVIDENCE_DIR": "A folder in which the blocks of each finding are saved.",
     "EVIDENCE_MAX_BYTES": "The most that this folder may hold.",
     "WORKER": "A label of metrics. The default is the host name.",

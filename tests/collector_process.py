@@ -14,7 +14,7 @@ class State(collector.State):
     def _take_heartbeat(self, heartbeat, *rest):
         super()._take_heartbeat(heartbeat, *rest)
         with _heard:
-            _latest[heartbeat.boot] = float("inf") if heartbeat.closing else heartbeat.time
+            _latest[heartbeat.boot] = float("inf") if heartbeat.closing or heartbeat.crash else heartbeat.time
             _heard.notify_all()
 
 

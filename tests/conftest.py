@@ -15,6 +15,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     triton_interpreter.speed_up()
 
+QUICK_HEARTBEATS = "KVGUARD_HEARTBEAT_SECONDS", "1"  # many tests wait for the next one
+
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that was imported, for up to a second
@@ -28,6 +30,7 @@ def pytest_sessionfinish():
 def _own_state_folder_for_servers(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv(*QUICK_HEARTBEATS)
         yield
 
 
@@ -37,6 +40,7 @@ def _own_settings(monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", f"{os.environ['XDG_STATE_HOME']}/{uuid.uuid4().hex}")
     for name in [name for name in os.environ if name.startswith("KVGUARD_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv(*QUICK_HEARTBEATS)
     backend_on.cache_clear()
     yield
     if queues := sys.modules.get("kvguard.agents.work_queue"):  # `make test-gpu` may lack what it needs

@@ -113,7 +113,7 @@ def test_late_write_to_a_cached_block(link):
     link.watch.keep(RECEIVED[:2])
     damage = Faults(link.target, RECEIVED[:2], 32).overwrite()
     assert link.watch.sweep(1 << 30).bad_blocks == damage.blocks
-    assert link.incidents() == [("kept_digest", "late_write", "receiver")]
+    assert link.incidents() == [("kept_digest", "late_write", "worker")]
 
 
 def test_bad_reload(link):
@@ -123,7 +123,7 @@ def test_bad_reload(link):
     assert link.watch.reloaded(RECEIVED[:2], stored).status == "ok"
     damage = Faults(link.target, RECEIVED[:2], 32).bit_flip()
     assert link.watch.reloaded(RECEIVED[:2], stored).bad_blocks == damage.blocks
-    assert link.incidents() == [("kept_digest", "bad_reload", "receiver")]
+    assert link.incidents() == [("kept_digest", "bad_reload", "worker")]
 
 
 def test_other_meaning(link):

@@ -11,6 +11,7 @@ from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.sglang import hook_table as sglang
 from kvguard.integrations.vllm import hook_table as vllm
 from kvguard.variables import OF_A_CLIENT, OF_A_SERVER, OF_EVERY_AGENT
+from tools import advice
 
 DOCS = Path(__file__).parent.parent / "docs"
 GENERATED = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -64,6 +65,8 @@ def wrapped(hooks):
 
 
 def section(name):
+    if name.startswith("KVGuard"):
+        return advice.in_the_runbook(name)
     if meanings := {"a server": OF_A_SERVER, "every agent": OF_EVERY_AGENT, "a client": OF_A_CLIENT}.get(
         name
     ):
@@ -77,8 +80,10 @@ def regenerated(page):
     return GENERATED.sub(lambda match: f"{match[1]}\n{section(match[2])}\n{match[3]}", page)
 
 
-PAGES = DOCS / "configuration.md", DOCS / "commands.md", DOCS / "hooks.md"
+PAGES = DOCS / "configuration.md", DOCS / "commands.md", DOCS / "hooks.md", DOCS / "runbook.md"
+RULES = DOCS.parent / "deploy/prometheus/rules.yaml"
 
 if __name__ == "__main__":
     for path in PAGES:
         path.write_text(regenerated(path.read_text()))
+    RULES.write_text(advice.with_descriptions(RULES.read_text()))

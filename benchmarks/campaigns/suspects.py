@@ -18,22 +18,15 @@ KINDS = "sender", "receiver", "link", "node"
 _sequence = count()
 
 
-def event(kind, worker, tp_rank=0, **fields):
+def event(worker, tp_rank=0, **fields):
     agent = {"worker": worker, "model_name": "m", "tp_rank": tp_rank}
     own = {"version": 1, "boot": "a", "sequence": next(_sequence), "time": 0, "agent": agent}
-    return json.dumps({"type": kind, **own, **fields}).encode()
+    return json.dumps({"type": "heartbeat", **own, **fields}).encode()
 
 
-def beat(worker, checks=(), sealed=(), tp_rank=0, **about):
-    recent = {"checks": list(checks), "sealed": "".join(sealed)}
-    return event("heartbeat", worker, tp_rank, series={}, about=about, recent=recent)
-
-
-def bad_transfer(sender, receiver, seal_hash, tp_rank=0):
-    incident = {"check": "verify", "kind": "digest_mismatch", "blame": "transit", "action": "continue"}
-    incident |= {"request_id": seal_hash, "detail": "", "sender": {"worker": sender}, "seal_hash": seal_hash}
-    nothing = {"seal_ids": [], "num_bad_blocks": 0, "bad_blocks": [], "places": []}
-    return event("finding", receiver, tp_rank, incident=incident | nothing)
+def beat(worker, checks=(), sealed=(), tp_rank=0, accused=(), sizes=(), **about):
+    recent = {"checks": checks, "sizes": sizes, "sealed": "".join(sealed), "accused": accused}
+    return event(worker, tp_rank, series={}, about=about, recent=recent)
 
 
 class Fleet:
@@ -52,6 +45,7 @@ class Fleet:
             row[self.random.choice(half, FAVOURITES, replace=False)] *= half
         self.rates = rates * (half * TRANSFERS_A_SECOND / rates.sum())
         self.faults = np.full((half, half), noise)
+        self.sizes = np.full(half, 1 << 20)  # of each sender's transfers
         self.collectors = collectors or [ClockedState()]
 
     def links_of(self, kind, name):
@@ -81,7 +75,7 @@ class Fleet:
     def step(self):
         checks = self.random.poisson(self.rates * STEP_SECONDS)
         findings = self.random.binomial(checks, self.faults)
-        rows, sealed = defaultdict(list), defaultdict(list)
+        rows, sizes, sealed, accused = (defaultdict(list) for _ in range(4))
         for collector in self.collectors:
             collector.now += STEP_SECONDS
         used = np.nonzero(checks)
@@ -90,11 +84,14 @@ class Fleet:
         ):
             sender, receiver = self.senders[row], self.receivers[column]
             rows[receiver].append(("verify", sender, made, bad))
+            sizes[receiver].append(made * int(self.sizes[row]))
             for _ in range(bad):
                 sealed[sender].append(seal_hash := self.random.bytes(8).hex())
-                self.send(receiver, bad_transfer(sender, receiver, seal_hash))
+                accused[receiver].append((sender, seal_hash))
         for worker, about in self.about.items():
-            self.send(worker, beat(worker, rows[worker], sealed[worker], **about))
+            self.send(
+                worker, beat(worker, rows[worker], sealed[worker], 0, accused[worker], sizes[worker], **about)
+            )
 
     def send(self, worker, message):
         self.collectors[0].state.ingest(message)

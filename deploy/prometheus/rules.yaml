@@ -1,3 +1,4 @@
+# `make docs` writes the descriptions, from kvguard/collector/advice.py.
 groups:
   # These read the time of the latest finding, and not a counter. So a new worker's first finding fires, and
   # a counter that is reset does not. max_over_time carries an alert across a collector's restart.
@@ -13,8 +14,9 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.worker }} found NaN or Inf in a transfer or a load (blame: {{ $labels.blame }})"
+          description: "{{ if eq $labels.blame \"sender\" }}If only one sender has these, drain it and look at its GPU. If all have them, the model overflows on some prompts: `KVGUARD_TOKEN_FLAGS=true` finds the layer.{{ else }}{{ if eq $labels.blame \"transit\" }}Begin with the suspect. With many findings and no suspect, go back to the last release of the engine or of NIXL.{{ else }}{{ if eq $labels.blame \"store\" }}Look at the store's disks and memory, and at how it makes its keys. Then clear it.{{ else }}Check `store_load`: Clear the store. Guard all its writers, and give them one folder of digests. Otherwise: Guard the sender too, and have the router pass `kv_transfer_params` on.{{ end }}{{ end }}{{ end }}"
           runbook_url: docs/runbook.md#kvguardnanintransfer
-          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
+          page_url: "http://localhost:9742/?found_by={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}&first_blame={{ $labels.blame | urlquery }}"
       - alert: KVGuardDigestMismatch
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -24,8 +26,9 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.worker }} holds KV that has changed since it was digested (blame: {{ $labels.blame }})"
+          description: "{{ if eq $labels.kind \"known_bad\" }}Begin with this worker's earlier incident, which found the block.{{ else }}{{ if eq $labels.blame \"transit\" }}Begin with the suspect. With many findings and no suspect, go back to the last release of the engine or of NIXL.{{ else }}{{ if eq $labels.blame \"sender\" }}Look in the sender's log for an expired lease or a preemption.{{ else }}{{ if eq $labels.blame \"store\" }}Look at the store's disks and memory, and at how it makes its keys. Then clear it.{{ else }}{{ if eq $labels.blame \"unknown\" }}The blocks were read after their lease. Find out why requests reach decode late.{{ else }}Check `recheck`: Look in the receiver's log for an aborted transfer into the same blocks. Otherwise: A cached block changed in this worker. If that recurs, drain it and test its GPU's memory.{{ end }}{{ end }}{{ end }}{{ end }}{{ end }}"
           runbook_url: docs/runbook.md#kvguarddigestmismatch
-          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
+          page_url: "http://localhost:9742/?found_by={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}&first_blame={{ $labels.blame | urlquery }}"
       - alert: KVGuardConfigMismatch
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -35,8 +38,9 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.worker }} has KV of another model, format, scale or request"
+          description: "{{ if eq $labels.blame \"store\" }}Look at the store's disks and memory, and at how it makes its keys. Then clear it.{{ else }}Check `pool` or `seal`: Check the checkpoint's `k_scale` and `v_scale`, or serve without an fp8 cache. Check `kept_digest`: The KV scales changed while the block was cached. Restart the worker. If the prompt, adapter or salt differs: Trace the request id through the router, which must send both sides the same request and drop a client's `kv_transfer_params`. Otherwise: Stop routing between the two workers, and roll prefill and decode out together.{{ end }}"
           runbook_url: docs/runbook.md#kvguardconfigmismatch
-          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
+          page_url: "http://localhost:9742/?found_by={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}&first_blame={{ $labels.blame | urlquery }}"
       - alert: KVGuardRecomputeMismatch
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -46,8 +50,9 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.worker }} computed some KV again, and got other values"
+          description: "{{ if eq $labels.blame \"worker\" }}It disagrees with itself, so drain it and test its GPU.{{ else }}It takes a third worker to show which of two is wrong, so wait for a suspect. If all pairs disagree, compare the engine's release and kernels between prefill and decode.{{ end }}"
           runbook_url: docs/runbook.md#kvguardrecomputemismatch
-          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
+          page_url: "http://localhost:9742/?found_by={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}&first_blame={{ $labels.blame | urlquery }}"
       - alert: KVGuardSharedTransfer
         expr: |
           time() - max by (model_name) (
@@ -57,6 +62,7 @@ groups:
           severity: warning
         annotations:
           summary: "The router of {{ $labels.model_name }} used one transfer for several prompts"
+          description: "Keep the policy `recompute`, or have clients send one prompt in each request."
           runbook_url: docs/runbook.md#kvguardsharedtransfer
           page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}&blame=router"
       - alert: KVGuardEngineBug
@@ -68,8 +74,9 @@ groups:
           severity: critical
         annotations:
           summary: "The engine of {{ $labels.model_name }} gave a request blocks that are not its own ({{ $labels.kind }})"
+          description: "Report the incident to vLLM or SGLang, with the release, the model and the arguments. If a rollout brought it, go back. Otherwise turn prefix caching off."
           runbook_url: docs/runbook.md#kvguardenginebug
-          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}&blame=engine"
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}&kind={{ $labels.kind | urlquery }}"
       - alert: KVGuardNaNInEngine
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -79,8 +86,9 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.worker }} computed bad values ({{ $labels.kind }})"
+          description: "{{ if eq $labels.kind \"all_masked\" }}Look at the request's grammar, which probably allows no token.{{ else }}{{ if eq $labels.kind \"state_not_reset\" }}Report it to the engine, with the model and the release.{{ else }}Unless the request had a bad transfer too, send its prompt to another worker. If that succeeds, drain this one. If not, the model or a kernel is at fault.{{ end }}{{ end }}"
           runbook_url: docs/runbook.md#kvguardnaninengine
-          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
+          page_url: "http://localhost:9742/?found_by={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}&first_blame={{ $labels.blame | urlquery }}"
       - alert: KVGuardPoisonedNullBlock
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -90,8 +98,9 @@ groups:
           severity: critical
         annotations:
           summary: "The null block of {{ $labels.worker }} has NaN or Inf"
+          description: "If they were zeroed: If it recurs, a kernel writes the KV of padding: report that to the engine. Otherwise: Restart the worker, with a policy other than `observe`."
           runbook_url: docs/runbook.md#kvguardpoisonednullblock
-          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
+          page_url: "http://localhost:9742/?found_by={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}&first_blame={{ $labels.blame | urlquery }}"
       - alert: KVGuardDirtyBlocks
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -101,8 +110,9 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.worker }} found NaN or Inf in slots that no token holds"
+          description: "If they were zeroed: The values are gone. An earlier incident of this worker may show their origin. Otherwise: The values can poison the block's next request. The policy `recompute` zeroes them."
           runbook_url: docs/runbook.md#kvguarddirtyblocks
-          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
+          page_url: "http://localhost:9742/?found_by={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}&first_blame={{ $labels.blame | urlquery }}"
       - alert: KVGuardProbeFailed
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -112,8 +122,9 @@ groups:
           severity: warning
         annotations:
           summary: "A probe got wrong answers from {{ $labels.worker }}, or from a server that it was compared with"
+          description: "Run `kvguard probe` on this server and on two others. If only this one is wrong, drain it. If all are, go back to the engine's last release."
           runbook_url: docs/runbook.md#kvguardprobefailed
-          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
+          page_url: "http://localhost:9742/?found_by={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}&first_blame={{ $labels.blame | urlquery }}"
       - alert: KVGuardDrill
         expr: |
           time() - max by (model_name, role, worker, kind, blame) (
@@ -123,8 +134,9 @@ groups:
           severity: critical
         annotations:
           summary: "This is a drill from {{ $labels.worker }}. Nothing is wrong."
+          description: "Nothing."
           runbook_url: docs/runbook.md#kvguarddrill
-          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}"
+          page_url: "http://localhost:9742/?found_by={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}&first_blame={{ $labels.blame | urlquery }}"
 
   - name: kvguard-links
     interval: 30s
@@ -150,6 +162,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.sender }} sends corrupt KV, with {{ $value | humanize }} requests hit"
+          description: "Take it out of rotation. For the blame `sender` look at its GPU, and for `transit` at its NIC."
           runbook_url: docs/runbook.md#kvguardbadsender
           page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
       - alert: KVGuardBadReceiver
@@ -159,6 +172,7 @@ groups:
           severity: critical
         annotations:
           summary: "KV is corrupted on its way into {{ $labels.worker }}, with {{ $value | humanize }} requests hit"
+          description: "Take it out of rotation. Look at its NIC, and at its GPU's memory errors."
           runbook_url: docs/runbook.md#kvguardbadreceiver
           page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
       - alert: KVGuardBadLink
@@ -168,8 +182,9 @@ groups:
           severity: critical
         annotations:
           summary: "KV is corrupted between {{ $labels.sender }} and {{ $labels.worker }}, with {{ $value | humanize }} requests hit"
+          description: "Move one of the two pods. Look at the ports and cables between their nodes."
           runbook_url: docs/runbook.md#kvguardbadlink
-          page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
+          page_url: "http://localhost:9742/?sender={{ $labels.sender | urlquery }}&found_by={{ $labels.worker | urlquery }}"
       - alert: KVGuardBadNode
         expr: |
           max by (model_name, name) (max_over_time(kvguard_suspect{kind="node"}[2m]))
@@ -177,8 +192,9 @@ groups:
           severity: critical
         annotations:
           summary: "KV is corrupted on the node {{ $labels.name }}, with {{ $value | humanize }} requests hit"
+          description: "Cordon the node and drain its workers. Look at its NICs and PCIe errors."
           runbook_url: docs/runbook.md#kvguardbadnode
-          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}&node={{ $labels.name | urlquery }}"
       - alert: KVGuardBadStore
         expr: |
           max by (model_name, name) (max_over_time(kvguard_suspect{kind="store"}[2m]))
@@ -186,8 +202,9 @@ groups:
           severity: critical
         annotations:
           summary: "The store {{ $labels.name }} gives back corrupt KV, with {{ $value | humanize }} requests hit"
+          description: "Look at the store's disks and memory, and at how it makes its keys. Then clear it."
           runbook_url: docs/runbook.md#kvguardbadstore
-          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}&store={{ $labels.name | urlquery }}"
       - alert: KVGuardBadVersion
         expr: |
           max by (model_name, name) (max_over_time(kvguard_suspect{kind="version"}[2m]))
@@ -195,8 +212,9 @@ groups:
           severity: critical
         annotations:
           summary: "KV is corrupted on the workers that run {{ $labels.name }}, with {{ $value | humanize }} requests hit"
+          description: "Stop the rollout, and go back to the release of the other workers."
           runbook_url: docs/runbook.md#kvguardbadversion
-          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
+          page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}&version={{ $labels.name | urlquery }}"
       - alert: KVGuardWorkerComputesWrongly
         expr: |
           max by (model_name, role, worker) (max_over_time(kvguard_audit_outlier[2m])) == 1
@@ -204,6 +222,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.worker }} computes wrongly, as audits or probes show"
+          description: "Take it out of rotation. Compare its image, weights and GPU with a healthy worker's. Empty the prefix caches and the stores that it has filled."
           runbook_url: docs/runbook.md#kvguardworkercomputeswrongly
           page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
 
@@ -219,6 +238,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $value | humanizePercentage }} of the transfers of {{ $labels.model_name }} are unverified"
+          description: "For `no_seal`, guard the senders, and check the router and the side channel's port. For `over_budget`, give the sidecars more cores."
           runbook_url: docs/runbook.md#kvguardtransfersunverified
           page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
       # Each check counts by itself, since the scans of recycled blocks far outnumber the others.
@@ -239,6 +259,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $value | humanizePercentage }} of the {{ $labels.check }} checks of {{ $labels.worker }} are unverified"
+          description: "For `other_writer` or `not_kept`, give a store's writers one folder of digests. For `over_budget`, give the sidecar more cores. For `overloaded` or `timeout`, lower `share`."
           runbook_url: docs/runbook.md#kvguardchecksunverified
           page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
       - record: rank:kvguard_own_errors:sum
@@ -257,6 +278,7 @@ groups:
           severity: warning
         annotations:
           summary: "kvguard itself has failed in {{ $labels.worker }}, and left something unchecked"
+          description: "Report the traceback, with the output of `kvguard doctor`. For the reason `device_timeout`, look for a hung GPU."
           runbook_url: docs/runbook.md#kvguardinternalerrors
           page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
       - alert: KVGuardCacheNotCovered
@@ -267,6 +289,7 @@ groups:
           severity: info
         annotations:
           summary: "Some of the cache of {{ $labels.model_name }} is not covered, so its checks cannot be ok"
+          description: "If the model's cache cannot be covered, silence this alert for it."
           runbook_url: docs/runbook.md#kvguardcachenotcovered
           page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
       - alert: KVGuardServerUnguarded
@@ -277,6 +300,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.worker }} is serving, and kvguard could not guard it"
+          description: "Fix the cause and restart. `KVGUARD_REQUIRED=true` keeps such a server from starting."
           runbook_url: docs/runbook.md#kvguardserverunguarded
           page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
       - alert: KVGuardNoAgents
@@ -288,6 +312,7 @@ groups:
           severity: warning
         annotations:
           summary: "No agent reports to any collector, so nothing is known to be checked"
+          description: "Set `KVGUARD_ATTACH` and `KVGUARD_COLLECTOR`. Check the port, the key, and for `hostNetwork` the chart's `networkPolicy.nodeNetworks`."
           runbook_url: docs/runbook.md#kvguardnoagents
           page_url: "http://localhost:9742/"
       # This needs the engines' own metrics, with the label `pod` that the Prometheus Operator adds.
@@ -306,6 +331,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.worker }} is serving, and no agent of it reports"
+          description: "Guard the pod, or set `KVGUARD_WORKER` to its name."
           runbook_url: docs/runbook.md#kvguardservernotreporting
           page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
       - alert: KVGuardNothingVerified
@@ -321,6 +347,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.model_name }} has transfers, and none of them is verified"
+          description: "Guard both sides, and give them the same model name."
           runbook_url: docs/runbook.md#kvguardnothingverified
           page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
       - alert: KVGuardLowCoverage
@@ -334,6 +361,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $value | humanizePercentage }} of the bytes that {{ $labels.model_name }} receives are not checked"
+          description: "If the model's cache cannot be covered, silence this alert for it."
           runbook_url: docs/runbook.md#kvguardlowcoverage
           page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
       - alert: KVGuardChecksOff
@@ -346,6 +374,7 @@ groups:
           severity: warning
         annotations:
           summary: "The checks of {{ $value }} workers of {{ $labels.model_name }} have been switched off for an hour"
+          description: "Turn the checks on again in the control file."
           runbook_url: docs/runbook.md#kvguardchecksoff
           page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
       - alert: KVGuardPeerUnreachable
@@ -356,6 +385,7 @@ groups:
           severity: warning
         annotations:
           summary: "A collector cannot read the one at {{ $labels.peer }}, and may miss a suspect"
+          description: "Check the peer's address, and that its port 9742 can be reached."
           runbook_url: docs/runbook.md#kvguardpeerunreachable
           page_url: "http://localhost:9742/"
       - alert: KVGuardControlFileRefused
@@ -366,6 +396,7 @@ groups:
           severity: warning
         annotations:
           summary: "Servers of {{ $labels.model_name }} have lost or refused their control file, and keep their last settings"
+          description: "Correct or restore the file. Servers read it again within a second."
           runbook_url: docs/runbook.md#kvguardcontrolfilerefused
           page_url: "http://localhost:9742/?model={{ $labels.model_name | urlquery }}"
       # An engine that is scaled down often says no goodbye, so silence alone proves nothing.
@@ -381,6 +412,7 @@ groups:
           severity: warning
         annotations:
           summary: "An agent of {{ $labels.worker }} is silent, though the worker is still there"
+          description: "If `kvguard doctor` in the pod reaches the collector, a rank hangs: restart the pod."
           runbook_url: docs/runbook.md#kvguardagentsilent
           page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
       - alert: KVGuardCollectorAbsent
@@ -391,6 +423,7 @@ groups:
           severity: warning
         annotations:
           summary: "A kvguard collector cannot be scraped, so its findings page nobody"
+          description: "Start it again, or check the ServiceMonitor and the NetworkPolicy. Then look at its page."
           runbook_url: docs/runbook.md#kvguardcollectorabsent
           page_url: "http://localhost:9742/"
       - alert: KVGuardEventsDropped
@@ -406,6 +439,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.worker }} dropped finding events. They are counted, but not listed."
+          description: "Deal with the findings. If they were no storm, the collector was out of reach."
           runbook_url: docs/runbook.md#kvguardeventsdropped
           page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
       - alert: KVGuardMessagesRefused
@@ -416,6 +450,7 @@ groups:
           severity: warning
         annotations:
           summary: "A collector keeps refusing messages ({{ $labels.reason }})"
+          description: "{{ if eq $labels.reason \"newer_schema\" }}Upgrade the collectors before the workers.{{ else }}{{ if eq $labels.reason \"bad_handshake\" }}Give both sides keys from the same run of `kvguard keys`.{{ else }}{{ if eq $labels.reason \"not_stored\" }}Free some of the collector's disk.{{ else }}Find the sender of the message that the collector's log names.{{ end }}{{ end }}{{ end }}"
           runbook_url: docs/runbook.md#kvguardmessagesrefused
           page_url: "http://localhost:9742/"
       - alert: KVGuardSelfTestFailed
@@ -431,5 +466,6 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.worker }} gave wrong answers in its self-test, and checks nothing"
+          description: "If only one worker fails, drain it. If all do, go back to the last torch, Triton and driver."
           runbook_url: docs/runbook.md#kvguardselftestfailed
           page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"

@@ -72,8 +72,8 @@ def local_finding(check: CheckType, kind: FindingKind, **fields: Any) -> Verdict
         blame = "sender"
     elif check is CheckType.OWNERSHIP:
         blame = "engine"  # its bookkeeping is wrong, on whichever machine it runs
-    elif kind in (FindingKind.LATE_WRITE, FindingKind.BAD_RELOAD):
-        blame = "receiver"  # a kept digest proves that the block was right earlier
+    elif check is CheckType.RECHECK:
+        blame = "receiver"  # its verdict proves that the block was right when it arrived
     elif kind in (FindingKind.CONFIG_MISMATCH, FindingKind.FP8_RANGE):
         blame = "config"
     elif kind is FindingKind.KNOWN_BAD:

@@ -81,7 +81,6 @@ class Reporter:
         identity: Identity | None,
         collector: str | None,
         evidence: Folder | None = "",
-        more_reasons: tuple[Reason, ...] = (),
     ) -> None:
         """An argument that is None is taken from the environment."""
         if identity is not None and not isinstance(identity, Identity):
@@ -98,7 +97,7 @@ class Reporter:
         self.publishers = [publisher_for(each, self.identity, keys, self, origin) for each in endpoints]
         for publisher in self.publishers:
             for check in checks:
-                publisher.declare(check, more_reasons)
+                publisher.declare(check)
 
     def snapshot(self, verdict: Verdict, slots: Sequence[RequestSlots]) -> Snapshot | None:
         """Copies a finding's blocks, if evidence is on. The check must still have the right to read them."""
@@ -139,10 +138,11 @@ class Reporter:
             if not incident or is_repeat:
                 return
             told = incident.check, incident.request_id, incident.blame, incident.detail
-            line = "%s: request %r is corrupt (blame: %s): %s; %s (incident %s)"
-            self.log(
-                logging.WARNING, line, *told, _OUTCOMES[verdict.action], incident.reference or "of the pool"
-            )
+            if incident.reference:
+                line = "%s: request %r is corrupt (blame: %s): %s; %s (incident %s)"
+                self.log(logging.WARNING, line, *told, _OUTCOMES[verdict.action], incident.reference)
+            else:
+                self.log(logging.WARNING, "%s: the cache is corrupt (blame: %s): %s", check, *told[2:])
             if snapshot:
                 _unwritten[snapshot] = snapshot.nbytes
                 _files.submit(partial(self._write, snapshot, seals, incident))
@@ -251,7 +251,7 @@ def _incident(check: CheckType, request_id: str, verdict: Verdict, seals: Sequen
         trace_id=others.trace_id,
         other_request_ids=others.request_ids,
         detail=verdict.detail[:MAX_DETAIL_LENGTH],
-        seal_ids=verdict.seal_ids[:MAX_LISTED],
+        seal_ids=([seal.id for seal in seals] if check is CheckType.SEAL else verdict.seal_ids)[:MAX_LISTED],
         seal_hash=next((seal._hash for seal in named), None),
         num_bad_blocks=len(verdict.bad_blocks),
         bad_blocks=verdict.bad_blocks[:MAX_LISTED],

@@ -1,12 +1,15 @@
 """Keeps the collector's SQLite file, as docs/formats.md defines it. Without a folder it is in memory."""
 
 import json
+import shutil
 import sqlite3
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from kvguard.collector.fleet import Fleet, ProcessTotals
@@ -35,13 +38,19 @@ CREATE TABLE boots (
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-# A release that lacks this table still opens the file. Its rows are made again from the events.
-_KINDS = """
-CREATE TABLE IF NOT EXISTS kinds (
-    number INTEGER PRIMARY KEY REFERENCES incidents ON DELETE CASCADE, kind TEXT NOT NULL, alike TEXT NOT NULL
+# These are made again from the events where they are missing, as they are after an earlier release has run.
+_FACTS = """
+DROP TABLE IF EXISTS kinds;
+CREATE TABLE IF NOT EXISTS facts (
+    number INTEGER PRIMARY KEY REFERENCES incidents ON DELETE CASCADE, kind TEXT NOT NULL,
+    first_blame TEXT NOT NULL, store TEXT, outcome TEXT NOT NULL, request TEXT, seal TEXT, alike TEXT NOT NULL
 );
-CREATE INDEX IF NOT EXISTS kinds_alike ON kinds (alike);
+CREATE INDEX IF NOT EXISTS facts_alike ON facts (alike);
+CREATE INDEX IF NOT EXISTS facts_request ON facts (request);
+CREATE INDEX IF NOT EXISTS facts_seal ON facts (seal);
 """
+_DEFINITIONS = "SELECT type, name, tbl_name, sql FROM sqlite_master"
+_PAGE_BYTES, _PAGE_COUNT = 4096, slice(28, 32)  # the second is a place in SQLite's header
 _NO_SERIES = zlib.compress(b"{}")
 _STILL_RUNNING = -1  # in the place of a sequence
 
@@ -52,7 +61,14 @@ class DamagedState(Exception):
 
 def is_damage(error: Exception) -> bool:
     """SQLite's other errors, such as a full disk, are of subclasses."""
-    return type(error) in (sqlite3.DatabaseError, DamagedState) or "Could not decode to UTF-8" in str(error)
+    signs = "Could not decode to UTF-8", "unsupported file format"
+    is_plain = type(error) in (
+        sqlite3.DatabaseError,
+        sqlite3.IntegrityError,
+        DamagedState,
+        UnicodeDecodeError,
+    )
+    return is_plain or any(sign in str(error) for sign in signs)
 
 
 @contextmanager
@@ -78,9 +94,7 @@ def open_database(folder: Path | None) -> sqlite3.Connection:
             raise ValueError(
                 f"{str(path)!r} is in format version {version}, not {VERSION}: upgrade kvguard here"
             )
-        if (problem := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-            raise DamagedState(problem)
-        database.executescript(_KINDS if version else _SCHEMA + _KINDS)
+        _check_and_complete(database)
     except Exception as error:
         if database:
             database.close()
@@ -89,6 +103,22 @@ def open_database(folder: Path | None) -> sqlite3.Connection:
         cause = "another collector is using it" if "locked" in str(error) else error
         raise OSError(f"cannot open {str(path)!r}: {cause}") from None
     return database
+
+
+def _check_and_complete(database: sqlite3.Connection) -> None:
+    if (problem := database.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+        raise DamagedState(problem)
+    if not (found := set(database.execute(_DEFINITIONS))):
+        database.executescript(_SCHEMA + _FACTS)
+        return
+    with closing(sqlite3.connect(":memory:")) as fresh:
+        fresh.executescript(_SCHEMA)
+        required = set(fresh.execute(_DEFINITIONS))
+        fresh.executescript(_FACTS)
+        if not required <= found:
+            raise DamagedState("its tables are not as they were defined")
+        if not set(fresh.execute(_DEFINITIONS)) <= found:
+            database.executescript(f"DROP TABLE IF EXISTS facts; {_FACTS}")
 
 
 def _make_private(path: Path) -> None:
@@ -107,18 +137,42 @@ def set_aside(folder: Path) -> Path:
     return (folder / FILE_NAME).rename(aside)
 
 
-def readable_rows(path: Path, table: str, columns: str) -> Iterator[tuple[Any, ...]]:
-    """Yields what can still be read of a damaged file's table. A bad page costs only the rows on it."""
-    with suppress(sqlite3.Error):
-        database = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
-        try:
-            # An index still has the row numbers where the table's first or last page is bad.
-            numbered = "incidents INDEXED BY incidents_at" if table == "events" else table
-            for (number,) in database.execute(f"SELECT rowid FROM {numbered}"):
-                with suppress(sqlite3.Error):
-                    yield from database.execute(f"SELECT {columns} FROM {table} WHERE rowid = ?", (number,))
-        finally:
-            database.close()
+@contextmanager
+def mended_copy(path: Path) -> Iterator[sqlite3.Connection]:
+    """SQLite reads nothing of a file that is cut short or has a bad first page, so the copy gets a new one.
+
+    That page has only the definitions of the tables, which begin on the same pages in every file.
+    """
+    with TemporaryDirectory(dir=path.parent) as folder:
+        with closing(sqlite3.connect(copy := Path(folder, FILE_NAME))) as fresh:
+            fresh.executescript(f"PRAGMA journal_mode = WAL; {_SCHEMA}")
+        first_page = bytearray(copy.read_bytes()[:_PAGE_BYTES])
+        first_page[_PAGE_COUNT] = bytes(4)
+        shutil.copyfile(path, copy)
+        with copy.open("r+b") as file:
+            file.write(first_page)
+        with suppress(FileNotFoundError):
+            shutil.copyfile(f"{path}-wal", f"{copy}-wal")
+        with closing(sqlite3.connect(copy)) as database:
+            database.execute("PRAGMA writable_schema = ON")  # or a log's count of pages would be checked
+            yield database
+
+
+def row_numbers(database: sqlite3.Connection, *sources: str) -> list[int]:
+    """A scan ends at its first bad page, so each table or index is read from both ends."""
+    numbers = set[int]()
+    for source, direction in product(sources, ("ASC", "DESC")):
+        with suppress(sqlite3.Error):
+            numbers.update(
+                number for (number,) in database.execute(f"SELECT rowid FROM {source} {direction}")
+            )
+    return sorted(number for number in numbers if isinstance(number, int) and number > 0)
+
+
+def readable_rows(database: sqlite3.Connection, table: str, numbers: list[int]) -> Iterator[tuple[Any, ...]]:
+    for number in numbers:
+        with suppress(sqlite3.Error):
+            yield from database.execute(f"SELECT * FROM {table} WHERE rowid = ?", (number,))
 
 
 def restore_process(fleet: Fleet, row: tuple[Any, ...], now: float) -> tuple[Identity, str]:
@@ -132,6 +186,7 @@ def restore_process(fleet: Fleet, row: tuple[Any, ...], now: float) -> tuple[Ide
             if (own := series.get(metric.name))
         }
         process = ProcessTotals(int(sequence), now, bool(closing), totals, count_series(totals))
+        process = process._replace(crash=str(series.get("crash", "")))
     fleet.restore(identity, boot, process, now)
     return identity, boot
 
@@ -145,20 +200,21 @@ class TotalsStore:
     def __init__(self, database: sqlite3.Connection, fleet: Fleet, now: float) -> None:
         self._database, self._fleet = database, fleet
         rows = database.execute("SELECT * FROM boots")
-        self._saved: dict[tuple[Identity, str], int] = {
-            restore_process(fleet, row, now): row[2] for row in rows
-        }
+        self._saved = {restore_process(fleet, row, now): (row[2], bool(row[3])) for row in rows}
 
     def save(self, now: float) -> None:
         rows = {(identity, boot): process for identity, boot, process in self._fleet.processes()}
-        sequences = {key: _STILL_RUNNING if own.is_up(now) else own.sequence for key, own in rows.items()}
+        sequences = {
+            key: (_STILL_RUNNING if own.is_up(now) else own.sequence, own.closing)
+            for key, own in rows.items()
+        }
         for identity, boot in self._saved.keys() - rows.keys():
             key = identity.model_dump_json(), boot
             self._database.execute("DELETE FROM boots WHERE agent = ? AND boot = ?", key)
-        for (identity, boot), sequence in sequences.items() - self._saved.items():
+        for (identity, boot), (sequence, is_closing) in sequences.items() - self._saved.items():
             process = rows[identity, boot]
             packed = _NO_SERIES if sequence == _STILL_RUNNING else _packed(process)
-            row = identity.model_dump_json(), boot, sequence, process.closing, packed
+            row = identity.model_dump_json(), boot, sequence, is_closing, packed
             self._database.execute("REPLACE INTO boots VALUES (?, ?, ?, ?, ?)", row)
         self._database.commit()
         self._saved = sequences
@@ -169,4 +225,4 @@ def _packed(process: ProcessTotals) -> bytes:
         metric.name: list(zip(shared.labels, values, strict=True))
         for metric, (shared, values) in process.totals.items()
     }
-    return zlib.compress(json.dumps(series).encode(), 1)
+    return zlib.compress(json.dumps({**series, "crash": process.crash}).encode(), 1)

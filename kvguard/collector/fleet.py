@@ -11,7 +11,7 @@ from kvguard.events.messages import About
 from kvguard.events.rate import LogThrottle, Refused
 
 SILENT_SECONDS = 10
-FORGET_SECONDS = 3600
+FORGET_SECONDS, FORGET_CRASHED_SECONDS = 3600, 7 * 86_400
 MAX_PROCESSES = 20_000
 MAX_SERIES = 4_000_000
 MAX_SERIES_PER_PROCESS = 8192
@@ -33,9 +33,10 @@ class ProcessTotals(NamedTuple):
     size: int
     about: About = About()
     origin: str = ""
+    crash: str = ""  # the class of the exception of which it died, until its worker is replaced
 
     def is_up(self, now: float) -> bool:
-        return not self.closing and now - self.last_seen <= SILENT_SECONDS
+        return not (self.closing or self.crash) and now - self.last_seen <= SILENT_SECONDS
 
 
 @dataclass
@@ -54,6 +55,7 @@ class AgentState(NamedTuple):
     parts: list[Totals]
     running: list[Totals]  # those of the processes that are up
     about: About  # of its latest process
+    crash: str
 
 
 class Fleet:
@@ -61,6 +63,7 @@ class Fleet:
         self._agents: dict[Identity, _AgentEntry] = {}
         self._num_processes = self._num_series = 0
         self._throttle = LogThrottle()
+        self._crashed: dict[Identity, None] = {}  # the first to crash comes first
 
     @property
     def size(self) -> int:
@@ -84,9 +87,13 @@ class Fleet:
         agent = self._agents.get(heartbeat.agent) or _AgentEntry(now)
         if not (last := agent.processes.get(heartbeat.boot)) and self._num_processes >= MAX_PROCESSES:
             raise Refused("too_many_agents", f"this collector already holds {MAX_PROCESSES} agent processes")
-        own = totals, self._allowed_size(totals, last), heartbeat.about, heartbeat.origin
+        own = totals, self._allowed_size(totals, last), heartbeat.about, heartbeat.origin, heartbeat.crash
+        if self._crashed and not last and not heartbeat.crash:
+            self._replace_crashed(heartbeat.agent)
         self._store(agent, heartbeat.boot, ProcessTotals(heartbeat.sequence, now, heartbeat.closing, *own))
         self._agents[heartbeat.agent], agent.last_seen, agent.is_shown = agent, now, True
+        if heartbeat.crash:
+            self._crashed[heartbeat.agent] = None
         return last.totals if last and last.last_seen != _NEVER else None
 
     def renew(self, heartbeat: Heartbeat, now: float) -> bool:
@@ -122,6 +129,8 @@ class Fleet:
     def restore(self, identity: Identity, boot: str, process: ProcessTotals, now: float) -> None:
         if boot not in (agent := self._agents.setdefault(identity, _AgentEntry(now))).processes:
             self._store(agent, boot, process._replace(last_seen=_NEVER))
+            if process.crash:
+                self._crashed[identity] = None
 
     def processes(self) -> Iterator[tuple[Identity, str, ProcessTotals]]:
         for identity, agent in self._agents.items():
@@ -130,7 +139,10 @@ class Fleet:
 
     def expire(self, now: float) -> None:
         for identity, agent in list(self._agents.items()):
-            if now - agent.last_seen > FORGET_SECONDS:
+            if now - agent.last_seen > (
+                FORGET_CRASHED_SECONDS if identity in self._crashed else FORGET_SECONDS
+            ):
+                self._crashed.pop(identity, None)
                 for boot in list(self._agents.pop(identity).processes):
                     self._remove(agent, boot)
             for boot, process in list(agent.processes.items()):
@@ -147,10 +159,28 @@ class Fleet:
             processes = agent.processes.values()
             running = [process.totals for process in processes if process.is_up(now)]
             latest = max(processes, key=lambda process: (process.last_seen, not process.closing))
-            left = not running and latest.closing
+            crash = "" if running else max(process.crash for process in processes)
+            left = not (running or crash) and latest.closing
             if agent.is_shown or not left:
                 parts = [process.totals for process in processes] if agent.is_shown else []
-                yield AgentState(identity, None if left else bool(running), parts, running, latest.about)
+                yield AgentState(
+                    identity, None if left else bool(running), parts, running, latest.about, crash
+                )
+
+    def _replace_crashed(self, new: Identity) -> None:
+        """A new process replaces its own worker. A new worker replaces one with the same model and role."""
+        alike = [
+            each.worker
+            for each in self._crashed
+            if (each.model_name, each.role) == (new.model_name, new.role)
+        ]
+        if not alike or (new.worker not in alike and any(each.worker == new.worker for each in self._agents)):
+            return
+        worker = new.worker if new.worker in alike else alike[0]
+        self._crashed = {each: None for each in self._crashed if each.worker != worker}
+        for identity, boot, process in list(self.processes()):
+            if identity.worker == worker and (process.crash or worker != new.worker):
+                self._agents[identity].processes[boot] = process._replace(closing=True, crash="")
 
     def _allowed_size(self, totals: Totals, last: ProcessTotals | None) -> int:
         if (size := count_series(totals)) > MAX_SERIES_PER_PROCESS:

@@ -9,28 +9,17 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from kvguard.collector.database import reading_row
-from kvguard.collector.query import Query, unix_time
-from kvguard.collector.storms import Alike, storms
+from kvguard.collector.outcomes import outcome_of
+from kvguard.collector.query import Query
+from kvguard.collector.selection import BLAMED, MAX_CLOCK_SKEW_SECONDS, Selection
+from kvguard.collector.storms import Alike, Storm, storms
 from kvguard.events import FindingEvent
 
 KEEP_INCIDENTS, KEEP_DAYS = 10_000, 14
 KEPT_OF_A_STORM = 20  # like incidents, before any others make room
 _BYTES_PER_INCIDENT = 4096  # on average, compressed. With larger ones, incidents are removed sooner.
 _MIN_BYTES = 32 << 20
-_MAX_CLOCK_SKEW_SECONDS = 600  # an agent whose clock is further off is sorted by ours
-
-_CONDITIONS = {
-    "model": "model = :model",
-    "worker": ":worker IN (worker, sender)",
-    "sender": "sender = :sender",
-    "found_by": "worker = :found_by",
-    "blame": "blame = :blame",
-    "kind": "number IN (SELECT number FROM kinds WHERE kind = :kind)",
-    "request_id": "(instr(lower(request_id), lower(:request_id)) OR id = :request_id)",
-    "since": "at >= :since",
-    "until": "at <= :until",
-}
-_GROUPINGS = {"sender": "sender, NULL", "receiver": "NULL, worker", "link": "sender, worker"}
+_ALIKE = "model, kind, blame, outcome, sender, worker"
 
 Fields = dict[str, Any]  # an incident, as /incidents gives it
 
@@ -45,7 +34,7 @@ class Row(NamedTuple):
     """The page shows one incident so, or the newest of a storm."""
 
     incident: Fields
-    storm: list[Alike]
+    storm: Storm | None
 
 
 class Rows(NamedTuple):
@@ -54,25 +43,18 @@ class Rows(NamedTuple):
     next: str | None
 
 
-class IncidentGroup(NamedTuple):
-    sender: str | None
-    receiver: str | None
-    incidents: int
-    partners: int  # how many workers were on the other side
-
-
 class Incidents:
     def __init__(self, database: sqlite3.Connection, keep: int, days: float) -> None:
         self._run, self._keep, self._seconds = database.execute, keep, days * 86_400
-        unsorted = "SELECT number FROM incidents EXCEPT SELECT number FROM kinds"
+        unsorted = "SELECT number FROM incidents EXCEPT SELECT number FROM facts"
         for number, packed in self._run(f"SELECT * FROM events WHERE number IN ({unsorted})"):
-            self._add_kind(number, unpacked(packed))
+            self._add_facts(number, unpacked(packed))
         database.commit()
 
     def add(self, event: FindingEvent, now: float) -> bool:
         """Returns False for one that is there already."""
         own, agent = event.incident, event.agent
-        at = event.time if now - _MAX_CLOCK_SKEW_SECONDS < event.time < now else now
+        at = event.time if now - MAX_CLOCK_SKEW_SECONDS < event.time < now else now
         row = (f"{event.boot}-{event.sequence}", at, agent.model_name, agent.worker)
         ids = own.request_id, own.reference, own.trace_id, *own.other_request_ids  # a search finds any
         rest = (own.sender and own.sender.worker, own.blame, "\n".join(filter(None, ids)))
@@ -82,7 +64,7 @@ class Incidents:
         number, changed = added.lastrowid, own.kind == "source_changed"
         packed = zlib.compress(event.model_dump_json().encode(), 1)
         self._run("INSERT INTO events VALUES (?, ?)", (number, packed))
-        self._add_kind(number, event)
+        self._add_facts(number, event)
         # Only the sender can see that blocks changed while held for transfer. Once it does, the blame moves.
         for seal in set(own.seal_ids) if changed or own.blame == "transit" else ():
             self._run("INSERT INTO seals VALUES (?, ?, ?)", (number, seal, changed))
@@ -94,55 +76,64 @@ class Incidents:
                 self._run(f"{move} number = ? AND {known}", (number, seal))
         return True
 
-    def trim(self, now: float) -> dict[str, int]:
-        """Returns how many were removed, by reason."""
-        too_old = self._run("DELETE FROM incidents WHERE at < ?", (now - self._seconds,)).rowcount
-        count = before = self._scalar("SELECT count(*) FROM incidents")
-        if count > self._keep:
-            count -= self._remove_commonest(count - self._keep)
+    def trim(self, now: float | None) -> dict[str, int]:
+        """Returns how many were removed, by reason. With no time, none is too old.
+
+        A failed request's client holds its incident's id, so only a lack of space removes that.
+        """
+        too_old = self._run("DELETE FROM incidents WHERE at < ?", (now and now - self._seconds,)).rowcount
+        others = self._scalar("SELECT count(*) FROM facts WHERE outcome != 'failed'")
+        too_many = self._remove_commonest(max(others - self._keep, 0), "outcome != 'failed'")
         max_pages = max(_MIN_BYTES, self._keep * _BYTES_PER_INCIDENT) // self._scalar("PRAGMA page_size")
         while (
-            count > 100
-            and self._scalar("PRAGMA page_count") - self._scalar("PRAGMA freelist_count") > max_pages
+            self._scalar("PRAGMA page_count") - self._scalar("PRAGMA freelist_count") > max_pages
+            and (count := self._scalar("SELECT count(*) FROM facts")) > 100
         ):
-            count -= self._remove_commonest(count // 20)
-        return {"too_old": too_old, "too_many": before - count}
+            too_many += self._remove_commonest(count // 20, "1")
+        return {"too_old": too_old, "too_many": too_many}
 
-    def find(self, query: Query, limit: int) -> IncidentPage:
-        limit, (where, values) = query.limit or limit, _where(query)
+    def find(self, selection: Selection, limit: int) -> IncidentPage:
+        limit, (selected, values) = selection.query.limit or limit, selection.sql()
         rows = self._run(
-            f"SELECT at, number FROM incidents WHERE {where} AND (at, number) < (:at, :number) "
+            f"SELECT at, number FROM {selected} AND (at, number) < (:at, :number) "
             "ORDER BY at DESC, number DESC LIMIT :limit",
             values | {"limit": limit + 1},
         ).fetchall()
-        (total,) = self._run(f"SELECT count(*) FROM incidents WHERE {where}", values).fetchone()
-        return IncidentPage(
-            total, self._fields(number for _, number in rows[:limit]), _next(query, rows, limit)
-        )
+        (total,) = self._run(f"SELECT count(*) FROM {selected}", values).fetchone()
+        fields = self._fields(number for _, number in rows[:limit])
+        return IncidentPage(total, fields, _next(selection.query, rows, limit))
 
-    def rows(self, query: Query, limit: int) -> Rows:
-        """Lists incidents as `find` does, but with one row for each storm of like ones."""
-        if query.each or query.request_id:
-            found = self.find(query, limit)
-            return Rows(found.total, [Row(each, []) for each in found.incidents], found.next)
-        limit, (where, values) = query.limit or limit, _where(query)
-        joined = f"incidents JOIN kinds USING (number) WHERE {where}"
-        ends = "model, kind, blame, sender, worker"
-        counted = self._run(f"SELECT max(at), number, count(*), {ends} FROM {joined} GROUP BY {ends}", values)
-        groups = [Alike(*row) for row in counted]
-        in_storms = {max(own)[:2]: own for own in storms(groups)}
-        hidden, cursor = (
-            {each[3:] for own in in_storms.values() for each in own},
-            (values["at"], values["number"]),
-        )
+    def alike(self, selection: Selection) -> list[Alike]:
+        selected, values = selection.sql()
+        counted = f"SELECT max(at), number, count(*), {_ALIKE} FROM {selected} GROUP BY {_ALIKE}"
+        return [Alike(*row) for row in self._run(counted, values)]
+
+    def blamed(self, selection: Selection) -> Counter[str]:
+        selected, values = selection.sql()
+        return Counter(dict(self._run(f"SELECT {BLAMED}, count(*) FROM {selected} GROUP BY 1", values)))
+
+    def rows(self, selection: Selection, groups: list[Alike], limit: int) -> Rows:
+        """Lists incidents as `find` does, but with one row for each storm among their `groups`."""
+        query = selection.query
+        if query.each or query.request_id or query.search:
+            found = self.find(selection, limit)
+            return Rows(found.total, [Row(each, None) for each in found.incidents], found.next)
+        limit, (selected, values) = query.limit or limit, selection.sql()
+        in_storms = {max(each[:2] for each in storm.groups): storm for storm in storms(groups)}
+        hidden = {each[3:] for storm in in_storms.values() for each in storm.groups}
+        cursor = values["at"], values["number"]
         listed = [key for key in in_storms if key < cursor]
         if len(hidden) < len(groups):
-            every = self._run(f"SELECT at, number, {ends} FROM {joined}", values)
+            every = self._run(f"SELECT at, number, {_ALIKE} FROM {selected}", values)
             listed += (row[:2] for row in every if row[2:] not in hidden and row[:2] < cursor)
         keys = heapq.nlargest(limit + 1, listed)
         shown = zip(self._fields(number for _, number in keys[:limit]), keys, strict=False)
-        rows = [Row(fields, in_storms.get(key, [])) for fields, key in shown]
+        rows = [Row(fields, in_storms.get(key)) for fields, key in shown]
         return Rows(sum(each.incidents for each in groups), rows, _next(query, keys, limit))
+
+    def workers(self) -> set[str]:
+        every = "SELECT worker FROM incidents UNION SELECT sender FROM incidents WHERE sender IS NOT NULL"
+        return {name for (name,) in self._run(every)}
 
     def by_name(self, name: str) -> Fields | None:
         """Takes an incident's id, or the reference in a client's error, for which it gives the first."""
@@ -154,63 +145,72 @@ class Incidents:
             ).fetchall()
         return self._fields(rows[0])[0] if rows else None
 
+    def by_number(self, number: int) -> Fields | None:
+        row = self._run("SELECT number FROM facts WHERE number = ?", (number,)).fetchone()
+        return self._fields(row)[0] if row else None
+
     def oldest(self) -> float | None:
         at: float | None = self._run("SELECT min(at) FROM incidents").fetchone()[0]
         return at
 
-    def groups(self, query: Query, most: int) -> dict[str, list[IncidentGroup]]:
-        """A finding with no sender counts for the worker that made it, as a sender if it has that blame.
-
-        A drill, and what a router, a store or an engine is blamed for, count for no worker.
-        """
-        where, values = _where(query)
-        ends = (
-            "SELECT coalesce(sender, CASE blame WHEN 'sender' THEN worker END) AS sender, "
-            "CASE WHEN sender IS NOT NULL OR blame != 'sender' THEN worker END AS worker "
-            f"FROM incidents WHERE blame NOT IN ('router', 'store', 'engine', 'none') AND {where}"
-        )
-        groups = {}
-        for name, pair in _GROUPINGS.items():
-            known = " AND ".join(f"{end} IS NOT NULL" for end in pair.split(", ") if end != "NULL")
-            rows = self._run(
-                f"SELECT {pair}, count(*), max(count(DISTINCT sender), count(DISTINCT worker)) FROM ({ends}) "
-                f"WHERE {known} GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2 LIMIT {most}",
-                values,
-            )
-            groups[name] = [IncidentGroup(*row) for row in rows]
-        return groups
-
-    def _add_kind(self, number: int | None, event: FindingEvent) -> None:
+    def _add_facts(self, number: int | None, event: FindingEvent) -> None:
+        """A request that fails does so in all its incidents. A sender's take a receiver's outcome."""
         own, agent = event.incident, event.agent
-        alike = json.dumps(
-            [agent.model_name, own.kind, own.blame, own.sender and own.sender.worker, agent.worker]
-        )
-        self._run("INSERT INTO kinds VALUES (?, ?, ?)", (number, own.kind, alike))
+        alike = [agent.model_name, own.kind, own.blame, own.sender and own.sender.worker, agent.worker]
+        facts = {
+            "number": number,
+            "kind": own.kind,
+            "first_blame": own.blame,
+            "store": own.store,
+            "outcome": outcome_of(own),
+            "request": json.dumps([agent.worker, own.request_id]) if own.request_id else None,
+            "seal": next(iter(own.seal_ids), None),
+            "alike": json.dumps(alike),
+        }
+        self._run(f"INSERT INTO facts VALUES (:{', :'.join(facts)})", facts)
+        if own.check == "drill":
+            return
+        if self._run("SELECT 1 FROM facts WHERE request = :request AND outcome = 'failed'", facts).fetchone():
+            self._run("UPDATE facts SET outcome = 'failed' WHERE request = :request", facts)
+        known = "SELECT outcome FROM facts WHERE seal = :seal AND outcome != 'unknown' LIMIT 1"
+        if outcome := self._run(known, facts).fetchone():
+            sent = "SELECT request FROM facts WHERE seal = ?"
+            update = f"UPDATE facts SET outcome = ? WHERE outcome = 'unknown' AND request IN ({sent})"
+            self._run(update, (*outcome, facts["seal"]))
 
-    def _remove_commonest(self, count: int) -> int:
+    def _remove_commonest(self, count: int, among: str) -> int:
         """Cuts the longest runs of like incidents first, and then the oldest of the commonest kinds."""
         left = count
-        for column, least in (("alike", KEPT_OF_A_STORM), ("kind", 0)):
+        for column, least, where in (
+            ("alike", KEPT_OF_A_STORM, "outcome != 'failed'"),
+            ("kind", 0, among),
+        ):
             if left:
-                sizes = self._run(f"SELECT -count(*), {column} FROM kinds GROUP BY {column}").fetchall()
+                sizes = self._run(
+                    f"SELECT -count(*), {column} FROM facts WHERE {where} GROUP BY 2"
+                ).fetchall()
                 for key, cut in _cuts(sizes, left, least).items():
-                    oldest = f"SELECT number FROM kinds WHERE {column} = ? ORDER BY number LIMIT ?"
+                    oldest = (
+                        f"SELECT number FROM facts WHERE {column} = ? AND {where} ORDER BY number LIMIT ?"
+                    )
                     self._run(f"DELETE FROM incidents WHERE number IN ({oldest})", (key, cut))
                     left -= cut
-        return count
+        return count - left
 
     def _fields(self, numbers: Iterable[int]) -> list[Fields]:
         found = []
+        tables = "incidents JOIN facts USING (number) LEFT JOIN events USING (number)"
+        own = f"SELECT id, blame, outcome, event FROM {tables} WHERE number = ?"
         for number in numbers:
-            own = "SELECT id, blame, event FROM incidents LEFT JOIN events USING (number) WHERE number = ?"
             with reading_row():
-                name, blame, packed = self._run(own, (number,)).fetchone()
+                name, blame, outcome, packed = self._run(own, (number,)).fetchone()
             event = unpacked(packed)
             fields = {
                 "id": name,
                 "time": event.time,
                 "agent": dict(event.agent),
                 **event.incident.model_dump(),
+                "outcome": outcome,
             }
             first = event.incident.blame
             found.append(fields if blame == first else {**fields, "blame": blame, "first_blame": first})
@@ -235,14 +235,6 @@ def _cuts(sizes: list[tuple[int, str]], count: int, least: int) -> Counter[str]:
         cuts[sizes[0][1]] += 1
         heapq.heapreplace(sizes, (sizes[0][0] + 1, sizes[0][1]))
     return cuts
-
-
-def _where(query: Query) -> tuple[str, dict[str, Any]]:
-    conditions = [condition for name, condition in _CONDITIONS.items() if getattr(query, name)]
-    times = {name: unix_time(text) for name in ("since", "until") if (text := getattr(query, name))}
-    at, _, number = query.before.partition("_")
-    values = dict(query) | times | {"at": float(at or "inf"), "number": int(number or 0)}
-    return " AND ".join(["1", *conditions]), values
 
 
 def _next(query: Query, keys: list[tuple[float, int]], limit: int) -> str | None:

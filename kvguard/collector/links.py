@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from sys import intern
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from kvguard.collector.confirmations import Accusation, Confirmations, NamedSeal
 from kvguard.collector.periods import Periods
 from kvguard.collector.suspects import Link, Place
 from kvguard.events import FindingEvent, Heartbeat, Identity
-from kvguard.events.recent import weighed_peer
+from kvguard.events.messages import Recent
 
 WINDOWS = {60: 4, 600: 4}  # seconds, and the periods into which each is cut
 SLOT_SECONDS = 15  # within which the fleet's share of findings is taken to be steady
@@ -26,6 +27,7 @@ _ByPeer = defaultdict[_Checker, Counter[str]]
 @dataclass
 class _Counts:
     checks: _ByPeer = field(default_factory=lambda: defaultdict(Counter))
+    sizes: _ByPeer = field(default_factory=lambda: defaultdict(Counter))  # the bytes of those checks
     expected: _ByPeer = field(default_factory=lambda: defaultdict(Counter))  # findings, if all failed alike
     num_links: int = 0
     reported: Counter[_Finder] = field(default_factory=Counter)
@@ -41,6 +43,7 @@ class _Slot:
 
     began: float
     checks: _ByPeer = field(default_factory=lambda: defaultdict(Counter))
+    sizes: _ByPeer = field(default_factory=lambda: defaultdict(Counter))
     num_links: int = 0
     findings: Counter[tuple[str, str]] = field(default_factory=Counter)  # by check and model
 
@@ -55,6 +58,7 @@ class _Slot:
                 by_peer = Counter({peer: count for peer, count in by_peer.items() if peer in own})
             own.update(by_peer)
             counts.num_links += len(own)
+            counts.sizes[key].update({peer: size for peer, size in self.sizes[key].items() if peer in own})
             if share := self.findings[key[:2]] / (totals[key[:2]] or 1):
                 counts.expected[key].update({peer: share * count for peer, count in by_peer.items()})
         return counts
@@ -89,13 +93,12 @@ class RecentLinks:
         if recent.sealed:
             self.confirmations.sealed(agent.worker, recent.sealed, now)
         if recent.checks:
-            self._add_checks(agent, recent.checks, now)
+            self._add_checks(agent, recent, now)
+        for seal in recent.accused:
+            self.confirmations.accused(Accusation(now, agent, seal))
 
     def add_finding(self, event: FindingEvent, now: float) -> None:
-        incident = event.incident
-        if incident.check == CheckType.VERIFY and incident.seal_hash and (sender := weighed_peer(incident)):
-            self.confirmations.accused(Accusation(now, event.agent, (sender, incident.seal_hash)))
-        if incident.kind == FindingKind.NON_FINITE:
+        if event.incident.kind == FindingKind.NON_FINITE:
             self._excuse_sender(event, now)
 
     def settle(self, now: float, sealed_elsewhere: Set[NamedSeal]) -> None:
@@ -137,11 +140,13 @@ class RecentLinks:
             for counts in (window.at(now) for window in self._windows.values()):
                 counts.excused[CheckType.SEAL, sender, ""] += 1
 
-    def _add_checks(self, agent: Identity, rows: Iterable[tuple[str, str, int, int]], now: float) -> None:
+    def _add_checks(self, agent: Identity, recent: Recent, now: float) -> None:
         self._close_slot(now)
         slot = self._slot = self._slot or _Slot(now)
         counts_checks = self._is_lowest_rank(agent, now)
-        for check, peer, checks, findings in rows:
+        for (check, peer, checks, findings), size in zip(
+            recent.checks, chain(recent.sizes, repeat(0)), strict=False
+        ):
             if not (counts_checks or findings):
                 continue
             by_peer = slot.checks[check, agent.model_name, agent.worker]
@@ -149,6 +154,8 @@ class RecentLinks:
                 continue
             slot.num_links += is_new
             by_peer[intern(peer)] += checks if counts_checks else 0
+            if counts_checks and size:
+                slot.sizes[check, agent.model_name, agent.worker][intern(peer)] += size
             if findings:
                 slot.findings[check, agent.model_name] += findings
                 for counts in (window.at(slot.began) for window in self._windows.values()):
@@ -200,6 +207,7 @@ def _links(periods: list[_Counts], now: float) -> Iterator[Link]:
     )
     reported -= excused
     checks, all_checks = _joined(each.checks for each in periods)
+    sizes, _ = _joined(each.sizes for each in periods)
     expected, all_expected = _joined(each.expected for each in periods)
     for key, by_peer in checks.items():
         (check, model, worker), shares = key, expected[key]
@@ -214,4 +222,4 @@ def _links(periods: list[_Counts], now: float) -> Iterator[Link]:
             if count := max(count, findings):
                 ends = (worker, "") if check == CheckType.SEAL else (peer, worker)
                 exposed = max(round(shares.get(peer, 0) * scale), findings) if scale else count
-                yield Link(check, model, *ends, count, findings, sure, exposed, int(quiet))
+                yield Link(check, model, *ends, count, findings, sure, exposed, int(quiet), sizes[key][peer])

@@ -75,7 +75,7 @@ class Suspects:
         sealed = [seal for seal in asked if links.confirmations.has_sealed(seal, now)]
         windows = links.links(now) if with_links else {}
         return Summary(
-            1,
+            2,
             links.places,
             links.has_findings(now),
             [each.seal for each in links.confirmations.waiting],

@@ -1,5 +1,7 @@
 """Renders the pages. The templates escape everything, and have no script."""
 
+import re
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,40 +11,64 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup, escape
 
+from kvguard.collector import advice
 from kvguard.collector.fleet import AgentState
 from kvguard.collector.history import Minute
-from kvguard.collector.incidents import IncidentGroup, Row, Rows
+from kvguard.collector.incidents import Fields, Rows
+from kvguard.collector.outcomes import OUTCOMES
 from kvguard.collector.query import Query
-from kvguard.collector.remediation import FOR_SUSPECT, remediation
+from kvguard.collector.situation import RECENT, RECENT_SECONDS, Situation
+from kvguard.collector.storms import Alike
 from kvguard.collector.suspects import Suspect
 from kvguard.collector.totals import sum_series
+from kvguard.events import metrics
 from kvguard.events.metrics import CHECKS, ENABLED, POLICY, PROMPT_TOKENS, UNGUARDED, UNVERIFIED
-from kvguard.events.receipts import SOURCES
 
-ROWS_SHOWN, GROUPS_SHOWN, WORKERS_SHOWN = 25, 5, 20
+ROWS_SHOWN, LINKS_SHOWN, WORKERS_SHOWN = 25, 5, 20
 _LAYERS_SHOWN, _BLOCKS_SHOWN = 32, 32
 _BLAMES = ("sender", "transit", "receiver", "config", "worker", "store", "router", "engine", "unknown")
+_SOURCES = {
+    "computed": "computed here",
+    "prefix_cache": "from the prefix cache",
+    "store": "from a store",
+    "transfer": "transferred",
+}
 _LAST_SECOND = 253_402_300_799  # the last that a date can show
 
 
 class Notices(NamedTuple):
     """These limit what the page can tell."""
 
+    watched: float  # seconds since the collector started
     unconfirmed: int
     peers_up: Mapping[str, bool]
     set_aside: Path | None
     oldest: float | None  # the time of the oldest incident
-    unlisted: int  # incidents that were removed or could not be stored
+    removed: Mapping[str, int]  # incidents, by reason
     events: str  # where this collector listens
     oldest_receipt: float | None
+    mistakes: Sequence[str]
+
+
+class Selected(NamedTuple):
+    """Holds what the filters select."""
+
+    query: Query
+    states: Sequence[AgentState]
+    found: Rows
+    groups: Sequence[Alike]
+    blamed: Counter[str]
+    minutes: Sequence[Minute]
+    receipts: Sequence[Mapping[str, Any]]
 
 
 @dataclass
 class _WorkerRow:
     up: int = 0
     down: int = 0
-    findings: float = 0
+    crash: str = ""
     transfers: Counter[str] = field(default_factory=Counter)  # these two are by status
     others: Counter[str] = field(default_factory=Counter)  # loads and prefix hits
     reasons: Counter[str] = field(default_factory=Counter)
@@ -51,19 +77,18 @@ class _WorkerRow:
     nodes: set[str] = field(default_factory=set)
 
     def add(self, state: AgentState) -> None:
-        self.up, self.down = self.up + (state.up is True), self.down + (state.up is False)
+        self.up += state.up is True
+        self.down += state.up is False
+        self.crash = self.crash or state.crash
         for (check, status), count in sum_series(CHECKS, state.parts).items():
-            self.findings += count if status == "corrupt" else 0
             if check in ("verify", "store_load", "kept_digest"):
                 (self.transfers if check == "verify" else self.others)[status] += int(count)
         if self.transfers["unverified"]:
             for (check, reason), count in sum_series(UNVERIFIED, state.parts).items():
                 if count and check == "verify":
                     self.reasons[reason] += int(count)
-        if sum_series(UNGUARDED, state.running).get(()):
-            self.policies.add("not guarded")
-        elif sum_series(ENABLED, state.running).get(()) == 0:
-            self.policies.add("switched off")
+        if why := _why_off(state):
+            self.policies.add(why)
         else:
             self.policies.update(
                 name for (name,), is_on in sum_series(POLICY, state.running).items() if is_on
@@ -79,60 +104,95 @@ class _BlockMap(NamedTuple):
 
 
 def page(
-    query: Query,
-    states: Sequence[AgentState],
-    suspects: Sequence[Suspect],
-    found: Rows,
-    groups: Mapping[str, list[IncidentGroup]],
-    minutes: Sequence[Minute],
-    notices: Notices,
-    receipts: Sequence[Mapping[str, Any]],
+    now: Situation, lead: Fields | None, everyone: Sequence[AgentState], selected: Selected, notices: Notices
 ) -> Iterator[str]:
+    """`lead` is the newest incident of the loudest fault that has no suspect."""
     workers = dict[tuple[str, str, str], _WorkerRow]()
-    tokens = {source: Counter[str]() for source in SOURCES}  # by status
-    for state in states:
+    for state in selected.states:
         own = state.identity
-        if own.role not in ("drill", "probe") and query.has_worker(own.model_name, own.worker):
-            workers.setdefault((own.worker, own.role, own.model_name), _WorkerRow()).add(state)
-            for (source, status), count in sum_series(PROMPT_TOKENS, state.parts).items():
-                if source in tokens:
-                    tokens[source][status] += int(count)
+        workers.setdefault((own.worker, own.role, own.model_name), _WorkerRow()).add(state)
     fleet = _WorkerRow()
     for row in workers.values():
-        fleet.up, fleet.down, fleet.findings = (
-            fleet.up + row.up,
-            fleet.down + row.down,
-            fleet.findings + row.findings,
-        )
+        fleet.up += row.up
+        fleet.down += row.down
         fleet.transfers.update(row.transfers)
         fleet.others.update(row.others)
-    named = {worker for each in suspects for worker in each.workers}
+    found_by, links = Counter[str](), Counter[tuple[str, str]]()
+    for each in selected.groups:
+        found_by[each.found_by] += each.incidents
+        if each.sender:
+            links[each.sender, each.found_by] += each.incidents
+    named = {worker for each in now.suspects for worker in each.workers}
 
     def worst_first(key: tuple[str, str, str]) -> tuple[object, ...]:
-        row = workers[key]
-        return key[0] not in named, -row.down, -row.findings, -row.transfers["unverified"], key
+        name, row = key[0], workers[key]
+        counts = row.down, selected.blamed[name], found_by[name], row.transfers["unverified"]
+        return name not in named, *(-count for count in counts), key
 
+    tokens = _tokens(everyone)
     return _JINJA.get_template("fleet.html").generate(
+        selected._asdict(),
         root="",
-        query=query,
+        now=now,
+        lead=lead,
+        notices=notices,
+        num_up=sum(state.up is True for state in everyone),
+        is_observing=any(sum_series(POLICY, state.running).get(("observe",)) for state in everyone),
+        unguarded=sorted({state.identity.worker for state in everyone if _why_off(state)}),
+        unlisted=_unlisted(everyone),
+        tokens=tokens,
+        all_tokens=sum(tokens.values(), Counter[str]()),
         fleet=fleet,
-        suspects=[each for each in suspects if query.model in ("", each.model_name)],
         named=named,
         workers=[(key, workers[key]) for key in sorted(workers, key=worst_first)[:WORKERS_SHOWN]],
         num_workers=len(workers),
-        found=found,
-        groups=groups,
-        minutes=minutes,
-        notices=notices,
-        tokens=tokens,
-        all_tokens=sum(tokens.values(), Counter[str]()),
-        receipts=receipts,
+        found_by=found_by,
+        links=links.most_common(LINKS_SHOWN),
     )
 
 
-def incident_page(incident: Mapping[str, Any], depth: int) -> Iterator[str]:
+def incident_page(incident: Fields, suspects: Sequence[Suspect], depth: int) -> Iterator[str]:
     """Its links are relative, so that they hold behind a proxy. `depth` is how far it lies below the root."""
-    return _JINJA.get_template("incident.html").generate(root="../" * depth, query=Query(), each=incident)
+    template = _JINJA.get_template("incident.html")
+    return template.generate(root="../" * depth, query=Query(), each=incident, suspects=suspects)
+
+
+def message_page(message: str, depth: int) -> Iterator[str]:
+    return _JINJA.get_template("message.html").generate(root="../" * depth, query=Query(), message=message)
+
+
+def _why_off(state: AgentState) -> str:
+    if sum_series(UNGUARDED, state.running).get(()):
+        return "not guarded"
+    return "switched off" if sum_series(ENABLED, state.running).get(()) == 0 else ""
+
+
+def _tokens(states: Sequence[AgentState]) -> dict[str, Counter[str]]:
+    tokens = {source: Counter[str]() for source in _SOURCES}  # by status
+    for state in states:
+        for (source, status), count in sum_series(PROMPT_TOKENS, state.parts).items():
+            if source in tokens:
+                tokens[source][status] += int(count)
+    return tokens
+
+
+def _unlisted(states: Sequence[AgentState]) -> Counter[str]:
+    """Counts the findings that have no incident here. What a dead process had waiting has been dropped."""
+    counts = Counter[str]()
+    for state in states:
+        for part in state.parts:
+            counts["dropped"] += int(sum_series(metrics.DROPPED_EVENTS, [part]).get((), 0))
+            waiting = int(sum_series(metrics.WAITING_EVENTS, [part]).get((), 0))
+            counts["waiting" if part in state.running else "dropped"] += waiting
+    return counts
+
+
+def _suspect_filters(suspect: Suspect) -> dict[str, str]:
+    if suspect.kind == "link":
+        return {"sender": suspect.sender, "found_by": suspect.worker}
+    return {
+        suspect.kind if suspect.kind in Query.model_fields.keys() - {"sender"} else "worker": suspect.name
+    }
 
 
 def _block_map(incident: Mapping[str, Any]) -> _BlockMap:
@@ -152,15 +212,14 @@ def _block_map(incident: Mapping[str, Any]) -> _BlockMap:
     return _BlockMap(shown, rows, is_cut)
 
 
-def _storm(row: Row) -> dict[str, Any]:
-    """Describes a storm, with the filters that list its incidents."""
-    senders, workers = {each.sender for each in row.storm}, {each.worker for each in row.storm}
-    first = row.storm[0]
-    filters = {"model": first.model, "kind": first.kind, "blame": first.blame, "each": 1}
-    filters |= {"sender": first.sender} if len(senders) == 1 else {}
-    filters |= {"found_by": first.worker} if len(workers) == 1 else {}
-    count = sum(each.incidents for each in row.storm)
-    return {"count": count, "senders": len(senders), "workers": len(workers), "filters": filters}
+def _duration(seconds: float) -> str:
+    seconds = max(int(seconds), 0)
+    return f"{seconds} s" if seconds < 120 else f"{seconds // 60} min"
+
+
+def _with_code(text: str) -> Markup:
+    """Advice marks code as Markdown does."""
+    return Markup(re.sub("`(.*?)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _share(counts: Counter[str], status: str) -> str:
@@ -182,6 +241,21 @@ _JINJA = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_JINJA.globals.update(block_map=_block_map, storm_of=_storm, share=_share, format_time=_format_time)
-_JINJA.globals.update(remediation=remediation, for_suspect=FOR_SUSPECT, blames=_BLAMES)
-_JINJA.globals.update(number="{:,.0f}".format, in_path=lambda text: quote(text, safe=""))
+_JINJA.globals.update(
+    advice=advice,
+    age=lambda moment: _duration(time.time() - moment),
+    blames=_BLAMES,
+    block_map=_block_map,
+    duration=_duration,
+    everything=Query(),
+    format_time=_format_time,
+    in_path=lambda text: quote(text, safe=""),
+    number="{:,.0f}".format,
+    outcomes=OUTCOMES,
+    recent=RECENT,
+    recent_seconds=RECENT_SECONDS,
+    share=_share,
+    sources=_SOURCES,
+    suspect_filters=_suspect_filters,
+    with_code=_with_code,
+)

@@ -25,7 +25,7 @@ _Seal = tuple[str, Annotated[str, msgspec.Meta(pattern=f"^{HASH_PATTERN}$")]]  #
 
 
 class Summary(msgspec.Struct):
-    version: Literal[1]
+    version: Literal[1, 2]
     places: dict[str, Place]
     has_findings: bool
     asked: list[_Seal]  # the seals that it waits to have confirmed

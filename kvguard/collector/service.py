@@ -1,5 +1,6 @@
 """Runs the collector's two sockets, one for events and one for HTTP."""
 
+import json
 import re
 import socket
 import threading
@@ -9,8 +10,9 @@ from contextlib import ExitStack, closing
 import zmq
 from starlette.requests import Request
 
-from kvguard.collector import peers
+from kvguard.collector import page, peers, views
 from kvguard.collector.exposition import exposition
+from kvguard.collector.query import Query
 from kvguard.collector.state import State
 from kvguard.collector.web import HTML, JSON, TEXT, Answer, Handlers, Routes, WebServer, handlers_for
 from kvguard.events.keys import Keys
@@ -45,7 +47,7 @@ class Collector:
             self._listener = stack.enter_context(closing(listener))
             try:
                 self._web = stack.enter_context(
-                    closing(WebServer(host, port, _handlers(state, listener, advertised, more)))
+                    closing(WebServer(host, port, _handlers(state, listener, advertised, more), _mistake))
                 )
             except OSError as error:
                 cause = str(error.strerror).partition(" (while")[0]
@@ -93,24 +95,36 @@ def _reachable(endpoint: str) -> str:
 def _handlers(state: State, listener: Listener, advertised: str, more: Routes | None) -> Handlers:
     address = advertised or _reachable(listener.endpoint)
 
-    def page(request: Request) -> Answer:
-        return HTML, state.page(request.url.query, address)
+    def fleet_page(request: Request) -> Answer:
+        query, mistakes = Query.without_mistakes(request.url.query)
+        return Answer(HTML, views.fleet_page(state, query, mistakes, address), 400 if mistakes else 200)
 
     def metrics(request: Request) -> Answer:
-        return exposition(state.scrape(), request.headers.get("accept", ""))
+        return Answer(*exposition(state.scrape(), request.headers.get("accept", "")))
 
     def incident(request: Request) -> Answer:
         name = request.path_params["name"]
-        if "text/html" in request.headers.get("accept", "") and request.query_params.get("format") != "json":
-            return HTML, state.incident_page(name)
-        return JSON, state.incident(name)
+        if not _is_browser(request) or request.query_params.get("format") == "json":
+            return Answer(JSON, [json.dumps(views.incident(state, name))])
+        return Answer(HTML, views.incident_page(state, name))
 
     routes: Routes = {
-        "/incidents": (JSON, state.incidents),
-        "/receipts": (JSON, state.receipts),
-        "/suspects": (JSON, state.suspect_list),
-        "/peer": (JSON, state.summary),
-        "/healthz": (TEXT, lambda _: ["ok\n"]),
+        "/incidents": (JSON, lambda text: [views.incidents(state, text)]),
+        "/receipts": (JSON, lambda text: [views.receipt_list(state, text)]),
+        "/suspects": (JSON, lambda _: [views.suspects(state)]),
+        "/traffic": (JSON, lambda _: [views.traffic(state)]),
+        "/peer": (JSON, lambda text: [views.peer(state, text)]),
+        "/healthz": (TEXT, lambda _: [views.health(state)]),
         **(more or {}),
     }
-    return {"/": page, "/metrics": metrics, **handlers_for(routes), "/incidents/{name:path}": incident}
+    return {"/": fleet_page, "/metrics": metrics, **handlers_for(routes), "/incidents/{name:path}": incident}
+
+
+def _is_browser(request: Request) -> bool:
+    return "text/html" in request.headers.get("accept", "")
+
+
+def _mistake(request: Request, message: str) -> tuple[str, str]:
+    if _is_browser(request):
+        return HTML, "".join(page.message_page(message, depth=request.url.path.count("/") - 1))
+    return TEXT, f"{message}\n"

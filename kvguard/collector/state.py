@@ -1,27 +1,21 @@
-"""Takes in messages, and gives out metrics, suspects and incidents."""
+"""Takes in messages, and keeps what they say."""
 
-import json
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-import msgspec
-
-from kvguard.collector import page, receipts
 from kvguard.collector.audits import RecentAudits, outlier_suspects
-from kvguard.collector.exposition import MAX_AGENTS_IN_FULL, Scrape, exposition
+from kvguard.collector.exposition import Scrape
 from kvguard.collector.fleet import AgentState, Fleet
-from kvguard.collector.history import History
-from kvguard.collector.incidents import KEEP_DAYS, KEEP_INCIDENTS
+from kvguard.collector.history import History, Minute
+from kvguard.collector.incidents import KEEP_DAYS, KEEP_INCIDENTS, Incidents
 from kvguard.collector.naming import Suspects
 from kvguard.collector.probes import probe_suspects
-from kvguard.collector.query import Query
-from kvguard.collector.storage import Storage
+from kvguard.collector.receipts import Batch, ReceiptLog
+from kvguard.collector.storage import Answer, Storage
 from kvguard.collector.suspects import Suspect
 from kvguard.collector.totals import Labels, Totals, parse_totals, split_message
-from kvguard.collector.web import NotFound
 from kvguard.events import Heartbeat, Identity, sockets
 from kvguard.events.metrics import PEER_UP, REFUSED, REMOVED, SUSPECT, Metric
 from kvguard.events.rate import Refusals
@@ -34,7 +28,6 @@ GATHER_SECONDS = 1.5
 MAX_PARSED_AT_ONCE = 200
 _MAX_UNPARSED_BYTES, _MAX_UNPARSED_SECONDS = 128 << 20, 30
 _PROCESSES_A_SECOND = 1000  # A pass over more processes than this is made as many seconds apart.
-_DEFAULT_LIMIT = 100
 
 
 class State:
@@ -48,15 +41,13 @@ class State:
     ) -> None:
         self._clock, self._began, self._lock = clock, clock(), threading.Lock()
         self.refusals, self._fleet = Refusals(REASONS), Fleet()
-        self._storage = Storage(folder, keep, days, self._fleet, self.refusals, self._began)
-        self._audits, self._history, self.suspects = (
-            RecentAudits(),
-            History(),
-            Suspects(peers, self._lock, clock),
-        )
-        self._receipts = receipts.ReceiptLog()
+        self.storage = Storage(folder, keep, days, self._fleet, self.refusals, self._began)
+        self._audits = RecentAudits()
+        self._history = History()
+        self.suspects = Suspects(peers, self._lock, clock)
+        self._receipts = ReceiptLog()
         self._unparsed: dict[tuple[Identity, str], bytes] = {}
-        self._unparsed_bytes, self._is_compact = 0, False
+        self._unparsed_bytes = self._most_agents = 0
         self._parsed_at = self._pruned_at = self._began
 
     @property
@@ -71,7 +62,7 @@ class State:
                     self._take_heartbeat(message, series, self._clock())
                 elif self._fleet.mark_alive(message, now := self._clock()):
                     self.suspects.links.add_finding(message, now)
-                    self._storage.add(message)
+                    self.storage.add(message)
         except ValueError as error:
             self.refusals.add(error)
 
@@ -88,87 +79,42 @@ class State:
                 self._fleet.expire(now)
                 self.suspects.links.forget_workers(now)
             self.suspects.settle(now)
-            self._storage.commit(now, with_totals=is_due)
+            self.storage.commit(now, with_totals=is_due)
 
     def close(self) -> None:
         self.prune_and_commit()
         with self._lock:
-            self._storage.close()
+            self.storage.close()
 
     def scrape(self) -> Scrape:
-        states, refused = self._states(), self.refusals.counts
-        named = self._named(states)
-        self._is_compact |= len(states) > MAX_AGENTS_IN_FULL
+        states, refused = self.states(), self.refusals.counts
+        named = self.named(states)
+        self._most_agents = max(self._most_agents, len(states))
         own: dict[Metric, dict[Labels, float]] = {
             SUSPECT: {tuple(getattr(each, name) for name in SUSPECT.labels): each.findings for each in named},
             REFUSED: {(reason,): count for reason, count in refused.items()},
-            REMOVED: {(reason,): count for reason, count in self._storage.removed.items()},
+            REMOVED: {(reason,): count for reason, count in self.storage.removed.items()},
             PEER_UP: {(peer,): is_up for peer, is_up in self.suspects.peers_up().items()},
         }
-        return Scrape(states, {each.worker for each in named if each.kind == "worker"}, own, self._is_compact)
+        return Scrape(
+            states, {each.worker for each in named if each.kind == "worker"}, own, self._most_agents
+        )
 
-    def metrics(self, _: str = "") -> Iterator[str]:
-        return (part.decode() for part in exposition(self.scrape())[1])
-
-    def suspect_list(self, _: str = "") -> Iterator[str]:
-        named = [each._asdict() for each in self._named(self._states(parse=False))]
-        yield json.dumps({"suspects": named, "unconfirmed": self._unconfirmed()})
-
-    def summary(self, text: str = "") -> Iterator[str]:
-        yield msgspec.json.encode(self.suspects.summary(with_links=text == "links")).decode()
-
-    def incidents(self, text: str = "") -> Iterator[str]:
-        query = Query.parse(text)
+    def read(self, step: Callable[[Incidents], Answer]) -> Answer:
         with self._lock:
-            found = self._storage.read(lambda incidents: incidents.find(query, _DEFAULT_LIMIT))
-        yield json.dumps({"total": found.total, "next": found.next, "incidents": found.incidents})
+            return self.storage.read(step)
 
-    def receipts(self, text: str = "") -> Iterator[str]:
-        if not (query := Query.parse(text)).request_id:
-            raise ValueError("give the id that the client has, as /receipts?request_id=ID")
-        found, oldest = self._find_receipts(query.request_id)
-        yield json.dumps({"receipts": found, "oldest": oldest})
-
-    def incident(self, name: str) -> Iterator[str]:
-        yield json.dumps(self._incident(name))
-
-    def incident_page(self, name: str) -> Iterator[str]:
-        return page.incident_page(self._incident(name), depth=1 + name.count("/"))
-
-    def page(self, text: str = "", events: str = "tcp://HOST:PORT") -> Iterator[str]:
-        """`events` is the address that the page tells servers to publish to."""
-        query, states = Query.parse(text), self._states()
-        named = self._named(states)
+    def minutes(self, is_wanted: Callable[[str, str], bool]) -> list[Minute]:
         with self._lock:
-            rows = self._storage.read(lambda incidents: incidents.rows(query, page.ROWS_SHOWN))
-            groups = self._storage.read(lambda incidents: incidents.groups(query, page.GROUPS_SHOWN))
-            oldest = self._storage.read(lambda incidents: incidents.oldest())
-            minutes = self._history.minutes(query.has_worker, self._clock())
-        lost = self.refusals.counts["not_stored"] + sum(self._storage.removed.values())
-        peers, aside = self.suspects.peers_up(), self._storage.set_aside
-        found, oldest_receipt = self._find_receipts(query.request_id)
-        notices = page.Notices(self._unconfirmed(), peers, aside, oldest, lost, events, oldest_receipt)
-        return page.page(query, states, named, rows, groups, minutes, notices, found)
+            return self._history.minutes(is_wanted, self._clock())
 
-    def _find_receipts(self, text: str) -> tuple[list[dict[str, Any]], float | None]:
-        """Gives the time of the oldest that is kept too. A finding can come after its request has ended."""
-        if not text:
-            return [], None
+    def receipt_batches(self) -> list[Batch]:
         with self._lock:
-            batches = list(self._receipts.batches)
-            query = Query(request_id=text)
-            incidents = self._storage.read(lambda own: own.find(query, _DEFAULT_LIMIT)).incidents
-        actions = {(each["request_id"], each["agent"]["worker"]): each["action"] for each in incidents}
-        # The reference in a client's error is known only to its incident.
-        if named := next((each["request_id"] for each in incidents if each["reference"] == text), None):
-            found = [each for each in receipts.find(batches, named) if each["request_id"] == named]
-        else:
-            found = receipts.find(batches, text)
-        for receipt in found:
-            action = actions.get((receipt["request_id"], receipt["agent"]["worker"]))
-            if action and receipt["state"] != "hurt":
-                receipt |= {"state": "hurt", "detail": action}
-        return found, batches[0].time if batches else None
+            return list(self._receipts.batches)
+
+    @property
+    def watched(self) -> float:
+        return self._clock() - self._began
 
     def _take_heartbeat(self, heartbeat: Heartbeat, series: bytes, now: float) -> None:
         if not self._fleet.is_news(heartbeat):
@@ -216,14 +162,14 @@ class State:
                 self.refusals.add(error)
                 self._fleet.mark_silent(*key, now)
 
-    def _states(self, parse: bool = True) -> list[AgentState]:
+    def states(self, parse: bool = True) -> list[AgentState]:
         if parse:
             self._parse_series()
         with self._lock:
             now = self._clock()
             return list(self._fleet.states(now)) if now - self._began >= GATHER_SECONDS else []
 
-    def _named(self, states: Sequence[AgentState]) -> list[Suspect]:
+    def named(self, states: Sequence[AgentState]) -> list[Suspect]:
         with self._lock:
             audits = self._audits.by_pair(now := self._clock())
             quiet = {worker: int(now - at) for worker, at in self._audits.latest.items()}
@@ -231,15 +177,10 @@ class State:
         workers = {
             own.name: own for own in (*probe_suspects(states), *outlier_suspects(audits, models, quiet))
         }
-        return sorted([*self.suspects.named(), *workers.values()], key=lambda own: -own.findings)
+        return sorted(
+            [*self.suspects.named(), *workers.values()], key=lambda own: (own.is_quiet, -own.findings)
+        )
 
-    def _unconfirmed(self) -> int:
+    def unconfirmed(self) -> int:
         with self._lock:
             return self.suspects.links.unconfirmed(self._clock())
-
-    def _incident(self, name: str) -> dict[str, Any]:
-        with self._lock:
-            found = self._storage.read(lambda incidents: incidents.by_name(name))
-        if not found:
-            raise NotFound("there is no such incident here: it may be too old, or on another collector")
-        return found

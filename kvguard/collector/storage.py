@@ -17,6 +17,14 @@ from kvguard.events.rate import Refusals, Refused
 
 Answer = TypeVar("Answer")
 
+TRUST_CLOCK_SECONDS = 3600  # after its start, before which the collector takes nothing for too old
+_NUMBERED = (
+    "events ORDER BY rowid",
+    "incidents ORDER BY rowid",
+    "incidents ORDER BY at",
+    "incidents ORDER BY id",
+)
+
 
 class Storage:
     """It has no lock."""
@@ -26,6 +34,7 @@ class Storage:
     ) -> None:
         self._folder, self._limits, self._fleet, self._refusals = folder, (keep, days), fleet, refusals
         self._now, self._num_uncommitted = now, 0
+        self._clock_offset = float("inf")
         self.removed = {"too_old": 0, "too_many": 0, "damaged": 0}
         self.set_aside: Path | None = None  # the latest damaged file
         self.database: sqlite3.Connection | None = None
@@ -51,8 +60,11 @@ class Storage:
             self._num_uncommitted -= not self.read(lambda incidents: incidents.add(event, time.time()))
 
     def commit(self, now: float, with_totals: bool) -> None:
+        """Incidents age by the steady clock `now`, from the earliest time of day that has been seen."""
+        self._clock_offset = min(self._clock_offset, time.time() - now)
+        time_of_day = now + self._clock_offset if now - self._now >= TRUST_CLOCK_SECONDS else None
         with self._writing():
-            removed = self.read(lambda incidents: incidents.trim(time.time()))
+            removed = self.read(lambda incidents: incidents.trim(time_of_day))
             self._connection.commit()
             self._num_uncommitted = 0
             for reason, count in removed.items():
@@ -88,17 +100,19 @@ class Storage:
             logging.getLogger("kvguard").error(line, str(self._folder / database.FILE_NAME), error, second)
             self._folder = None
             return self._open()
-        kept, now = 0, time.time()
-        for (packed,) in database.readable_rows(aside, "events", "event"):
-            with suppress(DamagedState):
-                event = unpacked(packed)
-                kept += self._incidents.add(event, min(event.time, now))
-        for row in database.readable_rows(aside, "boots", "*"):
-            with suppress(DamagedState):
-                database.restore_process(self._fleet, row, self._now)
+        with database.mended_copy(aside) as copy:
+            numbers, kept = database.row_numbers(copy, *_NUMBERED), 0
+            for _, packed in database.readable_rows(copy, "events", numbers):
+                with suppress(DamagedState):
+                    event = unpacked(packed)
+                    kept += self._incidents.add(event, min(event.time, time.time()))
+            for row in database.readable_rows(
+                copy, "boots", database.row_numbers(copy, "boots ORDER BY rowid")
+            ):
+                with suppress(DamagedState):
+                    database.restore_process(self._fleet, row, self._now)
         self._connection.commit()
-        listed = sum(1 for _ in database.readable_rows(aside, "events", "1"))
-        self.removed["damaged"] += max(listed - kept, 0)
+        self.removed["damaged"] += len(numbers) - kept
         line = "%r is damaged (%s). It is now %r, and a new file has the %d incidents that could be read."
         logging.getLogger("kvguard").error(
             line, str(self._folder / database.FILE_NAME), error, str(aside), kept

@@ -1,6 +1,6 @@
-"""Finds the storms among incidents: many of one kind and blame, from one sender or on one worker."""
+"""Finds the storms among incidents: many that are alike, from one sender or on one worker."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ MIN_STORM = 5
 
 
 class Alike(NamedTuple):
-    """Stands for all incidents of one kind and blame between the same two workers."""
+    """Stands for all incidents of one kind, blame and outcome between the same two workers."""
 
     at: float  # these two are of the newest
     number: int
@@ -16,22 +16,32 @@ class Alike(NamedTuple):
     model: str
     kind: str
     blame: str
+    outcome: str
     sender: str | None
-    worker: str
+    found_by: str
 
 
-def storms(groups: Sequence[Alike]) -> list[list[Alike]]:
-    """Each group goes with those that share its sender or its worker, whichever have more incidents."""
-    sizes, found = Counter[object](), defaultdict[object, list[Alike]](list)
+class Storm(NamedTuple):
+    filters: dict[str, str]  # which list just its incidents
+    groups: list[Alike]
+
+    @property
+    def incidents(self) -> int:
+        return sum(each.incidents for each in self.groups)
+
+
+def storms(groups: Sequence[Alike]) -> list[Storm]:
+    """Like incidents go by their senders or by their finders, whichever are fewer."""
+    by_kind = defaultdict[tuple[str, ...], list[Alike]](list)
     for each in groups:
-        for end in _ends(each):
-            sizes[end] += each.incidents
-    for each in groups:
-        found[max(_ends(each), key=sizes.__getitem__)].append(each)
-    return [own for own in found.values() if sum(each.incidents for each in own) >= MIN_STORM]
-
-
-def _ends(group: Alike) -> list[object]:
-    kind = group.model, group.kind, group.blame
-    by_worker = (*kind, "worker", group.worker)
-    return [by_worker] if group.sender is None else [(*kind, "sender", group.sender), by_worker]
+        by_kind[each.model, each.kind, each.blame, each.outcome].append(each)
+    found = []
+    for kind, alike in by_kind.items():
+        senders, finders = {each.sender for each in alike}, {each.found_by for each in alike}
+        end = "sender" if all(senders) and len(senders) <= len(finders) else "found_by"
+        by_end = defaultdict[str, list[Alike]](list)
+        for each in alike:
+            by_end[getattr(each, end)].append(each)
+        filters = dict(zip(("model", "kind", "blame", "outcome"), kind, strict=True))
+        found += [Storm(filters | {end: name}, own) for name, own in by_end.items()]
+    return [storm for storm in found if storm.incidents >= MIN_STORM]

@@ -16,9 +16,10 @@ from kvguard.check_types import CheckType
 # reaches it in less than one look of e^11, or 60,000.
 _ENOUGH = 11
 _LEAD = 4  # that it needs over a narrower explanation of the same findings
-_TIMES_AS_OFTEN = 3  # as the rest. Longer prompts alone make a healthy worker fail a little more often.
+_TIMES_AS_OFTEN = 3  # as the rest
 _TIMES_AS_OFTEN_TOGETHER = 10  # for several workers, each of which the others' findings would hide
 MIN_FINDINGS, MIN_STORE_FINDINGS = 3, 5
+_MIN_QUIET_SECONDS, _MAX_QUIET_SECONDS = 60, 240
 _MAX_ROUNDS = 32  # for one model and check
 _NARROWEST_FIRST = "link", "sender", "receiver", "node", "version"
 _CHECKED = {
@@ -49,6 +50,7 @@ class Link(NamedTuple):
     # joins as a fault of the whole fleet begins would stand out against the others' healthy past.
     exposed: int
     quiet_seconds: int  # since its latest finding
+    size: int = 0  # the bytes that were checked, or 0 if they are not known
 
 
 class Suspect(NamedTuple):
@@ -66,6 +68,12 @@ class Suspect(NamedTuple):
     quiet_seconds: int  # since the latest of its findings
     reason: str
 
+    @property
+    def is_quiet(self) -> bool:
+        """Says that it has had no finding for much longer than it used to take."""
+        usual = self.seconds / self.findings
+        return self.quiet_seconds > min(max(3 * usual, _MIN_QUIET_SECONDS), _MAX_QUIET_SECONDS)
+
 
 class _Key(NamedTuple):
     kind: str
@@ -77,13 +85,14 @@ class _Rest(NamedTuple):
     findings: int
     checks: int
     exposed: int
+    size: int
 
 
 class _Sum:
-    __slots__ = "checks", "confirmed", "exposed", "findings", "links"
+    __slots__ = "checks", "confirmed", "exposed", "findings", "links", "size"
 
     def __init__(self) -> None:
-        self.checks = self.findings = self.confirmed = self.exposed = 0
+        self.checks = self.findings = self.confirmed = self.exposed = self.size = 0
         self.links: set[Link] = set()
 
     def extend(self, links: Iterable[Link]) -> None:
@@ -92,6 +101,7 @@ class _Sum:
         self.links.update(new)
         self.checks += sum([link.checks for link in new])
         self.exposed += sum([link.exposed for link in new])
+        self.size += sum([link.size for link in new])
         for link in filter(attrgetter("findings"), new):
             self.findings, self.confirmed = self.findings + link.findings, self.confirmed + link.confirmed
 
@@ -100,6 +110,7 @@ class _Sum:
         self.findings -= link.findings
         self.confirmed -= link.confirmed
         self.exposed -= link.exposed
+        self.size -= link.size
         self.links.remove(link)
 
 
@@ -202,6 +213,7 @@ class _Search:
         for count, own in enumerate((self._sums[key] for key in failing), 1):
             group.findings, group.checks = group.findings + own.findings, group.checks + own.checks
             group.exposed += own.exposed
+            group.size += own.size
             weight = _weight(group.findings, group, rest := self._rest(group), _TIMES_AS_OFTEN_TOGETHER)
             if (
                 count > 1
@@ -223,7 +235,7 @@ class _Search:
 
     def _rest(self, own: _Sum) -> _Rest:
         every = self._all
-        return _Rest(every.findings - own.findings, every.checks - own.checks, every.exposed - own.exposed)
+        return _Rest(*(getattr(every, name) - getattr(own, name) for name in _Rest._fields))
 
     def _is_distinct(self, key: _Key) -> bool:
         """Of several names for the same links, one is kept. A fleet's only receiver has no bad link."""
@@ -305,9 +317,16 @@ def _stores(links: Sequence[Link], seconds: int) -> Iterator[tuple[Suspect, set[
 
 
 def _weight(findings: int, own: _Sum, rest: _Rest, times_as_often: int = _TIMES_AS_OFTEN) -> float:
-    """Returns the lower of the weights by the checks and by the exposed checks."""
+    """Returns the lowest of the weights by the checks, by the exposed checks and by the bytes.
+
+    A fault may be as likely in each byte or in each transfer, and neither may name a worker for its prompts.
+    """
     weights = []
-    for checks, others in ((own.checks, rest.checks), (own.exposed, rest.exposed)):
+    shares: list[tuple[float, float]] = [(own.checks, rest.checks), (own.exposed, rest.exposed)]
+    if own.size and rest.size:
+        per_byte = (own.checks + rest.checks) / (own.size + rest.size)
+        shares.append((max(own.size * per_byte, findings), max(rest.size * per_byte, rest.findings)))
+    for checks, others in shares:
         if (
             findings < MIN_FINDINGS
             or not others
@@ -323,7 +342,7 @@ def _quiet_seconds(links: Iterable[Link]) -> int:
     return min((link.quiet_seconds for link in links if link.confirmed), default=0)
 
 
-def _likelihood(findings: int, checks: int) -> float:
+def _likelihood(findings: int, checks: float) -> float:
     """Returns the log of the counts' probability at their own rate, without the binomial coefficient."""
     return sum(count * log(count / checks) for count in (findings, checks - findings) if count > 0)
 

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import Annotated
 from weakref import WeakValueDictionary
 
@@ -16,8 +15,6 @@ from kvguard.events.record import MAX_LABEL_LENGTH
 Labels = tuple[str, ...]
 
 _CHARACTERS_PER_SERIES = 64  # a series with longer labels counts as several
-_MAX_COMMON_BYTES = 16 << 10
-_METRICS = {metric.name: metric for metric in FROM_AGENTS}
 _OBJECT, _NO_SERIES = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.Raw(b"{}")
 # This is `Series` of the messages again, for a parser that is several times as fast.
 _Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_LENGTH)]
@@ -67,23 +64,17 @@ def parse_totals(series: bytes) -> Totals:
         raise ValueError(f"series: {error}") from None
     totals = {}
     for metric in FROM_AGENTS:
-        if text := bytes(fields.get(metric.name, b"")):
-            parse = _parse_common if len(text) < _MAX_COMMON_BYTES else _parse_series
-            if packed := parse(metric.name, text):
-                totals[metric] = packed
+        if (text := fields.get(metric.name)) and (packed := _parse_series(metric, text)):
+            totals[metric] = packed
     return totals
 
 
-def _parse_series(name: str, text: bytes) -> PackedSeries | None:
+def _parse_series(metric: Metric, text: msgspec.Raw) -> PackedSeries | None:
     try:
         series = _SERIES.decode(text)
     except msgspec.DecodeError as error:
-        raise ValueError(f"{name}: {error}") from None
-    return pack_series(_METRICS[name], series) if series else None
-
-
-# Half of a rank's series count what has never happened, and so are the same text from every rank.
-_parse_common = lru_cache(maxsize=256)(_parse_series)
+        raise ValueError(f"{metric.name}: {error}") from None
+    return pack_series(metric, series) if series else None
 
 
 def count_series(totals: Totals) -> int:
@@ -91,8 +82,9 @@ def count_series(totals: Totals) -> int:
 
 
 def sum_series(metric: Metric, parts: Iterable[Totals]) -> dict[Labels, float]:
-    tables = [part[metric] for part in parts if metric in part]
-    values = dict(zip(tables[0][0].labels, tables[0][1], strict=True)) if tables else {}
+    if not (tables := [table for part in parts if (table := part.get(metric))]):
+        return {}
+    values = dict(zip(tables[0][0].labels, tables[0][1], strict=True))
     for shared, numbers in tables[1:]:
         for labels, value in zip(shared.labels, numbers, strict=True):
             total = values.get(labels, 0)

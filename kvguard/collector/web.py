@@ -3,16 +3,24 @@
 import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
+from typing import NamedTuple
 
 import uvicorn
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-Answer = tuple[str, Iterable[str | bytes]]  # a content type, and the body
+
+class Answer(NamedTuple):
+    content_type: str
+    body: Iterable[str]
+    status: int = 200
+
+
+Mistake = Callable[[Request, str], tuple[str, str]]  # gives a content type and a body for a message
 Handlers = Mapping[str, Callable[[Request], Answer]]  # by path
 Routes = Mapping[str, tuple[str, Callable[[str], Iterable[str]]]]  # path: content type, body for a query
 
@@ -36,7 +44,7 @@ class NotFound(LookupError):
 
 def handlers_for(routes: Routes) -> Handlers:
     def handler(content_type: str, body: Callable[[str], Iterable[str]]) -> Callable[[Request], Answer]:
-        return lambda request: (content_type, body(request.url.query))
+        return lambda request: Answer(content_type, body(request.url.query))
 
     return {path: handler(*own) for path, own in routes.items()}
 
@@ -44,7 +52,7 @@ def handlers_for(routes: Routes) -> Handlers:
 class WebServer:
     """Listens from the moment that it is made. The host `*` takes both IPv4 and IPv6."""
 
-    def __init__(self, host: str, port: int, handlers: Handlers) -> None:
+    def __init__(self, host: str, port: int, handlers: Handlers, mistake: Mistake) -> None:
         is_dual = host == "*" and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if is_dual or host.startswith("[") else socket.AF_INET
         self._socket = socket.create_server((host.strip("[]*"), port), family=family, dualstack_ipv6=is_dual)
@@ -52,9 +60,11 @@ class WebServer:
         self.port: int = self._socket.getsockname()[1]
         paths = ", ".join(path for path in handlers if "{" not in path)
         application = Starlette(
-            routes=[Route(path, _endpoint(handler)) for path, handler in handlers.items()],
+            routes=[Route(path, _endpoint(handler, mistake)) for path, handler in handlers.items()],
             middleware=[Middleware(GZipMiddleware, compresslevel=1)],
-            exception_handlers={404: lambda *_: PlainTextResponse(f"not found: try {paths}\n", 404)},
+            exception_handlers={
+                404: lambda request, _: _refusal(mistake(request, f"not found: try {paths}"), 404)
+            },
         )
         # A line for every scrape and probe would bury the ones that matter.
         quiet = {"log_config": None, "log_level": "error", "access_log": False, "server_header": False}
@@ -71,26 +81,30 @@ class WebServer:
         self._socket.close()
 
 
-def _endpoint(handler: Callable[[Request], Answer]) -> Callable[[Request], Response]:
+def _endpoint(handler: Callable[[Request], Answer], mistake: Mistake) -> Callable[[Request], Response]:
     def answer(request: Request) -> Response:
         try:
-            content_type, body = handler(request)
+            content_type, body, status = handler(request)
             first = next(parts := iter(body), "")  # with which a route that is a generator may raise
         except (ValueError, NotFound, Unavailable) as error:
             status = 400 if isinstance(error, ValueError) else 404 if isinstance(error, NotFound) else 503
-            return PlainTextResponse(f"{error}\n", status, _HEADERS)
+            return _refusal(mistake(request, str(error)), status)
         return StreamingResponse(
-            _chunks(chain([first], parts)), 200, {**_HEADERS, "Content-Type": content_type}
+            _chunks(chain([first], parts)), status, {**_HEADERS, "Content-Type": content_type}
         )
 
     return answer
 
 
-def _chunks(parts: Iterable[str | bytes]) -> Iterator[bytes]:
+def _refusal(answer: tuple[str, str], status: int) -> Response:
+    return Response(answer[1], status, {**_HEADERS, "Content-Type": answer[0]})
+
+
+def _chunks(parts: Iterable[str]) -> Iterator[bytes]:
     """Joins small parts, since each chunk passes from one thread to another."""
     chunk = bytearray()
     for part in parts:
-        chunk += part.encode() if isinstance(part, str) else part
+        chunk += part.encode()
         if len(chunk) >= _CHUNK_BYTES:
             yield bytes(chunk)
             chunk.clear()

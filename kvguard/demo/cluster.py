@@ -51,7 +51,7 @@ class Demo(ExitStack):
         self._decode.receive()
         self._decode.call("connect", metadata)
         if self._other_collectors:  # the processes are killed, and must first send their last counts
-            self.callback(time.sleep, 2 * HEARTBEAT_SECONDS)
+            self.callback(time.sleep, HEARTBEAT_SECONDS + 1)
         return PROMPT
 
     def run(self, fault: Fault) -> dict[str, Any]:

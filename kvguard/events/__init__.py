@@ -2,7 +2,7 @@
 
 from kvguard.events.identity import Identity
 from kvguard.events.messages import FindingEvent, Heartbeat, Incident, Place, decode
-from kvguard.events.publisher import Publisher, publisher_for
+from kvguard.events.publisher import Publisher, publisher_for, report_crash
 from kvguard.events.settings import Settings
 
 __all__ = [
@@ -15,4 +15,5 @@ __all__ = [
     "Settings",
     "decode",
     "publisher_for",
+    "report_crash",
 ]

@@ -2,10 +2,9 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvguard.check_types import POSSIBLE_FINDINGS, POSSIBLE_REASONS, CheckType, Reason
+from kvguard.check_types import CheckType
 from kvguard.events import metrics
 from kvguard.events.messages import MAX_SERIES, Incident, Series
 from kvguard.events.metrics import Metric
@@ -33,20 +32,9 @@ class Counters:
         self._peers: dict[str, None] = {}  # in the order of their latest audits
         self.add(metrics.DROPPED_EVENTS, (), 0)
 
-    def declare(self, check: CheckType, more_reasons: Sequence[Reason] = ()) -> None:
-        """Makes each series that the check can raise exist, at zero."""
-        zeros: dict[Metric, list[tuple[str, ...]]] = {
-            metrics.CHECKS: [("ok",), ("corrupt",), ("unverified",)],
-            metrics.UNVERIFIED: [(reason,) for reason in (*POSSIBLE_REASONS[check], *more_reasons)],
-            metrics.FINDINGS: list(POSSIBLE_FINDINGS[check]),
-            metrics.LAST_FINDING: list(POSSIBLE_FINDINGS[check]),
-            metrics.SCANNED_BYTES: [()],
-            metrics.UNSCANNED_BYTES: [()],
-            metrics.DURATION: [(bucket,) for bucket in (*metrics.DURATION.buckets, metrics.SUM)],
-        }
-        for metric, each in zeros.items():
-            for labels in each:
-                self.add(metric, (check, *labels), 0)
+    def declare(self, check: CheckType) -> None:
+        """Tells the collector that this agent makes the check, so that its series can exist at zero."""
+        self.add(metrics.CHECKS, (check, "ok"), 0)
 
     def count_checks(self, check: str, status: str, reason: str | None, count: int = 1) -> None:
         self.add(metrics.CHECKS, (check, status), count)
@@ -107,7 +95,7 @@ class Counters:
             self.add(metrics.DURATION, (check, metrics.SUM), costs.seconds)
             for bucket, count in costs.by_bucket.items():
                 self.add(metrics.DURATION, (check, metrics.DURATION.buckets[bucket]), count)
-        return {name: list(values.items()) for name, values in self._values.items()}
+        return {name: list(values.items()) for name, values in self._values.items() if values}
 
     def _observe(self, histogram: Metric, labels: tuple[str, ...], value: float) -> None:
         self.add(histogram, (*labels, histogram.bucket_of(value)))

@@ -14,7 +14,9 @@ MAX_LISTED = 256  # blocks, places or seals in one event
 MAX_DETAIL_LENGTH = 2048
 MAX_AMOUNT = 1e30
 MAX_RECEIPT_BYTES = 1 << 18  # in one heartbeat
-MAX_SEAL_HASHES, SEAL_HASH_BYTES = 4096, 8  # in one heartbeat
+MAX_SEAL_HASHES, MAX_ACCUSED = 4096, 1024  # in one heartbeat
+SEAL_HASH_BYTES = 8
+ZEROED = "; now zeroed"  # with which a detail may end
 
 Amount = Annotated[float, Field(ge=0, le=MAX_AMOUNT)]
 _Labels = Annotated[tuple[Label, ...], Field(fail_fast=True)]
@@ -54,6 +56,10 @@ class Incident(Record):
     bad_blocks: Annotated[list[Count], Field(max_length=MAX_LISTED)]
     places: Annotated[list[Place], Field(max_length=MAX_LISTED)]
 
+    @property
+    def has_failed_a_request(self) -> bool:
+        return self.action == "fail" and bool(self.request_id)
+
 
 class _Event(Record):
     version: Annotated[int, Field(ge=1, le=SCHEMA_VERSION)]
@@ -80,9 +86,12 @@ class Recent(Record):
 
     # Each row has a check, its sender or store, how many were made, and how many of them accuse a worker.
     checks: Annotated[list[tuple[Label, Label, Count, Count]], Field(max_length=MAX_SERIES, fail_fast=True)]
+    sizes: Annotated[tuple[Count, ...], Field(max_length=MAX_SERIES, fail_fast=True)] = ()  # each row's bytes
     sealed: Annotated[
         str, Field(pattern=f"^({HASH_PATTERN})*$", max_length=2 * SEAL_HASH_BYTES * MAX_SEAL_HASHES)
     ] = ""
+    # The sender and the seal of each transfer that accuses a worker. Its finding may come late, or never.
+    accused: Annotated[tuple[tuple[Label, SealHash], ...], Field(max_length=MAX_ACCUSED, fail_fast=True)] = ()
 
 
 class Heartbeat(_Event):
@@ -91,6 +100,7 @@ class Heartbeat(_Event):
     type: Literal["heartbeat"] = "heartbeat"
     series: Annotated[dict[Label, Series], Field(max_length=MAX_LISTED)]
     closing: bool = False
+    crash: Label = ""  # the class of the exception of which the process dies
     about: About = About()
     recent: Recent | None = None
     receipts: Annotated[str, Field(max_length=MAX_RECEIPT_BYTES)] = ""  # since the last, one on each line

@@ -99,6 +99,7 @@ DROPPED_EVENTS = Metric(
     (),
     "Finding events that the agent could not deliver. Their findings are still counted.",
 )
+WAITING_EVENTS = Metric("kvguard_events_waiting", "gauge", (), "Finding events that are still to be sent.")
 HOOK_SECONDS = Metric(
     "kvguard_hook_seconds_total", "counter", ("side",), "Time for which kvguard held an engine's thread."
 )
@@ -161,6 +162,7 @@ FROM_AGENTS = (
     DURATION,
     AUDIT_DIFFERENCE,
     DROPPED_EVENTS,
+    WAITING_EVENTS,
     HOOK_SECONDS,
     HOOK_ERRORS,
     PADDING_FLAGS,

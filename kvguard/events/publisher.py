@@ -18,11 +18,12 @@ from weakref import WeakSet
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from kvguard.check_types import CheckType, Reason
+from kvguard.check_types import CheckType
 from kvguard.events.counters import Counters
 from kvguard.events.identity import Identity
 from kvguard.events.keys import Keys
 from kvguard.events.messages import (
+    MAX_ACCUSED,
     MAX_RECEIPT_BYTES,
     SCHEMA_VERSION,
     About,
@@ -30,19 +31,20 @@ from kvguard.events.messages import (
     Heartbeat,
     Incident,
 )
-from kvguard.events.metrics import DROPPED_EVENTS, Metric
+from kvguard.events.metrics import DROPPED_EVENTS, WAITING_EVENTS, Metric
 from kvguard.events.rate import TokenBucket
 from kvguard.events.recent import WEIGHED_CHECKS, RecentCounts
 from kvguard.events.record import to_label
-from kvguard.events.settings import HEARTBEAT_SECONDS, Settings
+from kvguard.events.settings import Settings
 from kvguard.events.sockets import BAD_HANDSHAKE, NO_ANSWER_FIX, Socket, connect
+from kvguard.events.waiting import FailedRequests, WaitingFindings
 
-MAX_QUEUED_FINDINGS, MAX_QUEUED_RECEIPTS = 1024, 4096
+MAX_QUEUED_RECEIPTS = 8192
 FLUSH_SECONDS = 0.5
 # In a storm of findings, these keep the thread from competing for the GIL, and the collector from drowning.
-FINDINGS_PER_SECOND, FINDINGS_AT_ONCE = 5, 128
-_PAUSE_SECONDS = 0.1
-_LONGEST_RECEIPT = 4096
+FINDINGS_PER_SECOND, FAILED_PER_SECOND, FINDINGS_AT_ONCE = 5, 80, 128
+_PAUSE_SECONDS, _LOOK_SECONDS = 0.1, 1.0
+_FULL_OF_RECEIPTS = MAX_RECEIPT_BYTES - 4096  # none is longer
 UNREACHABLE_SECONDS = 5.0  # after which that is logged. A collector's restart takes less.
 # A publisher ends this long after its last user has gone. With findings still to send, it waits longer.
 _UNUSED_SECONDS, _UNUSED_WITH_FINDINGS_SECONDS = 1.0, 60.0
@@ -57,14 +59,35 @@ class Publisher:
         """Publishers that are given the same counts share an `origin`, so a collector takes only one."""
         self._endpoint, self._keys, self._identity, self._origin = endpoint, keys, identity, origin
         self.settings = Settings.from_environment()
-        self._checks: set[tuple[CheckType, tuple[Reason, ...]]] = set()
+        self._checks: set[CheckType] = set()
         self.users: WeakSet[object] = WeakSet()
         self._reset()
 
-    def declare(self, check: CheckType, more_reasons: tuple[Reason, ...] = ()) -> None:
+    def _reset(self) -> None:
+        """Starts from zero. A forked child has no thread, and must not repeat its parent's counts."""
+        self._boot, self._sequence = uuid.uuid4().hex, count()
+        self._lock, self._wake, self._closing = threading.Lock(), threading.Event(), threading.Event()
+        self._findings = WaitingFindings()
+        self._failed = FailedRequests()
+        self._queues: list[tuple[WaitingFindings | FailedRequests, TokenBucket]] = [
+            (self._failed, TokenBucket(FAILED_PER_SECOND, FINDINGS_AT_ONCE)),
+            (self._findings, TokenBucket(FINDINGS_PER_SECOND, FINDINGS_AT_ONCE)),
+        ]
+        self._found_at = 0.0
+        self._receipts: deque[bytes] = deque(maxlen=MAX_QUEUED_RECEIPTS)
+        self._thread: threading.Thread | None = None
+        self._beat_due = 0.0
+        self._counters, self._recent, self._used = Counters(), RecentCounts(), time.monotonic()
+        self._stuck_since: float | None = None
+        self._is_unreachable = False
+        self._crash = ""
+        for check in self._checks:
+            self._counters.declare(check)
+
+    def declare(self, check: CheckType) -> None:
         with self._lock:
-            self._checks.add((check, more_reasons))
-            self._counters.declare(check, more_reasons)
+            self._checks.add(check)
+            self._counters.declare(check)
             self._start()
 
     def record(
@@ -86,7 +109,7 @@ class Publisher:
         with self._lock:
             self._counters.count_checks(check, status, reason, count)
             if check in WEIGHED_CHECKS and (incident or (cost and (cost[0] or cost[1]))):
-                self._recent.count(check, senders, incident)
+                self._recent.count(check, senders, incident, cost[0] + cost[1] if cost else 0)
             if sealed:
                 self._recent.sealed(sealed)
             if cost:
@@ -94,9 +117,11 @@ class Publisher:
             if incident:
                 self._counters.count_finding(incident, now := time.time(), is_repeat)
             if incident and not is_repeat:
-                if len(self._findings) == MAX_QUEUED_FINDINGS:
-                    self._counters.add(DROPPED_EVENTS, ())
-                self._findings.append((now, incident))
+                queue = self._failed if incident.has_failed_a_request else self._findings
+                self._counters.add(DROPPED_EVENTS, (), queue.add(now, incident))
+                if now > self._found_at + self.settings.heartbeat_seconds:
+                    self._beat_due = 0  # so that its alert waits for no heartbeat
+                self._found_at = now
                 self._wake.set()
             self._start()
 
@@ -123,8 +148,10 @@ class Publisher:
             self._counters.set(metric, labels, value)
             self._start()
 
-    def close(self) -> None:
-        """Sends what is left, and a last heartbeat. It runs at exit."""
+    def close(self, crash: BaseException | None = None) -> None:
+        """Sends what is left, and a last heartbeat. That names the exception of which the process dies."""
+        if isinstance(crash, Exception):
+            self._crash = to_label(type(crash).__name__)
         with _registry_lock:
             self._unregister()
         if self._thread:
@@ -142,36 +169,25 @@ class Publisher:
             if self.users or _publishers.get((self._endpoint, self._identity)) is not self:
                 self._used = time.monotonic()
             elif time.monotonic() - self._used > (
-                _UNUSED_WITH_FINDINGS_SECONDS if self._findings else _UNUSED_SECONDS
+                _UNUSED_WITH_FINDINGS_SECONDS if self._num_waiting() else _UNUSED_SECONDS
             ):
                 self._unregister()
 
-    def _reset(self) -> None:
-        """Starts from zero. A forked child has no thread, and must not repeat its parent's counts."""
-        self._boot, self._sequence = uuid.uuid4().hex, count()
-        self._lock, self._wake, self._closing = threading.Lock(), threading.Event(), threading.Event()
-        self._findings: deque[tuple[float, Incident]] = deque(maxlen=MAX_QUEUED_FINDINGS)
-        self._receipts: deque[bytes] = deque(maxlen=MAX_QUEUED_RECEIPTS)
-        self._thread: threading.Thread | None = None
-        self._bucket, self._beat_due = TokenBucket(FINDINGS_PER_SECOND, FINDINGS_AT_ONCE), 0.0
-        self._counters, self._recent, self._used = Counters(), RecentCounts(), time.monotonic()
-        self._stuck_since: float | None = None
-        self._is_unreachable = False
-        for declared in self._checks:
-            self._counters.declare(*declared)
+    def _num_waiting(self) -> int:
+        return len(self._findings) + len(self._failed)
 
     def _start(self) -> None:
         if self._thread is None:
             thread = threading.Thread(target=self._run, name="kvguard-events", daemon=True)
             # Unlike atexit, this also runs in multiprocessing's children, which is what engines' workers are.
-            self._at_exit = Finalize(None, self.close, exitpriority=0)
+            self._at_exit = Finalize(None, lambda: self.close(_uncaught()), exitpriority=0)
             thread.start()
             self._thread = thread
 
     def _run(self) -> None:
         try:
             while not self._send_until_closed():
-                self._closing.wait(HEARTBEAT_SECONDS)
+                self._closing.wait(_LOOK_SECONDS)
                 self._close_if_unused()
         except Exception:
             _log.exception("events to %s have stopped", self._endpoint)
@@ -198,8 +214,8 @@ class Publisher:
                         self._beat_due = 0  # a collector that has just started waits for all totals
                     if self._note_reach(self._send(socket, time.monotonic() + _PAUSE_SECONDS)):
                         self._closing.wait(_PAUSE_SECONDS)
-                        if not self._closing.is_set():
-                            self._wake.wait(min(self._beat_due - time.monotonic(), HEARTBEAT_SECONDS))
+                        if not self._closing.is_set() and not self._num_waiting():
+                            self._wake.wait(min(self._beat_due - time.monotonic(), _LOOK_SECONDS))
                     self._close_if_unused()
                 self._flush(socket)
                 return True
@@ -223,25 +239,28 @@ class Publisher:
         return is_reached
 
     def _send(self, socket: Socket, deadline: float) -> bool:
-        """Sends the counts, which matter most, and then the newest findings. Returns False if it is stuck."""
+        """Sends the counts, which matter most, and then findings. Returns False if it is stuck."""
         if not _is_ready(socket, deadline):
             return False
         if time.monotonic() >= self._beat_due and not self._send_heartbeat(socket):
             return False
-        while self._findings and self._bucket.take() and _is_ready(socket, deadline):
-            self._send_finding(socket)
+        for queue, bucket in self._queues:
+            while queue and bucket.take() and _is_ready(socket, deadline):
+                self._send_finding(socket, queue)
         return True
 
     def _flush(self, socket: Socket) -> None:
         """The last heartbeat follows the findings, and counts those for which there was no time."""
         deadline = time.monotonic() + FLUSH_SECONDS
-        if self._findings and _is_ready(socket, deadline):
+        if self._num_waiting() and _is_ready(socket, deadline):
             self._send_heartbeat(socket)
-        while self._findings and _is_ready(socket, deadline):
-            self._send_finding(socket)
+        while self._num_waiting() and time.monotonic() < deadline:
+            for queue, _ in self._queues:
+                if queue and _is_ready(socket, deadline):
+                    self._send_finding(socket, queue)
         with self._lock:
-            self._counters.add(DROPPED_EVENTS, (), unsent := len(self._findings))
-            self._findings.clear()
+            self._counters.add(DROPPED_EVENTS, (), unsent := self._num_waiting())
+            self._findings, self._failed = WaitingFindings(), FailedRequests()
         is_told = _is_ready(socket, time.monotonic() + FLUSH_SECONDS) and self._send_heartbeat(socket, True)
         if unsent and not is_told:
             _log.warning("kvguard: %d findings never reached the collector at %s", unsent, self._endpoint)
@@ -249,30 +268,34 @@ class Publisher:
     def _send_heartbeat(self, socket: Socket, closing: bool = False) -> bool:
         when = time.time()  # so the totals have all that was counted before this time
         with self._lock:
-            series, recent, self._recent = self._counters.series(), self._recent, RecentCounts()
+            self._counters.set(WAITING_EVENTS, (), self._num_waiting())
+            series, recent = self._counters.series(), self._recent.take()
+            self._beat_due = time.monotonic() + self.settings.heartbeat_seconds
         release = self.settings.release or _engine_release()
         heartbeat = Heartbeat(
             **self._header(when),
             series=series,
-            closing=closing,
+            closing=closing and not self._crash,
+            crash=self._crash,
             about=About(version=_own_version(), release=release, node=self.settings.node),
-            recent=recent.as_message(),
+            recent=recent,
             receipts=self._take_receipts(),
             origin=self._origin and f"{self._origin}-{os.getpid()}",  # a forked child has counts of its own
         )
-        if is_sent := _is_sent(socket, heartbeat):
-            self._beat_due = time.monotonic() + self.settings.heartbeat_seconds
+        is_full = len(recent.accused) == MAX_ACCUSED or len(heartbeat.receipts) >= _FULL_OF_RECEIPTS
+        if not (is_sent := _is_sent(socket, heartbeat)) or is_full:
+            self._beat_due = 0
         return is_sent
 
     def _take_receipts(self) -> str:
         lines = bytearray()
-        while self._receipts and len(lines) < MAX_RECEIPT_BYTES - _LONGEST_RECEIPT:
+        while self._receipts and len(lines) < _FULL_OF_RECEIPTS:
             lines += self._receipts.popleft() + b"\n"
         return lines.decode()
 
-    def _send_finding(self, socket: Socket) -> None:
+    def _send_finding(self, socket: Socket, queue: WaitingFindings | FailedRequests) -> None:
         with self._lock:
-            when, incident = self._findings.pop()
+            when, incident = queue.pop()
         if not _is_sent(socket, FindingEvent(**self._header(when), incident=incident)):
             with self._lock:
                 self._counters.add(DROPPED_EVENTS, ())
@@ -280,6 +303,11 @@ class Publisher:
     def _header(self, when: float) -> dict[str, Any]:
         own = {"boot": self._boot, "sequence": next(self._sequence), "agent": self._identity}
         return {"version": SCHEMA_VERSION, "time": when, **own}
+
+
+def _uncaught() -> BaseException | None:
+    """A child of multiprocessing ends while its exception is still being raised."""
+    return sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
 
 
 @cache
@@ -322,6 +350,12 @@ def publisher_for(
         (publisher := _publishers[endpoint, identity]).users.add(user or publisher)
         publisher._used = time.monotonic()
         return publisher
+
+
+def report_crash(error: BaseException | None) -> None:
+    """An engine catches the exception of which it dies, and then exits as if it had been stopped."""
+    for publisher in list(_publishers.values()):
+        publisher.close(error)
 
 
 def _reset_in_child() -> None:

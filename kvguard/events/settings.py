@@ -14,7 +14,7 @@ from kvguard.events.record import Label, to_label
 from kvguard.events.sizes import Size
 from kvguard.variables import warn_of_misspelt_variables
 
-HEARTBEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 4.0
 COLLECTOR_PORT = 9741
 _HOST_AND_PORT = re.compile(r"(?P<host>[\w*][\w.-]*|\[[\w:.%]+\]):(?P<port>\d{1,5})", re.ASCII)
 _BARE_HOST = re.compile(r"(?:tcp://)?((?!\d+/?$)[\w.-]+|\[[\w:.%]+\])/?", re.ASCII | re.IGNORECASE)
@@ -82,7 +82,7 @@ class Settings(BaseSettings, Identity):
     node: Label = ""
     release: Label = ""
     # A collector takes an agent for silent after ten seconds, and one heartbeat may be lost.
-    heartbeat_seconds: Annotated[float, Field(ge=HEARTBEAT_SECONDS, le=4)] = HEARTBEAT_SECONDS
+    heartbeat_seconds: Annotated[float, Field(ge=1, le=HEARTBEAT_SECONDS)] = HEARTBEAT_SECONDS
     policy: str = "observe"
     on_unverified: str = "continue"
     evidence_dir: str = ""

@@ -19,7 +19,7 @@ from kvguard.agents.scales import Scales
 from kvguard.agents.sender import SealCheck
 from kvguard.agents.verdict import Policy
 from kvguard.agents.verify import VerifyCheck
-from kvguard.check_types import SIDECAR_REASONS, CheckSkipped, CheckType, FindingKind
+from kvguard.check_types import CheckSkipped, CheckType, FindingKind
 from kvguard.events import Identity, Settings
 from kvguard.events.record import to_label
 from kvguard.layout.arguments import block_ids, block_table
@@ -47,7 +47,7 @@ class SidecarClient:
     ) -> None:
         path = notices_path(endpoint)
         collector = Settings.from_environment().collector or events_endpoint(path)
-        self._reporter = Reporter(_CHECKS, identity, collector, None, SIDECAR_REASONS)
+        self._reporter = Reporter(_CHECKS, identity, collector, None)
         self._lock, self._news, self._is_closed = threading.RLock(), threading.Event(), False
         self._checker = SidecarChecker(
             self._reporter, TIMEOUT_SECONDS, checked_pools(pool), path, self._news.set

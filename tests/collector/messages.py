@@ -5,6 +5,9 @@ import time
 from itertools import count
 from pathlib import Path
 
+from kvguard.collector import views
+from kvguard.collector.exposition import exposition
+from kvguard.collector.query import Query
 from kvguard.collector.state import GATHER_SECONDS, State
 from tests.servers import samples
 
@@ -34,6 +37,14 @@ def heartbeat(count, boot="a", sequence=None, worker="w", **more):
     return json.dumps({"type": "heartbeat", **envelope, "series": series, **more}).encode()
 
 
+def metrics_of(state):
+    return "".join(exposition(state.scrape())[1])
+
+
+def page_of(state, query=""):
+    return "".join(views.fleet_page(state, Query.parse(query)))
+
+
 class ClockedState:
     def __init__(self, folder=None, **options):
         self.now = -GATHER_SECONDS
@@ -44,7 +55,8 @@ class ClockedState:
         self.state.ingest(heartbeat(*arguments, **options))
 
     def suspects(self):
-        return json.loads("".join(self.state.suspect_list()))["suspects"]
+        return json.loads(views.suspects(self.state))["suspects"]
 
     def values(self, name="kvguard_checks_total", **labels):
-        return [sample.value for sample in samples("".join(self.state.metrics()), name, **labels)]
+        labels |= {"status": "ok"} if name == "kvguard_checks_total" else {}
+        return [sample.value for sample in samples(metrics_of(self.state), name, **labels)]

@@ -16,8 +16,9 @@ import torch
 import zmq
 
 from kvguard import Identity, Receiver, Sender, Watch
-from kvguard.events import publisher
+from kvguard.events import Publisher, decode, publisher, waiting
 from tests.agents.transfers import pair, seal
+from tests.collector.messages import finding
 from tests.compatibility.record import damaged_transfer
 from tests.servers import KVGUARD, collector_at, eventually, free_port, get, running, samples
 
@@ -79,7 +80,7 @@ def test_no_series_is_born_at_one_but_those_of_links_and_layers(collector):
 def test_a_late_or_restarted_collector_shows_the_full_counts(monkeypatch, caplog):
     """More findings than any queue holds are made with nobody listening: a call that waited would hang."""
     caplog.set_level("ERROR", "kvguard")
-    events, count = f"tcp://127.0.0.1:{free_port()}", 3 * publisher.MAX_QUEUED_FINDINGS
+    events, count = f"tcp://127.0.0.1:{free_port()}", 3 * waiting.MAX_WAITING
     callers, send = set(), zmq.Socket.send
     monkeypatch.setattr(
         zmq.Socket, "send", lambda *args: callers.add(threading.current_thread()) or send(*args)
@@ -91,7 +92,7 @@ def test_a_late_or_restarted_collector_shows_the_full_counts(monkeypatch, caplog
     for _ in range(2):
         with collector_at(events) as collector:
             eventually(lambda: collector.total("kvguard_findings_total") == count)
-            assert collector.total("kvguard_events_dropped_total") == count - publisher.MAX_QUEUED_FINDINGS
+            assert collector.total("kvguard_events_dropped_total") == count - waiting.MAX_WAITING
             if not times:
                 last = f"request-{count - 1}"
                 eventually(
@@ -101,6 +102,68 @@ def test_a_late_or_restarted_collector_shows_the_full_counts(monkeypatch, caplog
     assert 0 < times[0] == times[1]
     assert [thread.name for thread in callers] == ["kvguard-events"]
     publisher.publisher_for(events, Identity()).close()
+
+
+def test_a_storm_loses_no_kind_and_no_failed_request_and_the_rest_is_counted():
+    events = f"tcp://127.0.0.1:{free_port()}"
+    own = Publisher(events, Identity(), None)
+
+    def found(name, sender="p", **fields):
+        own.record("verify", "corrupt", incident=decode(finding(name, sender, **fields)).incident)
+
+    found("rare", kind="digest_mismatch", action="recompute")
+    for number in range(6000):
+        found(str(number), f"p{number % 2000}", action="fail" if number < 1500 else "recompute")
+    with collector_at(events) as collector:
+        eventually(lambda: collector.incidents("request_id=rare"))
+        assert "3,477 were dropped" in eventually(lambda: "dropped" in (text := get(collector.http)) and text)
+
+        def total(query):
+            return json.loads(get(f"{collector.http}/incidents?limit=1&{query}"))["total"]
+
+        eventually(lambda: total("outcome=failed") == 1500)
+        own.close()
+        eventually(lambda: total("") + collector.total("kvguard_events_dropped_total") == 6001)
+
+
+def test_a_storms_suspect_has_all_its_findings_though_most_are_dropped(collector):
+    sender, receiver = (Publisher(collector.events, Identity(worker=name), None) for name in "pd")
+    (healthy := Publisher(collector.events, Identity(worker="q"), None)).record("seal", "ok")
+    incident = decode(finding("r", action="recompute")).incident
+    for number in range(6000):
+        sender.record("seal", "ok", sealed=(seal := f"{number:016x}"))
+        own = incident.model_copy(update={"seal_hash": seal})
+        receiver.record("verify", "corrupt", incident=own, senders=["p"])
+        receiver.record("verify", "ok", cost=(1, 0, 0), senders=["q"])
+
+    def named():
+        answer = json.loads(get(f"{collector.http}/suspects"))
+        return [(each["name"], each["findings"]) for each in answer["suspects"]], answer["unconfirmed"]
+
+    eventually(lambda: named() == ([("p", 6000)], 0))
+    for each in (sender, receiver, healthy):
+        each.close()
+
+
+@pytest.mark.parametrize(
+    ("end", "said"), [("1 / 0", "crashed with <bdi>ZeroDivisionError"), ("exit(3)", ">stopped")]
+)
+def test_a_process_that_dies_of_an_exception_has_crashed(collector, end, said):
+    program = (
+        "from kvguard.events import *; import sys; Publisher(sys.argv[1], Identity(), None).record('a', 'ok')"
+    )
+    subprocess.run([sys.executable, "-c", f"{program}; {end}", collector.events], capture_output=True)
+    eventually(lambda: said in get(collector.http))
+
+
+def test_a_first_finding_waits_for_no_heartbeat(collector):
+    own = Publisher(collector.events, Identity(), None)
+    own.settings = own.settings.model_copy(update={"heartbeat_seconds": 3600})
+    own.record("verify", "ok")
+    eventually(lambda: collector.total("kvguard_checks_total"))
+    own.record("verify", "corrupt", incident=decode(finding("r")).incident)
+    eventually(lambda: collector.total("kvguard_last_finding_timestamp_seconds"))
+    own.close()
 
 
 SHORT_LIVED = """

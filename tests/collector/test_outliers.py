@@ -5,7 +5,7 @@ import random
 import pytest
 
 from kvguard.collector.audits import PERIOD_SECONDS, PERIODS, Audits, outliers
-from tests.collector.messages import ClockedState
+from tests.collector.messages import ClockedState, page_of
 
 
 def fleet(prefills, decodes, wrong, rate=1.0, audits=40, noise=0.0, seed=0):
@@ -69,7 +69,7 @@ def test_a_worker_is_named_in_the_metrics_and_on_the_page_until_its_audits_are_o
         == [1]
     )
     assert clocked.values("kvguard_audit_difference_bucket", peer="<bad>", le="1.0") == [60]
-    assert "&lt;bad&gt; computes other KV" in "".join(clocked.state.page(""))
+    assert "&lt;bad&gt; computes other KV" in page_of(clocked.state, "")
     clocked.now = PERIODS * PERIOD_SECONDS
     beat(3, 60)
     assert clocked.values("kvguard_audit_outlier") == []

@@ -4,9 +4,10 @@ from urllib.parse import quote
 
 import pytest
 
+from kvguard.collector import views
 from kvguard.collector.receipts import ReceiptLog, find
 from kvguard.events import Identity, Publisher, decode
-from tests.collector.messages import ClockedState, finding, heartbeat
+from tests.collector.messages import ClockedState, finding, heartbeat, page_of
 from tests.servers import eventually, get
 
 TRACE = "0af7651916cd43dd8448eb211c80319c"
@@ -19,7 +20,7 @@ def line(request_id, state="intact", detail="", trace_id=""):
 
 
 def states(own, text):
-    found = json.loads("".join(own.state.receipts(f"request_id={quote(text)}")))["receipts"]
+    found = json.loads(views.receipt_list(own.state, f"request_id={quote(text)}"))["receipts"]
     return [(each["state"], each["detail"]) for each in found]
 
 
@@ -47,12 +48,12 @@ def test_the_page_leads_with_the_checked_share_and_shows_a_receipt_as_text():
         series={"kvguard_prompt_tokens_total": counts},
         receipts=line("<i>mine", "<s>", "<u>") + "mine, and no JSON",
     )
-    page = "".join(own.state.page("request_id=mine"))
+    page = page_of(own.state, "request_id=mine")
     assert page.index(">90%</b> of 1,000 prompt tokens") < page.index('id="suspects"')
     assert "85.7% of 700 transferred" in page
     assert "&lt;i&gt;mine" in page
     assert not any(tag in page for tag in ("<i>mine", "<s>", "<u>", "no receipt either"))
-    assert "no receipt either" in "".join(own.state.page("request_id=unknown"))
+    assert "no receipt either" in page_of(own.state, "request_id=unknown")
 
 
 @pytest.mark.parametrize("per_heartbeat", [1, 100])

@@ -7,9 +7,12 @@ import pytest
 from prometheus_client import parser as text_parser
 from prometheus_client.openmetrics import parser as openmetrics_parser
 
-from kvguard.collector import exposition, fleet, state
+from kvguard.check_types import CheckType
+from kvguard.collector import exposition, fleet, state, views
+from kvguard.events import decode
+from kvguard.events.counters import Counters
 from kvguard.events.metrics import METRICS
-from tests.collector.messages import FINDING, MESSAGES, ClockedState
+from tests.collector.messages import FINDING, MESSAGES, ClockedState, finding, metrics_of
 
 ROOT = Path(__file__).parent.parent.parent
 
@@ -22,8 +25,8 @@ def clocked():
 def test_events_of_schema_1_give_the_golden_metrics_and_their_incident(clocked):
     for message in MESSAGES * 2:
         clocked.state.ingest(message)
-    assert "".join(clocked.state.metrics()) == (ROOT / "tests/golden/metrics.txt").read_text()
-    (incident,) = json.loads("".join(clocked.state.incidents()))["incidents"]
+    assert metrics_of(clocked.state) == (ROOT / "tests/golden/metrics.txt").read_text()
+    (incident,) = json.loads(views.incidents(clocked.state))["incidents"]
     assert FINDING["incident"].items() <= incident.items()
 
 
@@ -131,31 +134,68 @@ def test_a_large_fleets_series_are_parsed_late_and_no_count_is_lost(tmp_path, mo
     clocked.beat(11, sequence=12)
     clocked.now += fleet.SILENT_SECONDS + 1
     clocked.state.prune_and_commit(is_periodic=True)
-    clocked.state._storage.close()  # as if it were killed
+    clocked.state.storage.close()  # as if it were killed
     (second := ClockedState(tmp_path)).beat(1, boot="b")
     assert second.values() == [12]
 
 
-def test_a_large_fleets_scrape_has_the_same_totals_without_zeros_and_histograms(clocked, monkeypatch):
+def test_a_larger_fleets_scrape_has_the_same_totals_without_zeros_and_then_histograms(clocked, monkeypatch):
     for message in MESSAGES:
         clocked.state.ingest(message)
-    full = set("".join(clocked.state.metrics()).splitlines())
-    monkeypatch.setattr(state, "MAX_AGENTS_IN_FULL", 0)
-    compact = set("".join(clocked.state.metrics()).splitlines())
-    assert compact < full
-    assert all(line.endswith(" 0.0") or "duration_seconds" in line for line in full - compact)
+    scrapes = [set(metrics_of(clocked.state).splitlines())]
+    for limit in ("MAX_AGENTS_WITH_ZEROS", "MAX_AGENTS_WITH_HISTOGRAMS"):
+        monkeypatch.setattr(exposition, limit, 0)
+        scrapes.append(set(metrics_of(clocked.state).splitlines()))
+    full, without_zeros, least = scrapes
+    assert least < without_zeros < full
+    assert all(line.endswith(" 0.0") for line in full - without_zeros)
+    assert all("duration_seconds" in line for line in without_zeros - least)
+
+
+def test_a_thousand_idle_ranks_have_few_series_and_a_first_finding_is_there(clocked):
+    counters = Counters()
+    for check in CheckType:
+        counters.declare(check)
+    for number in range(1000):
+        clocked.beat(1, worker=str(number), series=counters.series())
+    assert len(metrics_of(clocked.state).splitlines()) < 3000
+    counters.count_finding(decode(finding("r")).incident, 5.0, is_repeat=False)
+    clocked.beat(2, worker="7", series=counters.series())
+    assert clocked.values("kvguard_last_finding_timestamp_seconds") == [5]
 
 
 @pytest.mark.parametrize("accept", ["", "application/openmetrics-text; version=1.0.0"])
-def test_a_scrape_that_is_written_in_parts_is_one_valid_answer(clocked, monkeypatch, accept):
+def test_a_scrape_is_valid_in_either_format(clocked, accept):
     for message in MESSAGES:
         clocked.state.ingest(message)
-    whole = b"".join(exposition.exposition(clocked.state.scrape(), accept)[1])
-    monkeypatch.setattr(exposition, "_SAMPLES_AT_ONCE", 2)
-    parts = b"".join(exposition.exposition(clocked.state.scrape(), accept)[1])
-    assert sorted(parts.splitlines()) == sorted(whole.splitlines())
-    parser = openmetrics_parser if accept else text_parser
-    assert len(list(parser.text_string_to_metric_families(parts.decode()))) == len(METRICS)
+    clocked.beat(1, worker='a"\\\n\t é')
+    text = "".join(exposition.exposition(clocked.state.scrape(), accept)[1])
+    families = list((openmetrics_parser if accept else text_parser).text_string_to_metric_families(text))
+    assert len(families) == len(METRICS)
+    assert 'a"\\\n\t é' in {sample.labels["worker"] for sample in families[0].samples}
+
+
+def test_a_crashed_worker_is_down_until_it_is_replaced(tmp_path):
+    def beat(worker, role="decode", boot="a", **more):
+        clocked.beat(1, boot, agent={"worker": worker, "role": role}, **more)
+
+    def crashed():
+        clocked.state.prune_and_commit()
+        return [each.identity.worker for each in clocked.state.states() if each.crash and each.up is False]
+
+    clocked = ClockedState(tmp_path)
+    for worker in ("d0", "d1"):
+        beat(worker, crash="RuntimeError")
+    clocked.now += 5 * fleet.FORGET_SECONDS
+    beat("p0", "prefill")
+    assert crashed() == ["d0", "d1"]
+    clocked.state.close()
+    clocked = ClockedState(tmp_path)
+    assert crashed() == ["d0", "d1"]
+    beat("d1", boot="restarted")
+    assert crashed() == ["d0"]
+    beat("d2")
+    assert (crashed(), clocked.values("kvguard_agent_up", role="decode")) == ([], [1, 1])
 
 
 def test_the_docs_list_every_metric_with_its_labels():

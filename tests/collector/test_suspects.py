@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.campaigns.suspects import KINDS, Fleet, bad_transfer, beat, with_a_fault, without_a_fault
+from benchmarks.campaigns.suspects import KINDS, Fleet, beat, with_a_fault, without_a_fault
 from kvguard import Identity, Receiver, Seal, Sender
+from kvguard.collector import views
 from kvguard.collector.confirmations import CONFIRM_SECONDS
 from kvguard.collector.peers import Summary
 from kvguard.events import decode, publisher
@@ -39,6 +40,30 @@ def test_a_busy_sender_with_most_of_the_findings_is_no_suspect():
     assert fleet.run(60)[-1] == []
 
 
+@pytest.mark.parametrize(("size", "rate"), [(8, 0.08), (1 / 8, 0.01)], ids=["each byte", "each transfer"])
+def test_a_sender_is_not_named_for_the_length_of_its_prompts(size, rate):
+    for seed in range(20):
+        fleet = Fleet(8, seed, noise=0.01)
+        fleet.sizes[0] *= size
+        fleet.faults[0] = rate
+        assert not any(fleet.run(60)), seed
+    fleet.faults[0] = 0.9
+    assert fleet.run(60)[-1] == [("sender", "p0")]
+
+
+def test_a_suspect_that_has_gone_quiet_says_so_and_moves_down():
+    fleet = Fleet(8, 2)
+    fleet.faults[0] = 0.5
+    fleet.run(30)
+    fleet.faults[0] = 0
+    fleet.run(240)
+    fleet.faults[1] = 0.05
+    fleet.run(60)
+    now, earlier = fleet.collectors[0].suspects()
+    assert [(each["name"], each["is_quiet"]) for each in (now, earlier)] == [("p1", False), ("p0", True)]
+    assert earlier["findings"] > now["findings"]
+
+
 def test_a_fault_is_named_among_noise_and_beside_a_worse_one():
     fleet = Fleet(16, 1, noise=0.002)
     fleet.faults[2] = 0.9
@@ -51,7 +76,7 @@ def test_an_earlier_culprit_is_forgotten_and_does_not_hide_the_next():
     fleet.faults[0] = 0.5
     fleet.run(30)
     fleet.faults[0], fleet.faults[1] = 0, 0.05
-    assert fleet.run(60)[-1] == [("sender", "p0"), ("sender", "p1")]
+    assert sorted(fleet.run(60)[-1]) == [("sender", "p0"), ("sender", "p1")]
     fleet.collectors[0].now += 600
     assert fleet.run(60)[-1] == [("sender", "p1")]
 
@@ -104,10 +129,10 @@ def test_a_healthy_worker_on_a_suspect_node_is_not_listed():
 
 
 def test_a_transfer_counts_for_each_of_its_senders_pods_and_a_sealed_nan_for_no_link():
-    counts, incident = RecentCounts(), decode(bad_transfer("b", "d", "0" * 16)).incident
+    counts, incident = RecentCounts(), decode(finding("r", "b")).incident
     for each in (None, incident, incident.model_copy(update={"blame": "sender"})):
-        counts.count("verify", {"a", "b"}, each)
-    assert sorted(counts.as_message().checks) == [("verify", "a", 3, 0), ("verify", "b", 3, 1)]
+        counts.count("verify", {"a", "b"}, each, 1)
+    assert sorted(counts.take().checks) == [("verify", "a", 3, 0), ("verify", "b", 3, 1)]
 
 
 def test_a_check_that_only_a_newer_agent_knows_names_nobody():
@@ -122,9 +147,8 @@ def accuse(clocked, hashes, sealed=(), ranks=1):
     for number, receiver in enumerate(("d0", "d1")):
         for rank in range(ranks):
             rows = ("verify", "p0", 100, 0), ("verify", "p1", 100, len(hashes[number::2]))
-            clocked.state.ingest(beat(receiver, rows, tp_rank=rank))
-            for each in hashes[number::2]:
-                clocked.state.ingest(bad_transfer("p1", receiver, each, rank))
+            accused = [("p1", each) for each in hashes[number::2]]
+            clocked.state.ingest(beat(receiver, rows, tp_rank=rank, accused=accused))
 
 
 def test_a_request_that_all_ranks_find_corrupt_counts_once():
@@ -143,7 +167,7 @@ def test_seals_that_the_sender_did_not_make_or_that_come_again_count_against_nob
     accuse(clocked, [real if is_replayed else os.urandom(8).hex() for _ in range(80)], [real])
     assert clocked.suspects() == []
     clocked.now += CONFIRM_SECONDS
-    answer = json.loads("".join(clocked.state.suspect_list()))
+    answer = json.loads(views.suspects(clocked.state))
     assert answer == {"suspects": [], "unconfirmed": 80 - is_replayed}
 
 
@@ -172,7 +196,7 @@ class SplitFleet(Fleet):
         super().step()
         for reader in (each.state.suspects for each in self.collectors):
             for number, peer in enumerate(self.collectors):
-                answer = "".join(peer.state.summary(reader.query_for_peers()))
+                answer = views.peer(peer.state, reader.query_for_peers())
                 reader.take(str(number), msgspec.json.decode(answer, type=Summary))
 
 

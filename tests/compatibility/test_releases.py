@@ -1,6 +1,7 @@
 """What a release stored or sent still opens."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,10 +9,11 @@ import msgspec
 import pytest
 
 from kvguard import Receiver, Seal, Watch
-from kvguard.collector import State
+from kvguard.collector import State, views
 from kvguard.collector.peers import Summary
 from kvguard.events.keys import read_keys
 from kvguard.integrations.common.envelope import Envelope
+from tests.collector.messages import ClockedState, metrics_of
 from tests.compatibility import record
 from tests.integrations import test_stores as stores
 from tests.integrations.small_engine import Engine
@@ -87,26 +89,28 @@ def test_its_events_are_counted_and_listed(release):
     state = State(clock=iter(range(0, 100, 2)).__next__)
     for line in (release / "events.jsonl").read_bytes().splitlines():
         state.ingest(line)
-    (found,) = samples("".join(state.metrics()), "kvguard_findings_total", kind="non_finite", blame="transit")
-    (incident,) = json.loads("".join(state.incidents()))["incidents"]
+    (found,) = samples(metrics_of(state), "kvguard_findings_total", kind="non_finite", blame="transit")
+    (incident,) = json.loads(views.incidents(state))["incidents"]
     assert (found.value, incident["token"], incident["sender"]["worker"]) == (1, 20, "prefill-0")
 
 
-def test_agents_still_send_every_series_and_key_that_it_sent(release):
+def test_there_is_still_every_series_and_key_that_it_sent(release):
     def sent(lines):
-        messages = [json.loads(line) for line in lines]
-        series = (pair for each in messages for pair in each.get("series", {}).items())
-        (incident,) = (each["incident"] for each in messages if "incident" in each)
+        clocked = ClockedState()
+        for line in lines:
+            clocked.state.ingest(line)
+        (incident,) = (each["incident"] for each in map(json.loads, lines) if "incident" in each)
         for name in ("seal_ids", "seal_hash"):  # which are new in each run
             incident.pop(name, None)
-        return {(name, *labels) for name, own in series for labels, _ in own}, incident
+        return {line.rpartition(" ")[0] for line in metrics_of(clocked.state).splitlines()}, incident
 
-    (old, old_incident), (new, incident) = (
-        sent((release / "events.jsonl").read_bytes().splitlines()),
-        sent(record.events()),
-    )
-    removed = {("kvguard_unverified_total", "kept_digest", "over_budget")}  # a hit is read whole
-    assert (len(old) > 200, old - new - removed) == (True, set())
+    old, old_incident = sent((release / "events.jsonl").read_bytes().splitlines())
+    new, incident = sent(list(record.events()))
+    gone = [each for each in old - new if "agent_info" not in each]
+    assert len(old) > 200
+    assert [
+        each for each in gone if not re.search('check="kept_digest",kind="\\w+",blame="receiver"', each)
+    ] == []
     assert old_incident.items() <= incident.items()
 
 

@@ -1,11 +1,15 @@
 """The rules and the dashboards, as files."""
 
+import json
 import re
 
+import jsonschema
+import pytest
 import yaml
 
 from dashboards.generate import files
 from kvguard.check_types import POSSIBLE_FINDINGS, CheckType, FindingKind, Reason
+from kvguard.collector import advice
 from kvguard.events.identity import Identity
 from kvguard.events.metrics import METRICS
 from tests.deploy.files import ALERTS, DASHBOARDS, PANELS, PROMETHEUS, ROOT, RULES, run
@@ -33,23 +37,29 @@ def test_every_alert_has_a_severity_and_its_entry_in_the_runbook():
     for name, rule in ALERTS.items():
         assert rule["annotations"]["runbook_url"] == f"docs/runbook.md#{name.lower()}"
         assert rule["annotations"]["page_url"].startswith("http://localhost:9742/")
-        assert all(
-            word in entries[name] for word in (rule["labels"]["severity"].title(), "**Confirm", "**Do")
-        )
+        assert rule["labels"]["severity"].title() in entries[name]
+        for step in advice.STEPS[name]:
+            assert (step.text in entries[name], step.text in rule["annotations"]["description"]) == (
+                True,
+                True,
+            )
     assert set(re.findall(r"KVGuard\w+", (PROMETHEUS / "alertmanager.yaml").read_text())) <= ALERTS.keys()
 
 
 def test_every_kind_of_finding_but_the_warm_ups_raises_exactly_one_alert():
     pattern = r"max_over_time\(kvguard_last_finding_timestamp_seconds{(.*?)}"
-    selectors = [own for rule in ALERTS.values() for own in re.findall(pattern, rule["expr"])]
+    selectors = {name: own for name, rule in ALERTS.items() for own in re.findall(pattern, rule["expr"])}
     for check in CheckType:
         for kind, _ in POSSIBLE_FINDINGS[check]:
             labels = {"check": check, "kind": kind}
             matching = [
-                all(re.fullmatch(value, labels[name]) for name, value in re.findall(r'(\w+)=~?"(.*?)"', each))
-                for each in selectors
+                alert
+                for alert, each in selectors.items()
+                if all(
+                    re.fullmatch(value, labels[name]) for name, value in re.findall(r'(\w+)=~?"(.*?)"', each)
+                )
             ]
-            assert sum(matching) == (kind != "warmup_residue"), labels
+            assert matching == ([] if kind == "warmup_residue" else [advice.alert_of(labels)]), labels
 
 
 def test_no_rule_or_panel_names_a_metric_a_label_or_a_value_that_does_not_exist():
@@ -81,6 +91,14 @@ def test_no_rule_or_panel_names_a_metric_a_label_or_a_value_that_does_not_exist(
             for label, values in re.findall(r'(\w+)[=!~]+"(.*?)"', matchers):
                 assert label in known[name], expression
                 assert label in Identity.model_fields or set(values.split("|")) <= words, expression
+
+
+def test_the_dashboards_pass_grafanas_own_schema():
+    schema = json.loads((ROOT / ".tools/grafana/dashboard.schema.json").read_text())
+    for each in DASHBOARDS.values():
+        jsonschema.validate(each, schema)
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate(each | {"graphTooltip": "shared"}, schema)
 
 
 def test_the_committed_dashboards_are_what_the_generator_writes():

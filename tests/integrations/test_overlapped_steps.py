@@ -111,7 +111,7 @@ def test_the_simulated_device_shows_a_read_that_no_event_orders(counts, device, 
     engine = OverlappedEngine(OnSimulatedDevice(device))
     text_of(engine, "first", PROMPT)
     text_of(engine, "hit", PROMPT)
-    assert counts.by("findings") == {"kept_digest late_write receiver": 1}
+    assert counts.by("findings") == {"kept_digest late_write worker": 1}
 
 
 @pytest.mark.parametrize("value", [torch.nan, 9000])
@@ -130,7 +130,7 @@ def test_a_changed_prefix_is_computed_again_unless_it_is_only_observed(counts, n
     engine.add("neighbour", OTHER, 9)
     assert (text_of(engine, "hit", PROMPT) == right_text(PROMPT, 4)) == (policy == "recompute")
     assert engine.outputs["neighbour"] == right_text(OTHER, 9)
-    assert counts.by("findings") == {"kept_digest late_write receiver": 1}
+    assert counts.by("findings") == {"kept_digest late_write worker": 1}
 
 
 @pytest.mark.parametrize("token", [3, len(PROMPT) - 1, len(PROMPT) + 1], ids=["full", "partial", "generated"])
@@ -216,7 +216,7 @@ def test_a_transfers_own_read_gives_the_digests_for_later_hits(counts, new_runti
     assert counts.by("checks", "kept_digest") == {"ok": 1}
     engine.cache[1, engine.blocks.match(prompt)[1], 3] += 900
     assert text_of(engine, "hit", prompt) == right_text(prompt, 4)
-    assert counts.by("findings") == {"kept_digest late_write receiver": 1}
+    assert counts.by("findings") == {"kept_digest late_write worker": 1}
 
 
 @pytest.mark.parametrize("place", [0, None], ids=["one read", "two reads"])

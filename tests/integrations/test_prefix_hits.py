@@ -53,7 +53,7 @@ def test_requests_that_share_a_hit_in_one_step_share_its_check_and_its_verdict(c
     engine.add("other", [*PROMPT, 7], 4)
     assert text_of(engine, "one", PROMPT) == right_text(PROMPT, 4)
     assert engine.outputs["other"] == right_text([*PROMPT, 7], 4)
-    assert counts.by("findings", "kept_digest") == {"late_write receiver": 1}
+    assert counts.by("findings", "kept_digest") == {"late_write worker": 1}
 
 
 def test_a_hit_is_read_whole_however_large_it_is():

@@ -147,7 +147,7 @@ def test_the_sweep_finds_a_cached_block_that_changed(fleet):
     assert tokens_of(server.complete(story(1), "cached", salt="swept")) == fleet.right(story(1))
     compute_until(lambda: tally.count("checks", status="ok", **own) >= 3)
     server.spoil("finite")
-    compute_until(lambda: tally.count("findings", kind="late_write", blame="receiver", **own))
+    compute_until(lambda: tally.count("findings", kind="late_write", blame="worker", **own))
     assert tokens_of(server.complete(story(1), "again", salt="swept")) == fleet.right(story(1))
 
 

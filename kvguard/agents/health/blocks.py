@@ -328,8 +328,9 @@ class BlockCheck(ReadsCheck):
         if findings or not differences:
             fields |= place_fields(findings, reports)
         else:
-            fields["detail"] = f"block {block} differs from its kept digest"
             fields["token"] = None if self.reads[0].places is None else token
+            where = "" if fields["token"] is None else f", which begins at token {token},"
+            fields["detail"] = f"block {block}{where} differs from its kept digest"
         kind = FindingKind.LATE_WRITE if differences else FindingKind.NON_FINITE
         return local_finding(CheckType.KEPT_DIGEST, kind, **fields)
 

@@ -7,6 +7,7 @@ from kvguard.agents.blame import scan_verdict
 from kvguard.agents.execution import Check, Jobs, ReadBytes
 from kvguard.agents.verdict import Policy, Verdict
 from kvguard.check_types import CheckType, FindingKind
+from kvguard.events.messages import ZEROED
 from kvguard.kernels import FirstPass, Job
 from kvguard.pool import Finding, KVPool, Report, RequestSlots
 
@@ -68,11 +69,7 @@ class ScanCheck(Check[Verdict]):
             for place, report in enumerate(self._reports):
                 if dirty := [*{found.block: None for found in report.findings}, *report.unlocated]:
                     is_zeroed &= self._zero(place, dirty, in_background)
-        return (
-            replace(verdict, detail=f"{verdict.detail}; now zeroed", action="continue")
-            if is_zeroed
-            else verdict
-        )
+        return replace(verdict, detail=verdict.detail + ZEROED, action="continue") if is_zeroed else verdict
 
     def _zero(self, place: int, blocks: Sequence[int], in_background: bool) -> bool:
         """Zeroes the dirty blocks of one of its slots, and says whether it has zeroed all."""

@@ -16,7 +16,7 @@ from kvguard.agents.checker import Checker
 from kvguard.agents.execution import Op
 from kvguard.agents.health.blocks import BAD, Array
 from kvguard.agents.reporter import Reporter
-from kvguard.check_types import SIDECAR_REASONS, CheckType
+from kvguard.check_types import CheckType
 from kvguard.integrations.common.envelope import ticket_entry
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.guard import CacheGuard, Completions
@@ -170,9 +170,7 @@ class SidecarGuard(CacheGuard):
 
     def _new_checker(self, more_checks: list[CheckType], settings: GuardSettings) -> Checker:
         checks = *_CHECKS, *more_checks
-        reporter = Reporter(
-            checks, settings.identity, settings.collectors, settings.evidence_dir, SIDECAR_REASONS
-        )
+        reporter = Reporter(checks, settings.identity, settings.collectors, settings.evidence_dir)
         checker = SidecarChecker(reporter, settings.check_timeout, self._cache.pools, settings.sidecar_path)
         self._cache.pools = checker.pools
         return checker

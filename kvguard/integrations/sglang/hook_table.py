@@ -19,6 +19,7 @@ _STEPS = {
         wraps("run_batch", "batch"),
         wraps("process_batch_result", "batch result"),
         wraps("_retire_aborted_prefill_result", "req"),
+        wraps("run_event_loop", required=False),
         wraps("on_idle"),
         wraps("is_fully_idle", "for_health_check"),
         wraps("_process_input_request", "recv_req"),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from kvguard.events import report_crash
 from kvguard.integrations.common.controls import Controls
 from kvguard.integrations.common.error_boundary import ErrorBoundary, give_up
 from kvguard.integrations.common.forward import outcome_of_computing
@@ -123,6 +124,7 @@ class Hooks:
             "process_batch_result": self._process_result,
             "_retire_aborted_prefill_result": self._retire_prefill,
             "on_idle": self._idle,
+            "run_event_loop": _run_event_loop,
             "_process_input_request": self._input,
         }
         for method, hook in hooks.items():
@@ -334,3 +336,11 @@ class Hooks:
 
 def _acts(controls: Controls) -> bool:
     return any(action != "continue" for action in controls.actions)
+
+
+def _run_event_loop(original: Original) -> Any:
+    try:
+        return original()
+    except Exception as error:
+        report_crash(error)
+        raise

@@ -4,6 +4,7 @@ The decision rests only on the configuration and on vLLM's release, so every pro
 """
 
 import logging
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -12,6 +13,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from kvguard import server_status
+from kvguard.events import report_crash
 from kvguard.integrations.common.error_boundary import give_up
 from kvguard.integrations.common.hook_table import Row, UnhookableError
 from kvguard.integrations.common.patcher import Original, Patcher
@@ -35,6 +37,7 @@ def hook_classes() -> None:
     wrappers: dict[str, Callable[..., Any]] = {
         _CONFIG: _create_engine_config,
         "EngineCore._initialize_kv_caches": _initialize_kv_caches,
+        "EngineCoreProc._send_engine_dead": _send_engine_dead,
         "Scheduler.get_kv_connector": _get_kv_connector,
         "WorkerWrapperBase.init_device": _init_device,
         "KVConnectorFactory.create_connector": _create_connector,
@@ -65,6 +68,11 @@ def _create_engine_config(original: Original) -> Any:
 def _initialize_kv_caches(original: Original, engine: Any, config: Any) -> Any:
     if config.kv_transfer_config is None and config.parallel_config.world_size > 1:
         _attach(config, False, lambda settings: _ours("scheduler_hooks").aggregate_ranks(engine, settings))
+    return original()
+
+
+def _send_engine_dead(original: Original) -> Any:
+    report_crash(sys.exc_info()[1])
     return original()
 
 

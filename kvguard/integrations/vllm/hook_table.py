@@ -20,6 +20,7 @@ _FRONT_END = {
 
 _SCHEDULER = {
     "vllm.v1.engine.core:EngineCore": [wraps("_initialize_kv_caches", "self vllm_config")],
+    "vllm.v1.engine.core:EngineCoreProc": [wraps("_send_engine_dead", required=False)],
     "vllm.v1.executor.abstract:Executor": reads("kv_output_aggregator"),
     f"{_KV}.utils": [calls("KVOutputAggregator", "expected_finished_count")],
     f"{_KV}.utils:KVOutputAggregator": [wraps("aggregate", "outputs output_rank")],

@@ -20,7 +20,18 @@ import zmq
 from kvguard.check_types import CheckType
 from kvguard.events.counters import Counters
 from kvguard.events.keys import read_keys, write_keys
-from kvguard.events.metrics import CHECKS, FINDINGS, HOOK_SECONDS, TRANSFERRED_BYTES
+from kvguard.events.metrics import (
+    CHECKS,
+    ENABLED,
+    FINDINGS,
+    HOOK_SECONDS,
+    POLICY,
+    PROMPT_TOKENS,
+    SHARE,
+    TRANSFERRED_BYTES,
+)
+from kvguard.events.receipts import SOURCES
+from kvguard.events.settings import HEARTBEAT_SECONDS
 from kvguard.events.sockets import connect
 from tests.collector.messages import finding
 from tests.servers import collector_at, get
@@ -42,6 +53,13 @@ def template():
         counters.count_audit(f"prefill-{peer}-7d9f8b6c5-x2x4z", "ok", difference)
     for metric, labels in ((HOOK_SECONDS, ("worker",)), (TRANSFERRED_BYTES, ("scanned",))):
         counters.add(metric, labels)
+    counters.add(FINDINGS, _FOUND, 0)
+    for source in SOURCES:
+        counters.add(PROMPT_TOKENS, (source, "ok"))
+    for reason in ("not_kept", "empty"):
+        counters.count_checks("kept_digest", "unverified", reason)
+    for metric, labels in ((ENABLED, ()), (SHARE, ()), (POLICY, ("recompute",))):
+        counters.set(metric, labels, 1)
     names = {(CHECKS.name, _OK): "OK", (FINDINGS.name, _FOUND): "FOUND"}
     series = {
         name: [(labels, names.get((name, labels), "BEATS" if value else 0.0)) for labels, value in own]
@@ -56,7 +74,7 @@ def template():
 class Agent:
     def __init__(self, context, number, *address):
         self.worker, self.socket = f"decode-{number // 8}-7d9f8b6c5-x2x4z", context.socket(zmq.PUSH)
-        self.rank, self.sealed = number % 8, []
+        self.rank, self.sealed, self.accused = number % 8, [], []
         self.agent = json.dumps({"model_name": MODEL, "worker": self.worker, "tp_rank": self.rank})
         connect(self.socket, *address)
         self.boot()
@@ -69,13 +87,17 @@ class Agent:
         self.counts["BEATS"] += 1
         checks = [["verify", each.worker, 2, int(has_finding and each is senders[0])] for each in senders]
         sealed = "" if senders else "".join(self.sealed) + random.randbytes(8 * SEALS).hex()
-        recent = json.dumps({"checks": checks, "sealed": sealed})
+        recent = json.dumps(
+            {"checks": checks, "sizes": [1 << 28] * len(checks), "sealed": sealed, "accused": self.accused}
+        )
         rest = f'"boot":"{self.name}","sequence":{self.counts["BEATS"]},"agent":{self.agent}'
         self.socket.send(f'{text % self.counts},{rest},"recent":{recent}}}'.encode())
         self.sealed.clear()
+        self.accused.clear()
 
     def find(self, name, sender, places):
         sender.sealed.append(seal_hash := random.randbytes(8).hex())
+        self.accused.append((sender.worker, seal_hash))
         own = json.loads(finding(name, sender.worker, places=places, seal_hash=seal_hash))
         self.socket.send(json.dumps(own | {"agent": json.loads(self.agent)}).encode())
 
@@ -93,7 +115,8 @@ def total(body, name):
     return sum(map(float, re.findall(rb"\nkvguard_%b{.*} (.*)" % name.encode(), body)))
 
 
-def run(collector, agents, seconds, findings, interval):
+def run(collector, agents, seconds, findings):
+    interval = int(HEARTBEAT_SECONDS)
     (text, series), sent, scrapes, done = template(), {"OK": 0, "FOUND": 0}, [], threading.Event()
     places = [{"layer": f"model.layers.{n // 8}", "block": n % 8, "nan": 9, "inf": 0} for n in range(32)]
 
@@ -141,7 +164,7 @@ def run(collector, agents, seconds, findings, interval):
         ),
         "Messages refused": f"{total(body, 'collector_refused_messages_total'):,.0f}",
         "Fewest agents up at a scrape": f"{min(up for _, up in scrapes):,.0f}",
-        "A scrape: median and longest": f"{median(times):.2f} s and {max(times):.2f} s",
+        "A scrape: first, median and longest": f"{times[0]:.2f}, {median(times):.2f} and {max(times):.2f} s",
         "Its size": f"{body.count(b'} '):,} series, {len(body) >> 20} MiB, {packed >> 10:,} KiB packed",
         "The incident page": f"{page:.2f} s",
         "Peak resident memory": f"{peak >> 10} MiB",
@@ -150,26 +173,24 @@ def run(collector, agents, seconds, findings, interval):
         print(f"| {name} | {value} |")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser("make bench-collector ARGS=...", description=__doc__)
-    parser.add_argument("--agents", type=int, default=5000)
-    parser.add_argument("--seconds", type=int, default=300)
-    parser.add_argument("--findings", type=int, default=20, help="a second, spread evenly")
-    parser.add_argument("--heartbeat-seconds", type=int, default=4)
-    asked = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
-    (context := zmq.Context()).max_sockets = asked.agents + 8
+def measure(count, seconds, findings):
+    (context := zmq.Context()).max_sockets = count + 8
     with TemporaryDirectory() as folder:
         collector_key, agent_key = write_keys(Path(folder))
         with collector_at(
             "tcp://127.0.0.1:0", "--key-file", collector_key, "--state-dir", folder
         ) as collector:
             address = collector.events, read_keys(agent_key, "agent")
-            run(
-                collector,
-                [Agent(context, number, *address) for number in range(asked.agents)],
-                asked.seconds,
-                asked.findings,
-                asked.heartbeat_seconds,
-            )
+            run(collector, [Agent(context, number, *address) for number in range(count)], seconds, findings)
             context.destroy(0)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("make bench-collector ARGS=...", description=__doc__)
+    parser.add_argument("--agents", type=int, nargs="+", default=[1000, 5000])
+    parser.add_argument("--seconds", type=int, default=300)
+    parser.add_argument("--findings", type=int, default=20, help="a second, spread evenly")
+    asked = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    for count in asked.agents:
+        measure(count, asked.seconds, asked.findings)

@@ -278,7 +278,7 @@ groups:
           severity: warning
         annotations:
           summary: "kvguard itself has failed in {{ $labels.worker }}, and left something unchecked"
-          description: "Report the traceback, with the output of `kvguard doctor`. For the reason `device_timeout`, look for a hung GPU."
+          description: "Report the traceback, with the output of `kvguard doctor`. For `device_timeout`, look for a hung GPU."
           runbook_url: docs/runbook.md#kvguardinternalerrors
           page_url: "http://localhost:9742/?worker={{ $labels.worker | urlquery }}"
       - alert: KVGuardCacheNotCovered

@@ -118,8 +118,8 @@ STEPS: dict[str, list[Step]] = {
     "KVGuardBadVersion": [Step("Stop the rollout, and go back to the release of the other workers.")],
     "KVGuardWorkerComputesWrongly": [
         Step(
-            f"{_TAKE_OUT} Compare its image, weights and GPU with a healthy worker's. Empty the prefix caches "
-            "and the stores that it has filled."
+            f"{_TAKE_OUT} Compare its image, weights and GPU with a healthy worker's. Empty the prefix "
+            "caches and the stores that it has filled."
         )
     ],
     "KVGuardTransfersUnverified": [

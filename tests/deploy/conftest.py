@@ -18,6 +18,7 @@ CUSTOM = [
     *(("monitoring.coreos.com", kind) for kind in ("PrometheusRule", "PodMonitor", "ServiceMonitor")),
     ("disaggregatedset.x-k8s.io", "DisaggregatedSet"),
     ("leaderworkerset.x-k8s.io", "LeaderWorkerSet"),
+    ("inference.networking.k8s.io", "InferencePool"),
 ]
 
 
@@ -27,7 +28,11 @@ def definition(group, kind):
     versions = [{"name": "v1", "served": True, "storage": True, "schema": schema}]
     own = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
     spec = {"group": group, "names": names, "scope": "Namespaced", "versions": versions}
-    return {**own, "metadata": {"name": f"{names['plural']}.{group}"}, "spec": spec}
+    metadata = {
+        "name": f"{names['plural']}.{group}",
+        "annotations": {"api-approved.kubernetes.io": "unapproved"},
+    }
+    return {**own, "metadata": metadata, "spec": spec}
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ LABEL = "llm-d.ai/inference-serving"
 
 
 class Namespace:
-    def __init__(self, cluster, name, pods):
+    def __init__(self, cluster, name, pods, has_service=True):
         """A pod's pool is its name up to the last dash."""
         self._cluster, self._name = cluster, name
         self.kubectl("create", "namespace", name)
@@ -24,7 +24,8 @@ class Namespace:
         self.kubectl("apply", "-f", "-", text=run("helm", "template", "kvguard", CHART, *values))
         spec = {"selector": {LABEL: "true"}, "ports": [{"port": 8000}]}
         service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "model"}, "spec": spec}
-        self.kubectl("create", "-f", "-", text=yaml.dump(service))
+        if has_service:
+            self.kubectl("create", "-f", "-", text=yaml.dump(service))
         self.create(pods)
         config = json.loads((admin := Path(cluster["KUBECONFIG"])).read_text())
         config["users"][0]["user"]["token"] = self.kubectl("create", "token", "kvguard-quarantine").strip()
@@ -34,13 +35,15 @@ class Namespace:
     def kubectl(self, *arguments, **options):
         return run("kubectl", "--namespace", self._name, *arguments, env=self._cluster, **options)
 
-    def create(self, pods):
-        self.kubectl("create", "-f", "-", text=yaml.dump_all(map(_pod, pods)))
+    def create(self, pods, labels=None, arguments=(), **status):
+        described = [_pod(name, labels or {LABEL: "true"}, arguments) for name in pods]
+        if described:
+            self.kubectl("create", "-f", "-", text=yaml.dump_all(described))
         for pod in pods:
-            self.set_ready(pod, True)
+            self.set_ready(pod, True, **status)
 
-    def set_ready(self, pod, is_ready):
-        status = {"status": {"conditions": [{"type": "Ready", "status": str(is_ready)}]}}
+    def set_ready(self, pod, is_ready, **more):
+        status = {"status": {"conditions": [{"type": "Ready", "status": str(is_ready)}], **more}}
         self.kubectl("patch", "pod", pod, "--subresource=status", "--patch", json.dumps(status))
 
     def listed(self, *arguments):
@@ -60,15 +63,15 @@ class Namespace:
         )
 
     @contextmanager
-    def quarantining(self, collector):
-        with running(self._command("quarantine", "--collector", collector), env=self._environment):
+    def quarantining(self, collector, *flags):
+        with running(self._command("quarantine", "--collector", collector, *flags), env=self._environment):
             yield
 
     def _command(self, *arguments):
-        return [*KVGUARD, *arguments, "--label", LABEL, "--namespace", self._name]
+        return [*KVGUARD, *arguments, "--namespace", self._name]
 
 
-def _pod(name):
-    metadata = {"name": name, "generateName": name.rstrip("0123456789"), "labels": {LABEL: "true"}}
-    spec = {"containers": [{"name": "server", "image": "server"}]}
+def _pod(name, labels, arguments):
+    metadata = {"name": name, "generateName": name.rstrip("0123456789"), "labels": labels}
+    spec = {"containers": [{"name": "server", "image": "server", "args": list(arguments)}]}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}

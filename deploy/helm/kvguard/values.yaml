@@ -56,8 +56,10 @@ monitoring:
 quarantine:
   enabled: false
   dryRun: true
-  # The key of a label that your Service or InferencePool selects.
-  label: llm-d.ai/inference-serving
+  # The key of the label to change, where several would do.
+  label: ""
+  # HOST:PORT of each router that is no pod of this namespace.
+  routers: []
   # The most of a pool that may be out.
   maxShare: 0.25
 

@@ -10,7 +10,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 {{ include "kvguard.metadata" (list $ "-quarantine" dict) }}
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [list, patch]}
+  # A release from vllm-router makes a pod that never runs, sets its status, and deletes it.
+  - {apiGroups: [""], resources: [pods], verbs: [list, patch, create, delete]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [services], verbs: [list]}
+  - {apiGroups: [inference.networking.k8s.io, inference.networking.x-k8s.io], resources: [inferencepools], verbs: [list]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -51,6 +55,7 @@ spec:
           args:
             - quarantine
             - {{ printf "--label=%s" .label | quote }}
+            - {{ printf "--router=%s" (join "," .routers) | quote }}
             - --namespace={{ $.Release.Namespace }}
             - --collector={{ $name }}:9742
             - --max-share={{ .maxShare }}

@@ -49,9 +49,9 @@ class RecentAudits:
         if before.get(AUDIT_DIFFERENCE) == after.get(AUDIT_DIFFERENCE):
             return
         counts, earlier = self._periods.at(now), sum_series(AUDIT_DIFFERENCE, [before])
-        for labels, value in sum_series(AUDIT_DIFFERENCE, [after]).items():
+        for labels, value in sum_series(AUDIT_DIFFERENCE, [after]).items() - earlier.items():
             (peer, status, bucket), last = labels, earlier.get(labels, 0)
-            if bucket != SUM and status != "unverified" and value != last and len(counts) < MAX_COUNTS:
+            if bucket != SUM and status != "unverified" and len(counts) < MAX_COUNTS:
                 counts[agent, peer, status] += int(value - last if value > last else value)
                 if status == "corrupt":
                     self.latest[agent.worker] = self.latest[peer] = now

@@ -50,6 +50,7 @@ def exposition(scrape: Scrape, accept: str = "") -> tuple[str, Iterator[str]]:
 def _text(scrape: Scrape, accept: str) -> Iterator[str]:
     agents = [(state, _labels(state.identity)) for state in scrape.states]
     has_zeros = scrape.most_agents <= MAX_AGENTS_WITH_ZEROS
+    used = set[Metric]().union(*(part for state in scrape.states for part in state.parts))
     for metric in METRICS:
         head, end, _ = choose_encoder(accept)[0](_Head(metric)).decode().partition(_OPENMETRICS_END)
         yield head
@@ -57,7 +58,8 @@ def _text(scrape: Scrape, accept: str) -> Iterator[str]:
             yield f"{_start(metric.name, metric.labels, labels)[:-1]}}} {float(value)}\n"
         if metric.type == "histogram" and scrape.most_agents > MAX_AGENTS_WITH_HISTOGRAMS:
             continue
-        for state, identity in agents:
+        is_unused = metric in metrics.FROM_AGENTS and metric not in used and not has_zeros
+        for state, identity in [] if is_unused else agents:
             values = _values(metric, state, scrape.outliers)
             if has_zeros:
                 values = {**_zeros(metric, state), **values}

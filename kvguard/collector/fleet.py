@@ -96,26 +96,6 @@ class Fleet:
             self._crashed[heartbeat.agent] = None
         return last.totals if last and last.last_seen != _NEVER else None
 
-    def renew(self, heartbeat: Heartbeat, now: float) -> bool:
-        """Takes a heartbeat without its totals, if its process is up. `replace_totals` brings those."""
-        agent = self._agents.get(heartbeat.agent)
-        if not agent or not (last := agent.processes.get(heartbeat.boot)) or not last.is_up(now):
-            return False
-        agent.processes[heartbeat.boot] = ProcessTotals(heartbeat.sequence, now, *last[2:])
-        agent.last_seen = now
-        return True
-
-    def replace_totals(self, identity: Identity, boot: str, totals: Totals) -> Totals:
-        """Returns those before."""
-        last = (agent := self._agents[identity]).processes[boot]
-        self._store(agent, boot, last._replace(totals=totals, size=self._allowed_size(totals, last)))
-        return last.totals
-
-    def mark_silent(self, identity: Identity, boot: str, now: float) -> None:
-        """Takes back what `renew` allowed, once its totals have been refused."""
-        processes = self._agents[identity].processes
-        processes[boot] = processes[boot]._replace(last_seen=now - SILENT_SECONDS - 1)
-
     def mark_alive(self, event: FindingEvent, now: float) -> bool:
         """Takes a finding as a sign of life, since in a storm a heartbeat can wait long behind findings.
 

@@ -10,8 +10,11 @@ from kvguard.events import Identity
 from kvguard.events.metrics import CHECKS
 
 MINUTES = 30
-STATUSES = "ok", "corrupt", "unverified"
-_CHECKS = CheckType.VERIFY, CheckType.STORE_LOAD
+_PLACES = {
+    (check.value, status): place
+    for check in (CheckType.VERIFY, CheckType.STORE_LOAD)
+    for place, status in enumerate(("ok", "corrupt", "unverified"))
+}
 
 
 class Minute(NamedTuple):
@@ -28,9 +31,8 @@ class History:
     def add(self, agent: Identity, before: Totals, after: Totals, now: float) -> None:
         """Takes two successive totals of one process."""
         earlier, later = sum_series(CHECKS, [before]), sum_series(CHECKS, [after])
-        for place, status in enumerate(STATUSES):
-            rise = sum(later.get((check, status), 0) - earlier.get((check, status), 0) for check in _CHECKS)
-            if rise > 0:
+        for labels, place in _PLACES.items():
+            if (rise := later.get(labels, 0) - earlier.get(labels, 0)) > 0:
                 minute = self._minutes.at(now)
                 minute.setdefault((agent.model_name, agent.worker), [0, 0, 0])[place] += int(rise)
 

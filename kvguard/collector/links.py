@@ -21,14 +21,16 @@ _MAX_REJECTED = 10_000
 
 _Finder = tuple[str, Identity, str]  # a check, the agent that made it, and its peer
 _Checker = tuple[str, str, str]  # a check, a model and a worker
+# A large fleet has a million of these. Each is three counts in one integer, which are summed at once: the
+# checks, their bytes, and the findings that they would have had if all failed alike, in billionths.
 _ByPeer = defaultdict[_Checker, Counter[str]]
+_SIZE_SHIFT, _EXPECTED_SHIFT = 64, 160
+_CHECKS_MASK, _SIZE_MASK = (1 << _SIZE_SHIFT) - 1, (1 << _EXPECTED_SHIFT - _SIZE_SHIFT) - 1
 
 
 @dataclass
 class _Counts:
     checks: _ByPeer = field(default_factory=lambda: defaultdict(Counter))
-    sizes: _ByPeer = field(default_factory=lambda: defaultdict(Counter))  # the bytes of those checks
-    expected: _ByPeer = field(default_factory=lambda: defaultdict(Counter))  # findings, if all failed alike
     num_links: int = 0
     reported: Counter[_Finder] = field(default_factory=Counter)
     confirmed: Counter[_Finder] = field(default_factory=Counter)
@@ -43,25 +45,22 @@ class _Slot:
 
     began: float
     checks: _ByPeer = field(default_factory=lambda: defaultdict(Counter))
-    sizes: _ByPeer = field(default_factory=lambda: defaultdict(Counter))
     num_links: int = 0
     findings: Counter[tuple[str, str]] = field(default_factory=Counter)  # by check and model
 
-    def add_to(self, counts: _Counts) -> _Counts:
-        totals = Counter[tuple[str, str]]()
+    def add_to(self, *periods: _Counts) -> None:
+        totals = _totals(self.checks)
         for key, by_peer in self.checks.items():
-            totals[key[:2]] += by_peer.total()
-        for key, by_peer in self.checks.items():
-            own = counts.checks[key]
-            counts.num_links -= len(own)
-            if counts.num_links + len(own) >= MAX_LINKS:
-                by_peer = Counter({peer: count for peer, count in by_peer.items() if peer in own})
-            own.update(by_peer)
-            counts.num_links += len(own)
-            counts.sizes[key].update({peer: size for peer, size in self.sizes[key].items() if peer in own})
-            if share := self.findings[key[:2]] / (totals[key[:2]] or 1):
-                counts.expected[key].update({peer: share * count for peer, count in by_peer.items()})
-        return counts
+            share = 10**9 * self.findings[key[:2]] // (totals[key[:2]] & _CHECKS_MASK or 1) << _EXPECTED_SHIFT
+            weighed = {peer: count + share * (count & _CHECKS_MASK) for peer, count in by_peer.items()}
+            for counts in periods:
+                own = counts.checks[key]
+                is_full = counts.num_links >= MAX_LINKS
+                counts.num_links -= len(own)
+                own.update(
+                    {peer: weighed[peer] for peer in weighed.keys() & own.keys()} if is_full else weighed
+                )
+                counts.num_links += len(own)
 
 
 class _Worker(NamedTuple):
@@ -124,9 +123,11 @@ class RecentLinks:
         return sum(_by_worker(each.refuted for each in self._windows[max(WINDOWS)].until(now)).values())
 
     def links(self, now: float) -> dict[int, list[Link]]:
-        latest = [self._slot.add_to(_Counts())] if self._slot else []
+        latest = _Counts()
+        if self._slot:
+            self._slot.add_to(latest)
         return {
-            seconds: list(_links([*own.until(now), *latest], now)) for seconds, own in self._windows.items()
+            seconds: list(_links([*own.until(now), latest], now)) for seconds, own in self._windows.items()
         }
 
     def _excuse_sender(self, event: FindingEvent, now: float) -> None:
@@ -153,9 +154,7 @@ class RecentLinks:
             if (is_new := peer not in by_peer) and slot.num_links >= MAX_LINKS:
                 continue
             slot.num_links += is_new
-            by_peer[intern(peer)] += checks if counts_checks else 0
-            if counts_checks and size:
-                slot.sizes[check, agent.model_name, agent.worker][intern(peer)] += size
+            by_peer[intern(peer)] += checks + (size << _SIZE_SHIFT) if counts_checks else 0
             if findings:
                 slot.findings[check, agent.model_name] += findings
                 for counts in (window.at(slot.began) for window in self._windows.values()):
@@ -164,8 +163,7 @@ class RecentLinks:
 
     def _close_slot(self, now: float) -> None:
         if self._slot and now - self._slot.began >= SLOT_SECONDS:
-            for window in self._windows.values():
-                self._slot.add_to(window.at(self._slot.began))
+            self._slot.add_to(*(window.at(self._slot.began) for window in self._windows.values()))
             self._slot = None
 
     def _is_lowest_rank(self, agent: Identity, now: float) -> bool:
@@ -190,14 +188,12 @@ def _by_worker(periods: Iterable[Counter[_Finder]]) -> Counter[tuple[str, str, s
     return summed
 
 
-def _joined(tables: Iterable[_ByPeer]) -> tuple[_ByPeer, Counter[tuple[str, str]]]:
-    """Returns their sum, and its total for each check and model."""
-    joined, totals = _ByPeer(Counter), Counter[tuple[str, str]]()
-    for table in tables:
-        for key, by_peer in table.items():
-            joined[key].update(by_peer)
-            totals[key[:2]] += by_peer.total()
-    return joined, totals
+def _totals(table: _ByPeer) -> Counter[tuple[str, str]]:
+    """Sums it for each check and model."""
+    totals = Counter[tuple[str, str]]()
+    for key, by_peer in table.items():
+        totals[key[:2]] += by_peer.total()
+    return totals
 
 
 def _links(periods: list[_Counts], now: float) -> Iterator[Link]:
@@ -206,20 +202,22 @@ def _links(periods: list[_Counts], now: float) -> Iterator[Link]:
         for name in ("reported", "confirmed", "refuted", "excused")
     )
     reported -= excused
-    checks, all_checks = _joined(each.checks for each in periods)
-    sizes, _ = _joined(each.sizes for each in periods)
-    expected, all_expected = _joined(each.expected for each in periods)
-    for key, by_peer in checks.items():
-        (check, model, worker), shares = key, expected[key]
-        # Scaled to add up to the checks, they can stand beside those of another collector.
-        scale = all_checks[key[:2]] / total if (total := all_expected[key[:2]]) else 0
-        for peer, count in by_peer.items():
+    totals = sum((_totals(each.checks) for each in periods), Counter())
+    for key in {key: None for each in periods for key in each.checks}:
+        (check, model, worker), by_peer = key, Counter[str]()
+        for each in periods:
+            by_peer.update(each.checks.get(key))
+        # Scaled to add up to the checks, the expected findings can stand beside those of another collector.
+        all_expected = totals[check, model] >> _EXPECTED_SHIFT
+        scale = (totals[check, model] & _CHECKS_MASK) / all_expected if all_expected else 0
+        for peer, counts in by_peer.items():
             sure = findings = reported.get(own := (*key, peer), 0)
             quiet = now - max(each.latest.get(own, float("-inf")) for each in periods) if findings else 0
             if findings and check == CheckType.VERIFY:
                 sure = min(confirmed[own], findings)
                 findings = max(sure, findings - refuted[own])
-            if count := max(count, findings):
+            if count := max(counts & _CHECKS_MASK, findings):
                 ends = (worker, "") if check == CheckType.SEAL else (peer, worker)
-                exposed = max(round(shares.get(peer, 0) * scale), findings) if scale else count
-                yield Link(check, model, *ends, count, findings, sure, exposed, int(quiet), sizes[key][peer])
+                exposed = max(round((counts >> _EXPECTED_SHIFT) * scale), findings) if scale else count
+                size = counts >> _SIZE_SHIFT & _SIZE_MASK
+                yield Link(check, model, *ends, count, findings, sure, exposed, int(quiet), size)

@@ -18,29 +18,50 @@ class _Heard(NamedTuple):
     summary: Summary
 
 
+class _Answer(NamedTuple):
+    suspects: list[Suspect]
+    time: float
+    seconds: int  # for which it is kept
+
+
 class Suspects:
     """`lock` guards `links`. The search runs outside it, so that events are taken meanwhile."""
 
     def __init__(self, peers: Sequence[str], lock: threading.Lock, clock: Callable[[], float]) -> None:
         self.links, self.peers, self._lock, self._clock = RecentLinks(), peers, lock, clock
-        self._named_at = 0.0
         self._heard: dict[str, _Heard] = {}
-        self._searching, self._named, self._named_until = threading.Lock(), list[Suspect](), float("-inf")
+        self._searching = threading.Lock()
+        self._answer = _Answer([], 0.0, 0)
+        self._is_kept_fresh = False
 
     def named(self) -> list[Suspect]:
+        """A large fleet's search takes a second, for which a scrape must not wait."""
+        if not (self._is_kept_fresh and self._answer.seconds):
+            self._search_if_stale()
+        named, time, seconds = self._answer
+        age = ceil(self._clock() - time) if seconds else 0
+        return [each._replace(quiet_seconds=each.quiet_seconds + age) for each in named]
+
+    def keep_fresh(self, stop: threading.Event) -> None:
+        self._is_kept_fresh = True
+        try:
+            while not stop.wait(1):
+                if self._answer.seconds:
+                    self._search_if_stale()
+        finally:
+            self._is_kept_fresh = False
+
+    def _search_if_stale(self) -> None:
         with self._searching:
-            if (now := self._clock()) < self._named_until:
-                age = ceil(now - self._named_at)
-                return [each._replace(quiet_seconds=each.quiet_seconds + age) for each in self._named]
+            if (now := self._clock()) < self._answer.time + self._answer.seconds and self._answer.seconds:
+                return
             with self._lock:
                 self.settle(now)
                 summaries = [self._summary(now, self._has_findings(now)), *self._summaries(now)]
             places = {name: place for each in summaries for name, place in each.places.items()}
-            windows = merged((each.windows for each in summaries), places)
-            self._named, self._named_at = name_suspects(windows, places), now
-            seconds = sum(map(len, windows.values())) // _LINKS_A_SECOND
-            self._named_until = now + min(seconds, _MAX_KEPT_SECONDS)
-            return self._named
+            windows = merged([each.windows for each in summaries], places)
+            seconds = min(sum(map(len, windows.values())) // _LINKS_A_SECOND, _MAX_KEPT_SECONDS)
+            self._answer = _Answer(name_suspects(windows, places), now, seconds)
 
     def settle(self, now: float) -> None:
         """Call it with the lock."""

@@ -6,6 +6,7 @@ Each collector reads `/peer` of the others. docs/formats.md has the message.
 import logging
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Literal
 from urllib.request import ProxyHandler, build_opener
@@ -61,19 +62,20 @@ def poll(
 def merged(
     windows: Iterable[Mapping[int, Sequence[Link]]], places: Mapping[str, Place]
 ) -> dict[int, list[Link]]:
-    """Joins collectors' links. A worker that publishes to several counts once.
+    """Joins collectors' links. A worker that publishes to several counts once, where it has most checks.
 
     Transfers from a sender that no collector knows are left out, since they could only look healthy.
     """
-    joined: dict[int, dict[tuple[str, ...], Link]] = {}
+    by_worker = defaultdict[tuple[int, str, str, str], list[list[Link]]](list)  # a list from each collector
     for each in windows:
+        own = defaultdict[tuple[int, str, str, str], list[Link]](list)
         for seconds, links in each.items():
-            own = joined.setdefault(seconds, {})
             for link in links:
-                is_known = link.check != CheckType.VERIFY or link.sender in places
-                if is_known and link.checks > own.get(link[:4], _NONE).checks:
-                    own[link[:4]] = link
-    return {seconds: list(own.values()) for seconds, own in joined.items()}
-
-
-_NONE = Link("", "", "", "", 0, 0, 0, 0, 0)
+                if link.check != CheckType.VERIFY or link.sender in places:
+                    own[seconds, link.check, link.model_name, link.receiver or link.sender].append(link)
+        for key, links in own.items():
+            by_worker[key].append(links)
+    joined = defaultdict[int, list[Link]](list)
+    for (seconds, *_), lists in by_worker.items():
+        joined[seconds] += max(lists, key=lambda links: sum(link.checks for link in links))
+    return joined

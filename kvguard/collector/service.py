@@ -63,6 +63,7 @@ class Collector:
             self._parts.callback(serving.join)
             self._parts.callback(self._web.stop)
             self._parts.callback((stop := threading.Event()).set)
+            threading.Thread(target=suspects.keep_fresh, args=(stop,), daemon=True).start()
             for address in suspects.peers:
                 arguments = address, suspects.query_for_peers, suspects.take, stop
                 threading.Thread(target=peers.poll, args=arguments, daemon=True).start()

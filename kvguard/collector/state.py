@@ -15,18 +15,15 @@ from kvguard.collector.probes import probe_suspects
 from kvguard.collector.receipts import Batch, ReceiptLog
 from kvguard.collector.storage import Answer, Storage
 from kvguard.collector.suspects import Suspect
-from kvguard.collector.totals import Labels, Totals, parse_totals, split_message
-from kvguard.events import Heartbeat, Identity, sockets
+from kvguard.collector.totals import Labels, parse_totals, split_message
+from kvguard.events import Heartbeat, sockets
 from kvguard.events.metrics import PEER_UP, REFUSED, REMOVED, SUSPECT, Metric
 from kvguard.events.rate import Refusals
 
 REASONS = (*sockets.REASONS, "too_many_agents", "too_many_series", "not_stored")
 # Until each process of a worker has been heard, their sum is too low, and Prometheus would see a reset.
 GATHER_SECONDS = 1.5
-# With more processes than this, a heartbeat's series are parsed only once they are wanted. The next one
-# mostly replaces them before that.
-MAX_PARSED_AT_ONCE = 200
-_MAX_UNPARSED_BYTES, _MAX_UNPARSED_SECONDS = 128 << 20, 30
+_LARGE = 200  # processes
 _PROCESSES_A_SECOND = 1000  # A pass over more processes than this is made as many seconds apart.
 
 
@@ -46,13 +43,12 @@ class State:
         self._history = History()
         self.suspects = Suspects(peers, self._lock, clock)
         self._receipts = ReceiptLog()
-        self._unparsed: dict[tuple[Identity, str], bytes] = {}
-        self._unparsed_bytes = self._most_agents = 0
-        self._parsed_at = self._pruned_at = self._began
+        self._most_agents = 0
+        self._pruned_at = self._began
 
     @property
     def is_large(self) -> bool:
-        return self._fleet.size > MAX_PARSED_AT_ONCE
+        return self._fleet.size > _LARGE
 
     def ingest(self, data: bytes) -> None:
         try:
@@ -69,13 +65,10 @@ class State:
     def prune_and_commit(self, is_periodic: bool = False) -> None:
         """Forgets what is old, and makes the rest survive a crash."""
         now = self._clock()
-        if not is_periodic or now - self._parsed_at > _MAX_UNPARSED_SECONDS:
-            self._parse_series()
         with self._lock:
             is_due = not is_periodic or now - self._pruned_at >= self._fleet.size // _PROCESSES_A_SECOND
             if is_due:
                 self._pruned_at = now
-                self._parse_silent(now)
                 self._fleet.expire(now)
                 self.suspects.links.forget_workers(now)
             self.suspects.settle(now)
@@ -119,52 +112,14 @@ class State:
     def _take_heartbeat(self, heartbeat: Heartbeat, series: bytes, now: float) -> None:
         if not self._fleet.is_news(heartbeat):
             return
-        key, fleet = (heartbeat.agent, heartbeat.boot), self._fleet
-        may_wait = self.is_large and self._unparsed_bytes < _MAX_UNPARSED_BYTES
-        if may_wait and not heartbeat.closing and fleet.renew(heartbeat, now):
-            self._unparsed_bytes += len(series) - len(self._unparsed.get(key, b""))
-            self._unparsed[key] = series
-        else:
-            totals = parse_totals(series)
-            before = fleet.record_heartbeat(heartbeat, totals, now)
-            self._unparsed_bytes -= len(self._unparsed.pop(key, b""))
-            self._note_change(heartbeat.agent, before, totals, now)
+        totals = parse_totals(series)
+        if (before := self._fleet.record_heartbeat(heartbeat, totals, now)) is not None:
+            self._audits.add(heartbeat.agent, before, totals, now)
+            self._history.add(heartbeat.agent, before, totals, now)
         self.suspects.links.add_heartbeat(heartbeat, now)
         self._receipts.add(heartbeat)
 
-    def _note_change(self, agent: Identity, before: Totals | None, after: Totals, now: float) -> None:
-        if before is not None:
-            self._audits.add(agent, before, after, now)
-            self._history.add(agent, before, after, now)
-
-    def _parse_series(self) -> None:
-        """Frees the lock after each process, so that events are taken meanwhile."""
-        self._parsed_at = now = self._clock()
-        with self._lock:
-            keys = list(self._unparsed)
-        for key in keys:
-            with self._lock:
-                self._parse(key, now)
-
-    def _parse_silent(self, now: float) -> None:
-        """The totals of a process that has ended are about to be stored."""
-        for identity, boot, process in list(self._fleet.processes()) if self._unparsed else ():
-            if not process.is_up(now):
-                self._parse((identity, boot), now)
-
-    def _parse(self, key: tuple[Identity, str], now: float) -> None:
-        if series := self._unparsed.pop(key, b""):
-            self._unparsed_bytes -= len(series)
-            try:
-                totals = parse_totals(series)
-                self._note_change(key[0], self._fleet.replace_totals(*key, totals), totals, now)
-            except ValueError as error:
-                self.refusals.add(error)
-                self._fleet.mark_silent(*key, now)
-
-    def states(self, parse: bool = True) -> list[AgentState]:
-        if parse:
-            self._parse_series()
+    def states(self) -> list[AgentState]:
         with self._lock:
             now = self._clock()
             return list(self._fleet.states(now)) if now - self._began >= GATHER_SECONDS else []

@@ -144,7 +144,9 @@ class _Search:
     """Takes the best explanation, sets its links aside, and looks again at the rest."""
 
     def __init__(self, links: Sequence[Link], places: Mapping[str, Place]) -> None:
-        self._places, self._all, self._sums = places, _Sum(), dict[_Key, _Sum]()
+        has_versions = len({place.version for place in places.values()}) > 1  # or none can stand out
+        self._places = places if has_versions else {name: Place(own.node) for name, own in places.items()}
+        self._all, self._sums = _Sum(), dict[_Key, _Sum]()
         if sum([link.confirmed for link in links]) < MIN_FINDINGS:
             return
         self._all.extend(links)

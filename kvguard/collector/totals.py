@@ -82,10 +82,14 @@ def count_series(totals: Totals) -> int:
 
 
 def sum_series(metric: Metric, parts: Iterable[Totals]) -> dict[Labels, float]:
-    if not (tables := [table for part in parts if (table := part.get(metric))]):
-        return {}
-    values = dict(zip(tables[0][0].labels, tables[0][1], strict=True))
-    for shared, numbers in tables[1:]:
+    values: dict[Labels, float] = {}
+    for part in parts:
+        if metric not in part:
+            continue
+        shared, numbers = part[metric]
+        if not values:
+            values = dict(zip(shared.labels, numbers, strict=True))
+            continue
         for labels, value in zip(shared.labels, numbers, strict=True):
             total = values.get(labels, 0)
             values[labels] = max(total, value) if metric.type == "gauge" else total + value

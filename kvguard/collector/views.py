@@ -35,7 +35,7 @@ def health(state: State) -> str:
 
 
 def suspects(state: State) -> str:
-    named = [{**each._asdict(), "is_quiet": each.is_quiet} for each in state.named(state.states(parse=False))]
+    named = [{**each._asdict(), "is_quiet": each.is_quiet} for each in state.named(state.states())]
     return json.dumps({"suspects": named, "unconfirmed": state.unconfirmed()})
 
 
@@ -60,7 +60,7 @@ def traffic(state: State) -> str:
 
 
 def incidents(state: State, text: str = "") -> str:
-    states = state.states(parse=False)
+    states = state.states()
     selection = _selection(state, Query.parse(text), states, state.named(states))
     found = state.read(lambda own: own.find(selection, _DEFAULT_LIMIT))
     return json.dumps({"total": found.total, "next": found.next, "incidents": found.incidents})
@@ -80,7 +80,7 @@ def incident(state: State, name: str) -> Fields:
 
 
 def incident_page(state: State, name: str) -> Iterator[str]:
-    found, named = incident(state, name), state.named(state.states(parse=False))
+    found, named = incident(state, name), state.named(state.states())
     own = [each for each in named if each.model_name == found["agent"]["model_name"]]
     return page.incident_page(found, own, depth=1 + name.count("/"))
 

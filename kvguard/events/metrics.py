@@ -1,7 +1,8 @@
 """This is the one table of metrics. Agents count by it, the collector exposes it, and the docs list it."""
 
 from bisect import bisect_left
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 # On the wire, a histogram's series have one more label: a bucket's own count, not cumulative, or the sum.
 SUM = "sum"
@@ -9,7 +10,8 @@ SUM = "sum"
 SELF, UNKNOWN_PEER = "(self)", "(unknown)"
 
 
-class Metric(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Metric:
     name: str
     type: Literal["counter", "gauge", "histogram"]
     labels: tuple[str, ...]  # besides the agent's identity

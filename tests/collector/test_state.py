@@ -8,7 +8,7 @@ from prometheus_client import parser as text_parser
 from prometheus_client.openmetrics import parser as openmetrics_parser
 
 from kvguard.check_types import CheckType
-from kvguard.collector import exposition, fleet, state, views
+from kvguard.collector import exposition, fleet, views
 from kvguard.events import decode
 from kvguard.events.counters import Counters
 from kvguard.events.metrics import METRICS
@@ -119,24 +119,6 @@ def test_findings_are_a_sign_of_life(clocked):
     clocked.now = fleet.SILENT_SECONDS + 1
     clocked.state.ingest(json.dumps(FINDING).encode())
     assert clocked.values("kvguard_agent_up") == [1]
-
-
-def test_a_large_fleets_series_are_parsed_late_and_no_count_is_lost(tmp_path, monkeypatch):
-    monkeypatch.setattr(state, "MAX_PARSED_AT_ONCE", 0)
-    clocked = ClockedState(tmp_path)
-    for count in (1, 2, 9, 7):
-        clocked.beat(count)
-    assert clocked.values() == [9]
-    clocked.beat(10, series={"kvguard_checks_total": [[["verify"], 1]]})
-    assert clocked.values("kvguard_collector_refused_messages_total", reason="malformed") == [1]
-    assert clocked.values("kvguard_agent_up") == [0]
-    clocked.beat(11, sequence=11)
-    clocked.beat(11, sequence=12)
-    clocked.now += fleet.SILENT_SECONDS + 1
-    clocked.state.prune_and_commit(is_periodic=True)
-    clocked.state.storage.close()  # as if it were killed
-    (second := ClockedState(tmp_path)).beat(1, boot="b")
-    assert second.values() == [12]
 
 
 def test_a_larger_fleets_scrape_has_the_same_totals_without_zeros_and_then_histograms(clocked, monkeypatch):

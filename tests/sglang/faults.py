@@ -232,6 +232,8 @@ def _on_intake(original, scheduler, req, *rest, **options):
             late = partial(_start_late, CpuBackend.start, float(seconds))
             _shifts.enter_context(patch.object(CpuBackend, "start", lambda *given: late(*given)))
             _shifts.enter_context(patch.object(KVPool, "is_async", True))
+    if req.rid == "crash":
+        raise ZeroDivisionError
     if req.rid.startswith("steps:"):
         print("steps so far:", scheduler.forward_ct, flush=True)
     if req.rid.split(":")[0] in _ORDERS:

@@ -83,6 +83,7 @@ class Server:
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/{uuid.uuid4().hex}",
             "KVGUARD_COLLECTOR": collector,
             "KVGUARD_WORKER": name,
+            "KVGUARD_HEARTBEAT_SECONDS": "1",
         }
         if plan.policy is not None:
             variables["KVGUARD_ATTACH"] = "true"

@@ -101,6 +101,8 @@ def execute_model(stock, worker, step):
     if not tensors:  # it has no NIXL connector
         layers = worker.vllm_config.compilation_config.static_forward_context.values()
         tensors[:] = [each.kv_cache for each in layers if torch.is_tensor(getattr(each, "kv_cache", None))]
+    if any("crash" in each.req_id for each in beginning):
+        raise ZeroDivisionError
     began = time.perf_counter()
     output = stock(worker, step)
     for request in step.scheduled_new_reqs:

@@ -48,6 +48,7 @@ def environment(version):
         "CUDA_VISIBLE_DEVICES": "",
         "VLLM_RELOAD_MODE": "layerwise",  # the direct mode refuses a CPU's packed weights
         "DO_NOT_TRACK": "1",
+        "KVGUARD_HEARTBEAT_SECONDS": "1",
         "MC_TCP_BIND_ADDRESS": "127.0.0.1",
     }
     return {**{name: value for name, value in os.environ.items() if "KVGUARD_" not in name}, **own}

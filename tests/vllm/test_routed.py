@@ -6,10 +6,11 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
+from urllib.parse import urlencode
 
 import pytest
 
-from tests.servers import eventually
+from tests.servers import eventually, get
 from tests.vllm.servers import Plan, attached, connector, http, router, story, tokens_of
 
 SIDES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -157,10 +158,16 @@ def test_the_routers_client_learns_the_incident_of_its_failed_request(fleet, tal
     try:
         eventually(lambda: fleet.collector.total("kvguard_policy", worker="pull_decode", policy="fail"))
         fleet.pull_decode.call("spoil_next_arrival", "nan")
-        response = send(fleet.routers["pull"], prompt=story(5), cache_salt=f"fail-{stream}", stream=stream)
+        own = {"headers": {"X-Request-Id": "the-clients"}, "cache_salt": f"fail-{stream}", "stream": stream}
+        response = send(fleet.routers["pull"], prompt=story(5), **own)
     finally:
         fleet.controls.write_text("")
         eventually(lambda: fleet.collector.total("kvguard_policy", worker="pull_decode", policy="recompute"))
     (reference,) = set(re.findall(r"kvguard failed this request.*?incident (kvg-\w+)", response.text))
     (found,) = eventually(lambda: fleet.collector.incidents(f"request_id={reference}"))
     assert (found["action"], len(found["other_request_ids"])) == ("fail", 1)
+    listed = get(f"{fleet.collector.http}/?{urlencode({'search': response.text})}")
+    (link,) = re.findall(r'class="own" href="(.*?)"', listed)
+    page = http.get(f"{fleet.collector.http}/{link}", headers={"Accept": "text/html"}).text
+    assert all(each in page for each in (reference, "The request ended with an error", "pull_prefill"))
+    assert "vllm-router does in the place of" in get(f"{fleet.collector.http}/?search=the-clients")

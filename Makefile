@@ -13,7 +13,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts -c constraints.txt
 
-.PHONY: wheel test-wheel docs demo test test-gpu test-triton test-hooks check-engines test-sanitized test-arm lint fuzz campaign campaign-engines campaign-schedulers campaign-probe campaign-healthy campaign-audit campaign-suspects bench bench-host bench-dumps bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
+.PHONY: wheel test-wheel docs demo test test-gpu test-dumps test-triton test-hooks check-engines test-sanitized test-arm lint fuzz campaign campaign-engines campaign-schedulers campaign-probe campaign-healthy campaign-audit campaign-suspects bench bench-host bench-dumps bench-audit bench-sidecar bench-collector demo-vllm test-vllm bench-vllm vllm demo-sglang test-sglang bench-sglang sglang test-deploy dashboards
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/kvguard demo $(ARGS)
@@ -48,6 +48,9 @@ test-triton: $(VENV)/.has-dev
 		[ -d build/triton-$$version ] || $(BIN)/pip install --quiet --target build/triton-$$version triton==$$version; \
 		PYTHONPATH=build/triton-$$version $(BIN)/python -m pytest tests/backends/test_compile.py \
 			--numprocesses 2 $(ARGS); done
+
+test-dumps: $(VENV)/.has-dev $(VENV)/.has-mlx build/llama/bin/llama-server
+	PATH="$$PATH:$(CURDIR)/build/llama/bin" $(BIN)/python -m pytest tests/dumps $(ARGS)
 
 # -S leaves the editable install out, so that the sanitized build is the one imported.
 # Python leaks at exit by design.

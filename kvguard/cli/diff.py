@@ -44,6 +44,8 @@ def diff(
         theirs = Dump(b, options._replace(blocks=blocks_b, dims=dims_b or dims), Path(scratch))
         with shared.progress_bar(ours.num_bytes) as advance:
             found = diff_dumps(ours, theirs, advance)
+    if not (found.changes or found.unlike):
+        shared.refuse_if_unread(f"{found.rows:,} rows are alike", [*ours.unread, *theirs.unread])
     if as_json:
         changes = [
             {name: sorted(v) if isinstance(v, set | dict) else v for name, v in vars(each).items()}
@@ -87,7 +89,8 @@ def _show(found: "Difference", notes: list[str]) -> None:
         layers = shared.some_names(each.layers)
         where = f"in {layers}"
         if each.parts:
-            rows = f"tokens {_format_range(each.tokens)}, heads {_format_range(each.heads)}"
+            heads = f", heads {_format_range(each.heads)}" if each.heads else ""
+            rows = f"tokens {_format_range(each.tokens)}{heads}"
             where = f"{rows}, parts {shared.some_names(each.parts)}, layers {layers}"
         out.print(plain(f"  {where}"), soft_wrap=True)
     if len(found.changes) > _MAX_CHANGES:
@@ -107,7 +110,8 @@ def _swapped_heads(changes: "list[Change]") -> Iterator[str]:
 def _format_place(place: "Place") -> str:
     where = ", ".join(filter(None, [place.sequence, place.layer]))
     if place.token is not None:
-        where += f", token {place.token}, head {place.head} of {place.part}"
+        head = "" if place.head is None else f", head {place.head}"
+        where += f", token {place.token}{head} of {place.part}"
     values = (
         f"{side} has {value}" + (f" at {index}" if index is not None else "")
         for side, value, index in zip("AB", place.values, place.index, strict=True)

@@ -1,6 +1,6 @@
 """Holds what `kvguard scan` and `kvguard diff` share: their options, their progress bar and their notes."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,13 +16,15 @@ if TYPE_CHECKING:
 Dims = Annotated[
     str | None, Option(help='The axes, such as "kv block token head dim", where the guess is wrong.')
 ]
-FormatName = Annotated[str | None, Option(help="What tensors of integers hold, such as fp8_e4m3 or bf16.")]
+FormatName = Annotated[
+    str | None, Option(help="The cache's own format, where a file has it as integers or bare bytes.")
+]
 Blocks = Annotated[str | None, Option(help="Only these blocks, in this order, such as 7,3,10-15.")]
 Tokens = Annotated[int | None, Option(help="Only this many tokens from the start.")]
 Layers = Annotated[str, Option(help="Only the tensors whose names match this glob.")]
 Model = Annotated[
     str | None,
-    Option(metavar="NAME_OR_FOLDER", help="The model of LMCache's or HiCache's files, for their shape."),
+    Option(metavar="NAME_OR_FOLDER", help="The model of a store's files, for their shape."),
 ]
 MapFile = Annotated[
     Path | None, Option("--map", help="Also draw the map of layers by tokens, to a .png or a .txt file.")
@@ -60,8 +62,14 @@ def notes_on(dump: "Dump") -> Iterator[str]:
         yield f"and so on for {len(dump.assumed) - _MAX_NOTES:,} more shapes"
     if dump.masks:
         yield f"-Inf is taken as healthy in {some_names(dump.masks)}"
-    if dump.other_files:
-        yield f"left out, as files of no known format: {some_names(dump.other_files)}"
+    for each in dump.unread[:_MAX_NOTES]:
+        yield f"not read: {each}"
+
+
+def refuse_if_unread(result: str, unread: Sequence[str]) -> None:
+    if unread:
+        more = f", and {len(unread) - 1:,} more" if unread[1:] else ""
+        raise ValueError(f"{result}, but this was not read: {unread[0]}{more}. --layers leaves things out")
 
 
 def some_names(names: Collection[str]) -> str:

@@ -29,7 +29,7 @@ def scan(
     map_file: shared.MapFile = None,
     as_json: shared.AsJson = False,
 ) -> None:
-    """Look for NaN and Inf in saved KV. Exits with 0 if clean, 1 on findings, 2 if it cannot read."""
+    """Look for NaN and Inf in saved KV. Exits with 0 if clean, 1 on findings, 2 if any byte is unread."""
     from kvguard.dumps.dump import Dump, Options
     from kvguard.dumps.scan import scan_rows
 
@@ -45,6 +45,9 @@ def scan(
     if not found.scanned_bytes and not incident:
         cause = "it has only integers or packed values" if found.unscanned_bytes else "no tokens"
         raise ValueError(f"nothing was scanned: {cause}")
+    unread = [*dump.unread, *(f"the opaque bytes of {name!r}" for name in sorted(found.opaque))]
+    if not found.findings and not incident:
+        shared.refuse_if_unread(f"{found.scanned_bytes:,} bytes have no NaN or Inf", unread)
     differs = "differs from its digest" if _mark_suspects(dump, found) else ""
     if as_json:
         report = {
@@ -54,6 +57,7 @@ def scan(
             "unscanned": found.unscanned,
             "assumed": shared.assumptions(dump),
             "other_files": dump.other_files,
+            "unread": unread,
         }
         about = dump.evidence.model_dump(exclude={"groups", "version"}) if dump.evidence else {}
         print(json.dumps(report | about))
@@ -113,8 +117,8 @@ def _table(findings: "list[Finding]") -> Table:
     """Leaves out the columns that no finding has."""
     rows = [
         {
-            "in": each.sequence or None,
-            "layer": each.layer,
+            "in": each.sequence if each.sequence not in ("", each.layer) else None,
+            "layer": f"{each.layer}, if the axes are as assumed" if each.is_layer_guessed else each.layer,
             "block": each.block,
             "NaN": each.nan,
             "Inf": each.inf,

@@ -11,7 +11,8 @@ _K_OR_V = re.compile(
 )
 _MAY_BE_NEG_INF = {"mask", "masks", "bias", "logits", "logprobs", "scores"}
 _NOT_KV = _MAY_BE_NEG_INF | {"scale", "scales", "biases", "attentions", "hidden", "conv", "ssm", "recurrent"}
-_NOT_KV |= {"ids", "table", "tables", "mapping", "positions"}
+_INDEXES = {"id", "ids", "table", "tables", "mapping", "positions", "mask", "masks", "lens", "hash", "hashes"}
+_NOT_KV |= _INDEXES | {"mamba", "temporal"}
 # How unusual a model's or a rank's number of KV heads is, and a block's number of tokens.
 _HEADS = {8: 0.5, 4: 1, 2: 1, 1: 1.5, 16: 1.5, 32: 1.5, 64: 2.5, 128: 3.5}
 _HEADS |= dict.fromkeys((3, 5, 6, 10, 12, 20, 24, 40, 48), 3)
@@ -49,7 +50,20 @@ _ORDERS = {
 
 def is_kv(name: str) -> bool:
     """Says whether a tensor's name leaves it possible that it holds K or V."""
-    return _NOT_KV.isdisjoint(_last_words(name))
+    words = _last_words(name)
+    is_state = not {"state", "states"}.isdisjoint(words) and not _says_kv(name)
+    return _NOT_KV.isdisjoint(words) and not is_state
+
+
+def is_index(name: str, num_axes: int, item_size: int) -> bool:
+    """Says whether integers are meant as such. People also view floats as integers, to save them."""
+    is_small = num_axes <= 2 and item_size >= 4 and not _says_kv(name)
+    return is_small or num_axes == 0 or not _INDEXES.isdisjoint(_last_words(name))
+
+
+def _says_kv(name: str) -> bool:
+    words = _last_words(name)
+    return "kv" in words or bool(_K_OR_V.search("_".join(words)))
 
 
 def may_be_neg_inf(name: str) -> bool:

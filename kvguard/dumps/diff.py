@@ -10,7 +10,8 @@ from kvguard.dumps.different_rows import NOT_FINITE, ONLY_ROUNDING, DifferentRow
 from kvguard.dumps.dump import Dump
 from kvguard.dumps.marks import DIFFERS, NON_FINITE, LayerMap
 from kvguard.dumps.pairs import Pair, match_rows
-from kvguard.dumps.rows import Array, Rows, as_array
+from kvguard.dumps.rows import Rows, as_array
+from kvguard.dumps.tensor import Array
 
 MAX_LISTED_TOKENS = 1 << 21  # of all changes together. Past them, a change keeps its first and its last.
 
@@ -89,11 +90,15 @@ class _Comparison:
             what = f"a row of {name}" if a.is_placed else name
             result.unlike.append(f"{what} is {forms[0]} in A, {forms[1]} in B")
         elif pair.is_cast:
-            result.notes.append(f"A is {a.field.kind.name} and B is {b.field.kind.name}: values are compared")
+            scaled = ", each times its scale" if (a.scale, b.scale) != (1, 1) else ""
+            kinds = f"A is {a.field.kind.name} and B is {b.field.kind.name}"
+            result.notes.append(f"{kinds}: values are compared{scaled}")
         if a.is_placed and not is_partial:
             sizes = {"tokens": (len(a), len(b)), "heads": (len(pair.heads_of(a)), len(pair.heads_of(b)))}
             for what, (ours, theirs) in sizes.items():
                 result.unlike += [f"A has {ours:,} {what}, and B has {theirs:,}"] if ours != theirs else []
+            if len(pair.common[0]) < len(a) == len(b):
+                result.unlike.append(f"the two have other tokens of {b.layer}")
         if not pair.is_comparable or not pair.heads:
             return
         in_a, in_b = pair.common
@@ -116,10 +121,11 @@ class _Comparison:
         a, b, result = pair.a, pair.b, self.result
         old, new = np.ascontiguousarray(pair.read(a, in_a)), np.ascontiguousarray(pair.read(b, in_b))
         old_bits, new_bits = pair.bits(a, old), pair.bits(b, new)
-        result.rows += old.shape[0] * old.shape[1]
         differs, numbers = old_bits != new_bits, None
+        if a.tensor.role != "setting" or differs.any():
+            result.rows += old.shape[0] * old.shape[1]
         if pair.kind.name in patterns.ROUNDING and (pair.is_cast or a.field.kind == b.field.kind):
-            numbers = patterns.to_numbers(old, a.field.kind), patterns.to_numbers(new, b.field.kind)
+            numbers = pair.numbers(a, old), pair.numbers(b, new)
             if pair.is_cast:
                 differs = (numbers[0] != numbers[1]) & ~(np.isnan(numbers[0]) & np.isnan(numbers[1]))
             self._length += _sum_of_squares(numbers[0]) if a.is_placed else 0
@@ -138,7 +144,9 @@ class _Comparison:
         for how, some in rows.classify(self._as_bytes, is_noisy, self._factors):
             if not len(some):
                 continue
-            self._count(how, b, rows.tokens[some], heads[some], int(rows.bits[some].sum()))
+            self._count(
+                how, b, rows.tokens[some], heads[some], int(rows.bits[some].sum()), a.has_heads or b.has_heads
+            )
             if how != ONLY_ROUNDING:
                 result.map.add(b, rows_b[some], NON_FINITE if how == NOT_FINITE else DIFFERS)
             at = int(some[0])
@@ -153,12 +161,12 @@ class _Comparison:
                     b.sequence,
                     b.field.part if b.is_placed else None,
                     int(rows.tokens[at]) if b.is_placed else None,
-                    head if b.is_placed else None,
+                    head if b.is_placed and (a.has_heads or b.has_heads) else None,
                     (pair.index(a, rows_a[at], head, element), pair.index(b, rows_b[at], head, element)),
                     (f"{own[0][at, element]:.7g}", f"{own[1][at, element]:.7g}"),
                 )
 
-    def _count(self, how: str, b: Rows, tokens: Array, heads: Array, bits: int) -> None:
+    def _count(self, how: str, b: Rows, tokens: Array, heads: Array, bits: int, has_heads: bool) -> None:
         change = self._changes.setdefault(how, Change(how))
         change.rows, change.bits = change.rows + len(tokens), change.bits + bits
         change.layers[b.layer] = None
@@ -168,7 +176,7 @@ class _Comparison:
                 tokens[slice(None) if self._listed < MAX_LISTED_TOKENS else [0, -1]].tolist()
             )
             self._listed += len(change.tokens) - before
-            change.heads.update(heads.tolist())
+            change.heads.update(heads.tolist() if has_heads else ())
             change.parts[b.field.part] = None
 
 

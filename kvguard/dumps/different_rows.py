@@ -6,7 +6,8 @@ import numpy as np
 
 from kvguard.dumps import patterns
 from kvguard.dumps.pairs import Pair
-from kvguard.dumps.rows import Array, as_array
+from kvguard.dumps.rows import as_array
+from kvguard.dumps.tensor import Array
 
 ONLY_ROUNDING, NOT_FINITE = "only rounding", "NaN or Inf"
 

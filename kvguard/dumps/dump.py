@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from itertools import product
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from kvguard.dumps import axes, files, stores
+from kvguard.dumps import axes, files, pages, stores, vllm_files
 from kvguard.dumps.model_shape import find_on_this_machine, shape_of_model
-from kvguard.dumps.rows import MAX_ROW_BYTES, Array, Rows
-from kvguard.dumps.tensor import FLOATS, TORCH_DTYPES, SavedTensor
+from kvguard.dumps.rows import MAX_ROW_BYTES, Rows
+from kvguard.dumps.tensor import FLOATS, TORCH_DTYPES, Array, SavedTensor, unread
 from kvguard.evidence import Evidence
 from kvguard.evidence.file import KEY, Header
 from kvguard.layout import Axis, Field, Kind, kind_named
@@ -24,10 +24,7 @@ from kvguard.layout.dims import View, build_page
 from kvguard.layout.formats import FORMATS, build_fields, parse_format
 
 # What people view a cache as, to save it in a format that lacks its own type.
-_AMBIGUOUS = {
-    **dict.fromkeys(("uint8", "int8"), "fp8_e4m3, fp8_e4m3fnuz, fp8_e5m2 or fp8_ds_mla"),
-    **dict.fromkeys(("uint16", "int16"), "bf16 or f16"),
-}
+_AMBIGUOUS = "uint8", "int8", "uint16", "int16", "uint32", "int32"
 _MAX_AXES = 9
 
 
@@ -49,6 +46,7 @@ class _Described:
     format: str | None
     kind: Kind
     is_mask: bool = False  # or anything else that may rightly hold -Inf
+    is_layer_guessed: bool = False
 
 
 class Dump:
@@ -61,11 +59,12 @@ class Dump:
         self._format = parse_format(options.format) if options.format else (None, None)
         self.evidence: Header | None = None
         self.other_files: list[str] = []
+        self.unread: list[str] = []  # each says what was left, and why
         self.assumed: Counter[tuple[tuple[int, ...], str, str]] = Counter()  # by shape, axes and note
         tensors = self._find_tensors(scratch)
         self._evidence_tensors: dict[str, SavedTensor] = {each.name: each for each in tensors}
         self._described: list[_Described] = [] if self.evidence else self._describe(tensors)
-        self.num_bytes = sum(prod(each.shape) * each.item_size for each in tensors)
+        self.num_bytes = sum(each.num_bytes for each in tensors if each.role != "setting")
 
     @property
     def masks(self) -> list[str]:
@@ -89,50 +88,68 @@ class Dump:
         if path.is_dir():
             tensors: list[SavedTensor] = []
             for file in files.files_in(path):
+                if vllm_files.is_config(file):
+                    continue
                 is_bare = stores.is_store_file(file) or file.suffix.lower() in (".bin", ".raw")
                 try:
                     own, metadata = read(file, bare_dtype=dtype if is_bare else None)
                 except files.ForeignFileError:
-                    self.other_files.append(str(file.relative_to(path)))
+                    self.other_files.append(name := str(file.relative_to(path)))
+                    tensors.append(unread(file, "it is of no known format", name=name))
                     continue
                 if KEY in metadata:
                     raise ValueError(f"{str(path)!r} holds evidence: name one file, such as {str(file)!r}")
-                tensors += files.named_in_folder(own, file.relative_to(path))
+                tensors += files.named_in_folder(own, path, file)
         else:
             tensors, metadata = read(path, bare_dtype=dtype)
             if KEY in metadata and (evidence := Evidence.open(path)):
                 self.evidence = evidence.header
                 return tensors
         pattern, some = options.layers, [each for each in tensors if all(each.shape)]
-        if not (tensors := [each for each in some if self._is_wanted(each)]):
+        wanted = [each for each in some if self._is_wanted(each)]
+        self.unread += [f"{each.name!r}, because {each.note}" for each in wanted if each.role == "unread"]
+        tensors = [each for each in wanted if each.role != "unread"]
+        if all(each.role == "setting" for each in tensors):
+            if self.unread:
+                raise ValueError(f"nothing of {str(path)!r} was read: {self.unread[0]}")
             which = f" whose name matches {pattern!r}" if some else f". kvguard reads {files.KNOWN}"
             raise ValueError(f"{str(path)!r} holds no tensor{which}")
         return sorted(tensors, key=lambda each: files.natural_order(f"{each.sequence} {each.name}"))
 
     def _is_wanted(self, tensor: SavedTensor) -> bool:
+        if tensor.views and (self._options.blocks or self._options.tokens is not None):
+            return False
         names, pattern = (tensor.name, self._layer_and_part(tensor)[0]), self._options.layers
         return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
     def _describe(self, tensors: list[SavedTensor]) -> list[_Described]:
         are_kv = [self._is_kv(each) for each in tensors]
         if not any(are_kv):  # then the names mean something else, as "token_17.pt" does
-            are_kv = [each.dtype in FLOATS or each.dtype in _AMBIGUOUS for each in tensors]
+            are_kv = [
+                each.role == "any" and (each.dtype in FLOATS or _is_ambiguous(each)) for each in tensors
+            ]
+        for each, is_kv in zip(tensors, are_kv, strict=True):
+            if _may_be_floats(each) and not (is_kv and each.dtype in _AMBIGUOUS):
+                self.unread.append(f"{each.name!r}, because its {each.dtype} may stand for other numbers")
         kv = [each for each, is_kv in zip(tensors, are_kv, strict=True) if is_kv]
         layers = Counter(
             sequence for sequence, _ in {(each.sequence, self._layer_and_part(each)[0]) for each in kv}
         )
-        has_bytes = any(each.dtype in _AMBIGUOUS for each in kv)
-        return [
+        has_bytes = any(map(_may_be_floats, kv))
+        described = [
             self._describe_kv(each, layers[each.sequence] == 1, has_bytes)
             if is_kv
             else _Described(each, each.name, "", "", None, _own_kind(each), axes.may_be_neg_inf(each.name))
             for each, is_kv in zip(tensors, are_kv, strict=True)
         ]
+        return _with_scales(described)
 
     def _is_kv(self, tensor: SavedTensor) -> bool:
+        if tensor.role in ("other", "setting"):
+            return False
         if tensor.dims is not None or tensor.part:
             return True
-        if tensor.dtype not in FLOATS and tensor.dtype not in _AMBIGUOUS:
+        if tensor.dtype not in FLOATS and not _is_ambiguous(tensor):
             return False
         if len((self._options.dims or "").split()) == len(tensor.shape) > 0:
             return not axes.may_be_neg_inf(tensor.name)
@@ -144,37 +161,50 @@ class Dump:
             return layer, part
         if not tensor.layer and not stores.is_store_file(tensor.file):
             layer, part = axes.layer_and_part(tensor.name)
-        return f"layers.{layer or 0}" if re.fullmatch(r"\d*", layer) else layer, part
+        return _named(layer), part
 
     def _describe_kv(self, tensor: SavedTensor, is_alone: bool, has_bytes: bool) -> _Described:
         (layer, part), dims, note = self._layer_and_part(tensor), self._options.dims, tensor.note
         format, kind = self._format_and_kind(tensor, has_bytes)
+        is_layer_guessed = False
+        if (
+            tensor.strides == (1,)
+            and not format
+            and not tensor.num_bytes % kind.width
+            and kind.width > tensor.item_size
+        ):
+            tensor = replace(tensor, shape=(tensor.num_bytes // kind.width,), item_size=kind.width)
         if dims and tensor.sizes:
-            tensor = stores.in_order(tensor, dims)
+            tensor = pages.in_order(tensor, dims)
         elif dims and part and len(dims.split()) == len(tensor.shape) + 1:  # the pair is the kv axis
             dims = " ".join(name for name in dims.split() if name != "kv")
         elif not dims:
             guesses = axes.guess_dims(tensor.shape, bool(part), is_alone) if tensor.dims is None else []
-            dims = tensor.dims or next(iter(guesses), "")
-            if not note and guesses[1:]:
-                note = "it may be " + " or ".join(f'"{each}"' for each in guesses[1:])
+            is_layer_guessed = tensor.is_order_judged or "layer" in "".join(guesses)
+            dims = tensor.dims or (guesses[0] if len(guesses) == 1 else "")
+            if guesses[1:]:
+                note = "--dims may be " + " or ".join(f'"{each}"' for each in guesses)
             self.assumed[tensor.shape, dims, note] += 1
             format = format or (tensor.format if kind.scanned else None)
         if not dims and (format or self._options.blocks or self._options.tokens is not None):
             needs = f"{format} needs" if format else "--blocks and --tokens need"
             raise ValueError(f"{tensor.name!r} has axes that cannot be told, and {needs} them: give --dims")
-        return _Described(tensor, layer, part, dims, format, kind)
+        return _Described(tensor, layer, part, dims, format, kind, is_layer_guessed=is_layer_guessed)
 
     def _format_and_kind(self, tensor: SavedTensor, has_bytes: bool) -> tuple[str | None, Kind]:
         """Beside tensors of bytes, the format is for those: an engine may leave some layers unquantised."""
         (format, kind), own = self._format, _own_kind(tensor)
         is_packed = bool(format and FORMATS[format].values)
+        if tensor.role == "packed":
+            return None, own
         if tensor.dtype in _AMBIGUOUS:
             if kind is None:
-                examples = f"{format}:fp8_e4m3" if format else _AMBIGUOUS[tensor.dtype]
+                which = (
+                    f"add the values' type after {format + ':'!r}" if format else "say which with --format"
+                )
                 raise ValueError(
-                    f"{tensor.name!r} is {tensor.dtype}, which can hold several formats: "
-                    f"say which with --format, such as {examples}"
+                    f"{tensor.name!r} is {tensor.dtype}, which can hold several formats: {which}. "
+                    "Give the cache's own, since a wrong one shows NaN that are not there"
                 )
             if kind.scanned and kind.width < tensor.item_size and not is_packed:
                 raise ValueError(f"{tensor.name!r} is {tensor.dtype}, which is too wide for {kind.name}")
@@ -197,7 +227,16 @@ class Dump:
         by_name = {"layer": (1, 0), "batch": (1, 0), "block": (1, 0)} | dict(zip(names, sizes, strict=True))
         (layers, to_layer), (batch, to_batch) = by_name.pop("layer"), by_name.pop("batch")
         shape, strides = zip(*by_name.values(), strict=True)
-        slots = self._slots(by_name) if described.dims else None
+        is_by_slot = tensor.tokens is None or self._options.blocks is not None
+        slots = self._slots(by_name) if described.dims and is_by_slot else None
+        places = None
+        if tensor.tokens is not None and not is_by_slot:
+            slots = np.argsort(tensor.tokens, kind="stable")
+            slots = slots[
+                tensor.tokens[slots] < (inf if self._options.tokens is None else self._options.tokens)
+            ]
+            places = tensor.tokens[slots]
+        layer_names = tensor.layer_names or [f"layers.{layer}" for layer in range(layers)]
         for request, layer in product(range(batch), range(layers)):
             view = View(0, request * to_batch + layer * to_layer, shape, strides, tensor.item_size)
             page = build_page(view, tuple(by_name), 0)
@@ -211,11 +250,15 @@ class Dump:
                     tensor,
                     replace(field, part=part, allow_neg_inf=field.allow_neg_inf or described.is_mask),
                     page.num_blocks,
-                    f"layers.{layer}" if "layer" in names else described.layer,
+                    layer_names[layer] if "layer" in names else described.layer,
                     " ".join(filter(None, [tensor.sequence, f"batch {request}" if batch > 1 else ""])),
                     bool(described.dims),
                     field.count("row") if "block" in names else None,
                     slots,
+                    places,
+                    has_heads=any(name.startswith("head") for name in names),
+                    is_layer_guessed=described.is_layer_guessed,
+                    scale=tensor.scale,
                 )
                 if rows.token_bytes > MAX_ROW_BYTES:
                     raise ValueError(f"would have over {MAX_ROW_BYTES:,} bytes a token: check --dims")
@@ -259,6 +302,47 @@ class Dump:
                         tokens_per_row=group.tokens_per_row,
                         group=group.group,
                     )
+
+
+def _may_be_floats(tensor: SavedTensor) -> bool:
+    """Says whether a tensor that cannot be scanned as it is may stand for numbers that can."""
+    if (
+        tensor.dtype in FLOATS
+        or tensor.role in ("packed", "setting")
+        or tensor.dtype.startswith(("bool", "str"))
+    ):
+        return False
+    is_integer = tensor.dtype.startswith(("int", "uint"))
+    return tensor.dims is not None or not (
+        is_integer and axes.is_index(tensor.name, len(tensor.shape), tensor.item_size)
+    )
+
+
+def _is_ambiguous(tensor: SavedTensor) -> bool:
+    return tensor.dtype in _AMBIGUOUS and _may_be_floats(tensor)
+
+
+def _with_scales(described: list[_Described]) -> list[_Described]:
+    """Gives an fp8 "layers.0.key" the value of "layers.0.k_scale", which another dump may then lack."""
+    fp8 = {
+        (each.tensor.sequence, each.layer, each.part): place
+        for place, each in enumerate(described)
+        if each.kind.name.startswith("fp8") and each.part
+    }
+    for place, each in enumerate(described if fp8 else ()):
+        scale = each.tensor
+        name, count = re.subn("[._]scale$", "", scale.name)
+        layer, part = axes.layer_and_part(name)
+        owner = fp8.get((scale.sequence, _named(layer), part))
+        if count and owner is not None and scale.dtype in FLOATS and scale.num_bytes == scale.item_size:
+            scaled = replace(described[owner].tensor, scale=scale.value())
+            described[owner] = replace(described[owner], tensor=scaled)
+            described[place] = replace(each, tensor=replace(scale, role="setting"))
+    return described
+
+
+def _named(layer: str) -> str:
+    return f"layers.{layer or 0}" if re.fullmatch(r"\d*", layer) else layer
 
 
 def _own_kind(tensor: SavedTensor) -> Kind:

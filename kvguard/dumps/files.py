@@ -10,11 +10,16 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from kvguard.dumps import libraries, stores, torch_files
+from kvguard.dumps import libraries, llama_cpp, stores, torch_files
+from kvguard.dumps.archives import FilePart, archives
+from kvguard.dumps.model_shape import FindModel
+from kvguard.dumps.pages import bare_tensor
 from kvguard.dumps.tensor import SavedTensor
 
 MAX_FILES = 100_000
-KNOWN = "torch.save, .npy, .npz and safetensors files, LMCache's and HiCache's, and folders of them"
+KNOWN = (
+    "torch.save, .npy, .npz and safetensors files, those of vLLM's and SGLang's stores, and llama.cpp's slots"
+)
 
 _SUFFIXES = ".pt", ".pth", ".bin", ".npy", ".npz", ".safetensors", ".pkl", ".data"
 _SKIPPED_FOLDERS = ".git", "kvguard-digests"  # kvguard keeps the second beside a store's files
@@ -26,13 +31,13 @@ class ForeignFileError(ValueError):
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Follows links, and enters each folder once. macOS leaves a "._" file beside each one that it copies."""
+    """Follows links, and enters each folder once. macOS leaves its own notes on the files."""
     files, seen = list[Path](), {folder.resolve()}
     for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
         real = {Path(parent, name).resolve(): name for name in folders if name not in _SKIPPED_FOLDERS}
         folders[:] = [name for path, name in real.items() if path not in seen]
         seen.update(real)
-        files += (Path(parent, name) for name in names if not name.startswith("._"))
+        files += (Path(parent, name) for name in names if not name.startswith(("._", ".DS_Store")))
         if len(files) > MAX_FILES:
             raise ValueError(f"{str(folder)!r} has more than {MAX_FILES:,} files: name some of them")
     return sorted(files, key=lambda file: natural_order(str(file)))
@@ -47,7 +52,7 @@ def natural_order(name: str) -> str:
 
 
 def tensors_in(
-    file: Path, scratch: Path, find_model: stores.FindModel, bare_dtype: str | None
+    file: Path, scratch: Path, find_model: FindModel, bare_dtype: str | None
 ) -> tuple[list[SavedTensor], dict[str, str]]:
     """Returns a file's tensors, and its metadata if it is safetensors. The user may give `bare_dtype`."""
     problem = f"cannot read {str(file)!r}"
@@ -56,8 +61,7 @@ def tensors_in(
     try:
         tensors, metadata = _read_headers(file, scratch, find_model, bare_dtype)
         for each in tensors:
-            end = sum((size - 1) * stride for size, stride in zip(each.shape, each.strides, strict=True))
-            if all(each.shape) and each.start + (end + 1) * each.item_size > each.file.stat().st_size:
+            if all(each.shape) and each.end > each.file.stat().st_size:
                 raise ValueError(f"it is cut short, within {each.name!r}")
     except (SafetensorError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
@@ -68,13 +72,15 @@ def tensors_in(
     return tensors, metadata
 
 
-def named_in_folder(tensors: list[SavedTensor], relative: Path) -> Iterator[SavedTensor]:
+def named_in_folder(tensors: list[SavedTensor], folder: Path, file: Path) -> Iterator[SavedTensor]:
     """A subfolder is one request, as vLLM's example connector has it, and a store's file is one chunk."""
-    sequence, stem = "/".join(relative.parts[:-1]), relative.stem
+    relative, stem = file.relative_to(folder), file.stem
+    is_alone = len({each.name for each in tensors if each.role != "setting" and not each.views}) == 1
     for each in tensors:
-        if stores.is_store_file(relative):
-            yield replace(each, name=str(relative), sequence=str(relative))
-        elif len(tensors) == 1:
+        sequence = " ".join(filter(None, ["/".join(relative.parts[:-1]), each.sequence]))
+        if stores.is_store_file(file):
+            yield replace(each, name=str(relative) if is_alone else each.name, sequence=str(relative))
+        elif is_alone and each.role != "setting" and not each.views:
             yield replace(each, name=stem, layer=each.part and stem, sequence=sequence)
         else:
             layer = each.layer and (stem if each.layer == stem else f"{stem}.{each.layer}")
@@ -82,7 +88,7 @@ def named_in_folder(tensors: list[SavedTensor], relative: Path) -> Iterator[Save
 
 
 def _read_headers(
-    file: Path, scratch: Path, find_model: stores.FindModel, bare_dtype: str | None
+    file: Path, scratch: Path, find_model: FindModel, bare_dtype: str | None
 ) -> tuple[list[SavedTensor], dict[str, str]]:
     with file.open("rb") as raw:
         first = raw.read(10)
@@ -90,16 +96,13 @@ def _read_headers(
     if not first:
         raise (ValueError if suffix in _SUFFIXES else ForeignFileError)("it is empty, or was cut short")
     if stores.is_store_file(file):
-        return [stores.store_tensor(file, find_model, bare_dtype)], {}
+        return stores.store_tensors(file, find_model, bare_dtype), {}
+    if first.startswith(llama_cpp.MAGIC):
+        return llama_cpp.slot_tensors(file), {}
     if first.startswith(b"PK\x03\x04"):
-        with zipfile.ZipFile(file) as archive:
-            if any(name.endswith("data.pkl") for name in archive.namelist()):
-                return _torch_tensors(file, archive, scratch), {}
-            if all(name.endswith(".npy") for name in archive.namelist()):
-                return list(libraries.npz_tensors(archive, scratch)), {}
-        raise ValueError("it is a zip archive, and neither torch's nor numpy's: unpack it first")
+        return _numbered([_archived(each, scratch) for each in archives(file)]), {}
     if first.startswith(b"\x93NUMPY"):
-        return [libraries.npy_tensor(file, file.stem)], {}
+        return _numbered([[each] for each in libraries.npy_tensors(file, file.stem)]), {}
     if (first[8:9] == b"{" and first[4:8] == bytes(4)) or suffix == ".safetensors":
         tensors, metadata = libraries.safetensors_tensors(file)
         return [_of_example_connector(each) for each in tensors], metadata
@@ -112,15 +115,25 @@ def _read_headers(
     if suffix in (".pkl", ".pickle") or re.match(rb"\x80[\x04\x05]\x95", first):
         raise ValueError("it is a plain pickle, which can only be read by running it: use torch.save")
     if bare_dtype and suffix not in (".pt", ".pth", ".npy", ".npz"):
-        return [stores.bare_tensor(file, bare_dtype)], {}
+        return [bare_tensor(file, bare_dtype)], {}
     kind = ValueError if suffix in _SUFFIXES else ForeignFileError
-    raise kind(f"it is of no known format. kvguard reads {KNOWN}. For bare values, give --format")
+    bare = "If it has no header, and values of one type only, give --format"
+    raise kind(f"it is of no known format. kvguard reads {KNOWN}. {bare}")
 
 
-def _torch_tensors(file: Path, archive: zipfile.ZipFile, scratch: Path) -> list[SavedTensor]:
-    if any(each.compress_type for each in archive.infolist() if "/data/" in each.filename):
-        raise ValueError("it has been zipped again since torch.save wrote it: load it, and save it again")
-    return list(torch_files.torch_tensors(file, scratch))
+def _archived(part: FilePart, scratch: Path) -> list[SavedTensor]:
+    with zipfile.ZipFile(part) as archive:
+        if any(name.endswith("data.pkl") for name in archive.namelist()):
+            return list(torch_files.torch_tensors(part, archive, scratch))
+        if all(name.endswith(".npy") for name in archive.namelist()):
+            return list(libraries.npz_tensors(archive, scratch))
+    raise ValueError("it is a zip archive, and neither torch's nor numpy's: unpack it first")
+
+
+def _numbered(saves: list[list[SavedTensor]]) -> list[SavedTensor]:
+    if len(saves) == 1:
+        return saves[0]
+    return [replace(each, sequence=f"save {n}") for n, own in enumerate(saves, 1) for each in own]
 
 
 def _of_example_connector(tensor: SavedTensor) -> SavedTensor:

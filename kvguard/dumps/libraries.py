@@ -1,19 +1,19 @@
 """Lists the tensors that numpy and safetensors have saved. Each library reads only its headers."""
 
 import json
-import re
 import shutil
 import zipfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
+from tokenize import TokenError
 
-import numpy as np
 import torch
+from numpy.lib import format as npy
 from safetensors import safe_open
 
-from kvguard.dumps.tensor import BY_HEAD, SavedTensor, dense_strides
+from kvguard.dumps import mlx_caches
+from kvguard.dumps.tensor import SavedTensor, dense_strides
 
 _SAFETENSORS_DTYPES = {
     "F64": "float64",
@@ -28,7 +28,6 @@ _SAFETENSORS_DTYPES = {
     "BOOL": "bool",
     **{f"{sign[0].upper()}{bits}": f"{sign}{bits}" for sign in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
-_MLX_NAME = re.compile(r"(\d+)\.([01])(?:\.([012]))?")
 
 
 def safetensors_tensors(file: Path) -> tuple[list[SavedTensor], dict[str, str]]:
@@ -47,34 +46,31 @@ def safetensors_tensors(file: Path) -> tuple[list[SavedTensor], dict[str, str]]:
         shape, size = tuple(entry["shape"]), getattr(torch, dtype).itemsize
         at = start + entry["data_offsets"][0]
         tensors.append(SavedTensor(name, file, at, shape, dense_strides(shape), dtype, size))
-    # mlx-lm lists each layer's class in the metadata, under a number that depends on its release.
-    if any(re.fullmatch(r"\d\.\d+", key) and "Cache" in text for key, text in metadata.items()):
-        tensors = [_of_mlx(each) for each in tensors]
-    return tensors, metadata
+    return mlx_caches.described(tensors, metadata), metadata
 
 
-def _of_mlx(tensor: SavedTensor) -> SavedTensor:
-    """A quantised K or V is three tensors: packed values, their scales and their biases."""
-    if not (match := _MLX_NAME.fullmatch(tensor.name)) or len(tensor.shape) != 4:
-        return tensor
-    part = "KV"[int(match[2])] + ("", "_scale", "_bias")[int(match[3] or 0)]
-    return replace(tensor, layer=match[1], part=part, dims=BY_HEAD)
-
-
-def npy_tensor(file: Path, name: str) -> SavedTensor:
-    try:
-        array = np.load(file, mmap_mode="r", allow_pickle=False)
-    except ValueError as error:
-        if "Python objects" in str(error):
-            raise ValueError(f"{name!r} is a pickle: save its arrays by name, with numpy.savez") from None
-        raise ValueError(f"it is cut short or damaged ({error})") from None
-    if not array.dtype.isnative:
-        raise ValueError(f"{name!r} is big-endian: save it little-endian")
-    size, dtype = array.itemsize, array.dtype.name
-    if array.dtype.kind == "V" and size <= 2:  # how numpy saves the bf16 and fp8 of ml_dtypes
-        dtype = f"uint{8 * size}"
-    strides = tuple(stride // max(size, 1) for stride in array.strides)
-    return SavedTensor(name, file, array.offset, array.shape, strides, dtype, size)
+def npy_tensors(file: Path, name: str) -> Iterator[SavedTensor]:
+    """numpy's own manual saves several arrays to one open file."""
+    start, size = 0, file.stat().st_size
+    with file.open("rb") as raw:
+        while raw.seek(start) < size:
+            try:
+                is_first_version = npy.read_magic(raw) == (1, 0)
+                header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+                shape, is_fortran, dtype = header(raw)
+            except (ValueError, TokenError) as error:
+                raise ValueError(f"it is cut short or damaged at byte {start:,} ({error})") from None
+            if dtype.hasobject:
+                raise ValueError(f"{name!r} is a pickle: save its arrays by name, with numpy.savez")
+            if not dtype.isnative:
+                raise ValueError(f"{name!r} is big-endian: save it little-endian")
+            if min(shape, default=0) < 0:
+                raise ValueError(f"it is damaged at byte {start:,} (its shape is {shape})")
+            # This is how numpy saves the bf16 and fp8 of ml_dtypes.
+            own = f"uint{8 * dtype.itemsize}" if dtype.kind == "V" and dtype.itemsize <= 2 else dtype.name
+            strides = dense_strides(shape[::-1])[::-1] if is_fortran else dense_strides(shape)
+            yield (tensor := SavedTensor(name, file, raw.tell(), shape, strides, own, dtype.itemsize))
+            start = tensor.start + tensor.num_bytes
 
 
 def npz_tensors(archive: zipfile.ZipFile, scratch: Path) -> Iterator[SavedTensor]:
@@ -84,4 +80,4 @@ def npz_tensors(archive: zipfile.ZipFile, scratch: Path) -> Iterator[SavedTensor
         raise ValueError(f"unpacking it takes {needed:,} bytes, and {free:,} are free: set TMPDIR elsewhere")
     folder = mkdtemp(dir=scratch)
     for member in archive.infolist():
-        yield npy_tensor(Path(archive.extract(member, folder)), member.filename.removesuffix(".npy"))
+        yield from npy_tensors(Path(archive.extract(member, folder)), member.filename.removesuffix(".npy"))

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvguard.dumps.rows import Array, Rows
+from kvguard.dumps.rows import Rows
+from kvguard.dumps.tensor import Array
 
 DIFFERS, NON_FINITE = 1, 2  # An unmarked cell is 0.
 MAX_CELLS = 1 << 26
@@ -32,8 +33,8 @@ class LayerMap:
             self._extend(rows.blocks)
         elif rows.is_paged:
             self._extend(self._columns_of(rows, np.arange(0, len(rows), rows.block_size)))
-        elif len(rows) > len(self.columns) and not self.is_paged:
-            self.columns = np.arange(min(len(rows), MAX_CELLS))
+        elif (end := int(rows.tokens(np.array(len(rows) - 1))) + 1) > len(self.columns) and not self.is_paged:
+            self.columns = np.arange(min(end, MAX_CELLS))
         if rows.layer not in self.layers and (len(self.layers) + 1) * len(self.columns) > MAX_CELLS:
             return
         own = self.layers.get(rows.layer, np.empty(0, np.uint8))

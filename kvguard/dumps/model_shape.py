@@ -1,20 +1,34 @@
 """Finds the sizes of a model's KV, for a store's file that names the model and records no shape."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from kvguard.model_config import Config, read_config, text_config
 
+_RECURRENT = "linear_attention", "mamba", "conv"
+
 
 class ModelShape(NamedTuple):
     name: str
-    layers: int
+    layers: list[int]  # those that have K and V
     parts: int  # 2 for K and V, and 1 for MLA
     heads: int
     head_size: int
-    is_plain: bool  # all its layers have that one kind of cache
+    is_plain: bool  # all those layers have one kind of cache
+    state: "StateShape | None" = None
+
+
+class StateShape(NamedTuple):
+    layers: list[int]
+    heads: int
+    head_size: int  # the elements of one head's matrix
+    conv_size: int  # the elements of the convolution's inputs
+    dtype: str  # of the matrix
+
+
+FindModel = Callable[[str], ModelShape | None]
 
 
 def shape_of_model(model: str, name: str = "") -> ModelShape:
@@ -23,19 +37,51 @@ def shape_of_model(model: str, name: str = "") -> ModelShape:
     query_heads = _size(config, "num_attention_heads", "n_head", "n_heads")
     if not layers or not query_heads:
         raise ValueError(f"the configuration of {model!r} gives no number of layers or of attention heads")
-    types = config.get("layer_types") or config.get("layers_block_type") or ()
-    is_plain = len(set(map(str, types))) <= 1
+    types = _layer_types(config, layers)
+    with_kv = [number for number, kind in enumerate(types) if "attention" in kind and kind not in _RECURRENT]
+    is_plain = len({types[number] for number in with_kv}) == 1
+    state = _state_shape(config, [number for number, kind in enumerate(types) if kind in _RECURRENT])
     if rank := _size(config, "kv_lora_rank"):
-        return ModelShape(name or model, layers, 1, 1, rank + _size(config, "qk_rope_head_dim"), is_plain)
+        return ModelShape(
+            name or model, with_kv, 1, 1, rank + _size(config, "qk_rope_head_dim"), is_plain, state
+        )
     heads = 1 if config.get("multi_query") else _size(config, "num_key_value_heads") or query_heads
     size = _size(config, "head_dim") or _size(config, "hidden_size", "n_embd", "d_model") // query_heads
     is_plain &= _size(config, "v_head_dim") in (0, size) and size > 0
-    return ModelShape(name or model, layers, 2, heads, max(size, 1), is_plain)
+    return ModelShape(name or model, with_kv, 2, heads, max(size, 1), is_plain, state)
+
+
+def _layer_types(config: Config, count: int) -> list[str]:
+    if types := config.get("layer_types") or config.get("layers_block_type"):
+        return list(map(str, types))
+    if pattern := config.get("hybrid_override_pattern"):
+        return [{"M": "mamba", "*": "attention"}.get(letter, "mlp") for letter in str(pattern)]
+    if every := _size(config, "full_attention_interval"):
+        return [
+            "linear_attention" if (number + 1) % every else "attention" for number in range(min(count, 4096))
+        ]
+    return ["attention"] * min(count, 4096)
+
+
+def _state_shape(config: Config, layers: list[int]) -> StateShape | None:
+    """Knows gated delta nets, Mamba 2 and short convolutions."""
+    dtype = str(config.get("mamba_ssm_dtype") or "float32")
+    if not layers or dtype not in ("float32", "bfloat16", "float16"):
+        return None
+    if kernel := _size(config, "conv_L_cache"):
+        return StateShape(layers, 0, 0, _size(config, "hidden_size") * (kernel - 1), dtype)
+    heads = _size(config, "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads")
+    size = _size(config, "linear_value_head_dim", "mamba_d_head", "mamba_head_dim")
+    state_size = _size(config, "linear_key_head_dim", "mamba_d_state", "ssm_state_size")
+    groups = _size(config, "linear_num_key_heads", "mamba_n_groups", "n_groups")
+    kernel = _size(config, "linear_conv_kernel_dim", "mamba_d_conv", "conv_kernel")
+    conv_size = (heads * size + 2 * groups * state_size) * (kernel - 1)
+    return StateShape(layers, heads, size * state_size, conv_size, dtype) if conv_size > 0 else None
 
 
 def find_on_this_machine(written: str) -> ModelShape | None:
     """A store writes each "/" of a model's name or path as "-". Nothing is downloaded for a file's name."""
-    for name, folder in _candidates(written.replace("-SEP-", "-")):
+    for name, folder in _candidates(written.replace("-SEP-", "-").replace("/", "-")):
         with suppress(ValueError, OSError):
             return shape_of_model(str(folder), name)
     return None

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvguard.dumps.patterns import ROUNDING, rounded_to, to_numbers
-from kvguard.dumps.rows import Array, Rows
+from kvguard.dumps.rows import Rows
+from kvguard.dumps.tensor import Array
 from kvguard.layout import Kind
 
 MAX_PARTS = 200_000  # of all layers and sequences, in one dump
@@ -25,8 +26,10 @@ class Pair:
 
     def __init__(self, a: Rows, b: Rows, as_bytes: bool) -> None:
         self.a, self.b, kinds = a, b, (a.field.kind, b.field.kind)
-        self.is_cast = kinds[0] != kinds[1] and not as_bytes and all(each.name in ROUNDING for each in kinds)
-        self.kind: Kind = max(kinds, key=lambda own: ROUNDING[own.name]) if self.is_cast else kinds[0]
+        is_unlike = kinds[0] != kinds[1] or a.scale != b.scale
+        self.is_cast = is_unlike and not as_bytes and all(each.name in ROUNDING for each in kinds)
+        self._coarser = max(a, b, key=lambda own: ROUNDING[own.field.kind.name]) if self.is_cast else a
+        self.kind: Kind = self._coarser.field.kind
         # One side may have all its heads in one row, as LMCache has.
         (heads_a, size_a), (heads_b, size_b) = ((own.field.heads, self._size(own)) for own in (a, b))
         self._split = max(len(heads_a), len(heads_b)) if min(len(heads_a), len(heads_b)) == 1 else 0
@@ -55,11 +58,13 @@ class Pair:
     def bits(self, side: Rows, values: Array) -> Array:
         """Returns the values in the one format in which both sides are compared."""
         own, values = side.field.kind, np.ascontiguousarray(values)
-        if own == self.kind:
-            return values
-        if self.is_cast:
-            return rounded_to(to_numbers(values, own), self.kind)
-        return values.view(f"<u{self.kind.width}")
+        if self.is_cast and side is not self._coarser:
+            return rounded_to(self.numbers(side, values) / self._coarser.scale, self.kind)
+        return values if own == self.kind else values.view(f"<u{self.kind.width}")
+
+    def numbers(self, side: Rows, values: Array) -> Array:
+        numbers = to_numbers(values, side.field.kind)
+        return numbers if side.scale == 1 else numbers * side.scale
 
     def index(self, side: Rows, row: int, head: int, element: int) -> list[int] | None:
         if self._split:
@@ -91,17 +96,22 @@ def match_rows(every_a: Iterable[Rows], every_b: Iterable[Rows], are_evidence: b
             }
             if len(ours) > 1:
                 matches.notes.append(f"{what}s are matched in order, from {ours[0]!r} with {theirs[0]!r}")
-    if len(a) == len(b) == 1 and not are_evidence:  # whatever their files are named
-        b = dict(zip(a, b.values(), strict=True))
+    in_a, in_b = ([key for key in own if own[key].tensor.role != "setting"] for own in (a, b))
+    if len(in_a) == len(in_b) == 1 and not are_evidence:  # whatever their files are named
+        b[in_a[0]] = b.pop(in_b[0])
     matches.pairs = [(own, b[key]) for key, own in a.items() if key in b]
     for names, side, other in zip(matches.only_in, (a, b), (b, a), strict=True):
-        names += (_name(rows) for key, rows in side.items() if key not in other)
+        names += (
+            _name(rows) for key, rows in side.items() if key not in other and rows.tensor.role != "setting"
+        )
     return matches
 
 
 def _by_key(every: Iterable[Rows], with_groups: bool) -> dict[_Key, Rows]:
     found: dict[_Key, Rows] = {}
     for own in every:
+        if own.tensor.views:  # no tensor of either dump has those values
+            continue
         key = _Key(own.group if with_groups else 0, own.sequence, own.layer, own.field.part)
         if found.setdefault(key, own) is not own:
             raise ValueError(f"a dump has {_name(own)!r} twice: choose among its tensors with --layers")

@@ -6,8 +6,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from kvguard.dumps.rows import Array
-from kvguard.dumps.tensor import TORCH_DTYPES
+from kvguard.dumps.tensor import TORCH_DTYPES, Array
 from kvguard.layout import Kind
 
 # The error that rounding and another order of summation leave in a row, relative to its length.

@@ -3,19 +3,15 @@
 import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kvguard.dumps.tensor import SavedTensor
+from kvguard.dumps.tensor import Array, SavedTensor
 from kvguard.layout import Field
 from kvguard.layout.model import Role
 
 WINDOW_BYTES = 8 << 20
 MAX_ROW_BYTES = 16 << 20
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +24,11 @@ class Rows:
     is_placed: bool = True  # If not, the axes are unknown, and a row is no token.
     tokens_per_block: int | None = None  # of a paged cache. A state's is 0.
     slots: Array | None = None  # those of a block table, if not all are read
-    # Evidence has rows of some blocks, end to end. These give each row's place in its request, and its block.
-    places: Array | None = None
-    blocks: Array | None = None
+    places: Array | None = None  # of each row in its request, as in a window
+    blocks: Array | None = None  # of each row of evidence, which has some blocks end to end
+    has_heads: bool = True  # If not, a row has all heads of its token.
+    is_layer_guessed: bool = False
+    scale: float = 1
     tokens_per_row: int = 1
     group: int = 0
 
@@ -81,7 +79,7 @@ class Rows:
 
     def index(self, row: int, head: int, element: int) -> list[int] | None:
         """Returns an element's index in the tensor that was saved. Nobody indexes evidence."""
-        if self.places is not None:
+        if self.blocks is not None:
             return None
         block, slot = divmod(int(self._slots(np.array(row))), self.block_size)
         offset = self.field.offset + block * self.field.block_stride

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvguard.dumps.marks import NON_FINITE, LayerMap
-from kvguard.dumps.rows import Array, Rows
+from kvguard.dumps.rows import Rows
+from kvguard.dumps.tensor import Array
 from kvguard.layout import Field
 
 MAX_FINDINGS = 100_000  # Past them, NaN and Inf are still counted and drawn.
@@ -27,6 +28,7 @@ class Finding:
     sequence: str
     tensor: str
     index: list[int] | None
+    is_layer_guessed: bool  # since the order of the tensor's axes is
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Scan:
     scanned_bytes: int = 0
     unscanned_bytes: int = 0
     unscanned: dict[str, list[str]] = field(default_factory=dict)  # the parts that have no NaN, by layer
+    opaque: set[str] = field(default_factory=set)  # the layers with bytes of no known meaning
     layers: set[str] = field(default_factory=set)
     other_tensors: set[str] = field(default_factory=set)  # scanned too, but not placed
     map: LayerMap = field(default_factory=LayerMap)
@@ -52,15 +55,21 @@ def scan_rows(every: Iterable[Rows], advance: Callable[[int], object]) -> Scan:
     for rows in every:
         size, marked = len(rows) * rows.token_bytes, [np.empty(0, np.int64)]
         if not rows.field.kind.scanned:
+            if rows.tensor.role == "setting":
+                continue
+            if rows.field.kind.name == "opaque":
+                scan.opaque.add(rows.layer)
             scan.unscanned_bytes += size
             if rows.field.part not in (parts := scan.unscanned.setdefault(rows.layer, [])):
                 parts.append(rows.field.part)
             advance(size)
             continue
-        scan.scanned_bytes += size
-        (scan.layers if rows.is_placed else scan.other_tensors).add(rows.layer)
+        scan.scanned_bytes += max(size - sum(each.num_bytes for each in rows.tensor.views), 0)
+        if not rows.tensor.views:
+            (scan.layers if rows.is_placed else scan.other_tensors).add(rows.layer)
         for window in rows.windows():
-            if masks := non_finite(rows.read(window), rows.field):
+            masks = non_finite(rows.read(window), rows.field)
+            if masks := masks and _outside_views(rows, window, *masks):
                 hit = _add_findings(scan, found, rows, window.start, *masks)
                 marked += [hit] if rows.is_placed else []
             advance(len(window) * rows.token_bytes)
@@ -79,6 +88,18 @@ def non_finite(values: Array, field: Field) -> tuple[Array, Array] | None:
     nan = (magnitudes >= kind.nan_first) & (magnitudes <= kind.nan_last)
     inf = (values if field.allow_neg_inf else magnitudes) == kind.inf if kind.inf else np.zeros_like(nan)
     return (nan, inf) if nan.any() or inf.any() else None
+
+
+def _outside_views(rows: Rows, window: range, nan: Array, inf: Array) -> tuple[Array, Array] | None:
+    """What lies in one of a storage's tensors is that tensor's finding."""
+    if not (storage := rows.tensor).views:
+        return nan, inf
+    left = np.flatnonzero(nan | inf)
+    for view in storage.views:
+        is_held = view.holds(storage.start + (window.start + left) * storage.item_size)
+        nan[left[is_held]] = inf[left[is_held]] = False
+        left = left[~is_held]
+    return (nan, inf) if len(left) else None
 
 
 def _add_findings(
@@ -109,12 +130,13 @@ def _add_findings(
             own_nan,
             own_inf,
             token if rows.is_placed else None,
-            rows.field.head_offset + head if rows.is_placed else None,
+            rows.field.head_offset + head if rows.is_placed and rows.has_heads else None,
             (rows.field.part,) if rows.is_placed else (),
             None if block is None else token % (rows.tokens_per_block or 1),
             rows.sequence,
             rows.tensor.name,
             rows.index(start + at, head, element),
+            rows.is_layer_guessed and rows.is_placed,
         )
         if earlier:
             found[key] = own = min(earlier, new, key=lambda each: (each.token or 0, each.head or 0))

@@ -5,18 +5,17 @@ Neither has a reader that runs without its engine. The shape follows from the mo
 
 import re
 import struct
-from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import product
 from math import prod
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from kvguard.dumps.model_shape import ModelShape
-from kvguard.dumps.tensor import SavedTensor, dense_strides
-
-FindModel = Callable[[str], ModelShape | None]
+from kvguard.dumps import vllm_files
+from kvguard.dumps.model_shape import FindModel, ModelShape
+from kvguard.dumps.pages import BY_LAYER, NO_MODEL, bare_tensor, in_evident_order, with_sizes
+from kvguard.dumps.tensor import SavedTensor, dense, dense_strides, unread
 
 _LMCACHE = re.compile(
     r"(?P<model>[^@]*)@(?P<ranks>\d+)@\d+@-?[0-9a-f]+@(?P<dtype>\w+)(?:@(?P<layer>\d+))?(?:@.*)?\.(?:pt|data)"
@@ -24,62 +23,81 @@ _LMCACHE = re.compile(
 # The files of `lmcache server` record no type. The first byte of the rank is the number of ranks.
 _LMCACHE_SERVER = re.compile(r"(?P<model>[^@]*)@0x(?P<ranks>[0-9a-f]{2})[0-9a-f]{6}@[0-9a-f]+@.*\.data")
 _HICACHE = re.compile(
-    r"[0-9a-f]+(?P<pool>\.[a-z_]+?)?_(?P<model>.*)-dtype_(?P<dtype>b?float\d+(?:_e\dm\d[a-z]*)?|u?int8)"
+    r"[0-9a-f]+(?:\.(?P<pool>mamba|swa|[a-z0-9_]+?))?_(?P<model>.*)-dtype_(?P<dtype>b?float\d+(?:_e\dm\d[a-z]*)?|u?int8)"
     r"(?:_\d+_(?P<ranks>\d+))?(?P<shard>_.*)?\.bin"
 )
 _LMCACHE_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
 # What `fs://` puts first: the length, the memory format, the type, and four sizes.
 _HEADER = struct.Struct("<7i")
-_MAX_JUDGED_BYTES = 32 << 20  # of a page whose order is judged from its values
-_BY_LAYER, _BY_TOKEN = "kv layer token head dim", "kv token layer head dim"
+# The name leaves --hicache-mem-layout out: layer_first or page_first_direct, page_first, or page_head.
+_HICACHE_ORDERS = BY_LAYER, "kv token layer head dim", "kv head token layer dim"
+_NO_TYPE = "nothing says what type its values have"
 
 
 def is_store_file(file: Path) -> bool:
-    return any(each.fullmatch(file.name) for each in (_LMCACHE, _LMCACHE_SERVER, _HICACHE))
+    is_named = any(each.fullmatch(file.name) for each in (_LMCACHE, _LMCACHE_SERVER, _HICACHE))
+    return is_named or vllm_files.is_block(file)
 
 
-def bare_tensor(file: Path, dtype: str) -> SavedTensor:
-    size = getattr(torch, dtype).itemsize
-    count, rest = divmod(file.stat().st_size, size)
-    if rest:
-        raise ValueError(f"it is cut short, since its size is no multiple of the {size} bytes of {dtype}")
-    return SavedTensor(file.name, file, 0, (count,), (1,), dtype, size, dims="")
-
-
-def store_tensor(file: Path, find_model: FindModel, bare_dtype: str | None) -> SavedTensor:
+def store_tensors(file: Path, find_model: FindModel, bare_dtype: str | None) -> list[SavedTensor]:
     """`bare_dtype` is that of the format that the user has named."""
     if match := _LMCACHE.fullmatch(file.name):
-        dtype = _LMCACHE_DTYPES.get(match["dtype"], match["dtype"].replace("fp8", "float8"))
-        if not isinstance(getattr(torch, dtype, None), torch.dtype):
-            raise ValueError(f"its name has the type {dtype!r}, which is no cache format")
-        if file.suffix == ".data" and (described := _with_header(file, dtype)):
-            return described
-        if match["layer"]:
-            note = "LMCache's layer-wise files record no order of axes"
-            return replace(bare_tensor(file, dtype), layer=match["layer"], note=note)
-        return _shaped(bare_tensor(file, dtype), find_model(match["model"]), int(match["ranks"]))
+        return [_of_lmcache(file, match, find_model)]
     if match := _LMCACHE_SERVER.fullmatch(file.name):
-        tensor = bare_tensor(file, bare_dtype or "uint8")
-        return _shaped(tensor, find_model(match["model"]) if bare_dtype else None, int(match["ranks"], 16))
-    match = _HICACHE.fullmatch(file.name)
-    assert match
+        model = find_model(match["model"]) if bare_dtype else None
+        tensor = with_sizes(bare_tensor(file, bare_dtype or "uint8"), model, int(match["ranks"], 16))
+        return [in_evident_order(tensor, [BY_LAYER])]
+    if match := _HICACHE.fullmatch(file.name):
+        return _of_hicache(file, match, find_model(match["model"]), bare_dtype)
+    return [vllm_files.block_tensor(file, find_model, bare_dtype)]
+
+
+def _of_lmcache(file: Path, match: re.Match[str], find_model: FindModel) -> SavedTensor:
+    dtype = _LMCACHE_DTYPES.get(match["dtype"], match["dtype"].replace("fp8", "float8"))
+    if not isinstance(getattr(torch, dtype, None), torch.dtype):
+        raise ValueError(f"its name has the type {dtype!r}, which is no cache format")
+    if file.suffix == ".data" and (described := _with_header(file, dtype)):
+        return described
+    if match["layer"]:
+        note = "LMCache's layer-wise files record no order of axes"
+        return replace(bare_tensor(file, dtype), layer=match["layer"], note=note)
+    tensor = with_sizes(bare_tensor(file, dtype), find_model(match["model"]), int(match["ranks"]))
+    return in_evident_order(tensor, [BY_LAYER])
+
+
+def _of_hicache(
+    file: Path, match: re.Match[str], model: ModelShape | None, bare_dtype: str | None
+) -> list[SavedTensor]:
+    ranks = int(match["ranks"] or 1)
+    if match["pool"] == "mamba":
+        return _hicache_state(file, model, ranks)
+    if match["pool"] not in (None, "swa"):  # its type need not be the one in the name
+        return [bare_tensor(file, bare_dtype) if bare_dtype else unread(file, _NO_TYPE)]
     tensor = bare_tensor(file, match["dtype"])
-    if match["pool"]:  # a state or an indexer's rows, whose type need not be the one in the name
-        return bare_tensor(file, "uint8")
-    if match["shard"]:
-        return replace(tensor, note="it holds only one stage's layers, or one rank's tokens")
-    tensor = _shaped(tensor, find_model(match["model"]), int(match["ranks"] or 1))
-    return _in_hicaches_order(tensor) if tensor.dims else tensor
+    if match["pool"] or match["shard"]:
+        tensor = replace(tensor, note="it holds only some layers, or one rank's tokens")
+    else:
+        tensor = in_evident_order(with_sizes(tensor, model, ranks), _HICACHE_ORDERS)
+    if tensor.dtype.startswith("float8") and not tensor.sizes and not bare_dtype:
+        return [unread(file, f"it may have scales among its fp8 values, and {tensor.note}")]
+    return [tensor]
 
 
-def in_order(tensor: SavedTensor, dims: str) -> SavedTensor:
-    """Takes a store's values to lie in another order of their axes."""
-    names = dims.split()
-    needed = {name for name, size in tensor.sizes.items() if size > 1}
-    if not needed <= set(names) <= set(tensor.sizes):
-        raise ValueError(f'--dims must put the axes "{_BY_LAYER}" of {tensor.name!r} in their order')
-    shape = tuple(tensor.sizes[name] for name in names)
-    return replace(tensor, shape=shape, strides=dense_strides(shape), dims=dims)
+def _hicache_state(file: Path, model: ModelShape | None, ranks: int) -> list[SavedTensor]:
+    """It has all layers' matrices, and then their convolutions' inputs, which have a type of their own."""
+    if not model:
+        return [unread(file, f"it has a state of two types: {NO_MODEL}")]
+    if state := model.state:
+        heads, conv_size = state.heads // max(ranks, 1), state.conv_size // max(ranks, 1)
+        for conv_dtype in ("bfloat16", "float32"):
+            parts = ("ssm", (heads, state.head_size), state.dtype), ("conv", (conv_size,), conv_dtype)
+            tensors, start = [], 0
+            for (part, shape, dtype), layer in product(parts, state.layers):
+                tensors.append(dense(f"layers.{layer}.{part}", file, start, shape, dtype, role="other"))
+                start += tensors[-1].num_bytes
+            if start == file.stat().st_size:
+                return tensors
+    return [unread(file, f"it has a state of two types, whose sizes do not follow from {model.name!r}")]
 
 
 def _with_header(file: Path, dtype: str) -> SavedTensor | None:
@@ -93,43 +111,3 @@ def _with_header(file: Path, dtype: str) -> SavedTensor | None:
     own = tuple(filter(None, shape))
     dims = "kv layer token dim" if memory_format in (1, 6) and len(own) == 4 else None
     return SavedTensor(file.name, file, _HEADER.size, own, dense_strides(own), dtype, size, dims=dims)
-
-
-def _shaped(tensor: SavedTensor, model: ModelShape | None, ranks: int) -> SavedTensor:
-    if model is None:
-        return replace(tensor, note="the file records no shape, and --model NAME_OR_FOLDER supplies it")
-    heads = max(1, model.heads // max(1, ranks))
-    sizes = {"kv": model.parts, "layer": model.layers, "head": heads, "dim": model.head_size}
-    tokens, rest = divmod(tensor.shape[0], prod(sizes.values()))
-    if rest and model.is_plain and tensor.item_size > 1:
-        raise ValueError(
-            f"it is cut short, or is another model's: it has no whole number of {model.name!r}'s tokens. "
-            "To scan it by index, copy it to another name and give --format"
-        )
-    if rest or not model.is_plain:
-        return replace(tensor, note=f"its shape does not follow from the configuration of {model.name!r}")
-    note = f"the sizes are those of {model.name!r}"
-    return in_order(replace(tensor, sizes=sizes | {"token": tokens}, note=note), _BY_LAYER)
-
-
-def _in_hicaches_order(tensor: SavedTensor) -> SavedTensor:
-    """The name leaves --hicache-mem-layout out. But the values of one layer and channel are alike."""
-    note = (
-        f"{tensor.note}, and the order is only SGLang's default: for layer_first, give --dims {_BY_LAYER!r}"
-    )
-    default = replace(in_order(tensor, _BY_TOKEN), note=note)
-    if tensor.file.stat().st_size > _MAX_JUDGED_BYTES or not tensor.dtype.startswith(("float", "bfloat")):
-        return default
-    values = torch.from_numpy(np.fromfile(tensor.file, np.uint8))
-    numbers = values.view(getattr(torch, tensor.dtype)).float().nan_to_num(0, 0, 0).tanh()
-
-    def spreads() -> Iterator[float]:
-        for dims in (_BY_LAYER, _BY_TOKEN):
-            own = numbers.view(in_order(tensor, dims).shape)
-            yield float(own.var(dims.split().index("token"), correction=0).mean())
-
-    by_layer, by_token = spreads()
-    if min(by_layer, by_token) >= 0.95 * max(by_layer, by_token):
-        return default
-    order = _BY_LAYER if by_layer < by_token else _BY_TOKEN
-    return replace(in_order(tensor, order), note=f"{tensor.note}, and the order is judged from the values")

@@ -102,7 +102,7 @@ def test_swapped_heads_are_said_in_words_and_drawn(command, tmp_path):
 
 
 def test_what_only_one_side_has_is_never_called_alike(diff):
-    code, found = diff(kv(), kv()[:3, ..., :32, :])
+    code, found = diff(kv(), kv()[:3, ..., :32, :], ("pairs.pt", "a list of views.pt"))
     assert (code, found["changes"]) == (1, [])
     assert found["unlike"] == ["only A has 'layers.3 K', 'layers.3 V'", "A has 48 tokens, and B has 32"]
 

@@ -36,7 +36,8 @@ def test_one_nan_is_placed_with_no_option_and_its_twin_is_clean(report, tmp_path
 
 
 def test_the_report_says_what_was_assumed_and_left_out(command, tmp_path):
-    out = command("scan", written("a folder", spoilt(), tmp_path))[1]
+    (folder := written("a folder", spoilt(), tmp_path)).joinpath("notes.txt").write_text("from decode")
+    out = command("scan", folder)[1]
     assert 'assumed the axes "batch head token dim" for 8 tensors of shape (1, 2, 48, 16)' in out
     assert "notes.txt" in out
     assert f"\nlayer_2 {'.' * 37}#{'.' * 10}\n" in out
@@ -98,7 +99,7 @@ def test_mlxs_quantised_cache_is_scanned_by_its_scales(report, tmp_path):
 def test_ambiguous_bytes_name_the_option_that_settles_them(command, report, tmp_path, stored, viewed, format):
     np.save(file := tmp_path / "x.npy", spoilt().to(stored).view(viewed).numpy())
     code, _, err = command("scan", file)
-    assert (code, "--format" in err, format in err) == (2, True, True)
+    assert (code, "--format" in err, "fp8" in err) == (2, True, False), "no format may be advised"
     assert report("scan", file, "--format", format)[1]["findings"][0]["token"] == 37
 
 
@@ -268,7 +269,7 @@ def test_a_masks_negative_infinity_is_no_finding_and_the_report_says_so(command,
 
 
 def test_a_folder_has_no_file_that_is_silently_skipped(report, tmp_path):
-    bad, folder = [(spoilt(-torch.inf)[2, 0], spoilt(-torch.inf)[2, 1])], tmp_path / "dumps"
+    bad, folder = [tuple(spoilt(-torch.inf)[2])], tmp_path / "dumps"
     for name in ("dumps/.layer.pt", "dumps/with_mask.pt", "elsewhere/x.pt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         torch.save(bad, tmp_path / name)

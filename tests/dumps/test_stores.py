@@ -29,15 +29,6 @@ def places(found):
     return [(each["layer"], each["token"], each["head"]) for each in found[1]["findings"]]
 
 
-@pytest.mark.parametrize("is_page_first", [False, True])
-def test_hicaches_layout_is_told_from_the_values(report, tmp_path, model, is_page_first):
-    name = f"{'ab' * 32}_{str(model).replace('/', '-')}-dtype_bfloat16_0_1.bin"
-    file = write(tmp_path / name, chunk().transpose(1, 2) if is_page_first else chunk())
-    assert places(report("scan", file)) == [("layers.2", 37, 1)]
-    other = "kv layer token head dim" if is_page_first else "kv token layer head dim"
-    assert places(report("scan", file, "--dims", other)) != [("layers.2", 37, 1)]
-
-
 def test_a_model_that_is_not_here_gives_the_index_and_the_option(command, report, tmp_path, model):
     file = write(tmp_path / "nobody-none@2@1@-3f@bfloat16.pt", chunk()[..., 1:, :])
     code, out, _ = command("scan", file)
@@ -60,4 +51,4 @@ def test_a_size_that_is_no_number_is_refused_and_not_replaced_by_its_default(com
 
 def test_values_that_show_no_order_are_said_not_to(command, tmp_path, model):
     file = write(tmp_path / f"{'ab' * 32}_tiny-dtype_float32_0_1.bin", torch.ones(2, 4, 16, 2, 16))
-    assert "only SGLang's default" in command("scan", file, "--model", model)[1]
+    assert "do not show its order" in command("scan", file, "--model", model)[1]

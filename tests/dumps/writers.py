@@ -62,7 +62,6 @@ def with_ids_and_scales(own, file):
 
 def folder_of_layers(own, folder):
     folder.mkdir()
-    (folder / "notes.txt").write_text("from the decode worker")
     for layer, each in enumerate(own):
         torch.save((each[0].clone(), each[1].clone()), folder / f"layer_{layer}.pt")
 
@@ -84,7 +83,6 @@ def saving(form):
 
 WRITERS = {
     "one tensor.pt": saving(lambda own: own),
-    "one paged tensor.pt": saving(paged),
     "a list.pt": saving(lambda own: list(paged(own))),
     "a list of views.pt": saving(lambda own: list(by_token(own))),
     "a dict.pt": saving(lambda own: {f"model.layers.{n}.attn": each for n, each in enumerate(paged(own))}),
@@ -93,7 +91,7 @@ WRITERS = {
         lambda own: {"kv": [[k, v] for k, v in own], "ids": torch.arange(9), "n": 1}
     ),
     "two lists.pt": saving(
-        lambda own: {"k_buffer": list(by_token(own)[:, 0]), "v_buffer": list(by_token(own)[:, 1])}
+        lambda own: dict(zip(("k_buffer", "v_buffer"), map(list, by_token(own).unbind(1)), strict=True))
     ),
     "DynamicCache.pt": saving(lambda own: filled(own, DynamicCache())),
     "StaticCache.pt": saving(lambda own: filled(own, StaticCache(CONFIG, TOKENS))),

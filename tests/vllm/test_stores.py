@@ -179,6 +179,13 @@ def test_the_example_connectors_folder_is_scanned_with_no_option(fleet, folder, 
     assert (found["layer"], found["token"], found["head"]) == (path.stem, 17, 5)
 
 
+def test_the_file_tiers_folder_is_scanned_with_no_option(fleet, folder, command):
+    until_loaded(fleet, fleet.tiered, story(0))
+    eventually(lambda: any((folder / "tiered").rglob("*.bin")))
+    code, out, error = command("scan", folder / "tiered")
+    assert (code, "of shape (147456,), so places are by index" in out) == (0, True), out + error
+
+
 def test_the_files_of_lmcaches_server_need_only_their_format(fleet, folder, command):
     until_loaded(fleet, server_of(fleet, "lmcache"), story(0))
     eventually(lambda: any((folder / "lmcache-files").glob("*.data")))

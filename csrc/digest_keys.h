@@ -1,4 +1,4 @@
-// Defines the digest's keys (docs/digest.md).
+// Defines the digest's keys (docs/formats.md).
 #pragma once
 
 #include <cstdint>

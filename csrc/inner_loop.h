@@ -1,5 +1,5 @@
 // Runs one step of pass one in each of S layers. It tests each element and digests each row
-// (docs/digest.md) from the same load.
+// (docs/formats.md) from the same load.
 #pragma once
 
 #include "nonfinite.h"

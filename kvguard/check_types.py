@@ -26,7 +26,7 @@ class CheckType(_Name):
 
 
 class FindingKind(_Name):
-    """docs/faults.md explains each kind."""
+    """docs/reference.md explains each kind."""
 
     NON_FINITE = "non_finite"
     DIGEST_MISMATCH = "digest_mismatch"
@@ -53,7 +53,7 @@ class FindingKind(_Name):
 
 
 class Reason(_Name):
-    """docs/agents.md explains each reason, and docs/sidecar.md the last two."""
+    """docs/reference.md explains each reason."""
 
     EMPTY = "empty"
     OPAQUE = "opaque"

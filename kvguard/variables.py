@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from functools import cache
 
-# docs/configuration.md is generated from these, by `make docs`.
+# docs/reference.md is generated from these, by `make docs`.
 OF_A_SERVER = {
     "ATTACH": "`true` guards a server of vLLM or SGLang, with no change to its arguments.",
     "REQUIRED": "`true` stops a server that cannot be guarded. Otherwise it starts, and raises an alert.",
@@ -29,8 +29,9 @@ OF_A_SERVER = {
     "AUDIT_BUDGET": "The share of a worker's tokens that audits of blocks may compute again.",
     "TOKEN_FLAGS": "`true` flags the layer and token at which the forward pass first has NaN or Inf.",
     "LOGITS_GUARD": "`false` samples from logits without checking them.",
-    "FLAGGED_NORM": "`true` replaces RMSNorm with a kernel that sets the token flags as it works.",
-    "SEAL_PORT_OFFSET": "What is added to the connector's port, for the side channel of seals.",
+    "FLAGGED_NORM": "`true` replaces RMSNorm with a kernel that sets the token flags as it works. In "
+    "SGLang it gives plain token flags.",
+    "SEAL_PORT_OFFSET": "What vLLM adds to its connector's port, for its seals. Both sides need the same.",
     "SIDECAR": "`true`, or the path of its socket, leaves all reading of the cache to a sidecar.",
 }
 OF_EVERY_AGENT = {
@@ -53,8 +54,7 @@ OF_EVERY_AGENT = {
     "RELEASE": "What the worker runs, so that it can be named as a suspect. The default is the engine's.",
     "BACKEND": "Forces `reference`, `cpu` or `triton`. In host memory, `triton` needs `TRITON_INTERPRET=1`.",
     "CPU_ISA": "Forces `avx512`, `avx2`, `neon` or `portable`.",
-    "NIXL_BACKEND": "The NIXL plugin through which a sidecar reads, for it and its workers. The default, "
-    "`UCX`, is the only one that has run.",
+    "NIXL_BACKEND": "The NIXL plugin for a sidecar's reads, UCX by default. Set it on its workers too.",
 }
 OF_A_CLIENT = {
     "API_KEY": "The key of the server at a URL. The default is `OPENAI_API_KEY`.",

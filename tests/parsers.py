@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from kvguard import KVPool, Receiver, Seal
 from kvguard.agents.seal import Manifest
-from kvguard.collector import State
+from kvguard.collector import State, views
 from kvguard.dumps.dump import Dump, Options
 from kvguard.dumps.scan import scan_rows
 from kvguard.evidence import Evidence
@@ -28,6 +28,7 @@ from kvguard.sidecar.seal_exchange import SealFetcher
 from tests.agents.transfers import pair
 from tests.agents.transfers import seal as sealed
 from tests.caches import Paged, request
+from tests.collector.messages import metrics_of, page_of
 
 GOLDEN = Path(__file__).parent / "golden"
 _EVIDENCE = GOLDEN / "evidence-v1.safetensors"
@@ -115,8 +116,8 @@ def event(data):
     state.ingest(data)
     state.prune_and_commit()
     try:
-        for route in (state.metrics, state.incidents, state.page):
-            "".join(route()).encode()
+        for route in (metrics_of, views.incidents, page_of):
+            route(state).encode()
     except ValueError as error:
         raise AssertionError("a message that was accepted breaks a route") from error
     assert not state.refusals.counts["not_stored"]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.examples import examples
 from tests.servers import KVGUARD, eventually, running
 
 
@@ -34,8 +35,11 @@ def test_every_fault_is_caught_and_recovered_from_in_fp8():
 
 
 @pytest.mark.timeout(1500)  # it takes minutes beside the engines' servers
-def test_the_story_ends_with_the_collectors_metrics():
-    lines = subprocess.check_output([*KVGUARD, "demo"], text=True).splitlines()
+def test_the_story_is_the_readmes_and_ends_with_the_collectors_metrics():
+    output = subprocess.check_output([*KVGUARD, "demo"], text=True, env={**os.environ, "COLUMNS": "120"})
+    lines = [line.rstrip() for line in output.splitlines()]
+    _, *shown = examples("README.md", "kvguard")[0].splitlines()
+    assert "\n".join(shown) in "\n".join(lines), output
     assert sum(line.startswith("  recovered") for line in lines) == 9
     (corrupt,) = (line for line in lines if 'checks_total{check="verify"' in line and "corrupt" in line)
     assert corrupt.endswith(" 6.0")

@@ -1,4 +1,4 @@
-"""Each row of the table in docs/faults.md: the check that catches it, the place and the blame."""
+"""Each known fault: the check that catches it, the place and the blame."""
 
 import pytest
 import torch

@@ -1,15 +1,12 @@
-"""`make docs`: writes the tables of the reference pages from the code."""
+"""`make docs`: writes the tables of the reference and the alerts' advice from the code."""
 
 import re
 from pathlib import Path
 
-import typer
 from pydantic import ByteSize
 
-from kvguard.cli import app
+from kvguard.events.metrics import METRICS
 from kvguard.integrations.common.settings import GuardSettings
-from kvguard.integrations.sglang import hook_table as sglang
-from kvguard.integrations.vllm import hook_table as vllm
 from kvguard.variables import OF_A_CLIENT, OF_A_SERVER, OF_EVERY_AGENT
 from tools import advice
 
@@ -30,57 +27,34 @@ def shown(default):
     )
 
 
-def variables(meanings):
+def variables():
     def default(name):
         field = GuardSettings.model_fields.get(name.lower())
         return shown(
             False if name == "ATTACH" else field.default if field and not field.default_factory else ""
         )
 
+    meanings = OF_A_SERVER | OF_EVERY_AGENT | OF_A_CLIENT
     rows = [(f"`KVGUARD_{name}`", default(name), meaning) for name, meaning in meanings.items()]
     return table(("Variable", "Default", "Meaning"), rows)
 
 
-def options(name):
-    rows = [
-        (
-            f"`{each.opts[0] if each.opts[0].startswith('-') else each.metavar or each.name.upper()}`",
-            shown(None if each.default is False else each.default),
-            each.help or "",
-        )
-        for each in typer.main.get_command(app).commands[name].params
-    ]
-    return table(("Argument", "Default", "Meaning"), rows)
-
-
-def wrapped(hooks):
-    by_owner = {}
-    for row in hooks.wrapped.values():
-        notes = [f"from {row.since}"] if row.since else []
-        notes += [f"up to {row.until}"] if row.until else []
-        notes += [] if row.required else ["optional"]
-        name = f"`{row.name}` ({', '.join(notes)})" if notes else f"`{row.name}`"
-        by_owner.setdefault(row.key.partition(".")[0], []).append(name)
-    return table(("Class or module", "Functions"), [(f"`{k}`", ", ".join(v)) for k, v in by_owner.items()])
+def metrics():
+    rows = [(f"`{each.name}`", ", ".join(f"`{name}`" for name in each.labels), each.help) for each in METRICS]
+    return table(("Metric", "Labels", "Meaning"), rows)
 
 
 def section(name):
     if name.startswith("KVGuard"):
         return advice.in_the_runbook(name)
-    if meanings := {"a server": OF_A_SERVER, "every agent": OF_EVERY_AGENT, "a client": OF_A_CLIENT}.get(
-        name
-    ):
-        return variables(meanings)
-    if hooks := {"vLLM": vllm.TABLE, "SGLang": sglang.TABLE}.get(name):
-        return wrapped(hooks)
-    return options(name)
+    return {"variables": variables, "metrics": metrics}[name]()
 
 
 def regenerated(page):
     return GENERATED.sub(lambda match: f"{match[1]}\n{section(match[2])}\n{match[3]}", page)
 
 
-PAGES = DOCS / "configuration.md", DOCS / "commands.md", DOCS / "hooks.md", DOCS / "runbook.md"
+PAGES = DOCS / "reference.md", DOCS / "runbook.md"
 RULES = DOCS.parent / "deploy/prometheus/rules.yaml"
 
 if __name__ == "__main__":

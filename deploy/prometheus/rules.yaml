@@ -38,7 +38,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.worker }} has KV of another model, format, scale or request"
-          description: "{{ if eq $labels.blame \"store\" }}Look at the store's disks and memory, and at how it makes its keys. Then clear it.{{ else }}Check `pool` or `seal`: Check the checkpoint's `k_scale` and `v_scale`, or serve without an fp8 cache. Check `kept_digest`: The KV scales changed while the block was cached. Restart the worker. If the prompt, adapter or salt differs: Trace the request id through the router, which must send both sides the same request and drop a client's `kv_transfer_params`. Otherwise: Stop routing between the two workers, and roll prefill and decode out together.{{ end }}"
+          description: "{{ if eq $labels.blame \"store\" }}Look at the store's disks and memory, and at how it makes its keys. Then clear it.{{ else }}Check `pool` or `seal`: Check the model's `k_scale` and `v_scale`, or serve without an fp8 cache. Check `kept_digest`: The KV scales changed while the block was cached. Restart the worker. If the prompt, adapter or salt differs: Trace the request id through the router, which must send both sides the same request and drop a client's `kv_transfer_params`. Otherwise: Stop routing between the two workers, and roll prefill and decode out together.{{ end }}"
           runbook_url: docs/runbook.md#kvguardconfigmismatch
           page_url: "http://localhost:9742/?found_by={{ $labels.worker | urlquery }}&kind={{ $labels.kind | urlquery }}&first_blame={{ $labels.blame | urlquery }}"
       - alert: KVGuardRecomputeMismatch

@@ -24,6 +24,9 @@ class Pending(Future[Answer]):
 
     To commit is one step under the lock of the op's access: the check makes its verdict, copies its evidence
     and repairs its slots.
+
+    A process finishes these checks in order, on one thread. A forked child sees its parent's as withdrawn. At
+    exit, a process takes up to 10 seconds each to finish them, write their evidence and log them.
     """
 
     def __init__(self, op: Op | None = None) -> None:
@@ -39,7 +42,11 @@ class Pending(Future[Answer]):
         return pending
 
     def withdraw(self) -> Answer | None:
-        """Returns the answer if the check has committed. If not, it is unverified and its slots are free."""
+        """Returns the answer if the check has committed. If not, it is unverified and its slots are free.
+
+        It waits only for the piece that is being read, or for a commit that has begun. A kernel that is
+        already launched on a GPU still reads, so synchronise the device before you free the memory.
+        """
         if op := self._op:
             op.access.revoked.value = True
             with op.access.lock:
@@ -106,7 +113,16 @@ def checked_pools(pools: Pools) -> tuple[KVPool, ...]:
 
 
 class Agent:
-    """`Sender`, `Receiver`, `Watch` and `Auditor` run their checks through this base class."""
+    """`Sender`, `Receiver`, `Watch` and `Auditor` run their checks through this base class.
+
+    - `pool` may be a list, with one for each cache group. `blocks` is then a list of block tables.
+    - `blocks` is a request's whole block table, from token 0. It may be padded with -1.
+    - `request_id` is only a label, since routers rewrite it.
+    - `policy`, `collector` and `identity` win over the variables.
+    - `evidence` is a folder for each finding's bad blocks. Its file is written on another thread, shortly
+      after the verdict, and none is saved while 8 MiB wait for the disk. On a GPU the copy synchronises and
+      allocates, so it can break a graph capture.
+    """
 
     def __init__(
         self,
@@ -121,7 +137,10 @@ class Agent:
         self._reporter = Reporter(checks, identity, collector, evidence)
 
     def save_evidence(self, request_id: str, blocks: Blocks, num_tokens: int) -> Path:
-        """Saves a request's blocks with no finding, as the other side of a `kvguard diff`."""
+        """Saves a request's blocks with no finding, as the other side of a `kvguard diff`.
+
+        It waits for the file, which holds up to 256 MiB.
+        """
         return self._reporter.save(request_id, self._slots(blocks, num_tokens))
 
     def _slots(self, blocks: Any, num_tokens: int, start_token: Starts = 0) -> list[RequestSlots]:

@@ -22,6 +22,12 @@ class Receiver(Agent):
     """`policy` and `on_unverified` set `Verdict.action`.
 
     With `zero`, it zeroes the bad blocks of a corrupt request that it rejects. Otherwise it never writes.
+
+    That spares its own prefix. With an `on_unverified` that rejects, `bad_blocks` has all of the request's.
+    `model`, `kv_scales` and `not_covered` are as in `Sender`, and `Agent` has the other arguments.
+
+    The two sides may differ in block size, order of axes, device and parallel sizes. Replicas of a head need
+    not be bit-identical, so a match with any one is enough.
     """
 
     def __init__(
@@ -58,9 +64,21 @@ class Receiver(Agent):
         lease_over: bool = False,
         sender_tokens: int = 0,
     ) -> Verdict:
-        """Scans the tokens from `start_token` on, and compares them with each sending rank's seal.
+        """Scans the tokens from `start_token` on, and compares them with up to 1,024 sending ranks' seals.
 
-        `blocks` is the request's whole block table, from token 0.
+        - `start_token` is the length of a prefix that this side computed itself, or a list with one for each
+          pool. The prefix need not be bit-identical to the sender's.
+        - `token_ids` and `extra_keys` are compared if the sender gave them too.
+        - `partials` has what `partial` returned on every rank.
+        - `bad_seal` says why a seal that arrived could not be read.
+        - `lease_over` says that the sender may have freed the blocks before they were read, so a mismatch is
+          not blamed on transit.
+        - `sender_tokens` is how many the sender holds, if that is more than it sealed. A larger `num_tokens`
+          is a finding.
+
+        A prefix that is not bit-identical gives `prefix_differs` if the seal has no suffix tags, or if it
+        ends inside a block against `whole_block_prefixes`. So it does if this rank has only some of a seal's
+        layers, and either has no `partials` or differs in a range in which the senders' replicas differ too.
         """
         request = blocks, num_tokens, start_token, token_ids, extra_keys
         return self._run(
@@ -98,7 +116,11 @@ class Receiver(Agent):
     def partial(
         self, blocks: Blocks, num_tokens: int, seals: Iterable[Seal], *, start_token: int = 0
     ) -> Seal:
-        """Returns this rank's part of each digest that sums over other ranks too, for their `verify`."""
+        """Returns this rank's part of each digest that sums over other ranks too, for their `verify`.
+
+        A seal's digest of a range is summed over its layers. So without this second read, a pipeline stage
+        can check a whole request, but cannot locate a fault or leave out a prefix.
+        """
         return self._run("", self._partial(blocks, num_tokens, seals, start_token))
 
     def partial_async(

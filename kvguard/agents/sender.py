@@ -35,6 +35,10 @@ class Sender(Agent):
     """`model` and `kv_scales` say what the bytes mean. They are compared if the receiver has them too.
 
     `whole_block_prefixes` promises that a receiver's own prefix is whole blocks, which makes a seal cheaper.
+
+    `kv_scales` has each layer's scales by its name, or is a function that returns them. They are read again
+    for each check, and one that is not finite and positive is a finding. `not_covered` names what is
+    transferred but is in no pool, and then no transfer is ok. `Agent` has the other arguments.
     """
 
     def __init__(
@@ -66,7 +70,12 @@ class Sender(Agent):
         token_ids: Sequence[int] | None = None,
         extra_keys: ExtraKeys | None = None,
     ) -> Seal:
-        """Scans and digests the request's first `num_tokens` tokens. Call it after the last write to them."""
+        """Scans and digests the request's first `num_tokens` tokens. Call it after the last write to them.
+
+        Send the seal's bytes with the request, whatever its status. `token_ids` run from token 0.
+        `extra_keys` has up to 65,536 strings or bytes, in order, for whatever else decides the KV. A seal
+        holds only their hashes, which a receiver cannot compare if it lacks the sender's key file.
+        """
         return self._run(request_id, self._seal(blocks, num_tokens, token_ids, extra_keys))
 
     def seal_async(

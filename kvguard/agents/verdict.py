@@ -18,7 +18,11 @@ _ACTIONS: dict[str, Action] = {"observe": "continue", "recompute": "recompute", 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """A verdict is about one request, never its batch. docs/agents.md lists the kinds and the reasons."""
+    """A verdict is about one request, never its batch. docs/reference.md lists the kinds and the reasons.
+
+    `bad_blocks` has every block with NaN or Inf, and every block of a range whose digest differs. After 1,024
+    findings a check takes all later blocks as bad. For a mismatch, `token` is the start of the range.
+    """
 
     status: Status
     detail: str = ""  # a sentence for people

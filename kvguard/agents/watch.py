@@ -28,6 +28,10 @@ class Watch(Agent):
     `token_ids` run from the request's token 0, and `blocks` then from its `start_token`.
     `group` picks one of several pools. An `_async` form returns at once, and nothing may write to its blocks
     until the future is done, unless `forget` or `recycled` is told first.
+
+    A lasting fault is corrupt at every check, but is one incident until the block has new contents. A kept
+    digest takes 13 bytes, or 29 once any is bound to tokens or keys, and matches only under the same format
+    and KV scales. `Agent` has the other arguments.
     """
 
     def __init__(
@@ -69,6 +73,8 @@ class Watch(Agent):
         """Works like `recycled` for an engine that goes on at once: its next writes come after the zeroing.
 
         On a GPU its stream waits for them, and the host does not.
+
+        It returns a future, and saves no evidence.
         """
         pool, ids = self._find(blocks, group)
         self._watched.forget(pool, ids)
@@ -104,7 +110,10 @@ class Watch(Agent):
         return self._run("", self._warm_up(whole_number(first_block, "first_block")))
 
     def fp8_range(self, blocks: Iterable[int], *, group: int | None = None) -> Verdict:
-        """Samples full blocks for fp8 values that are nearly all zero, or mostly saturated."""
+        """Samples full blocks for fp8 values that are nearly all zero, or mostly saturated.
+
+        Each call takes the last four blocks in the next four layers. The finding concerns no request.
+        """
         return self._run("", self._fp8_range(blocks, group))
 
     def fp8_range_async(self, blocks: Iterable[int], *, group: int | None = None) -> Pending[Verdict]:

@@ -55,7 +55,7 @@ STEPS: dict[str, list[Step]] = {
     "KVGuardConfigMismatch": [
         Step(_CLEAR_STORE, blame="store"),
         Step(
-            "Check the checkpoint's `k_scale` and `v_scale`, or serve without an fp8 cache.",
+            "Check the model's `k_scale` and `v_scale`, or serve without an fp8 cache.",
             check="pool seal",
         ),
         Step("The KV scales changed while the block was cached. Restart the worker.", check="kept_digest"),

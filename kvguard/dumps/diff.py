@@ -122,21 +122,20 @@ class _Comparison:
         old, new = np.ascontiguousarray(pair.read(a, in_a)), np.ascontiguousarray(pair.read(b, in_b))
         old_bits, new_bits = pair.bits(a, old), pair.bits(b, new)
         differs, numbers = old_bits != new_bits, None
+        has_numbers = pair.kind.name in patterns.ROUNDING and (pair.is_cast or a.field.kind == b.field.kind)
         if a.tensor.role != "setting" or differs.any():
             result.rows += old.shape[0] * old.shape[1]
-        if pair.kind.name in patterns.ROUNDING and (pair.is_cast or a.field.kind == b.field.kind):
-            numbers = pair.numbers(a, old), pair.numbers(b, new)
+        if has_numbers:
+            self._length += _sum_of_squares(pair.numbers(a, old)) if a.is_placed else 0
             if pair.is_cast:
-                differs = (numbers[0] != numbers[1]) & ~(np.isnan(numbers[0]) & np.isnan(numbers[1]))
-            self._length += _sum_of_squares(numbers[0]) if a.is_placed else 0
+                differs = _unequal(pair.numbers(a, old), pair.numbers(b, new))
         row, column = np.nonzero(differs.any(-1))
         if not len(row):
             return
-        if numbers:
-            numbers = numbers[0][row, column], numbers[1][row, column]
-            errors = np.nan_to_num(abs(numbers[0] - numbers[1]), nan=0, posinf=0) if a.is_placed else row * 0
-            result.largest = max(result.largest, float(errors.max()))
-            self._error += _sum_of_squares(errors)
+        if has_numbers:
+            numbers = pair.numbers(a, old[row, column]), pair.numbers(b, new[row, column])
+            if a.is_placed:
+                self._add_errors(patterns.finite(abs(numbers[0] - numbers[1])))
         rows_a, rows_b, heads = as_array(in_a)[row], as_array(in_b)[row], column + pair.heads.start
         rows = DifferentRows(pair, rows_a, heads, old_bits[row, column], new_bits[row, column], numbers)
         # Where most rows differ, the two were computed apart, and earlier layers' errors have added up.
@@ -166,6 +165,10 @@ class _Comparison:
                     (f"{own[0][at, element]:.7g}", f"{own[1][at, element]:.7g}"),
                 )
 
+    def _add_errors(self, errors: Array) -> None:
+        self.result.largest = max(self.result.largest, float(errors.max()))
+        self._error += _sum_of_squares(errors)
+
     def _count(self, how: str, b: Rows, tokens: Array, heads: Array, bits: int, has_heads: bool) -> None:
         change = self._changes.setdefault(how, Change(how))
         change.rows, change.bits = change.rows + len(tokens), change.bits + bits
@@ -178,6 +181,11 @@ class _Comparison:
             self._listed += len(change.tokens) - before
             change.heads.update(heads.tolist() if has_heads else ())
             change.parts[b.field.part] = None
+
+
+def _unequal(ours: Array, theirs: Array) -> Array:
+    unequal: Array = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+    return unequal
 
 
 def _sum_of_squares(numbers: Array) -> float:

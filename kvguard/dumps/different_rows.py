@@ -42,7 +42,7 @@ class DifferentRows:
         if self._numbers and not as_bytes:
             old, new = self._numbers
             yield NOT_FINITE, self._take((np.isfinite(old) != np.isfinite(new)).any(-1)[self._left])
-            old, new = (np.nan_to_num(own, nan=0, posinf=0, neginf=0) for own in (old, new))
+            old, new = patterns.finite(old), patterns.finite(new)
             # One flipped bit that halves a small value leaves its row as near as rounding would.
             is_flip = (self.bits == 1) & (abs(old - new) > 0.4 * abs(old)).any(-1) & (not pair.is_cast)
             yield ONLY_ROUNDING, self._take((patterns.is_within(old, new, rounding) & ~is_flip)[self._left])

@@ -34,6 +34,12 @@ def rounded_to(numbers: Array, kind: Kind) -> Array:
     return torch.from_numpy(numbers).to(TORCH_DTYPES[kind]).view(torch.uint8).numpy().view(f"<u{kind.width}")
 
 
+def finite(numbers: Array) -> Array:
+    """Returns the numbers with zeros for NaN and Inf."""
+    is_finite = np.isfinite(numbers)
+    return numbers if is_finite.all() else np.where(is_finite, numbers, 0)
+
+
 def flipped_bits(a: Array, b: Array) -> Array:
     bits: Array = _BITS[(a ^ b).view(np.uint8)].sum(-1, dtype=np.int64)
     return bits

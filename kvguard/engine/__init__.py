@@ -1,4 +1,4 @@
-"""These checks run inside the forward pass: see docs/engine.md. They need only torch, and Triton on a GPU."""
+"""These checks run inside the forward pass. They need only torch, and Triton on a GPU."""
 
 from kvguard.engine.flags import TokenFlags
 from kvguard.engine.logits import LogitsGuard

@@ -23,7 +23,13 @@ class Hit(NamedTuple):
 
 
 class Hits(list[Hit]):
-    """Lists the hits on real tokens, in forward order."""
+    """Lists the hits on real tokens, in forward order.
+
+    A step with no hit is clean only if `unchecked` is empty. That names the checkpoints that did not see all
+    of the step's tokens at once, as with micro-batches, and those whose rows are not the batch's tokens, as
+    in an expert. One that was captured in a CUDA graph is taken to have run. `padding` counts the flagged
+    padding tokens.
+    """
 
     padding = 0  # how many padding tokens were flagged, which is no alarm
     unchecked: Sequence[
@@ -32,6 +38,16 @@ class Hits(list[Hit]):
 
 
 class TokenFlags:
+    """Has one flag for each checkpoint and token, which a kernel sets only for NaN or Inf.
+
+    Call `attach` and `checkpoint` before torch.compile or a graph capture. Call `clear` before each step and
+    `collect` after it, outside compiled code. The buffer never moves, and is by default on the device of the
+    first model or tensor. Every op writes to it, so no compiler can reorder two checkpoints.
+
+    Eager output is bit-identical with flags on and off. Compiled output in 16 bits may round differently,
+    because a compiler cannot fuse across a checkpoint.
+    """
+
     def __init__(
         self, max_tokens: int = 8192, *, max_checkpoints: int = 1024, device: torch.device | str | None = None
     ) -> None:
@@ -45,7 +61,15 @@ class TokenFlags:
         weakref.finalize(self, unregister, self._states)
 
     def attach(self, model: nn.Module) -> list[str]:
-        """Adds a checkpoint at each norm layer's input, and returns their names. Call it before compiling."""
+        """Adds a checkpoint at each norm layer's input, and returns their names. Call it before compiling.
+
+        A norm layer has no children, and Norm in its class's name. Batch, group and instance norms do not
+        count, and one that the model never calls stays unchecked. The first norm that runs sets the number of
+        tokens, so attach to the language model, and not to an image encoder before it.
+
+        A per-head norm's input may be [..., token, head, element], [token * head, element] or [batch, head,
+        token, element]. The last must be a transposed view if it has as many tokens as heads.
+        """
         if not isinstance(model, nn.Module):
             raise ValueError(f"attach takes a torch.nn.Module, not a {type(model).__name__}")
         if not (norms := hooks.find_norms(model)):
@@ -80,6 +104,7 @@ class TokenFlags:
         return self._add(name, positive("token_axes", 1 if token_axes is None else token_axes))
 
     def check(self, name: str, tensor: Tensor, token_axes: int | None = None) -> None:
+        """Makes a checkpoint of any float tensor, whose first `token_axes` axes count the tokens."""
         if name not in self._states and not self._device:
             self._device = tensor.device
         OPS.flag(tensor.detach(), None, *self.checkpoint(name, token_axes))
@@ -103,6 +128,7 @@ class TokenFlags:
     def collect_async(
         self, num_tokens: int, request_of_token: Iterable[object] | Tensor | None = None
     ) -> Reading[Hits]:
+        """Works like `collect` without waiting, so `clear` may follow at once."""
         if not self._states:
             raise ValueError("there is no checkpoint: call attach(model) or check(name, tensor) first")
         if not 0 <= as_index(num_tokens) <= self._shape[1]:

@@ -18,6 +18,15 @@ REASONS = FindingKind.NON_FINITE, FindingKind.ALL_MASKED, FindingKind.BAD_TOKEN_
 
 
 class LogitsGuard:
+    """Flags the requests whose logits have NaN or +Inf, are all -Inf, or gave an id outside the vocabulary.
+
+    In each step call `reset`, `audit` and `audit_ids`, and then `flagged`. The two checks do not wait for the
+    device, if `request_of_row` is already on it.
+
+    With `sanitise`, a bad id becomes 0, and a bad row zeros. That is safe at any temperature, whereas the
+    largest float overflows below 1. The row keeps a grammar's -Inf, unless it had nothing else.
+    """
+
     _ops: Any = OPS
 
     def __init__(
@@ -48,7 +57,10 @@ class LogitsGuard:
         vocab_size: int | None = None,
         placeholder: int | None = None,
     ) -> None:
-        """Checks sampled ids, one or several a row. By default the vocabulary is that of the last logits."""
+        """Checks sampled ids, one or several a row. By default the vocabulary is that of the last logits.
+
+        `placeholder` is the id of a rejected draft, which is allowed.
+        """
         if not (vocab_size := vocab_size or self._vocab_size):
             raise ValueError("pass vocab_size, or audit the logits first")
         requests = self._prepared(ids, request_of_row)

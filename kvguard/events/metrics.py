@@ -67,7 +67,7 @@ UNSCANNED_BYTES = Metric(
     "kvguard_unscanned_bytes_total",
     "counter",
     ("check",),
-    "Bytes in opaque parts, which only a digest covers.",
+    "Bytes in packed and opaque parts, which only a digest covers.",
 )
 TRANSFERRED_BYTES = Metric(
     "kvguard_transferred_bytes_total",

@@ -1,4 +1,4 @@
-"""Computes the digest's keys, as docs/digest.md defines them. They are a wire format: never change them."""
+"""Computes the digest's keys, as docs/formats.md defines them. They are a wire format: never change them."""
 
 from hashlib import blake2b
 

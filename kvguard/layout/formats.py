@@ -1,4 +1,18 @@
-"""Lists the cache formats that have names. docs/cache-formats.md says which engine uses which."""
+"""Lists the cache formats that have names. Each follows the layout in vLLM 0.35 or SGLang 1.0.1.
+
+A row is one token of one head. Pass a view as "block head token dim", with these exceptions:
+
+- `nvfp4` is [block, 2 * heads, token, byte]. `nvfp4_sm100` also shuffles V's scales.
+- `rocm` and AITER's `rocm_shuffled` are [block, 2, token, heads * size], as "block kv token head dim".
+
+SGLang's `v41` and `v41_fp4` are the planar formats. `cpu_vec` and `cpu_amx` are vLLM's on a CPU, and
+`kv_rows` is its usual row. A format of any width takes its values' kind from the dtype, or from a suffix.
+
+An engine's setting does not identify a format. In vLLM, fp8 is e4m3fnuz on MI300, the Triton backend stores
+e4m3 when asked for e5m2, and `fp8_ds_mla` stands for three widths. Use `opaque` for Octave, `fp8_inc`, B12X,
+MiniMax M3's NVFP4, planar TurboQuant, `turboquant_k8v4` below SM 8.9, 528-byte rows on SM120, and MLA with
+per-token-head scales.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

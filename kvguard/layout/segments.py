@@ -30,8 +30,12 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True, init=False)
 class Format:
-    """With one plane, a row's segments lie side by side. With more, a block holds the first plane of all its
-    rows, then the second, and so on."""
+    """Describes a row as one list of segments for each plane. A segment may be a plain tuple.
+
+    With one plane, a row's segments lie side by side. With more, a block holds the first plane of all its
+    rows, then the second, and so on. Give each sharded part of a recurrent state its own segment with
+    `heads`, so that it can be compared under heterogeneous TP.
+    """
 
     planes: tuple[tuple[Segment, ...], ...]
 

@@ -24,7 +24,14 @@ WITHDRAWN = Reason.TIMEOUT, "the engine stopped waiting, and took the blocks bac
 
 
 class KVPool:
-    """A pool keeps the cache's memory alive and never copies it. Any number of threads may scan at once."""
+    """A pool keeps the cache's memory alive and never copies it. Any number of threads may scan at once.
+
+    It still works after its tensors' memory moves, as with `share_memory_()`. After `tensor.data = other`,
+    every check is unverified until you make a new pool.
+
+    The limits are 4,096 layers, 4,096 heads, 64 parts a layer, names of 256 characters, rows of 16 MiB, and
+    2^30 tokens a request.
+    """
 
     def __init__(
         self,
@@ -66,10 +73,24 @@ class KVPool:
         threads: int | None = None,
         lazy: bool = False,
     ) -> "KVPool":
-        """Binds the layers of one cache group. docs/agents.md explains each argument.
+        """Binds the layers of one cache group. Any strides work.
 
-        `dims` names each axis in order: block, token, dim, and optionally head and kv. `format` says what
-        uint8 and int8 tensors hold. `head_offset` is this shard's first global KV head.
+        - `tensors` has a tensor, a (K, V) pair or a dict of parts for each layer. Both sides of a transfer
+          need the same names. A list's layers are named `layers.0`, `layers.1` and so on.
+        - `dims` names each axis in order: block, token, dim, and optionally head and kv. Number the pieces of
+          a split axis from the most significant, as in "block token0 head token1 dim".
+        - `format` says what uint8 and int8 tensors hold.
+        - `head_offset` is this rank's first global KV head. Ranks that claim the same head are taken for
+          replicas, so a swap between them goes unseen.
+        - `group` numbers the cache group, where layers have block tables of their own.
+        - `null_block` stands in a table for a block that is gone. A request with one is unverified, unless
+          `window`, the tokens of a sliding window, explains the gap.
+        - `tokens_per_row` is for a compressed cache. Where a token has several rows, count rows as tokens.
+        - `state` says that a block is a request's whole recurrent state. Only the last block that is not null
+          is read, and `dims` needs no token.
+        - `threads` is the most for one scan on a CPU. By default a blocking call has torch's number, up to 8,
+          and any other has one.
+        - `lazy` loads no kernel until the first scan, for a `SidecarClient`.
         """
         layers, num_blocks, buffers = describe(tensors, dims, format, head_offset, switch(state, "state"))
         layout = Layout(
@@ -107,7 +128,10 @@ class KVPool:
         return pool
 
     def scan(self, blocks: Iterable[int], num_tokens: int | None = None, digest: bool = False) -> Report:
-        """Looks for NaN and Inf in the first `num_tokens` slots of the blocks, or in all, in every layer."""
+        """Looks for NaN and Inf in the first `num_tokens` slots of the blocks, or in all, in every layer.
+
+        Unlike an agent's check, it raises RuntimeError if it gets no answer.
+        """
         if digest is not False and switch(digest, "digest"):
             in_order(blocks, "the blocks of a digest")
         if num_tokens is None:
@@ -135,7 +159,10 @@ class KVPool:
 
     @contextmanager
     def batch(self) -> Iterator[None]:
-        """The non-blocking checks that this thread starts inside share one launch, made at the end."""
+        """The non-blocking checks that this thread starts inside share one launch, made at the end.
+
+        Do not wait for one of them until after the `with`.
+        """
         if self._open.batch:
             yield
             return

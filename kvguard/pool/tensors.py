@@ -25,7 +25,15 @@ _BYTES = (torch.uint8, torch.int8)
 
 @dataclass(frozen=True)
 class Part:
-    """A part is a tensor that differs from the rest of its pool. The pool supplies what it leaves out."""
+    """A part is a tensor that differs from the rest of its pool. The pool supplies what it leaves out.
+
+    Parts that are named K, V, K_scale and V_scale can be compared with those of a named format. SGLang's
+    MXFP8 has token t's scales at [t % 32, t // 32] of a page of 128, so its layer is:
+
+        {"K": k, "V": v, "K_scale": Part(k_scale, "block head token1 token0 dim", "e8m0"), "V_scale": ...}
+
+    AITER's K is "block head dim0 token dim1", and its V "block head token0 dim token1".
+    """
 
     tensor: torch.Tensor
     dims: str | Sequence[str] | None = None
@@ -123,7 +131,7 @@ def _tensor_fields(
         name, kind = None if packed else name, None
     if kind is None and dtype in _BYTES:
         fix = f'format="{name}:fp8_e4m3", or' if name else f"format= (one of {', '.join(KINDS)}), or"
-        raise ValueError(f"{what}, which can hold several formats: pass {fix} see docs/cache-formats.md")
+        raise ValueError(f"{what}, which can hold several formats: pass {fix} see docs/api.md")
     if (kind := kind or typed) is None or not (typed or dtype in _BYTES or not kind.scanned):
         raise ValueError(f"{what}, which is no cache format: view it as uint8 and pass format=")
     if typed and not packed and kind.scanned and kind != typed:

@@ -32,7 +32,11 @@ _CHECKS = CheckType.SEAL, CheckType.SOURCE_RECHECK, CheckType.VERIFY, CheckType.
 
 
 class SidecarClient:
-    """Registers the pools with NIXL for the sidecar to read. It takes `blocks` as an agent does."""
+    """Registers the pools with NIXL for the sidecar to read. It takes `blocks` as an agent does.
+
+    Make the pools with `lazy=True`, and call `close` before their memory goes away. On both sides,
+    `num_tokens` must leave out any token that is computed again. `kvguard demo --sidecar` shows the calls.
+    """
 
     def __init__(
         self,
@@ -122,7 +126,10 @@ class SidecarClient:
         return verdict
 
     def recycled(self, blocks: Iterable[int]) -> None:
-        """Call it before the first write to reallocated blocks. The ids count in every pool."""
+        """Call it before the first write to reallocated blocks. The ids count in every pool.
+
+        A transfer's write counts too. A missed call can cause a false alarm.
+        """
         pools = self._checker.pools
         ids = block_ids(block_table(blocks), max(pool.layout.num_blocks for pool in pools), "the pool")
         with self._lock:

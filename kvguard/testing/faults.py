@@ -1,4 +1,4 @@
-"""Injects the known faults of a KV cache or a forward pass. docs/faults.md says which check catches which."""
+"""Injects the known faults of a KV cache or a forward pass."""
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -33,7 +33,12 @@ def find_leaks(
     modes: Sequence[str] = _MODES,
     rtol: float = 0,
 ) -> list[Leak]:
-    """Spoils one request's rows of the float `inputs` at a time. A request of None or -1 is padding."""
+    """Spoils one request's rows of the float `inputs` at a time. A request of None or -1 is padding.
+
+    It writes NaN, Inf and a large finite value, and sees whose outputs change. `op(*inputs)` gets copies,
+    with a row for each token. `request_of_output` is for outputs with other rows. The mode "compiled" resets
+    torch.compile's caches. `rtol` is a share of an output's largest value, for sums that depend on the batch.
+    """
     tensors = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     owners = _requests_by_row(request_of_token)
     readers = owners if request_of_output is None else _requests_by_row(request_of_output)

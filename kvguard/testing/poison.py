@@ -76,7 +76,11 @@ class Poison:
 
 
 def assert_ignores_poison(scenario: Callable[[Poison], object], *, rtol: float = 0) -> None:
-    """`scenario` makes its state, poisons what must not be read, runs the op and returns what matters."""
+    """`scenario` makes its state, poisons what must not be read, runs the op and returns what matters.
+
+    It runs with zeros and then with NaN, so it must seed any random numbers. One that poisons nothing raises
+    ValueError. Packed and int8 values have no NaN, so their scales get it.
+    """
     __tracebackhide__ = True
     right = baseline(lambda: collect_outputs(scenario(Poison(harmless=True))), rtol)
     outputs = collect_outputs(scenario(poison := Poison()))

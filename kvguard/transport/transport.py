@@ -19,7 +19,11 @@ class Pool(Protocol):
 
 
 class Transport:
-    """A transport is for one thread at a time. It opens no listener: the caller carries `metadata` over."""
+    """A transport is for one thread at a time. It opens no listener: the caller carries `metadata` over.
+
+    UCX listens on every network device, unless UCX_NET_DEVICES names some. Over TCP, a reader that dies can
+    abort its peer.
+    """
 
     def __init__(self, pool: Pool) -> None:
         self._reads: list[Read] = []

@@ -37,7 +37,7 @@ class TestKeptDigests:
     def test_a_prefix_hit_is_compared_with_what_was_kept(self, cache):
         assert cache.watch.prefix_hit([3, 1]).status == "ok"
         cache.flip(layer=2, token=40)
-        assert outcome(cache.watch.prefix_hit([1, 2, 3])) == ("corrupt", "receiver", [3])
+        assert outcome(cache.watch.prefix_hit([1, 2, 3])) == ("corrupt", "worker", [3])
         cache.watch.recycled([3])
         assert outcome(cache.watch.prefix_hit([1, 2, 3])) == ("unverified", "not_kept", [])
 

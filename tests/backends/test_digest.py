@@ -13,7 +13,7 @@ BLOCKS = [7, 3, 9]
 
 
 def written_from_the_docs(layer, part, head, token, row):
-    """Implements docs/digest.md in plain Python, sharing no code with the package."""
+    """Implements the digest of docs/formats.md in plain Python, sharing no code with the package."""
 
     def mix(x):
         x %= 2**32

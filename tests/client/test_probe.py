@@ -16,6 +16,7 @@ from kvguard.client.publishing import ProbePublisher
 from kvguard.client.server import Server, base_url
 from tests.client.commands import findings_in
 from tests.client.stand_in import Model
+from tests.examples import examples
 from tests.servers import KVGUARD, eventually, free_port, get, running
 
 BF16 = {"noise": 0.03, "grain": 0.125}
@@ -90,6 +91,14 @@ def test_the_odd_one_of_three_is_named(probe, serve):
 def test_a_server_that_cannot_tell_two_apart_does_not_make_them_right(probe, serve):
     disputed = {"peers": "inconclusive"}
     assert probe(serve(), serve(has_logprobs=False), serve(weights=0.4)) == (1, [disputed, {}, disputed])
+
+
+def test_the_examples_of_the_docs_pass(command, serve, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    urls = {f"node-{number}:8000": serve() for number in (1, 2, 3)}
+    (script,) = examples("docs/prove-it.md", "Probe a server")
+    for line in script.splitlines():
+        assert command(*(urls.get(word, word) for word in line.split()[1:]))[0] == 0
 
 
 def test_of_two_that_differ_neither_is_named(probe, serve):

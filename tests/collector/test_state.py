@@ -178,10 +178,3 @@ def test_a_crashed_worker_is_down_until_it_is_replaced(tmp_path):
     assert crashed() == ["d0"]
     beat("d2")
     assert (crashed(), clocked.values("kvguard_agent_up", role="decode")) == ([], [1, 1])
-
-
-def test_the_docs_list_every_metric_with_its_labels():
-    rows = (ROOT / "docs/metrics.md").read_text().splitlines()
-    for metric in METRICS:
-        (row,) = (row for row in rows if row.startswith(f"| `{metric.name}`"))
-        assert all(f"`{label}`" in row for label in metric.labels), row

@@ -1,4 +1,4 @@
-"""The rows of docs/faults.md that arise inside the forward pass: the check, the place and the blame."""
+"""The faults that arise inside the forward pass: the check, the place and the blame."""
 
 from types import SimpleNamespace
 

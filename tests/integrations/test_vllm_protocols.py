@@ -20,7 +20,7 @@ def connector(name, module="vllm.connectors", **attributes):
 )
 def test_a_connector_with_a_known_name_and_another_protocol_is_only_scanned(other):
     protocols = Protocols(other)
-    assert (protocols.peer, "only scanned" in protocols.summary(True)[0]) == (None, True)
+    assert (protocols.peer, "only scanned" in protocols.summary()[0]) == (None, True)
     assert Protocols(connector("MooncakeConnector")).peer
 
 

@@ -15,7 +15,7 @@ os.environ.update(ENVIRONMENT)
 @pytest.fixture(scope="session")
 def start_fleet(tmp_path_factory):
     @contextmanager
-    def start(has_hook_errors=False, **plans):
+    def start(has_hook_errors=False, may_end=False, **plans):
         with (
             collector_at() as collector,
             servers(collector.events, tmp_path_factory.mktemp("logs"), **plans) as started,
@@ -23,7 +23,7 @@ def start_fleet(tmp_path_factory):
             yield SimpleNamespace(collector=collector, **started)
             collector.settled()
             assert bool(collector.total("kvguard_hook_errors_total")) == has_hook_errors
-            assert [name for name, each in started.items() if each.process.poll() is not None] == []
+            assert may_end or not [name for name, each in started.items() if each.process.poll() is not None]
 
     return start
 

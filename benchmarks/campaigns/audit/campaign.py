@@ -1,6 +1,6 @@
 """Audits healthy and faulty workers of pretrained models: `make campaign-audit`.
 
-It fails on any false alarm. It prints how often each fault is caught, which docs/audit.md gives.
+It fails on any false alarm. It prints how often each fault is caught, which docs/benchmarks.md gives.
 """
 
 import argparse

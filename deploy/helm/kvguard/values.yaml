@@ -52,7 +52,7 @@ monitoring:
   # Where they can open the collector's page. The default suits `kubectl port-forward`.
   pageUrl: http://localhost:9742
 
-# Takes suspects out of rotation. Read docs/suspects.md first.
+# Takes suspects out of rotation. Read "Quarantine" in docs/deploying.md first.
 quarantine:
   enabled: false
   dryRun: true

@@ -1,1 +1,1 @@
-"""Compares KV with a recomputation of it. docs/audit.md has the method and its measurements."""
+"""Compares KV with a recomputation of it. docs/checks.md has the method."""

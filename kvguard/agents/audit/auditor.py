@@ -65,6 +65,9 @@ class Auditor(Agent):
     """Gives a second opinion on KV that is finite and intact. The engine does the computing.
 
     `quantized` says that the model's matrices are multiplied in 8 bits or fewer, which widens the tolerance.
+
+    The model's first layer is the one whose name has 0 as its first number. On a GPU, `save` and
+    `compare_async` only enqueue work on the current stream.
     """
 
     def __init__(
@@ -100,6 +103,8 @@ class Auditor(Agent):
         """Copies up to 16 of the rows from `start_token` on, and the state after the last token.
 
         `sender`, `store` or `own` says where they came from. This worker's `own` set its tolerance.
+
+        With `token_ids`, a prompt that is sent many times counts once.
         """
         if sender is not None and not isinstance(sender, Identity):
             raise ValueError(f"sender must be a kvguard.Identity, not {sender!r}")

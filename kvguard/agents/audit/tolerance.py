@@ -2,6 +2,16 @@
 
 A healthy difference grows slowly from layer to layer, and can get large in a mixture of experts. A fault
 enters in one layer, and in most tokens at once. So what counts most is the jump from one layer to the next.
+
+A token's difference is the change that rounding cannot explain, over the larger of its two rows' norms. Each
+token has its own, so an attention sink hides nothing. In a healthy mixture of experts it reaches 0.11 in a
+block and 0.3 in one token. A layer departs if its difference or its jump is past the limit.
+
+The widest limits hold until a worker has audited eight blocks of its own. They stay for one with
+deterministic kernels, and for a decode worker with recurrent state, which has no state to begin from.
+
+One token, or a state past the first layer, is a finding only if three in four of the peer's recent prompts
+departed in the same layer. A run of one or two tokens is none, except in the first layer.
 """
 
 import re
@@ -18,7 +28,7 @@ MIN_SAMPLES, MAX_SAMPLES = 8, 16  # tokens that are judged together
 MIN_OWN_AUDITS, MAX_OWN_AUDITS = 8, 32
 MAX_PEERS = 1024
 
-# docs/audit.md has the measurements behind these.
+# These are from `make campaign-audit`. The jumps of e5m2, int8 and 4 bits are derived, not measured.
 _GROWTH = 1.25  # of a healthy difference, in one layer
 _SPREAD = 0.1  # of one token's difference, to the later tokens that attend to it
 _LEAST_JUMP = {"f32": 0.007, "f16": 0.007, "bf16": 0.007, "fp8_e5m2": 0.04, "e2m1": 0.08}

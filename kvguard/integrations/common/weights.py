@@ -2,6 +2,16 @@
 
 Each key's name says how it was made, and only keys of the same name are compared. So another parallel size,
 or another way to quantise, leaves a key out of the comparison and never makes it differ.
+
+The fingerprint has three parts:
+
+- `checkpoint` samples each tensor but the experts', as it is loaded and before sharding. A weight update that
+  is not from disk drops it.
+- `norms` has the live weights of the layers' norms, which every rank holds whole.
+- `matrices` has a corner of the live embeddings and attention projections, on the first TP rank.
+
+The live parts are read again after a wake-up or an update. They leave out packed matrices, and do not exist
+with dummy or offloaded weights.
 """
 
 import re

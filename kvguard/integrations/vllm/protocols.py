@@ -1,4 +1,9 @@
-"""Says whether each of vLLM's connectors is a peer, a store or unknown, by the names of its classes."""
+"""Says whether each of vLLM's connectors is a peer, a store or unknown, by the names of its classes.
+
+For a new peer, say which id both sides have for a transfer and where the sender listens, unless the prefill
+response carries the envelope. For a new store, say whether others write to it, where its folder is, whether
+it changes bytes, and whether a load overwrites the prefix hit.
+"""
 
 import os
 import re

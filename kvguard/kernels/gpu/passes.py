@@ -55,7 +55,7 @@ def _digest(
     STEP: constexpr,
     HEADS: constexpr,
 ) -> tensor:
-    """Returns docs/digest.md's unweighted sum by head. Unread bytes are zero, and add nothing if a key is."""
+    """Returns the digest's unweighted sum by head. Unread bytes are zero, and add nothing if a key is."""
     index = (begin >> 2) + tl.arange(0, STEP // 4) % (STEP // 4 // HEADS)
     word_keys = tl.where(index >> 1 << 3 < end, _odd_mix((index + 1).to(tl.uint32) * _WORD_KEY_STEP), 0)
     low, high = tl.split(tl.reshape(words + row_keys * word_keys[None, :], (abi.TILE, STEP // 8, 2)))

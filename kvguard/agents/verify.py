@@ -30,6 +30,7 @@ from kvguard.agents.shards import Mismatch, Overlap, Shard
 from kvguard.agents.suffix_tags import rows_to_compare, tags_match
 from kvguard.agents.verdict import EMPTY, Doubt, Policy, Verdict, bad_block_fields, unless_not_covered
 from kvguard.check_types import CheckType, Reason
+from kvguard.events.messages import ZEROED
 from kvguard.kernels import FirstPass, Job
 from kvguard.kernels.keys import DIGEST_VERSION
 from kvguard.pool import Digest, Report, RequestSlots
@@ -217,7 +218,7 @@ def zero_rejected(verdict: Verdict, slots: Sequence[RequestSlots], in_background
         if blocks := verdict.bad_blocks_by_group.get(pool.layout.group):
             place, row = divmod(bounds[0], pool.layout.block_size)
             pool.zero_from(blocks, row if blocks[0] == table[place] else 0, in_background)
-    return replace(verdict, detail=f"{verdict.detail}; now zeroed") if verdict.bad_blocks else verdict
+    return replace(verdict, detail=verdict.detail + ZEROED) if verdict.bad_blocks else verdict
 
 
 class _Sealed(NamedTuple):

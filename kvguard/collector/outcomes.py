@@ -22,7 +22,7 @@ _OF_EVERY_REQUEST = FindingKind.POISONED_NULL_BLOCK, FindingKind.FP8_RANGE, Find
 
 def outcome_of(incident: Incident) -> str:
     """Another incident of the same request may change this."""
-    if incident.check == "drill" or incident.detail.endswith(ZEROED):
+    if incident.check == "drill" or (incident.detail.endswith(ZEROED) and incident.action == "continue"):
         return "none"
     if incident.check == "probe" or incident.kind == FindingKind.STALE_BLOCK:
         return "wrong"

@@ -270,6 +270,8 @@ def test_each_incident_says_what_happened_to_its_user(step):
         ("none", finding("", None, detail="1 NaN; now zeroed", seal_ids=[], **stale)),
         ("wrong", finding("", None, detail="1 NaN", seal_ids=[], **stale)),
         ("none", finding("", None, check="kept_digest", kind="late_write", action="recompute", seal_ids=[])),
+        ("failed", finding("zeroed", action="fail", detail="1 NaN; now zeroed", seal_ids=[])),
+        ("recomputed", finding("again", action="recompute", detail="1 NaN; now zeroed", seal_ids=[])),
     ]
     for _, message in cases[::step]:
         state.ingest(message)

@@ -43,6 +43,7 @@ def test_a_block_that_changes_right_after_it_fills_is_found_once(counts, policy,
         [("later", "known_bad")] if policy == "observe" else []
     )
     assert (found.kind, found.request_id, found.bad_blocks) == ("late_write", "hit", [blocks[2]])
+    assert found.token == 2 * BLOCK + (0 if value == 9000 else 3)
     assert found.action == policy.replace("observe", "continue")
     assert policy != "fail" or found.reference in engine.errors["hit"]
 

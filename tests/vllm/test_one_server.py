@@ -110,7 +110,7 @@ def test_a_bad_cached_block_leaves_the_cache_and_the_request_gets_the_right_text
         assert tokens_of(server.complete(story(1), request, salt=value)) == fleet.right(story(1))
     found = tally.incident(check="kept_digest")
     assert (found["kind"], found["blame"], found["action"]) == ("late_write", "worker", "recompute")
-    assert found["token"] is not None
+    assert found["token"] in range(32, 64)
     assert found["agent"]["tp_rank"] == (name == "two")
 
 

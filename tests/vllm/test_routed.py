@@ -169,5 +169,6 @@ def test_the_routers_client_learns_the_incident_of_its_failed_request(fleet, tal
     listed = get(f"{fleet.collector.http}/?{urlencode({'search': response.text})}")
     (link,) = re.findall(r'class="own" href="(.*?)"', listed)
     page = http.get(f"{fleet.collector.http}/{link}", headers={"Accept": "text/html"}).text
-    assert all(each in page for each in (reference, "The request ended with an error", "pull_prefill"))
+    for words in (reference, "The request ended with an error", "pull_prefill"):
+        assert words in page
     assert "vllm-router does in the place of" in get(f"{fleet.collector.http}/?search=the-clients")

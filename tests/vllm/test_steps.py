@@ -445,10 +445,10 @@ def test_context_parallel_prefill_is_unverified(start, tally, monkeypatch):
     """No backend runs it on a CPU, so only kvguard is told of it."""
     from kvguard.integrations.vllm import cache_config, rank
 
-    def cache_groups(config, *arguments):
+    def cache_groups(config, *arguments, **options):
         (config := copy.copy(config)).parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.prefill_context_parallel_size = 2
-        return cache_config.cache_groups(config, *arguments)
+        return cache_config.cache_groups(config, *arguments, **options)
 
     monkeypatch.setattr(rank, "cache_groups", cache_groups)
     assert start("fail").text("a", PROMPT) == right_text(PROMPT, 4)

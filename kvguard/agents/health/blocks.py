@@ -101,6 +101,7 @@ class BlockRead:
     """Reads some blocks of one pool. Each array has a value for each block.
 
     `places` are in the request's table. Without them, a block is digested at the place that it last had.
+    `first_place` then serves only a finding, to say where consecutive blocks lie in their request.
     `keys` name the content of the blocks that a store may hold.
     """
 
@@ -111,10 +112,11 @@ class BlockRead:
         places: Array | None = None,
         keys: Array | None = None,
         models: Array | int = UNKNOWN_ORIGIN,
+        first_place: int | None = None,
     ) -> None:
         self.table = table
         self.blocks = np.asarray(blocks, np.int64)
-        self.places = places
+        self.places, self.first_place = places, first_place
         self.keys = keys
         self.models = models
         self.earlier_keys: Array | None = None  # under which version 1 stored the same blocks' digests
@@ -174,7 +176,10 @@ class BlockRead:
     def first_tokens(self, which: Array) -> dict[int, int]:
         """Returns where each of these blocks begins in its request, or 0 if that is not known."""
         layout, blocks = self.table.pool.layout, self.blocks[which].tolist()
-        places = [0] * len(blocks) if self.places is None else self.places[which].tolist()
+        if self.first_place is not None:
+            places = (self.first_place + np.flatnonzero(which)).tolist()
+        else:
+            places = [0] * len(blocks) if self.places is None else self.places[which].tolist()
         tokens = (layout.row_to_token(place * layout.block_size) for place in places)
         return dict(zip(blocks, tokens, strict=True))
 
@@ -328,7 +333,8 @@ class BlockCheck(ReadsCheck):
         if findings or not differences:
             fields |= place_fields(findings, reports)
         else:
-            fields["token"] = None if self.reads[0].places is None else token
+            is_placed = all(read.places is not None or read.first_place is not None for read in self.reads)
+            fields["token"] = token if is_placed else None
             where = "" if fields["token"] is None else f", which begins at token {token},"
             fields["detail"] = f"block {block}{where} differs from its kept digest"
         kind = FindingKind.LATE_WRITE if differences else FindingKind.NON_FINITE

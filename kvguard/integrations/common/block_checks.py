@@ -152,7 +152,11 @@ class BlockChecks:
             )
 
     def prefix_hit(self, hit: PrefixHit, policy: Policy) -> BlockCheck:
-        reads = [BlockRead(table, hit.blocks[group]) for group, table in self.tables if hit.blocks.get(group)]
+        reads = [
+            BlockRead(table, hit.blocks[group], first_place=hit.places.get(group))
+            for group, table in self.tables
+            if hit.blocks.get(group)
+        ]
         if hit.is_drill:
             self.damage_hit(hit.request_id, reads)
         return self.comparing(reads, policy=policy, not_covered=self.not_covered)
@@ -162,7 +166,7 @@ class BlockChecks:
         for place, read in enumerate(reads):
             if len(kept := read.blocks[read.is_in(KEPT)][:1]):
                 read.table.rewritten(kept, KEPT)  # a sweep may be reading it
-                reads[place] = BlockRead(read.table, read.blocks, read.places)
+                reads[place] = BlockRead(read.table, read.blocks, read.places, first_place=read.first_place)
                 self.damage(request_id, "prefix_cache", read.table.pool, int(kept[0]))
                 return
 

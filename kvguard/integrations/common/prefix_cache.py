@@ -97,12 +97,14 @@ class PrefixCacheGuard:
             report_victim(self._reporter, request_id, bad, "continue")
             self.outcomes.append((request_id, "prefix_cache", CORRUPT))
             return None
-        due = ByGroup()
+        due, places = ByGroup(), {}
         for group, own in blocks.items():
             if unread := [
                 b for b in own if b != NULL_BLOCK and filled_in[b] != step and checked_by[b] < first
             ]:
-                due[group] = unread
+                due[group], place = unread, own.index(unread[0])
+                if own[place + len(unread) - 1] == unread[-1]:
+                    places[group] = place
             if len(unread) < len(own):
                 self._note_readers(request_id, own)
         if not due or not self.wants_digests:
@@ -119,7 +121,7 @@ class PrefixCacheGuard:
             checked_by[block] = number
             if self._digested[block] is not key and not self._renew(block):
                 rewritten.append(block)
-        return PrefixHit(request_id, due)
+        return PrefixHit(request_id, due, places)
 
     def still_cached(self, blocks: Iterable[int], step: int) -> set[int]:
         """Returns the blocks that hold what they held in that step, and that requests may share."""

@@ -122,6 +122,7 @@ class Seed(NamedTuple):
 class PrefixHit(NamedTuple):
     request_id: str
     blocks: ByGroup
+    places: Mapping[int, int] = {}  # of each group's first block in its request, if the rest follow it
     is_drill: bool = False  # one of them is to be damaged, and no other request has any
 
 

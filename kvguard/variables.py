@@ -21,7 +21,8 @@ OF_A_SERVER = {
     "CHECK_TIMEOUT": "The seconds for which a request, its source or its step waits for a check. After "
     "that the check is unverified.",
     "SWEEP_BYTES_PER_SECOND": "The most that each rank reads of idle cached blocks. By default it reads the "
-    "pool in five minutes, or 64 MiB a second if that is more. 0 turns the sweep off.",
+    "pool in five minutes, or 64 MiB a second if that is more. 0 turns the sweep off, "
+    "and the scan of running states.",
     "STORE_DIGEST_DIR": "A folder that servers on several hosts share, so that each can check what the "
     "others have put in a store.",
     "AUDIT": "`false` turns the audit off.",

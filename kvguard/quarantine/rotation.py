@@ -80,6 +80,9 @@ class Rotation:
     def put_back(self, pod: Pod) -> None:
         """If this fails, the pod keeps its record, so that it can be tried again."""
         assert pod.record
+        # A router that is a pod may have gone. One that was given by its address has not been asked.
+        if left := [name for name in pod.record.routers if "://" in name and name not in self._routers]:
+            raise ValueError(f"{pod.name} was taken from other routers too: give --router {','.join(left)}")
         self._pods.restore_labels(pod)
         for name, entries in pod.record.routers.items():
             if (router := self._routers.get(name)) and not self._pods.dry_run:

@@ -132,6 +132,15 @@ def test_a_pod_leaves_its_inference_pool_and_dynamo_as_well_as_its_service(clust
     assert labels() == before
 
 
+def test_a_release_that_leaves_out_a_router_is_refused(cluster):
+    space = Namespace(cluster, "outside", PREFILLS[:1])
+    record = {"time": "2026-12-01T10:00:00Z", "reason": "It was bad.", "routers": {"http://127.0.0.1:1": []}}
+    space.kubectl("label", "pod", "prefill-0", "kvguard/quarantined=true")
+    space.kubectl("annotate", "pod", "prefill-0", f"kvguard/quarantined={json.dumps(record)}")
+    assert "give --router http://127.0.0.1:1" in space.kvguard("release", "prefill-0").stderr
+    assert len(space.listed("pods", "--selector", "kvguard/quarantined")) == 1
+
+
 def test_a_pod_that_the_last_release_took_out_is_released(cluster):
     space = Namespace(cluster, "earlier", PREFILLS[:1])
     record = json.dumps({"value": "true", "time": "2026-12-01T10:00:00Z", "reason": "It was bad."})

@@ -194,7 +194,9 @@ _ALERTS = [
     Step("KVGuardPoisonedNullBlock", kind="poisoned_null_block"),
     Step("KVGuardDirtyBlocks", kind="stale_block dirty_tail warmup_residue"),  # the last pages nobody
 ]
-STOP_WRONG_TEXT = "Put `policy: recompute` in the control file, so that corrupt requests are stopped."
+STOP_WRONG_TEXT = (
+    "If the policy is `observe`, put `policy: recompute` in the control file to stop such requests."
+)
 FOR_ALL_WORKERS = (
     "Drain no machine. Undo the latest change to all of them, whether of the engine, the model, the router "
     "or the network."

@@ -43,11 +43,15 @@ _FACTS = """
 DROP TABLE IF EXISTS kinds;
 CREATE TABLE IF NOT EXISTS facts (
     number INTEGER PRIMARY KEY REFERENCES incidents ON DELETE CASCADE, kind TEXT NOT NULL,
-    first_blame TEXT NOT NULL, store TEXT, outcome TEXT NOT NULL, request TEXT, seal TEXT, alike TEXT NOT NULL
+    first_blame TEXT NOT NULL, store TEXT, own_outcome TEXT NOT NULL, outcome TEXT NOT NULL, request TEXT,
+    alike TEXT NOT NULL
 );
+CREATE TABLE IF NOT EXISTS links (
+    number INTEGER REFERENCES facts ON DELETE CASCADE, seal TEXT, PRIMARY KEY (number, seal)
+) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS facts_alike ON facts (alike);
 CREATE INDEX IF NOT EXISTS facts_request ON facts (request);
-CREATE INDEX IF NOT EXISTS facts_seal ON facts (seal);
+CREATE INDEX IF NOT EXISTS links_seal ON links (seal);
 """
 _DEFINITIONS = "SELECT type, name, tbl_name, sql FROM sqlite_master"
 _PAGE_BYTES, _PAGE_COUNT = 4096, slice(28, 32)  # the second is a place in SQLite's header
@@ -57,6 +61,10 @@ _STILL_RUNNING = -1  # in the place of a sequence
 
 class DamagedState(Exception):
     """A page or a row of the file cannot be read."""
+
+
+# SQLite's own message cannot be decoded if it quotes damaged text.
+ERRORS = sqlite3.Error, DamagedState, UnicodeDecodeError
 
 
 def is_damage(error: Exception) -> bool:
@@ -118,7 +126,7 @@ def _check_and_complete(database: sqlite3.Connection) -> None:
         if not required <= found:
             raise DamagedState("its tables are not as they were defined")
         if not set(fresh.execute(_DEFINITIONS)) <= found:
-            database.executescript(f"DROP TABLE IF EXISTS facts; {_FACTS}")
+            database.executescript(f"DROP TABLE IF EXISTS links; DROP TABLE IF EXISTS facts; {_FACTS}")
 
 
 def _make_private(path: Path) -> None:
@@ -162,7 +170,7 @@ def row_numbers(database: sqlite3.Connection, *sources: str) -> list[int]:
     """A scan ends at its first bad page, so each table or index is read from both ends."""
     numbers = set[int]()
     for source, direction in product(sources, ("ASC", "DESC")):
-        with suppress(sqlite3.Error):
+        with suppress(*ERRORS):
             numbers.update(
                 number for (number,) in database.execute(f"SELECT rowid FROM {source} {direction}")
             )
@@ -171,7 +179,7 @@ def row_numbers(database: sqlite3.Connection, *sources: str) -> list[int]:
 
 def readable_rows(database: sqlite3.Connection, table: str, numbers: list[int]) -> Iterator[tuple[Any, ...]]:
     for number in numbers:
-        with suppress(sqlite3.Error):
+        with suppress(*ERRORS):
             yield from database.execute(f"SELECT * FROM {table} WHERE rowid = ?", (number,))
 
 

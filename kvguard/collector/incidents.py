@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from kvguard.collector.database import reading_row
-from kvguard.collector.outcomes import outcome_of
+from kvguard.collector.outcomes import outcome_of, outcome_of_request
 from kvguard.collector.query import Query
 from kvguard.collector.selection import BLAMED, MAX_CLOCK_SKEW_SECONDS, Selection
 from kvguard.collector.storms import Alike, Storm, storms
@@ -19,6 +19,11 @@ KEEP_INCIDENTS, KEEP_DAYS = 10_000, 14
 KEPT_OF_A_STORM = 20  # like incidents, before any others make room
 _BYTES_PER_INCIDENT = 4096  # on average, compressed. With larger ones, incidents are removed sooner.
 _MIN_BYTES = 32 << 20
+# The incidents that share a seal with any of a request's.
+_LINKED = (
+    "facts JOIN links USING (number) "
+    "WHERE seal IN (SELECT seal FROM links JOIN facts USING (number) WHERE request = :request)"
+)
 _ALIKE = "model, kind, blame, outcome, sender, worker"
 
 Fields = dict[str, Any]  # an incident, as /incidents gives it
@@ -154,7 +159,6 @@ class Incidents:
         return at
 
     def _add_facts(self, number: int | None, event: FindingEvent) -> None:
-        """A request that fails does so in all its incidents. A sender's take a receiver's outcome."""
         own, agent = event.incident, event.agent
         alike = [agent.model_name, own.kind, own.blame, own.sender and own.sender.worker, agent.worker]
         facts = {
@@ -162,21 +166,28 @@ class Incidents:
             "kind": own.kind,
             "first_blame": own.blame,
             "store": own.store,
-            "outcome": outcome_of(own),
+            "own_outcome": (outcome := outcome_of(own, agent.role)),
+            "outcome": outcome,
             "request": json.dumps([agent.worker, own.request_id]) if own.request_id else None,
-            "seal": next(iter(own.seal_ids), None),
             "alike": json.dumps(alike),
         }
         self._run(f"INSERT INTO facts VALUES (:{', :'.join(facts)})", facts)
-        if own.check == "drill":
+        if own.check == "drill" or not own.request_id:
             return
-        if self._run("SELECT 1 FROM facts WHERE request = :request AND outcome = 'failed'", facts).fetchone():
-            self._run("UPDATE facts SET outcome = 'failed' WHERE request = :request", facts)
-        known = "SELECT outcome FROM facts WHERE seal = :seal AND outcome != 'unknown' LIMIT 1"
-        if outcome := self._run(known, facts).fetchone():
-            sent = "SELECT request FROM facts WHERE seal = ?"
-            update = f"UPDATE facts SET outcome = ? WHERE outcome = 'unknown' AND request IN ({sent})"
-            self._run(update, (*outcome, facts["seal"]))
+        for seal in set(own.seal_ids):
+            self._run("INSERT INTO links VALUES (?, ?)", (number, seal))
+        senders = f"SELECT DISTINCT request FROM {_LINKED} AND own_outcome = 'unknown'"
+        for (request,) in [(facts["request"],), *self._run(senders, facts).fetchall()]:
+            self._settle(request)
+
+    def _settle(self, request: object) -> None:
+        """Gives all incidents of one worker's request one outcome, if one of them decides it."""
+        values = {"request": request}
+        rows = self._run("SELECT DISTINCT own_outcome, kind FROM facts WHERE request = :request", values)
+        received = self._run(f"SELECT DISTINCT outcome FROM {_LINKED} AND own_outcome != 'unknown'", values)
+        if outcome := outcome_of_request(rows.fetchall(), [each for (each,) in received]):
+            update = "UPDATE facts SET outcome = ?1 WHERE request = ?2 AND outcome != ?1"
+            self._run(update, (outcome, request))
 
     def _remove_commonest(self, count: int, among: str) -> int:
         """Cuts the longest runs of like incidents first, and then the oldest of the commonest kinds."""

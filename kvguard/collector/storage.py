@@ -40,7 +40,7 @@ class Storage:
         self.database: sqlite3.Connection | None = None
         try:
             self._open()
-        except (sqlite3.Error, DamagedState) as error:
+        except database.ERRORS as error:
             if not is_damage(error):
                 raise OSError(f"cannot use {str(folder)!r}: {error}") from None
             self._recover(error)
@@ -48,7 +48,7 @@ class Storage:
     def read(self, step: Callable[[Incidents], Answer]) -> Answer:
         try:
             return step(self._incidents)
-        except (sqlite3.Error, DamagedState) as error:
+        except database.ERRORS as error:
             if not is_damage(error):
                 raise
             self._recover(error)
@@ -123,7 +123,7 @@ class Storage:
         """Every incident since the last commit is lost with a write that fails."""
         try:
             yield
-        except (sqlite3.Error, DamagedState, OSError) as error:
+        except (*database.ERRORS, OSError) as error:
             if is_damage(error):
                 with suppress(sqlite3.Error, OSError):
                     self._recover(error)

@@ -271,6 +271,13 @@ def test_each_incident_says_what_happened_to_its_user(step):
         ("wrong", finding("", None, detail="1 NaN", seal_ids=[], **stale)),
         ("none", finding("", None, check="kept_digest", kind="late_write", action="recompute", seal_ids=[])),
         ("failed", finding("zeroed", action="fail", detail="1 NaN; now zeroed", seal_ids=[])),
+        ("recomputed", finding("sent", None, "p", check="logits", action="continue", seal_ids=[], **nan)),
+        ("failed", finding("bad", None, "p", check="seal", action="continue", seal_ids=["e"], **nan)),
+        ("failed", finding("bad", action="recompute", seal_ids=["d", "e"], **nan)),
+        ("failed", finding("bad", None, check="logits", action="fail", seal_ids=[])),
+        ("wrong", finding("left", action="recompute", seal_ids=[])),
+        ("wrong", finding("left", None, kind="known_bad", action="continue", seal_ids=[])),
+        ("wrong", finding("self", None, kind="recompute_mismatch", blame="worker", action="recompute")),
         ("recomputed", finding("again", action="recompute", detail="1 NaN; now zeroed", seal_ids=[])),
     ]
     for _, message in cases[::step]:

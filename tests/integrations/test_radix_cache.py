@@ -214,6 +214,18 @@ def test_the_sweep_reaches_every_cached_page_and_no_free_one(counts, sweep_clock
     assert [list(each.bad_blocks) for each in counts.incidents()] == [[399]]
 
 
+def test_a_page_that_the_sweep_finds_bad_names_those_who_still_hold_it(sweep_clock):
+    (cache := Cache(page_size=4, sweep_bytes_per_second=1 << 20)).fill([1, 2, 3, 4])
+    cache.kv[:, [2, 4]] += 1
+    sweep_clock.next_round()
+    cache.sweep()
+    cache.guard.allocated(0, np.array([4]))
+    tables = {"holds it": [1, 2], "shorter": [1], "its next owner": [1, 4]}
+    found = cache.guard.holders(cache.prefix(pages, name) for name, pages in tables.items())
+    assert found == [("holds it", 2, 4)]
+    assert not cache.guard.swept_bad
+
+
 @pytest.mark.parametrize("page_size", [1, 4])
 def test_a_load_is_compared_by_its_content_in_whatever_pages(counts, page_size):
     (cache := Cache(page_size, store=HOST)).fill([1, 2, 3])

@@ -14,6 +14,8 @@ id began so. The rank may be `all`.
   multiply the output of its first norm or its second MLP.
 - `bug` plants one of `engine_bugs` in SGLang's bookkeeping, or with `none` repairs it.
 - `late` has every check answer so many seconds after it began, as on a busy GPU.
+- `slow` adds so many seconds to each step.
+- With `unretried` in an id, the prefill server aborts the request's retry.
 """
 
 import os
@@ -26,6 +28,7 @@ from unittest.mock import patch
 
 import torch
 from sglang.srt.disaggregation.decode import DecodeTransferQueue
+from sglang.srt.managers.req_types import FINISH_ABORT
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.common import match_kv_cache
 from sglang.srt.mem_cache.device_pool_info import DevicePoolInfo
@@ -52,6 +55,7 @@ _ORDERS = (
     "mlp",
     "bug",
     "late",
+    "slow",
     "steps",
     "nothing",
 )
@@ -166,6 +170,8 @@ def _after_forward(original, scheduler, batch, *rest):
         # After a later chunk, the token might already have been sent.
         if req.prefix_len <= TOKEN < req.extend_end and (value := _value(req, "source")):
             _strike(scheduler, req, value)
+        if "unretried-recompute-" in req.rid:
+            req.request_finish(FINISH_ABORT())
     for req in batch.reqs:
         if len(req.output_ids) >= 2 and (value := _value(req, "latest")):
             row = scheduler.req_to_token_pool.req_to_token[req.kv.req_pool_idx]
@@ -232,6 +238,10 @@ def _on_intake(original, scheduler, req, *rest, **options):
             late = partial(_start_late, CpuBackend.start, float(seconds))
             _shifts.enter_context(patch.object(CpuBackend, "start", lambda *given: late(*given)))
             _shifts.enter_context(patch.object(KVPool, "is_async", True))
+    if seconds := _value(req, "slow"):
+        _shifts.close()
+        layer = _first_layer(scheduler)
+        _shifts.enter_context(layer.register_forward_hook(lambda *_: time.sleep(float(seconds))))
     if req.rid == "crash":
         raise ZeroDivisionError
     if req.rid.startswith("steps:"):

@@ -104,6 +104,21 @@ def test_the_sweep_finds_a_changed_page_once_and_its_next_hit_is_a_miss(fleet, t
     tally.expect(1, "findings")
 
 
+def test_a_request_that_is_decoding_from_a_page_that_the_sweep_finds_bad_fails(fleet, tally):
+    (server := fleet.sweeps).control("recompute")
+    cached(server, tally, stem := new_prompt(48))
+    server.order("slow:0.05:all")
+    body = {"input_ids": stem, "stream": True, "sampling_params": {"max_new_tokens": 900, "ignore_eos": True}}
+    with http.stream("POST", f"{server.url}/generate", json=body) as early:
+        next(lines := early.iter_lines())
+        server.order("cached:9:all", stem)
+        last = [line for line in lines if line.startswith("data: {")][-1]
+    server.order("slow:0:all")
+    assert "kvguard failed this request" in last
+    assert tally.incident(kind="late_write")["request_id"] == ""
+    assert tally.incident(kind="known_bad")["outcome"] == "failed"
+
+
 def test_the_sweep_passes_over_pages_that_were_evicted_and_filled_again(fleet, tally):
     def has_swept_thrice():
         texts(fleet.sweeps.generate, [(new_prompt(400), 4) for _ in range(12)])

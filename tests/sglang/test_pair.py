@@ -194,6 +194,14 @@ def test_a_fault_that_lasts_fails_the_request_after_two_more_prefills(pair, tall
     tally.expect(3, "checks", check="verify", status="corrupt")
 
 
+def test_a_request_whose_retry_fails_is_not_said_to_be_answered(pair, tally):
+    pair.control("recompute")
+    assert pair.generate(new_prompt(), "transit:nan:all:unretried").status_code == 500
+    assert (
+        tally.incident(kind="known_bad")["outcome"] == tally.incident(check="verify")["outcome"] == "failed"
+    )
+
+
 def test_a_stream_that_fails_gets_no_token(pair):
     pair.control("fail")
     lines = pair.generate(new_prompt(), "transit:nan:all", {"stream": True}).text.splitlines()

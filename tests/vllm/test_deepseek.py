@@ -64,7 +64,7 @@ class Cache:
                 view = mapping.map_kv_cache_to_kernel_blocks(view)
                 module.pages_apart = mapping.kernel_block_stride or 1
             module.kv_cache = view.squeeze(1)
-        self.groups = cache_groups(config, plan, False, True)
+        self.groups = cache_groups(config, plan, True)
         specs = layer_specs(config, plan, self.groups, tensors, False)
         described = (
             own

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.request import RequestStatus
 
 from kvguard.integrations.common.stores import Store
 from kvguard.integrations.vllm import protocols
@@ -122,6 +123,17 @@ def test_a_bad_transfer_begins_again_unless_a_token_has_left(
         assert tally.incident(action="fail")["kind"] == "known_bad"
     assert tally.incident(check="verify")["blame"] == "transit"
     assert pair.text("next", PROMPT) == right_text(PROMPT, 4), "its blocks give no more hits"
+
+
+def test_a_client_that_left_before_the_verdict_may_have_had_wrong_text(start, sidecars, tally):
+    pair = start()
+    damage_first_use(pair.decode, "bad")
+    with frozen(sidecars["kv_consumer"].process):
+        pair.add("bad", PROMPT, 300)
+        pair.until(lambda: len(pair.decode.texts.get("bad", ())) > 2)
+        pair.decode.scheduler.finish_requests("bad", RequestStatus.FINISHED_ABORTED)
+    pair.until(lambda: not pair.decode.scheduler.requests)
+    assert tally.incident(kind="known_bad")["outcome"] == tally.incident(check="verify")["outcome"] == "wrong"
 
 
 def test_whoever_hits_an_unchecked_transfers_blocks_shares_its_verdict(start, sidecars):

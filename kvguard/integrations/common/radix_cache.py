@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -93,6 +93,7 @@ class RadixCacheGuard:
         self._fills: deque[tuple[int, str, list[BlockRead]]] = deque()  # each with its step
         self._awaited: list[tuple[Prefix, Op | Callable[[], Op]]] = []
         self._rejections: list[Rejection] = []
+        self.swept_bad: list[Verdict] = []  # until `holders`
 
     @property
     def has_work(self) -> bool:
@@ -192,6 +193,27 @@ class RadixCacheGuard:
                 rejections += self._known_bad(prefix)
         return rejections
 
+    def holders(self, running: Iterable[Prefix]) -> list[tuple[str, int, int]]:
+        """Names the requests that attend to a page that the sweep has found bad since the last call.
+
+        Each comes with that page, and the number of tokens before it.
+        """
+        verdicts, self.swept_bad, found = self.swept_bad, [], []
+        for prefix in running:
+            held = list[tuple[int, int]]()
+            for group, table in self._tables:
+                if (layout := table.pool.layout).is_state:  # of which a running request has a copy
+                    continue
+                bad = [page for each in verdicts for page in each.bad_blocks_by_group.get(layout.group, ())]
+                pages = prefix.tables[group]
+                places = np.flatnonzero(np.isin(pages, bad) & (table.states[pages] == BAD))
+                first = layout.first_read(len(pages) * self._page_size) // self._page_size
+                held += ((int(place), int(pages[place])) for place in places[places >= first])
+            if held:
+                place, page = min(held)
+                found.append((prefix.request_id, page, place * self._page_size))
+        return found
+
     def suspect(self, prefix: Prefix, hit_tokens: int) -> None:
         """A request was found corrupt. Its own pages give no hit, and those of its hit are compared.
 
@@ -207,7 +229,7 @@ class RadixCacheGuard:
             if len(places := np.flatnonzero(_states(table, pages) == KEPT)):
                 reads.append(BlockRead(table, pages[places], places))
         if reads:
-            self._checker.add(self._blocks.comparing(reads), prefix.request_id)
+            self._checker.add(self._blocks.comparing(reads, policy=self.controls.actions), prefix.request_id)
 
     def _keep(self, request_id: str, reads: list[BlockRead]) -> None:
         for read in reads:
@@ -313,7 +335,11 @@ class RadixCacheGuard:
     def _sweep(self) -> None:
         swept = [self._next_to_sweep(*each) for each in self._tables]
         if reads := [read for read in swept if read]:
-            self._checker.add(self._blocks.comparing(reads))
+            self._checker.add(self._blocks.comparing(reads), then=self._note_sweep)
+
+    def _note_sweep(self, op: Op) -> None:
+        if op.verdict and op.verdict.bad_blocks:
+            self.swept_bad.append(op.verdict)
 
     def _next_to_sweep(self, group: int, table: BlockTable) -> BlockRead | None:
         size, share = table.pool.layout.block_bytes, len(self._tables)

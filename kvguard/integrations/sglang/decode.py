@@ -63,8 +63,10 @@ class DecodeHooks:
                 take_back_tokens(req)
         original()
 
-    def _failed(self, original: Original) -> None:
-        self._boundary.reporter.unverified(CheckType.VERIFY, Reason.TRANSFER_FAILED)
+    def _failed(self, original: Original, queue: Any, decode_req: Any) -> None:
+        with self._boundary:
+            self._boundary.reporter.unverified(CheckType.VERIFY, Reason.TRANSFER_FAILED)
+            self._rejections.retry_failed(decode_req.req)
         original()
 
     def _before_first_use(self, original: Original, batch: Any) -> None:

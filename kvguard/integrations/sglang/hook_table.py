@@ -126,7 +126,7 @@ _TRANSFERS = {
     ],
     f"{_TRANSFER}.decode:DecodeTransferQueue": [
         wraps("_commit_transfer_to_req", "self decode_req"),
-        wraps("_abort_failed_transfer"),
+        wraps("_abort_failed_transfer", "self decode_req"),
     ],
     f"{_TRANSFER}.decode:DecodeRequest": reads("is_rebootstrap"),
     f"{_TRANSFER}.common.conn:CommonKVManager": [

@@ -253,8 +253,9 @@ class Hooks:
             from_last_stage = self._take_from_stages(self._stages, batch) if self._stages else []
             # This read has a boundary of its own.
             flagged = read() if (read := self._flags.pop(batch.forward_iter, None)) else []
+            own = self._rank.holders(self._rejections.requests)
             if self._forward:
-                own = self._with_nan(batch, from_last_stage if self._stages else flagged)
+                own += self._with_nan(batch, from_last_stage if self._stages else flagged)
                 own += self._boundary.attempt(None, self._rank.wrong_pages, batch.forward_iter) or []
                 found = self._rejections.gather(own)
                 if self._stages and found:  # which all know of NaN, but need not all know of wrong pages

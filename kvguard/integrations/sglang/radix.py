@@ -16,7 +16,7 @@ from kvguard.integrations.common.ownership import ownership_reporter
 from kvguard.integrations.common.patcher import Original, Patcher
 from kvguard.integrations.common.radix_cache import Array, Prefix, RadixCacheGuard, Rejection
 from kvguard.integrations.common.radix_ownership import RadixOwnership
-from kvguard.integrations.common.request import Action
+from kvguard.integrations.common.request import Action, report_victim
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.sglang import introspect, states
 from kvguard.integrations.sglang.allocations import Allocations
@@ -115,6 +115,23 @@ class RadixHooks:
             self._allocations.computed(step - 1)
             while found and found[0][0] < step:
                 rejections.append(found.popleft()[1])
+        return rejections
+
+    def holders(self, requests: Callable[[], list[Any]]) -> list[Rejection]:
+        """Rejects the running requests whose pages the sweep has found bad. Their tokens may be garbage."""
+        if not (self._digests and self._digests.swept_bad):
+            return []
+        self._allocations.catch_up()
+        live = (req for req in requests() if req.kv.holds_kv and self._scheduler.still_in_batch(req))
+        by_id = {req.rid: req for req in live if not tracked(req).decision}
+        prefixes = (self._prefix(req, req.kv.kv_committed_len)() for req in by_id.values())
+        rejections = []
+        for request_id, page, good_tokens in self._digests.holders(prefixes):
+            action = self._action(req := by_id[request_id]) if self.agrees else "continue"
+            if action == "recompute" and len(req.output_ids) > tracked(req).outputs_at_start:
+                action = "fail"
+            decision = report_victim(self._boundary.reporter, request_id, [page], action)
+            rejections.append(Rejection(decision, good_tokens))
         return rejections
 
     def suspect(self, prefix: Prefix, hit_tokens: int) -> None:

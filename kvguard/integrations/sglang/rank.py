@@ -166,6 +166,9 @@ class RankGuard:
     def wrong_pages(self, step: int) -> list[Rejection]:
         return self._radix.wrong_pages(step) if self._radix else []
 
+    def holders(self, requests: Callable[[], list[Any]]) -> list[Rejection]:
+        return (self._radix and self.boundary.attempt(None, self._radix.holders, requests)) or []
+
     def described(self, req: Any, num_tokens: int) -> tuple[Request, list[Array]]:
         """In the place of an image the ids are a hash of it, which two servers need not take alike."""
         tables = self._tables(req, num_tokens)

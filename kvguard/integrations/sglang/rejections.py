@@ -149,6 +149,11 @@ class Rejections:
         move([req], self._scheduler.waiting_queue, at=0)
         return True
 
+    def retry_failed(self, req: Any) -> None:
+        """A transfer has failed. If it was to replace a corrupt one, the request fails for that finding."""
+        if (proof := tracked(req).retried_for) and not req.finished() and req.to_finish is None:
+            self._failed_for(req, proof)
+
     def carry_out(self, reqs: Iterable[Any]) -> None:
         """A chunked request first runs to its last chunk, since only then can SGLang let go of it."""
         scheduler = self._scheduler
@@ -180,6 +185,9 @@ class Rejections:
             return
         if req in self._rank.unchecked and self._is_past_stopping(req):
             _keep_out_of_cache(req)
+            has_left = req.finished() and req.send_token_offset and not tracked(req).decision
+            if has_left and decision.is_proved and introspect.is_first_rank():
+                report_victim(self._rank.boundary.reporter, req.rid, decision.bad_blocks, "continue")
             return
         if not (own := tracked(req)).decision or decision.action == "fail":
             own.decision = decision
@@ -254,6 +262,7 @@ class Rejections:
         self._scheduler.request_retirer.retract(req, evict_for_req_count=0, offload_kv=False)
         own = tracked(req)
         cause = own.decision and own.decision.cause
+        own.retried_for = own.decision if own.decision and own.decision.is_proved else None
         own.decision, own.recomputations, own.hit = None, own.recomputations + 1, 0
         own.is_last_try |= cause == "nan"
         if cause in ("nan", "doubt", "unverified"):  # no page is known to be bad, so others keep their hits

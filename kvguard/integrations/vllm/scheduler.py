@@ -288,7 +288,11 @@ class SchedulerGuard:
         """A request that ran ahead may have tokens that cannot be taken back. Only proof fails it."""
         if not (own := self.unchecked.get(decision.request_id)) or own.is_left_to_peer:
             return decision
-        if own.has_failed or own.is_aborted:
+        if own.has_failed:
+            return None
+        if own.is_aborted:
+            if own.has_sent and decision.is_proved:
+                report_victim(self._boundary.reporter, decision.request_id, decision.bad_blocks, "continue")
             return None
         if decision.action == "recompute" and own.has_tokens and not own.can_begin_again:
             if not decision.is_proved:
@@ -304,7 +308,10 @@ class SchedulerGuard:
         state = self._tracked.get(decision.request_id)
         if not state or not state.lacks_media or decision.action != "recompute":
             return decision
-        return decision._replace(action="fail") if decision.is_proved else None
+        if not decision.is_proved:
+            return None
+        report_victim(self._boundary.reporter, decision.request_id, decision.bad_blocks, "fail")
+        return decision._replace(action="fail")
 
     def _note_stop(self, decision: Decision) -> None:
         """A retry is always checked, whatever share of requests is."""

@@ -11,7 +11,7 @@ from vllm.v1.request import RequestStatus
 
 from kvguard.integrations.common.error_boundary import ErrorBoundary
 from kvguard.integrations.common.patcher import Original, Patcher
-from kvguard.integrations.common.request import Decision
+from kvguard.integrations.common.request import Decision, report_victim
 from kvguard.integrations.common.settings import GuardSettings
 from kvguard.integrations.vllm import introspect
 from kvguard.integrations.vllm.audits import Audits, is_audit
@@ -204,10 +204,8 @@ class SchedulerHooks:
                 self._scheduler.add_request(request)
             elif own.begins_again:
                 own.request.status = RequestStatus.FINISHED_ERROR
-                add_outputs(
-                    outputs,
-                    [error_output(own.request, Decision.corrupt(own.request.request_id, "fail").message)],
-                )
+                decision = report_victim(self._boundary.reporter, own.request.request_id, (), "fail")
+                add_outputs(outputs, [error_output(own.request, decision.message)])
 
     def _hold_responses(self, outputs: ByClient, held_back: Set[str]) -> None:
         """vLLM goes on taking steps while it holds a request's blocks, so a later one sends the response."""
@@ -237,7 +235,7 @@ class SchedulerHooks:
                 return []
             except Exception as error:  # the request must not go on with its bad KV
                 self._boundary.failed(error)
-                decision = Decision.corrupt(request.request_id, "fail")
+                decision = report_victim(self._boundary.reporter, request.request_id, (), "fail")
         ended = self._boundary.attempt(None, self._fail, request, decision.message)
         return [ended] if ended else []
 

@@ -69,6 +69,4 @@ def test_a_request_that_cannot_be_computed_again_is_said_to_have_failed(fleet, t
     sent = chat(fleet.prefill, "red", max_tokens=1, kv_transfer_params={"do_remote_decode": True})
     ids, params = sent["prompt_token_ids"], sent["kv_transfer_params"]
     assert fleet.decode.complete(ids, f"nan-at-token-{len(ids)}", params, uuid.uuid4().hex).status_code == 500
-    assert (
-        tally.incident(kind="known_bad")["outcome"] == tally.incident(check="logits")["outcome"] == "failed"
     assert {tally.incident(kind=kind)["outcome"] for kind in ("known_bad", "non_finite")} == {"failed"}

@@ -15,6 +15,7 @@ constexpr int kStreams = 8;
 constexpr int kMaxVectorBytes = 64;
 constexpr int kLineBytes = 64;
 constexpr int kPieceBytes = 16;
+// Into L2. On Zen 5, none and 4 KiB were slower, and 1 KiB or L1 gained no more than the noise.
 constexpr int kPrefetchBytes = 2048;
 
 // Pass one detects NaN and Inf by the extremes of the elements, read as integers.

@@ -127,11 +127,11 @@ def test_a_bad_transfer_begins_again_unless_a_token_has_left(
 
 def test_a_client_that_left_before_the_verdict_may_have_had_wrong_text(start, sidecars, tally):
     pair = start()
-    damage_first_use(pair.decode, "bad")
+    damage_first_use(pair.decode, "left")  # the collector still knows that "bad" has failed
     with frozen(sidecars["kv_consumer"].process):
-        pair.add("bad", PROMPT, 300)
-        pair.until(lambda: len(pair.decode.texts.get("bad", ())) > 2)
-        pair.decode.scheduler.finish_requests("bad", RequestStatus.FINISHED_ABORTED)
+        pair.add("left", PROMPT, 300)
+        pair.until(lambda: len(pair.decode.texts.get("left", ())) > 2)
+        pair.decode.scheduler.finish_requests("left", RequestStatus.FINISHED_ABORTED)
     pair.until(lambda: not pair.decode.scheduler.requests)
     assert tally.incident(kind="known_bad")["outcome"] == tally.incident(check="verify")["outcome"] == "wrong"
 
